@@ -1,0 +1,1 @@
+"""The trainer side of dataserver."""

@@ -1,0 +1,33 @@
+"""What a dataset's records are made of."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+Bytes: TypeAlias = NDArray[np.uint8]
+Indices: TypeAlias = NDArray[np.int64]
+
+# One value a row for each field: an array whose first axis is the row, or a list.
+Column: TypeAlias = Array | list[Any]
+Columns: TypeAlias = dict[str, Column]
+
+Kind: TypeAlias = Literal["image", "mask", "array", "text"]
+Color: TypeAlias = Literal["rgb", "bgr", "gray"]
+
+
+@dataclass(frozen=True)
+class Field:
+    """One named part of every record, as stored.
+
+    Transforms move an `image` and a `mask` together, but a mask keeps its stored values. An
+    `array` is passed on as it is, and `text` (str or bytes) arrives as a list.
+    """
+
+    name: str
+    kind: Kind
+    dtype: str
+    shape: tuple[int, ...] | None = None  # images: (height, width, channels); None if it varies
+    color: Color | None = None  # the channel order that an image's decoder gives, if it has one

@@ -1,0 +1,1 @@
+"""The data-serving daemon. Trainers import `dataserver_client` instead."""

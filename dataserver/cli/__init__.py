@@ -1,0 +1,1 @@
+"""The `dataserver` command: one file a subcommand."""

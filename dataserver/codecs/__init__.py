@@ -1,0 +1,1 @@
+"""Turns stored bytes into arrays and images."""

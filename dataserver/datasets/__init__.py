@@ -1,0 +1,1 @@
+"""What a record is: how entries of sources become fields."""

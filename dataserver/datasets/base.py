@@ -1,0 +1,52 @@
+"""What every dataset offers: numbered records made of named fields."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, TypeAlias
+
+from dataserver.sources.base import Packed, Read
+from dataserver_client.schema import Columns, Field, Indices
+
+# Runs in a worker, on many rows at once: (records, one Packed for each Read) -> every field.
+#
+# It is pickled to get there, so it holds no source. An image or mask column is a list of
+# `codecs.base.Image`, or one (rows, height, width, channels) array with any strides. Columns may
+# be views of the Packed buffers. For a record that makes no sense it raises BadRecordError with
+# the reason alone: the engine retries with fewer rows to find the record, and adds its key.
+Decoder: TypeAlias = Callable[[Indices, Sequence[Packed]], Columns]
+
+
+class Dataset(ABC):
+    """An open dataset. `reads` and `keys` run on the event loop, so they do no I/O."""
+
+    format: str  # as DatasetSpec.format spells it
+    length: int
+    schema: tuple[Field, ...]
+    fingerprint: str  # the same for a copy of the data; differs if any record would
+
+    # Whether decoding costs far more than copying, so that caching its result pays.
+    compressed: bool = False
+    # Lengths of the datasets that were joined end to end to make this one, if any were.
+    part_lengths: tuple[int, ...] = ()
+    # What a Loader uses for the arguments that its caller leaves out. Plain data.
+    defaults: Mapping[str, Any] = MappingProxyType({})
+    # Arrays that belong to the dataset as a whole, such as a detector's mask.
+    constants: Mapping[str, Any] = MappingProxyType({})
+    # What `dataserver inspect` shows besides the schema, such as class names. Plain data.
+    facts: Mapping[str, Any] = MappingProxyType({})
+
+    @abstractmethod
+    def reads(self, records: Indices) -> list[Read]:
+        """What the decoder needs for these records, from no, one or many sources."""
+
+    @abstractmethod
+    def keys(self, records: Indices) -> list[str]:
+        """What a person would call these records: database keys or relative paths."""
+
+    @abstractmethod
+    def decoder(self) -> Decoder: ...
+
+    def task_rows(self) -> int | None:
+        """How many rows are best decoded together, or None to go by their stored size."""
+        return None

@@ -1,0 +1,1 @@
+"""Turns requests into batches: reader threads, workers, slots and the memory budget."""

@@ -1,0 +1,1 @@
+"""Sockets, connections and the daemon's life cycle."""

@@ -1,0 +1,1 @@
+"""Reads bytes from databases: one file a kind of database."""

@@ -1,0 +1,110 @@
+"""What every kind of database offers: numbered entries of bytes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+
+from dataserver_client.schema import Bytes, Indices
+
+# Called now and then during slow work with (what, done, total or None). It raises to cancel.
+Progress: TypeAlias = Callable[[str, int, int | None], None]
+
+
+class Source(ABC):
+    """One open database. It does I/O only, and never writes to the user's files.
+
+    `read` runs on the source's reader thread. `sizes` and `keys` run on the event loop, so they
+    answer from the index and never touch the database. Every method is thread-safe.
+    """
+
+    path: Path
+    fingerprint: str  # the same for a copy of the data, different for other data
+    readers: int = 1  # threads that may call `read` at once
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def sizes(self, entries: Indices) -> Indices:
+        """Each entry's exact length in bytes."""
+
+    @abstractmethod
+    def keys(self, entries: Indices) -> list[bytes]: ...
+
+    @abstractmethod
+    def read(self, entries: Indices, into: Bytes, starts: Indices) -> None:
+        """Put entry i at `into[starts[i]:]`, in whichever order suits the disk.
+
+        Entries may repeat. Raises OSError if the storage fails, and DataChangedError rather than
+        return bytes from anything but the database that was opened.
+        """
+
+    @abstractmethod
+    def changed(self) -> bool:
+        """Whether the database at `path` is no longer the one that was opened. Quick."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Read:
+    source: Source
+    entries: Indices
+
+
+@dataclass(frozen=True)
+class Packed:
+    """The bytes of one Read, in the order of its entries. Valid only during one task."""
+
+    buffer: Bytes
+    starts: Indices
+    sizes: Indices
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, index: int) -> Bytes:
+        start = int(self.starts[index])
+        return self.buffer[start : start + int(self.sizes[index])]
+
+    def matrix(self) -> Bytes | None:
+        """All entries as the rows of one view, if they are evenly spaced.
+
+        A row is as long as the longest entry; what follows a shorter one is arbitrary.
+        """
+        if not len(self):
+            return None
+        first, width = int(self.starts[0]), int(self.sizes.max())
+        pitch = int(self.starts[1]) - first if len(self) > 1 else width
+        if pitch < width or (np.diff(self.starts) != pitch).any():
+            return None
+        return np.ndarray((len(self), width), np.uint8, self.buffer, first, (pitch, 1))
+
+
+def lay_out(sizes: Indices) -> tuple[Indices, int]:
+    """Where entries of these sizes go in a buffer, and its length.
+
+    Entries of nearly one size are evenly spaced, so that a decoder can treat them as one array.
+    """
+    if not len(sizes):
+        return sizes, 0
+    pitch = int(sizes.max())
+    total = int(sizes.sum())
+    if pitch * len(sizes) <= total + total // 8 + 16 * len(sizes):
+        return np.arange(len(sizes), dtype=np.int64) * pitch, pitch * len(sizes)
+    return np.cumsum(sizes) - sizes, total
+
+
+def fetch(source: Source, entries: Indices | Sequence[int]) -> Packed:
+    """Read on the calling thread: for opening and inspecting a dataset, not for serving it."""
+    wanted = np.asarray(entries, dtype=np.int64)
+    sizes = source.sizes(wanted)
+    starts, length = lay_out(sizes)
+    buffer = np.empty(length, np.uint8)
+    source.read(wanted, buffer, starts)
+    return Packed(buffer, starts, sizes)

@@ -1,0 +1,1 @@
+"""What happens to a record between its decoder and its slot."""
