@@ -1,1 +1,24 @@
-"""The hottest loops, in C where the extension is built and in Python otherwise."""
+"""The hottest loops, in C where the extension is built and in Python otherwise.
+
+Both give the same bytes. Arguments that do not fit together raise ValueError. A source and its
+target must not overlap.
+"""
+
+from dataserver.native.cutting import cut
+from dataserver.native.extension import MODE
+from dataserver.native.jpeg import jpeg_marks, jpeg_splice
+from dataserver.native.levels import lookup, subtract_scale
+from dataserver.native.reading import gather, read_files
+from dataserver.native.resizing import resize
+
+__all__ = [
+    "MODE",
+    "cut",
+    "gather",
+    "jpeg_marks",
+    "jpeg_splice",
+    "lookup",
+    "read_files",
+    "resize",
+    "subtract_scale",
+]

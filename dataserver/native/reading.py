@@ -1,0 +1,126 @@
+"""Reads a whole batch of values from one file, or of whole files, in one call."""
+
+import errno
+import os
+import stat
+
+import numpy as np
+
+from dataserver.native import extension
+from dataserver_client.schema import Bytes, Indices
+
+_LAST_OFFSET = 2**63 - 1
+
+
+def gather(fd: int, offsets: Indices, sizes: Indices, into: Bytes, starts: Indices) -> None:
+    """Put the file's bytes [offsets[i], offsets[i] + sizes[i]) at `into[starts[i]:]`.
+
+    Entries may repeat and come in any order; nothing else in `into` changes. Raises EOFError
+    if the file is too short and OSError if a read fails.
+    """
+    offsets, sizes, starts = _columns(offsets, sizes, starts)
+    if extension.compiled:
+        extension.compiled.gather(fd, offsets, sizes, into, starts)
+        return
+    view = _target(into, sizes, starts)
+    if (offsets < 0).any() or (offsets > _LAST_OFFSET - sizes).any():
+        raise ValueError("an offset is out of range")
+    order = np.argsort(offsets)
+    entries = np.stack([offsets, sizes, starts], axis=1)[order[sizes[order] > 0]].tolist()
+    if hasattr(os, "RWF_NOWAIT"):
+        entries = [entry for entry in entries if not _read_cached(fd, view, *entry)]
+    for offset, size, start in entries:
+        if not _fill(fd, view[start : start + size], offset):
+            raise EOFError(f"the file ends before byte {offset + size}")
+
+
+def read_files(
+    directory_fd: int,
+    names: Bytes,
+    name_starts: Indices,
+    sizes: Indices,
+    into: Bytes,
+    starts: Indices,
+) -> int:
+    """Put the whole file whose path is at `names[name_starts[i]:]` at `into[starts[i]:]`.
+
+    A path ends at a NUL, and is absolute or relative to `directory_fd`. Returns -1, or the first
+    i whose file is missing, is not a regular file or is not `sizes[i]` long. Other failures
+    raise OSError with the path.
+    """
+    name_starts, sizes, starts = _columns(name_starts, sizes, starts)
+    if extension.compiled:
+        changed: int = extension.compiled.read_files(
+            directory_fd, names, name_starts, sizes, into, starts
+        )
+        return changed
+    view = _target(into, sizes, starts)
+    paths = [_path_at(memoryview(names), start) for start in name_starts.tolist()]
+    for i, (size, start) in enumerate(zip(sizes.tolist(), starts.tolist(), strict=True)):
+        try:
+            if not _read_file(directory_fd, paths[i], view[start : start + size]):
+                return i
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ENOTDIR):
+                return i
+            raise OSError(error.errno, error.strerror, os.fsdecode(paths[i])) from None
+    return -1
+
+
+def _columns(*columns: Indices) -> list[Indices]:
+    arrays = [np.ascontiguousarray(column, np.int64) for column in columns]
+    if any(array.shape != (len(arrays[0]),) for array in arrays):
+        raise ValueError("the index arrays must be one-dimensional and equally long")
+    return arrays
+
+
+def _target(into: Bytes, sizes: Indices, starts: Indices) -> memoryview:
+    view = memoryview(into)
+    if view.readonly or not view.c_contiguous:
+        raise ValueError("the target must be writable and contiguous")
+    if (sizes < 0).any() or (starts < 0).any() or (starts > view.nbytes - sizes).any():
+        raise ValueError("an entry lies outside the target")
+    return view.cast("B") if view.nbytes else memoryview(bytearray())
+
+
+def _read_cached(fd: int, view: memoryview, offset: int, size: int, start: int) -> bool:
+    """Read an entry if the page cache holds it; if not, have the kernel start fetching it."""
+    try:
+        if os.preadv(fd, [view[start : start + size]], offset, os.RWF_NOWAIT) == size:
+            return True
+    except OSError:
+        pass  # a real fault shows again in the blocking read
+    os.posix_fadvise(fd, offset, size, os.POSIX_FADV_WILLNEED)
+    return False
+
+
+def _fill(fd: int, view: memoryview, offset: int) -> bool:
+    done = 0
+    while done < len(view):
+        count = os.preadv(fd, [view[done:]], offset + done)
+        if not count:
+            return False
+        done += count
+    return True
+
+
+def _path_at(names: memoryview, start: int) -> bytes:
+    length = 256
+    while 0 <= start < len(names):
+        path, terminator, _ = bytes(names[start : start + length]).partition(b"\0")
+        if terminator:
+            return path
+        if start + length >= len(names):
+            break
+        length *= 4
+    raise ValueError("a name lies outside the names or lacks its NUL")
+
+
+def _read_file(directory_fd: int, path: bytes, view: memoryview) -> bool:
+    # Without O_NONBLOCK, opening a FIFO would wait for a writer.
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=directory_fd)
+    try:
+        status = os.fstat(fd)
+        return stat.S_ISREG(status.st_mode) and status.st_size == len(view) and _fill(fd, view, 0)
+    finally:
+        os.close(fd)
