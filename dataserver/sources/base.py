@@ -47,6 +47,10 @@ class Source(ABC):
     def changed(self) -> bool:
         """Whether the database at `path` is no longer the one that was opened. Quick."""
 
+    def outdated(self) -> bool:
+        """Like `changed`, but thorough, and so only for when a dataset is being opened."""
+        return self.changed()
+
     @abstractmethod
     def close(self) -> None: ...
 
@@ -81,7 +85,9 @@ class Packed:
             return None
         first, width = int(self.starts[0]), int(self.sizes.max())
         pitch = int(self.starts[1]) - first if len(self) > 1 else width
-        if pitch < width or (np.diff(self.starts) != pitch).any():
+        if pitch < width or np.count_nonzero(self.starts[1:] - self.starts[:-1] != pitch):
+            return None
+        if int(self.starts[-1]) + width > len(self.buffer):
             return None
         return np.ndarray((len(self), width), np.uint8, self.buffer, first, (pitch, 1))
 

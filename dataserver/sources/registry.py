@@ -33,7 +33,7 @@ class Registry:
                 if source is not None:
                     self._users[source] += 1
             if source is not None:
-                if not source.changed():
+                if not source.outdated():
                     return cast(S, source)
                 self.release(source)
             built = build()

@@ -1,0 +1,124 @@
+"""Caffe's Datum record. It is parsed by hand, so that its pixels are never copied."""
+
+import math
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from dataserver.sources.varint import read_varint, write_varint
+from dataserver_client.errors import BadRecordError
+from dataserver_client.schema import Array, Bytes
+
+# A tag is a field's number times 8, plus its wire type.
+CHANNELS, HEIGHT, WIDTH, DATA, LABEL, FLOATS, FLOAT, ENCODED = 8, 16, 24, 34, 40, 50, 53, 56
+_TAGS = {CHANNELS, HEIGHT, WIDTH, DATA, LABEL, FLOATS, FLOAT, ENCODED}
+_VARINT, _DELIMITED = 0, 2
+_FIXED_WIDTHS = {1: 8, 5: 4}
+
+
+class Run(NamedTuple):
+    """Where values lie in a record: `step` is 1 for bytes, 4 for floats, 5 for tagged floats."""
+
+    start: int
+    stop: int
+    step: int
+
+
+class Datum(NamedTuple):
+    form: Literal["raw", "float", "encoded"]
+    values: Array  # (height, width, channels), or the bytes of an image file
+    label: int
+    run: Run | None  # None if the values are scattered over the record
+    label_at: range  # the bytes of the label's number
+
+
+def parse_datum(record: Bytes) -> Datum:
+    """Views of the record where possible. Raises BadRecordError unless it is a whole Datum."""
+    try:
+        numbers, data, floats, label_at = _fields(record)
+    except ValueError as error:
+        raise BadRecordError(f"it is not a Caffe Datum: {error}") from None
+    label = _int32(numbers.get(LABEL, 0))
+    if numbers.get(ENCODED):
+        if data is None:
+            raise BadRecordError("the Datum is marked as encoded, but holds no image")
+        return Datum("encoded", _values(record, data), label, data, label_at)
+    runs = floats if data is None else [data]
+    if not runs:
+        raise BadRecordError("it is not a Caffe Datum: it holds no pixels")
+    parts = [_values(record, run) for run in runs]
+    values, run = (parts[0], runs[0]) if len(runs) == 1 else (np.concatenate(parts), None)
+    shape = [_int32(numbers.get(tag, 0)) for tag in (CHANNELS, HEIGHT, WIDTH)]
+    if min(shape) <= 0 or math.prod(shape) != len(values):
+        raise BadRecordError(
+            f"the Datum says it is {'x'.join(map(str, shape))}, but holds {len(values):,} values"
+        )
+    pixels = values.reshape(shape).transpose(1, 2, 0)
+    return Datum("float" if data is None else "raw", pixels, label, run, label_at)
+
+
+def raw_datum(pixels: Array, label: int) -> bytes:
+    """The Datum of a (height, width, channels) uint8 array, as Caffe's own tools write it."""
+    height, width, channels = pixels.shape
+    head = _number(CHANNELS, channels) + _number(HEIGHT, height) + _number(WIDTH, width)
+    return _record(head, pixels.transpose(2, 0, 1).tobytes(), label, encoded=False)
+
+
+def encoded_datum(file: bytes, label: int) -> bytes:
+    """The Datum of an image file, as Caffe's own tools write it."""
+    return _record(b"", file, label, encoded=True)
+
+
+def _record(head: bytes, data: bytes, label: int, encoded: bool) -> bytes:
+    tail = _number(LABEL, label) + _number(ENCODED, encoded)
+    return b"".join([head, _number(DATA, len(data)), data, tail])
+
+
+def _number(tag: int, number: int) -> bytes:
+    return bytes([tag]) + write_varint(number)
+
+
+def _int32(number: int) -> int:
+    return ((number + (1 << 31)) & 0xFFFFFFFF) - (1 << 31)
+
+
+def _values(record: Bytes, run: Run) -> Array:
+    if run.step == 1:
+        return record[run.start : run.stop]
+    count = -(-(run.stop - run.start) // run.step)
+    return np.ndarray(count, "<f4", record, run.start, run.step)
+
+
+def _fields(record: Bytes) -> tuple[dict[int, int], Run | None, list[Run], range]:
+    view, at = record.data, 0
+    numbers: dict[int, int] = {}
+    data, floats, label_at = None, [], range(0)
+    while at < len(view):
+        tag, start = read_varint(view, at)
+        wire = tag & 7
+        if tag not in _TAGS and tag <= ENCODED | 7:
+            raise ValueError(f"field {tag >> 3} has the wrong type")
+        if wire == _VARINT:
+            numbers[tag], at = read_varint(view, start)
+            if tag == LABEL:
+                label_at = range(start, at)
+        elif wire == _DELIMITED:
+            length, start = read_varint(view, start)
+            at = start + length
+            if tag == DATA:
+                data = Run(start, at, 1) if length else None
+            elif tag == FLOATS and length:
+                if length % 4:
+                    raise ValueError("its floats are cut off")
+                floats.append(Run(start, at, 4))
+        elif tag == FLOAT:
+            others = record[start + 4 :: 5] != FLOAT
+            at = start + 4 + 5 * (int(others.argmax()) if others.any() else len(others))
+            floats.append(Run(start, at, 5))
+        elif wire in _FIXED_WIDTHS:
+            at = start + _FIXED_WIDTHS[wire]
+        else:
+            raise ValueError(f"field {tag >> 3} has the wrong type")
+    if at > len(view):
+        raise ValueError("it is cut off")
+    return numbers, data, floats, label_at

@@ -1,0 +1,58 @@
+"""Opens an image file of any common kind, by its content."""
+
+from dataserver.codecs.base import ArrayImage, Box, Image
+from dataserver.codecs.jpeg import open_jpeg
+from dataserver_client.errors import BadRecordError
+from dataserver_client.schema import Array, Bytes
+
+MAX_PIXELS = 1 << 28  # 16,384 square; the largest camera sensors have 200 million
+
+# For each EXIF orientation: swap the axes, then step through rows and columns this way.
+_TURNS = {
+    2: (False, 1, -1),
+    3: (False, -1, -1),
+    4: (False, -1, 1),
+    5: (True, 1, 1),
+    6: (True, 1, -1),
+    7: (True, -1, -1),
+    8: (True, -1, 1),
+}
+
+
+def open_image(data: Bytes, exif_orientation: bool = False) -> Image:
+    """Read the header only; `data` must stay valid until the pixels have been asked for.
+
+    Pixels are (height, width, 3) uint8 RGB: the first frame, without alpha, as Pillow converts it,
+    but with 16-bit samples scaled. This and `pixels` raise BadRecordError for a bad file.
+    """
+    image: Image | None = open_jpeg(data) if data[:2].tobytes() == b"\xff\xd8" else None
+    orientation = 1
+    if image is None or exif_orientation:
+        from dataserver.codecs.pillow import PillowImage
+
+        general = PillowImage(data)
+        image = image or general
+    width, height = image.size
+    if not 0 < width * height <= MAX_PIXELS:
+        raise BadRecordError(
+            f"the image is {width}x{height}, and the limit is 1 to {MAX_PIXELS:,} pixels"
+        )
+    if exif_orientation:
+        orientation = general.orientation()
+    return image if orientation == 1 else _Turned(image, orientation)
+
+
+def all_pixels(image: Image) -> Array:
+    return image.pixels(Box(0, 0, *image.size))
+
+
+class _Turned:
+    def __init__(self, stored: Image, orientation: int) -> None:
+        self._stored = stored
+        self._swap, self._row_step, self._column_step = _TURNS[orientation]
+        self.size = stored.size[::-1] if self._swap else stored.size
+
+    def pixels(self, box: Box) -> Array:
+        whole = all_pixels(self._stored)
+        whole = whole.swapaxes(0, 1) if self._swap else whole
+        return ArrayImage(whole[:: self._row_step, :: self._column_step]).pixels(box)

@@ -1,0 +1,147 @@
+"""Caffe's databases: one Datum a record, in an LMDB or a LevelDB."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from dataserver.codecs.base import ArrayImage, Box, Image
+from dataserver.codecs.datum import Datum, parse_datum
+from dataserver.codecs.datum_rows import DatumRows
+from dataserver.codecs.images import open_image
+from dataserver.datasets.base import Dataset, Decoder
+from dataserver.datasets.target import Target, fingerprint_of, key_text
+from dataserver.sources.base import Packed, Read, fetch
+from dataserver.sources.indexed import KeyValueSource
+from dataserver_client.errors import BadRecordError, DatasetError
+from dataserver_client.schema import Array, Color, Columns, Field, Indices
+
+_SAMPLED_RECORDS = 64
+_SAMPLED_BYTES = 8 << 20
+
+
+def recognises(target: Target) -> bool:
+    if target.database is None:
+        return False
+    datums, looked_at = _sample(target.database)
+    return 2 * len(datums) >= looked_at
+
+
+def _sample(source: KeyValueSource) -> tuple[list[Datum], int]:
+    """The sound Datums among some records, and how many records that was."""
+    affordable = _SAMPLED_BYTES * len(source) // max(source.index.notes["bytes"], 1)
+    records = fetch(source, source.sample(min(max(affordable, 4), _SAMPLED_RECORDS)))
+    datums = []
+    for row in range(len(records)):
+        with suppress(BadRecordError):
+            datums.append(parse_datum(records[row]))
+    return datums, len(records)
+
+
+class CaffeDataset(Dataset):
+    format = "caffe"
+
+    def __init__(self, target: Target) -> None:
+        if target.database is None:
+            raise DatasetError(f"{target.path} is not an LMDB or a LevelDB; leave out `format`")
+        self._source, spec = target.database, target.spec
+        datums, _ = _sample(self._source)
+        if not datums:
+            raise DatasetError(f"{target.path} does not hold Caffe Datums; leave out `format`")
+        forms = sorted({datum.form for datum in datums})
+        image, channels = _image_field(datums, spec.stored_color)
+        self._decoder = DatumDecoder(image, channels, spec.stored_color, spec.exif_orientation)
+        self.length = len(self._source)
+        self.schema = image, Field("label", "array", "int64", ())
+        self.compressed = "encoded" in forms
+        self.fingerprint = fingerprint_of(
+            self.format, self._source.fingerprint, spec.stored_color, spec.exif_orientation
+        )
+        self.facts = {
+            "storage": self._source.storage,
+            "datums": " and ".join(forms),
+            "bytes": self._source.index.notes["bytes"],
+        }
+
+    def reads(self, records: Indices) -> list[Read]:
+        return [Read(self._source, records)]
+
+    def keys(self, records: Indices) -> list[str]:
+        return [key_text(key) for key in self._source.keys(records)]
+
+    def decoder(self) -> Decoder:
+        return self._decoder
+
+
+def _image_field(datums: list[Datum], stored_color: Color) -> tuple[Field, int]:
+    """The field that can hold these records, and its number of channels."""
+    forms = {datum.form for datum in datums}
+    shapes = [datum.values.shape for datum in datums if datum.form != "encoded"]
+    counts = Counter(3 if datum.form == "encoded" else datum.values.shape[2] for datum in datums)
+    channels = counts.most_common(1)[0][0]
+    if channels == 1 and 3 in counts:
+        channels = 3
+    colors: dict[int, Color] = {1: "gray", 3: "rgb" if "encoded" in forms else stored_color}
+    uniform = "encoded" not in forms and len({shape[:2] for shape in shapes}) == 1
+    shape = (*shapes[0][:2], channels) if uniform else None
+    dtype = "float32" if "float" in forms else "uint8"
+    return Field("image", "image", dtype, shape, colors.get(channels)), channels
+
+
+class DatumDecoder:
+    """Gives every record the field's type and colours, whichever form it is stored in."""
+
+    def __init__(
+        self, field: Field, channels: int, stored_color: Color, exif_orientation: bool
+    ) -> None:
+        self._field, self._channels = field, channels
+        self._dtype = np.dtype(field.dtype)
+        self._stored_color = stored_color
+        self._exif_orientation = exif_orientation
+        self._rows = DatumRows()
+
+    def __call__(self, records: Indices, reads: Sequence[Packed]) -> Columns:
+        (packed,) = reads
+        if (parsed := self._rows.parse(packed)) is not None:
+            return {"image": self.conform(parsed[0], self._stored_color), "label": parsed[1]}
+        datums = [parse_datum(packed[row]) for row in range(len(packed))]
+        return {
+            "image": [self._image(datum) for datum in datums],
+            "label": np.array([datum.label for datum in datums], np.int64),
+        }
+
+    def _image(self, datum: Datum) -> Image:
+        if datum.form != "encoded":
+            return ArrayImage(self.conform(datum.values, self._stored_color))
+        image = open_image(datum.values, self._exif_orientation)
+        as_wanted = self._field.color == "rgb" and self._dtype == np.uint8
+        return image if as_wanted else _Conformed(image, self)
+
+    def conform(self, pixels: Array, color: Color) -> Array:
+        """Make pixels (channels last) like the field's, where that loses nothing."""
+        if pixels.dtype != self._dtype:
+            if pixels.dtype != np.uint8:
+                raise BadRecordError("it holds floats, but the other records hold bytes")
+            pixels = pixels.astype(self._dtype)
+        channels = pixels.shape[-1]
+        if channels == self._channels:
+            return pixels[..., ::-1] if channels == 3 and color != self._field.color else pixels
+        if (channels, self._channels) == (1, 3):
+            return np.broadcast_to(pixels, (*pixels.shape[:-1], 3))
+        if (channels, self._channels) == (3, 1) and pixels.strides[-1] == 0:  # a grey file
+            return pixels[..., :1]
+        raise BadRecordError(
+            f"it has {channels} channels, but the other records have {self._channels}"
+        )
+
+
+class _Conformed:
+    """An encoded record in a database of raw ones."""
+
+    def __init__(self, image: Image, decoder: DatumDecoder) -> None:
+        self._image, self._decoder = image, decoder
+        self.size = image.size
+
+    def pixels(self, box: Box) -> Array:
+        return self._decoder.conform(self._image.pixels(box), "rgb")

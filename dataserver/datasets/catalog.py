@@ -1,0 +1,104 @@
+"""Tells what kind of dataset a path holds, and opens it."""
+
+import os
+from collections.abc import Callable
+from difflib import get_close_matches
+from pathlib import Path
+from typing import NamedTuple
+
+from dataserver.codecs.signatures import image_format
+from dataserver.datasets import caffe, folder, image_list
+from dataserver.datasets.base import Dataset
+from dataserver.datasets.target import Target, key_text
+from dataserver.sources.base import fetch
+from dataserver.sources.registry import Opener
+from dataserver_client.errors import DatasetError, UsageError, unknown_name
+from dataserver_client.spec import DatasetSpec
+
+
+class Format(NamedTuple):
+    recognises: Callable[[Target], bool] | None  # None: only when asked for by name
+    open: Callable[[Target], Dataset]
+
+
+# The first to recognise a path opens it, so the more particular formats come first.
+FORMATS = {
+    "caffe": Format(caffe.recognises, caffe.CaffeDataset),
+    "folder": Format(folder.recognises, folder.open_folder),
+    "list": Format(image_list.recognises, image_list.open_list),
+    "text-list": Format(None, image_list.open_list),
+}
+
+
+def open_dataset(spec: DatasetSpec, opener: Opener) -> Dataset:
+    """Open the dataset, indexing it if need be. Its sources close with `opener`, even on failure.
+
+    Raises UsageError for a wrong setting, and DatasetError for data that cannot be served.
+    """
+    path = _checked_path(spec)
+    try:
+        if not path.is_dir() and not path.is_file():
+            raise DatasetError(_absent(path))
+        target = Target(path, spec, opener)
+        dataset = (FORMATS[spec.format] if spec.format else _recognise(target)).open(target)
+    except OSError as error:
+        culprit = os.fsdecode(error.filename) if isinstance(error.filename, str | bytes) else path
+        advice = "; give this user read access" if isinstance(error, PermissionError) else ""
+        raise DatasetError(f"cannot read {culprit}: {error.strerror or error}{advice}") from error
+    for source in opener.sources:
+        source.readers = max(source.readers, spec.readers)
+    return dataset
+
+
+def _checked_path(spec: DatasetSpec) -> Path:
+    if not isinstance(spec.path, str) or not spec.path or "\0" in spec.path:
+        raise UsageError(f"a dataset needs a path, not {spec.path!r}")
+    if spec.format is not None and spec.format not in FORMATS:
+        raise UsageError(unknown_name("format", spec.format, FORMATS))
+    if spec.stored_color not in ("rgb", "bgr"):
+        raise UsageError(unknown_name("stored_color", spec.stored_color, ["rgb", "bgr"]))
+    if not isinstance(spec.readers, int) or spec.readers < 1:
+        raise UsageError(f"readers must be a whole number of at least 1, not {spec.readers!r}")
+    return Path(os.path.expanduser(spec.path)).absolute()
+
+
+def _recognise(target: Target) -> Format:
+    for candidate in FORMATS.values():
+        if candidate.recognises and candidate.recognises(target):
+            return candidate
+    if (database := target.database) is not None:
+        entries = database.sample(3)
+        values = fetch(database, entries)
+        seen = "; ".join(
+            f"{key_text(key[:60])!r} holds {_describe(values[row][:32].tobytes())}"
+            for row, key in enumerate(database.keys(entries))
+        )
+        raise DatasetError(
+            f"the {database.storage} {database.path} does not hold Caffe Datums or another known "
+            f"layout. Of its {len(database):,} entries, {seen}. If some are Datums, "
+            'set format = "caffe"'
+        )
+    with target.path.open("rb") as file:
+        seen = _describe(file.read(32))
+    raise DatasetError(
+        f"{target.path} is not an LMDB, a LevelDB, a folder of images or a list of image files: "
+        f"it holds {seen}. Name one of those instead"
+    )
+
+
+def _describe(head: bytes) -> str:
+    if kind := image_format(head):
+        return f"one {kind} image"
+    return f"{head!r}{'...' if len(head) == 32 else ''}" if head else "nothing: it is empty"
+
+
+def _absent(path: Path) -> str:
+    if path.exists():
+        return f"{path} is neither a file nor a folder; save its content to a file"
+    if path.is_symlink():
+        return f"{path} is a link to {path.readlink()}, which does not exist; check the link"
+    beside = os.listdir(path.parent) if os.access(path.parent, os.R_OK | os.X_OK) else []
+    nearest = get_close_matches(path.name, beside[:10_000], n=1, cutoff=0.8)
+    return f"{path} does not exist; " + (
+        f"did you mean {path.parent / nearest[0]}?" if nearest else "check the path"
+    )

@@ -1,0 +1,169 @@
+"""A folder of images: flat, or one sub-folder a class, numbered as torchvision does."""
+
+import logging
+import os
+import stat
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from dataserver.codecs.signatures import has_image_suffix, image_format
+from dataserver.datasets.base import Dataset
+from dataserver.datasets.image_files import CLASS_LABEL, FilesDecoder, ImageFiles
+from dataserver.datasets.target import Target, key_text
+from dataserver.sources.base import Progress
+from dataserver.sources.files import FilesSource, Listing
+from dataserver_client.errors import DatasetError
+from dataserver_client.schema import Indices
+
+log = logging.getLogger(__name__)
+
+# What archivers, file servers and file systems leave among people's own folders.
+_LITTER = {"__MACOSX", "__pycache__", "@eaDir", "lost+found"}
+# Files whose names say nothing are told by their content.
+_VAGUE_SUFFIXES = {"", ".dat", ".bin", ".img"}
+_NAMES_SHOWN = 5
+
+
+def recognises(target: Target) -> bool:
+    return target.path.is_dir() and target.database is None
+
+
+def open_folder(target: Target) -> Dataset:
+    path, progress = target.path.resolve(), target.opener.progress
+    if not path.is_dir():
+        raise DatasetError(f"{target.path} is not a folder; leave out `format`")
+
+    def fill(listing: Listing) -> None:
+        _Walk(listing, progress).run()
+
+    source = target.opener.open(path, lambda: FilesSource(path, path, fill, progress), "folder")
+    facts = source.index.notes["facts"]
+    for warning in facts.get("warnings", ()):
+        log.warning("%s: %s", path, warning)
+    labels = _ClassLabels(np.array(source.index.whole("class_ends")))
+    decoder = FilesDecoder(("image",), labels, target.spec.exif_orientation)
+    return ImageFiles("folder", source, decoder, CLASS_LABEL, facts)
+
+
+@dataclass(frozen=True)
+class _ClassLabels:
+    ends: Indices  # of each class's run of records
+
+    def __call__(self, records: Indices) -> Indices:
+        return self.ends.searchsorted(records, "right")
+
+
+_Images = list[tuple[str, os.stat_result]]
+_Ancestors = frozenset[tuple[int, int]]
+
+
+class _Walk:
+    """Lists a folder's images. Paths are relative to it."""
+
+    def __init__(self, listing: Listing, progress: Progress) -> None:
+        self._listing, self._progress = listing, progress
+        self._base = os.fspath(listing.base)
+        self._found = 0
+        self._broken: list[str] = []
+        self._databases: list[str] = []
+
+    def run(self) -> None:
+        listing = self._listing
+        loose, folders = self._list("", frozenset())
+        classes, ends, empty = [], [], []
+        for name, ancestors in folders:
+            images = self._images_below(name, ancestors)
+            if not images and name in self._databases:
+                continue
+            for image in images:
+                listing.add(*image)
+            classes.append(name)
+            ends.append(len(listing.names))
+            empty += [] if images else [name]
+        if not listing.names:
+            for image in loose:
+                listing.add(*image)
+            classes, ends, empty, loose = [], [len(loose)], [], []
+        if not listing.names:
+            raise DatasetError(self._nothing_found())
+        oddities = {
+            "classes without images keep their numbers": empty,
+            "images outside the class folders are left out": [name for name, _ in loose],
+            "broken links are left out": self._broken,
+        }
+        warnings = [f"{what}: {_some(names)}" for what, names in oddities.items() if names]
+        facts = {"classes": [key_text(os.fsencode(name)) for name in classes]}
+        listing.notes["facts"] = facts | ({"warnings": warnings} if warnings else {})
+        listing.columns["class_ends"] = np.array(ends, np.int64)
+
+    def _images_below(self, top: str, ancestors: _Ancestors) -> _Images:
+        by_folder, pending = {}, [(top, ancestors)]
+        while pending:
+            folder, ancestors = pending.pop()
+            by_folder[folder], inner = self._list(folder, ancestors)
+            pending += inner
+        return [image for folder in sorted(by_folder) for image in by_folder[folder]]
+
+    def _list(
+        self, folder: str, ancestors: _Ancestors
+    ) -> tuple[_Images, list[tuple[str, _Ancestors]]]:
+        """One folder's images and sub-folders, sorted."""
+        path = os.path.join(self._base, folder)
+        self._listing.watch(path)
+        own = os.stat(path)
+        ancestors |= {(own.st_dev, own.st_ino)}
+        prefix = folder + "/" if folder else ""
+        images: _Images = []
+        folders = []
+        self._progress("listing files", self._found, None)
+        for number, name in enumerate(sorted(os.listdir(path)), 1):
+            if not number % 1000:
+                self._progress("listing files", self._found + len(images), None)
+            if name.startswith(".") or name in _LITTER:
+                continue
+            if name in ("data.mdb", "CURRENT"):
+                self._databases.append(folder)
+            full = f"{self._base}/{prefix}{name}"
+            try:
+                status = os.stat(full)
+            except OSError:
+                if not os.path.islink(full):
+                    raise
+                self._listing.watch(full)
+                self._broken.append(prefix + name)
+                continue
+            if stat.S_ISDIR(status.st_mode):
+                if (status.st_dev, status.st_ino) not in ancestors:
+                    folders.append((prefix + name, ancestors))
+            elif stat.S_ISREG(status.st_mode) and (has_image_suffix(name) or _holds_image(full)):
+                images.append((prefix + name, status))
+        self._found += len(images)
+        return images, folders
+
+    def _nothing_found(self) -> str:
+        if inner := sorted(filter(None, self._databases)):
+            return f"{self._base} is not a dataset; name one of the databases in it: {_some(inner)}"
+        if self._broken:
+            return f"{self._base} holds no images, only broken links: {_some(self._broken)}"
+        return (
+            f"{self._base} holds no images, and is not an LMDB (no data.mdb) or a LevelDB "
+            "(no CURRENT); check the path"
+        )
+
+
+def _holds_image(path: str) -> bool:
+    suffix = Path(path).suffix.lower()
+    if suffix not in _VAGUE_SUFFIXES and not suffix[1:].isdigit():
+        return False
+    try:
+        with open(path, "rb") as file:
+            return image_format(file.read(32)) is not None
+    except PermissionError:
+        return False
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(key_text(os.fsencode(name)) for name in names[:_NAMES_SHOWN]) + more

@@ -1,0 +1,155 @@
+"""A list file as a dataset: one or more images a line, and perhaps a label."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from dataserver.datasets.base import Dataset
+from dataserver.datasets.image_files import CLASS_LABEL, FilesDecoder, ImageFiles, Labels
+from dataserver.datasets.list_file import ListFile
+from dataserver.datasets.target import Target
+from dataserver.sources.base import Progress
+from dataserver.sources.files import FilesSource, Listing
+from dataserver.sources.index import Index
+from dataserver_client.errors import DatasetError
+from dataserver_client.schema import Array, Field, Indices
+
+_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+_NUMBERS = re.compile(rf"{_NUMBER}(?:\s+{_NUMBER})*", re.ASCII)
+# Numbers whose commas or dots could be read in two ways.
+_LOCAL_NUMBER = re.compile(r"[-+]?\d[\d.,]*,\d[\d.,]*|[-+]?\d+(?:\.\d{3}){2,}")
+
+
+def recognises(target: Target) -> bool:
+    return target.path.is_file() and target.database is None and _list_file(target).names_images
+
+
+def open_list(target: Target) -> Dataset:
+    lines = _list_file(target) if target.path.is_file() else None
+    if lines is None or not lines.names_images:
+        raise DatasetError(f"{target.path} is not a list of image files; leave out `format`")
+    format, progress = target.spec.format or "list", target.opener.progress
+
+    def build() -> FilesSource:
+        def fill(listing: Listing) -> None:
+            _fill(listing, lines, format == "text-list", progress)
+
+        return FilesSource(target.path, lines.base, fill, progress, [format])
+
+    source = target.opener.open(target.path, build, format, lines.base)
+    count = source.index.notes["images"]
+    images = ("image", *(f"image{number}" for number in range(2, count + 1)))
+    label, labels = _label_field(source.index)
+    decoder = FilesDecoder(images, labels, target.spec.exif_orientation)
+    return ImageFiles(format, source, decoder, label, {"root": os.fspath(lines.base)})
+
+
+def _list_file(target: Target) -> ListFile:
+    if target.spec.root is None:
+        bases = [target.path.parent, target.path.resolve().parent, Path.cwd()]
+    else:
+        bases = [Path(os.path.expanduser(target.spec.root))]
+        if not bases[0].is_dir():
+            raise DatasetError(f"the root {bases[0]} is not a folder; check the `root` setting")
+    return ListFile(target.path, list(dict.fromkeys(base.resolve() for base in bases)))
+
+
+def _fill(listing: Listing, lines: ListFile, as_text: bool, progress: Progress) -> None:
+    listing.watch(lines.path)
+    labels: list[str] = []
+    numbers = []
+    for row in lines.rows():
+        if not len(labels) % 1000:
+            progress("checking listed files", len(labels), None)
+        for file in row.files:
+            listing.add(*file)
+        labels.append(row.label)
+        numbers.append(row.line)
+    count = listing.notes["images"] = len(lines.path_columns)
+    if not as_text and not any(labels):
+        if count > 1:
+            listing.notes["label"] = None
+            return
+        labels = ["0"] * len(labels)
+    values = None if as_text else _as_numbers(labels, numbers, lines.path)
+    if values is None:
+        encoded = [label.encode() for label in labels]
+        listing.notes["label"] = "text"
+        listing.columns["label_text"] = np.frombuffer(b"".join(encoded), np.uint8)
+        listing.columns["label_bounds"] = _narrowed(np.cumsum([0, *map(len, encoded)]))
+    else:
+        listing.notes["label"] = list(values.shape[1:])
+        listing.columns["labels"] = values.ravel()
+
+
+def _as_numbers(labels: list[str], lines: list[int], path: Path) -> Array | None:
+    """None if the labels are text. A few odd ones among numbers are mistakes, not text."""
+    widths = {label: _count_numbers(label) for label in set(labels)}
+    counts = np.array([widths[label] for label in labels])
+    given = sum(map(bool, labels))
+    local = sum(bool(_LOCAL_NUMBER.fullmatch(labels[row])) for row in np.flatnonzero(counts == 0))
+    if 4 * (np.count_nonzero(counts) + local) < 3 * given:
+        return None
+    width = int(np.bincount(counts, minlength=2)[1:].argmax()) + 1
+    if (counts != width).any():
+        row = int((counts != width).argmax())
+        found = f"the label {labels[row]!r}" if labels[row] else "no label"
+        wanted = "a plain number, such as 1234 or 0.5" if width == 1 else f"{width} plain numbers"
+        raise DatasetError(
+            f"line {lines[row]} of {path} has {found}, where {wanted} is expected; correct it, "
+            'or set format = "text-list" to serve all labels as text'
+        )
+    words = " ".join(labels).split()
+    try:
+        values = _narrowed(np.array(words, np.int64))
+    except (ValueError, OverflowError):
+        values = np.array(words, np.float64)
+        largest = np.abs(values).max()
+        if largest >= 2**53:  # serial numbers rather than amounts
+            return None
+        whole = (values == values.round()).all()
+        values = _narrowed(values.astype(np.int64)) if whole else values.astype(np.float32)
+    return values if width == 1 else values.reshape(-1, width)
+
+
+def _count_numbers(label: str) -> int:
+    return len(label.split()) if _NUMBERS.fullmatch(label) else 0
+
+
+def _narrowed(values: Array) -> Array:
+    largest = max(int(values.max()), -int(values.min()) - 1)
+    return values.astype(np.min_scalar_type(-largest - 1))
+
+
+def _label_field(index: Index) -> tuple[Field | None, Labels | None]:
+    shape = index.notes["label"]
+    if shape is None:
+        return None, None
+    if shape == "text":
+        text, bounds = index.whole("label_text").tobytes(), np.array(index.whole("label_bounds"))
+        return Field("label", "text", "str"), _TextLabels(text, bounds)
+    values = np.array(index.whole("labels")).reshape(-1, *shape)
+    dtype = "float32" if values.dtype.kind == "f" else CLASS_LABEL.dtype
+    return Field("label", "array", dtype, tuple(shape)), _NumberLabels(values, dtype)
+
+
+@dataclass(frozen=True)
+class _NumberLabels:
+    values: Array
+    dtype: str
+
+    def __call__(self, records: Indices) -> Array:
+        return self.values[records].astype(self.dtype)
+
+
+@dataclass(frozen=True)
+class _TextLabels:
+    text: bytes
+    bounds: Array
+
+    def __call__(self, records: Indices) -> list[str]:
+        spans = zip(self.bounds[records].tolist(), self.bounds[records + 1].tolist(), strict=True)
+        return [self.text[start:stop].decode() for start, stop in spans]

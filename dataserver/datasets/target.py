@@ -1,0 +1,36 @@
+"""A path that is being recognised and opened as a dataset."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from dataserver.sources.indexed import KeyValueSource
+from dataserver.sources.leveldb import open_leveldb
+from dataserver.sources.lmdb import open_lmdb
+from dataserver.sources.registry import Opener
+from dataserver_client.spec import DatasetSpec
+
+_DATABASES = (open_lmdb, open_leveldb)
+
+
+@dataclass(frozen=True)
+class Target:
+    path: Path  # absolute; it exists
+    spec: DatasetSpec
+    opener: Opener
+
+    @cached_property
+    def database(self) -> KeyValueSource | None:
+        """The key-value database at this path, opened once for all the layouts that look at it."""
+        return next(filter(None, (find(self.path, self.opener) for find in _DATABASES)), None)
+
+
+def fingerprint_of(*parts: object) -> str:
+    """Join sources' fingerprints and the plain settings that affect what their records mean."""
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+
+
+def key_text(key: bytes) -> str:
+    """A key or file name as text that any encoder accepts."""
+    return key.decode("utf-8", "backslashreplace")

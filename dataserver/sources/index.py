@@ -1,0 +1,280 @@
+"""Columns of facts about a database's entries, kept in the cache folder between runs.
+
+A file holds the columns, a CRC of each block of them, a JSON description, and a footer with the
+description's length and CRC. No byte is used before its CRC is checked: a small file is read and
+checked whole, and a large one is mapped and checked block by block as it comes into use.
+"""
+
+import hashlib
+import io
+import json
+import logging
+import mmap
+import os
+import struct
+import time
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any, TypeAlias
+
+import numpy as np
+
+from dataserver.sources.scratch import Scratch, cache_folder
+from dataserver_client.errors import DataChangedError
+from dataserver_client.schema import Array, Bytes, Indices
+
+log = logging.getLogger(__name__)
+
+READ_WHOLE_BYTES = 8 << 20
+_VERSION = 1
+_BLOCK_BITS = 14
+_BLOCK = 1 << _BLOCK_BITS
+_FOOTER = struct.Struct("<QI")
+
+
+class Strings:
+    """Byte strings end to end in `text`, each followed by a NUL that `lengths` counts."""
+
+    def __init__(self, text: Bytes, lengths: Indices) -> None:
+        self.text = text
+        self.lengths = lengths
+
+    @classmethod
+    def of(cls, strings: Sequence[bytes]) -> "Strings":
+        lengths = np.fromiter(map(len, strings), np.int64, len(strings)) + 1
+        return cls(np.frombuffer(b"\0".join([*strings, b""]), np.uint8), lengths)
+
+
+# Some rows of some columns. Each column's rows are joined in the order that they come.
+Chunk: TypeAlias = Mapping[str, Array | Strings]
+Notes: TypeAlias = dict[str, Any]
+
+
+class Index:
+    """Read-only columns, and `notes` of plain data. Thread-safe.
+
+    Damage found in use discards the file and raises DataChangedError.
+    """
+
+    def __init__(self, content: Bytes, columns: Mapping[str, Sequence[Any]], notes: Notes) -> None:
+        self.notes = notes
+        self.discarded = False
+        self.file: Path | None = None
+        self._content = content
+        self._first = {name: first for name, (first, _, _) in columns.items()}
+        self._columns = {
+            name: np.frombuffer(content, dtype, count, first)
+            for name, (first, count, dtype) in columns.items()
+        }
+        self._crcs = self._columns.pop("crcs")
+        self._unchecked = np.ones(len(self._crcs), bool)
+        self._all_checked = False
+
+    def count(self, column: str) -> int:
+        return len(self._columns[column])
+
+    def take(self, column: str, rows: Indices) -> Array:
+        values = self._columns[column]
+        taken = values.take(rows)
+        if not self._all_checked:
+            self._check((self._first[column] + rows * values.itemsize) >> _BLOCK_BITS)
+        return taken
+
+    def whole(self, column: str) -> Array:
+        values, first = self._columns[column], self._first[column]
+        self._check(np.arange(first >> _BLOCK_BITS, -(-(first + values.nbytes) // _BLOCK)))
+        return values
+
+    def locate(self, column: str, rows: Indices) -> tuple[Bytes, Indices, Indices]:
+        """A column of strings' text, and where these rows start and have their NUL in it."""
+        starts = self.take(column + ".bounds", rows)
+        stops = self.take(column + ".bounds", rows + 1) - 1
+        if not self._all_checked:
+            for step in range(0, int((stops - starts).max(initial=0)) + _BLOCK, _BLOCK):
+                self._check((self._first[column] + np.minimum(starts + step, stops)) >> _BLOCK_BITS)
+        return self._columns[column], starts, stops
+
+    def strings(self, column: str, rows: Indices) -> list[bytes]:
+        text, starts, stops = self.locate(column, rows)
+        view = text.data
+        return [bytes(view[a:b]) for a, b in zip(starts.tolist(), stops.tolist(), strict=True)]
+
+    def discard(self) -> None:
+        """See to it that the next opening builds a new index."""
+        self.discarded = True
+        if self.file is not None:
+            with suppress(OSError):
+                self.file.unlink()
+            self.file = None
+
+    def check_all(self) -> None:
+        self._check(np.arange(len(self._crcs)))
+
+    def trust(self) -> None:
+        """Skip the checks, for content that has only just been written."""
+        self._all_checked = True
+
+    def _check(self, blocks: Indices) -> None:
+        if self._all_checked:
+            return
+        pending = set(blocks[self._unchecked[blocks]].tolist())
+        for block in pending:
+            content = self._content[block * _BLOCK : (block + 1) * _BLOCK]
+            if zlib.crc32(content.data) != self._crcs[block]:
+                self.discard()
+                raise DataChangedError(
+                    f"an index in {cache_folder()} was damaged and has been removed; "
+                    "open the dataset again to rebuild it"
+                )
+            self._unchecked[block] = False
+        if pending:
+            self._all_checked = not self._unchecked.any()
+
+
+def load_index(name: Sequence[object], stamp: object) -> Index | None:
+    """The index that was saved under `name` with an equal `stamp`, if it is there and sound."""
+    path = _file_for(name)
+    try:
+        with path.open("rb") as file:
+            modified = os.fstat(file.fileno()).st_mtime
+            content = _content_of(file)
+        length, crc = _FOOTER.unpack(content[-_FOOTER.size :].tobytes())
+        text = content[-_FOOTER.size - length : -_FOOTER.size].data
+        if zlib.crc32(text) != crc:
+            return None
+        saved = json.loads(bytes(text))
+        # Writing to the file moves its time, which shows most damage without reading it all.
+        if (saved["stamp"], saved["sealed"]) != (repr(stamp), modified):
+            return None
+        index = Index(content, saved["columns"], saved["notes"])
+        if len(content) <= READ_WHOLE_BYTES:
+            index.check_all()
+    except (OSError, ValueError, struct.error, DataChangedError):
+        return None
+    index.file = path
+    return index
+
+
+def build_index(
+    name: Sequence[object],
+    stamp: object,
+    scan: Callable[[], Iterable[Chunk]],
+    annotate: Callable[[Index], Notes],
+) -> Index:
+    """Index what `scan` yields, in bounded memory, and save it in one atomic step.
+
+    `annotate` sees the finished columns and returns the notes to keep with them. If the cache
+    folder cannot be written, the index is held in memory instead.
+    """
+    path = _file_for(name)
+    try:
+        with ExitStack() as stack:
+            with _writing_cache():
+                path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                folder = stack.enter_context(Scratch(path.parent))
+
+            def new_file(name: str) -> IO[bytes]:
+                file = (folder / name).open("w+b")
+                stack.callback(_close_quietly, file)
+                return file
+
+            index, file, columns = _assemble(scan(), new_file)
+            index.notes = annotate(index)
+            sealed = int(time.time()) // 2 * 2 - 2  # in the past, and exact on any file system
+            saved = {"stamp": repr(stamp), "sealed": sealed, "columns": columns}
+            text = json.dumps(saved | {"notes": index.notes}).encode()
+            with _writing_cache():
+                file.seek(0, os.SEEK_END)
+                file.write(text + _FOOTER.pack(len(text), zlib.crc32(text)))
+                file.flush()
+                os.utime(file.name, (sealed, sealed))
+                os.replace(file.name, path)
+            index.file = path
+            return index
+    except _CacheError as error:
+        log.warning(
+            "cannot keep an index in %s (%s), so it will be built at every start; "
+            "set DATASERVER_CACHE_DIR to a writable folder",
+            path.parent,
+            error,
+        )
+    index, _, _ = _assemble(scan(), lambda name: io.BytesIO())
+    index.notes = annotate(index)
+    return index
+
+
+class _CacheError(Exception):
+    """An OSError that came from the cache folder rather than from the database."""
+
+
+@contextmanager
+def _writing_cache() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise _CacheError(error.strerror) from error
+
+
+def _close_quietly(file: IO[bytes]) -> None:
+    with suppress(OSError):  # closing retries a write that has failed already
+        file.close()
+
+
+def _file_for(name: Sequence[object]) -> Path:
+    digest = hashlib.sha256(ascii([str(part) for part in name]).encode()).hexdigest()
+    return cache_folder() / f"{digest[:32]}.index{_VERSION}"
+
+
+def _content_of(file: IO[bytes]) -> Bytes:
+    if file.seek(0, os.SEEK_END) <= READ_WHOLE_BYTES or isinstance(file, io.BytesIO):
+        file.seek(0)
+        return np.frombuffer(file.read(), np.uint8)
+    return np.frombuffer(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ), np.uint8)
+
+
+def _plain_columns(chunks: Iterable[Chunk]) -> Iterator[tuple[str, Array]]:
+    """Turn each column of strings into its text and the bounds between them."""
+    written: dict[str, int] = {}
+    for chunk in chunks:
+        for name, values in chunk.items():
+            if not isinstance(values, Strings):
+                yield name, values
+                continue
+            if name not in written:
+                yield name + ".bounds", np.zeros(1, np.int64)
+            before = written.get(name, 0)
+            yield name + ".bounds", before + np.cumsum(values.lengths, dtype=np.int64)
+            yield name, values.text
+            written[name] = before + len(values.text)
+
+
+def _assemble(
+    chunks: Iterable[Chunk], new_file: Callable[[str], IO[bytes]]
+) -> tuple[Index, IO[bytes], dict[str, tuple[int, int, str]]]:
+    """Spool each column to a file of its own, then join them, each starting a block."""
+    spools: dict[str, tuple[IO[bytes], np.dtype[Any]]] = {}
+    for name, values in _plain_columns(chunks):
+        with _writing_cache():
+            if name not in spools:
+                spools[name] = new_file(name), values.dtype
+            spool, dtype = spools[name]
+            spool.write(np.ascontiguousarray(values, dtype).data)
+    with _writing_cache():
+        file = new_file("index")
+        columns, crcs = {}, []
+        for name, (spool, dtype) in spools.items():
+            columns[name] = file.tell(), spool.tell() // dtype.itemsize, dtype.str
+            spool.seek(0)
+            while block := spool.read(_BLOCK):
+                block = block.ljust(_BLOCK, b"\0")
+                crcs.append(zlib.crc32(block))
+                file.write(block)
+            spool.truncate(0)
+        columns["crcs"] = file.tell(), len(crcs), "<u4"
+        file.write(np.array(crcs, "<u4").data)
+        file.flush()
+        index = Index(_content_of(file), columns, {})
+    index.trust()
+    return index, file, columns

@@ -1,0 +1,62 @@
+"""Private folders that do not pile up, even when their owners are killed."""
+
+import fcntl
+import os
+import shutil
+import tempfile
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+
+def cache_folder() -> Path:
+    """Where indexes are kept. It may be missing or unwritable."""
+    if chosen := os.environ.get("DATASERVER_CACHE_DIR"):
+        return Path(chosen).expanduser().absolute()
+    import platformdirs
+
+    return platformdirs.user_cache_path("dataserver")
+
+
+class Scratch:
+    """A new folder in `parent`, locked for as long as its owner lives.
+
+    Making one removes those beside it whose owners have died.
+    """
+
+    def __init__(self, parent: Path) -> None:
+        # A shared disk may not share its locks, so each host judges only its own folders.
+        prefix = f".dataserver-{zlib.crc32(os.fsencode(os.uname().nodename)):08x}-"
+        for abandoned in parent.glob(prefix + "*"):
+            with suppress(OSError):
+                _remove_if_unlocked(abandoned)
+        while True:  # another sweep can take the folder in the moment before it is locked
+            self.path = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+            with suppress(FileNotFoundError):
+                self._lock = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+                with suppress(OSError):  # without locks there are no sweeps either
+                    fcntl.flock(self._lock, fcntl.LOCK_EX)
+                if self.path.exists():
+                    return
+                os.close(self._lock)
+
+    def close(self) -> None:
+        if self._lock >= 0:
+            shutil.rmtree(self.path, ignore_errors=True)
+            os.close(self._lock)
+            self._lock = -1
+
+    def __enter__(self) -> Path:
+        return self.path
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _remove_if_unlocked(folder: Path) -> None:
+    lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        shutil.rmtree(folder)
+    finally:
+        os.close(lock)

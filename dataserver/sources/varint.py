@@ -1,0 +1,24 @@
+"""The variable-length integers of protobuf and LevelDB."""
+
+
+def read_varint(data: bytes | memoryview, at: int) -> tuple[int, int]:
+    """The number at `at`, and where it ends. Raises ValueError if it does not."""
+    number = shift = 0
+    while at < len(data) and shift < 70:
+        byte = data[at]
+        at += 1
+        number |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return number, at
+        shift += 7
+    raise ValueError("a number does not end")
+
+
+def write_varint(number: int) -> bytes:
+    """A negative number takes ten bytes, as its 64-bit two's complement."""
+    number &= (1 << 64) - 1
+    encoded = bytearray()
+    while number >= 0x80:
+        encoded.append(number & 0x7F | 0x80)
+        number >>= 7
+    return bytes([*encoded, number])
