@@ -55,7 +55,7 @@ def read_files(
         )
         return changed
     view = _target(into, sizes, starts)
-    paths = [_path_at(memoryview(names), start) for start in name_starts.tolist()]
+    paths = [_path_at(names, start) for start in name_starts.tolist()]
     for i, (size, start) in enumerate(zip(sizes.tolist(), starts.tolist(), strict=True)):
         try:
             if not _read_file(directory_fd, paths[i], view[start : start + size]):
@@ -75,7 +75,7 @@ def _columns(*columns: Indices) -> list[Indices]:
 
 
 def _target(into: Bytes, sizes: Indices, starts: Indices) -> memoryview:
-    view = memoryview(into)
+    view = into.data if isinstance(into, np.ndarray) else memoryview(into)
     if view.readonly or not view.c_contiguous:
         raise ValueError("the target must be writable and contiguous")
     if (sizes < 0).any() or (starts < 0).any() or (starts > view.nbytes - sizes).any():
@@ -104,7 +104,7 @@ def _fill(fd: int, view: memoryview, offset: int) -> bool:
     return True
 
 
-def _path_at(names: memoryview, start: int) -> bytes:
+def _path_at(names: Bytes, start: int) -> bytes:
     length = 256
     while 0 <= start < len(names):
         path, terminator, _ = bytes(names[start : start + length]).partition(b"\0")

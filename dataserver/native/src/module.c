@@ -1,0 +1,372 @@
+/* The Python face of the extension. It checks every shape and bound, then releases the GIL. */
+#define PY_SSIZE_T_CLEAN
+#define Py_LIMITED_API 0x030B0000
+#include <Python.h>
+
+#include <errno.h>
+
+#include "native.h"
+
+bool use_avx2;
+
+/* One call's buffers and memory. After a failure, with its exception set, the helpers below do
+ * nothing, so a function asks for all that it needs and then looks at `failed` once. */
+typedef struct {
+    Py_buffer views[5];
+    int held;
+    bool failed;
+} Call;
+
+static bool require(Call *call, bool condition, const char *message) {
+    if (!call->failed && !condition) {
+        PyErr_SetString(PyExc_ValueError, message);
+        call->failed = true;
+    }
+    return !call->failed;
+}
+
+static void require_memory(Call *call, bool enough) {
+    if (!call->failed && !enough) {
+        PyErr_NoMemory();
+        call->failed = true;
+    }
+}
+
+static void release(Call *call) {
+    while (call->held)
+        PyBuffer_Release(&call->views[--call->held]);
+}
+
+static PyObject *finish(Call *call) {
+    release(call);
+    return call->failed ? NULL : Py_NewRef(Py_None);
+}
+
+static const Py_buffer *hold(Call *call, PyObject *object, bool writable) {
+    Py_buffer *view = &call->views[call->held];
+    if (call->failed || PyObject_GetBuffer(object, view, PyBUF_STRIDES)) {
+        call->failed = true;
+        return NULL;
+    }
+    call->held++;
+    return require(call, !writable || !view->readonly, "the target is read-only") ? view : NULL;
+}
+
+static Span hold_bytes(Call *call, PyObject *object, bool writable) {
+    const Py_buffer *view = hold(call, object, writable);
+    if (!view || !require(call, PyBuffer_IsContiguous(view, 'C'), "a buffer is not contiguous"))
+        return (Span){0};
+    return (Span){view->buf, view->len};
+}
+
+/* An array of three dimensions is a batch of one. */
+static Batch hold_batch(Call *call, PyObject *object, int dimensions, bool writable) {
+    const Py_buffer *view = hold(call, object, writable);
+    if (!view || !require(call, view->ndim == dimensions && view->strides,
+                          "an array has the wrong number of dimensions"))
+        return (Batch){0};
+    Size shape[4] = {1}, strides[4] = {0};
+    for (int from = 0, to = 4 - dimensions; to < 4; from++, to++) {
+        shape[to] = view->shape[from];
+        /* An axis of one item may come with any stride; this one suits the fast paths. */
+        strides[to] = shape[to] == 1 && to ? view->itemsize : view->strides[from];
+    }
+    Image first = {view->buf, shape[1], shape[2], shape[3], strides[1], strides[2], strides[3]};
+    return (Batch){first, shape[0], strides[0], view->itemsize};
+}
+
+static bool is_empty(const Batch *batch) {
+    const Image *image = &batch->first;
+    return !batch->count || !image->height || !image->width || !image->channels || !batch->item;
+}
+
+static void require_same_shape(Call *call, const Batch *a, const Batch *b) {
+    require(call,
+            a->count == b->count && a->first.height == b->first.height &&
+                a->first.width == b->first.width && a->first.channels == b->first.channels,
+            "the arrays differ in shape");
+}
+
+static bool holds(Span span, Size count, Size item) {
+    return item > 0 && span.size % item == 0 && span.size / item == count;
+}
+
+static int64_t index_at(Span indices, Size i) {
+    int64_t value;
+    memcpy(&value, indices.at + i * sizeof value, sizeof value);
+    return value;
+}
+
+/* Copies the entries, so that another thread cannot change them once they are checked. */
+static Entry *hold_entries(Call *call, PyObject *const objects[4], Size *count, Scratch *scratch) {
+    Span places = hold_bytes(call, objects[0], false), sizes = hold_bytes(call, objects[1], false);
+    Span into = hold_bytes(call, objects[2], true), starts = hold_bytes(call, objects[3], false);
+    *count = places.size / 8;
+    require(call, holds(places, *count, 8) && holds(sizes, *count, 8) && holds(starts, *count, 8),
+            "the index arrays must be int64 and equally long");
+    Entry *entries = scratch_take(scratch, *count, sizeof *entries);
+    require_memory(call, entries);
+    for (Size i = 0; !call->failed && i < *count; i++) {
+        int64_t place = index_at(places, i), size = index_at(sizes, i), start = index_at(starts, i);
+        if (require(call, size >= 0 && start >= 0 && start <= into.size - size,
+                    "an entry lies outside the target") &&
+            require(call, place >= 0 && place <= INT64_MAX - size, "an offset is out of range"))
+            entries[i] = (Entry){place, size, (uint8_t *)into.at + start};
+    }
+    return entries;
+}
+
+static void raise_errno(Call *call, int fault, const char *path) {
+    errno = fault;
+    PyErr_SetFromErrnoWithFilename(PyExc_OSError, path);
+    call->failed = true;
+}
+
+static PyObject *py_gather(PyObject *module, PyObject *arguments) {
+    PyObject *objects[4];
+    int fd, fault = 0;
+    if (!PyArg_ParseTuple(arguments, "iOOOO", &fd, objects, objects + 1, objects + 2, objects + 3))
+        return NULL;
+    Call call = {0};
+    Scratch scratch;
+    scratch_open(&scratch);
+    Size count, culprit = 0;
+    Entry *entries = hold_entries(&call, objects, &count, &scratch);
+    if (!call.failed) {
+        Py_BEGIN_ALLOW_THREADS
+        fault = gather_entries(fd, entries, count, &culprit);
+        Py_END_ALLOW_THREADS
+    }
+    if (fault == DIFFERENT) {
+        PyErr_Format(PyExc_EOFError, "the file ends before byte %lld",
+                     (long long)(entries[culprit].place + entries[culprit].size));
+        call.failed = true;
+    } else if (fault) {
+        raise_errno(&call, fault, NULL);
+    }
+    scratch_close(&scratch);
+    return finish(&call);
+}
+
+static PyObject *py_read_files(PyObject *module, PyObject *arguments) {
+    PyObject *names_object, *objects[4];
+    int directory, fault = 0;
+    if (!PyArg_ParseTuple(arguments, "iOOOOO", &directory, &names_object, objects, objects + 1,
+                          objects + 2, objects + 3))
+        return NULL;
+    Call call = {0};
+    Scratch scratch;
+    scratch_open(&scratch);
+    Size count, culprit = 0;
+    Span names = hold_bytes(&call, names_object, false);
+    Entry *entries = hold_entries(&call, objects, &count, &scratch);
+    for (Size i = 0; !call.failed && i < count; i++) {
+        int64_t place = entries[i].place;
+        require(&call, place < names.size && memchr(names.at + place, 0, names.size - place),
+                "a name lies outside the names or lacks its NUL");
+    }
+    if (!call.failed) {
+        Py_BEGIN_ALLOW_THREADS
+        fault = read_whole_files(directory, (const char *)names.at, entries, count, &culprit);
+        Py_END_ALLOW_THREADS
+    }
+    if (fault && fault != DIFFERENT)
+        raise_errno(&call, fault, (const char *)names.at + entries[culprit].place);
+    scratch_close(&scratch);
+    release(&call);
+    return call.failed ? NULL : PyLong_FromSsize_t(fault ? culprit : -1);
+}
+
+static bool is_side(Size length) { return length >= 1 && length <= LONGEST_SIDE; }
+
+static PyObject *py_resize(PyObject *module, PyObject *arguments) {
+    PyObject *source_object, *target_object;
+    Py_ssize_t width, height, x, y;
+    int kernel;
+    if (!PyArg_ParseTuple(arguments, "OOnnnni", &source_object, &target_object, &width, &height, &x,
+                          &y, &kernel))
+        return NULL;
+    Call call = {0};
+    Batch source = hold_batch(&call, source_object, 3, false);
+    Batch target = hold_batch(&call, target_object, 3, true);
+    Image from = source.first, to = target.first;
+    require(&call, source.item == 1 && target.item == 1 && from.channels == to.channels,
+            "source and target must be uint8, with channels alike");
+    require(&call, kernel >= NEAREST && kernel <= BICUBIC, "no such interpolation");
+    if (require(&call,
+                is_side(from.width) && is_side(from.height) && is_side(width) && is_side(height),
+                "every side must be from 1 to 16777216"))
+        require(&call, x >= 0 && y >= 0 && x <= width - to.width && y <= height - to.height,
+                "the window lies outside the resized image");
+    if (!call.failed && !is_empty(&target)) {
+        bool done;
+        Py_BEGIN_ALLOW_THREADS
+        done = resize_window(from, to, width, height, x, y, kernel);
+        Py_END_ALLOW_THREADS
+        require_memory(&call, done);
+    }
+    return finish(&call);
+}
+
+static PyObject *py_cut(PyObject *module, PyObject *arguments) {
+    PyObject *objects[5];
+    int padding;
+    if (!PyArg_ParseTuple(arguments, "OOOOiO", objects, objects + 1, objects + 2, objects + 3,
+                          &padding, objects + 4))
+        return NULL;
+    Call call = {0};
+    Batch source = hold_batch(&call, objects[0], 4, false);
+    Batch target = hold_batch(&call, objects[1], 4, true);
+    Span corners = hold_bytes(&call, objects[2], false);
+    Span flips = hold_bytes(&call, objects[3], false), fill = hold_bytes(&call, objects[4], false);
+    bool empty = is_empty(&target), near = true;
+    require(&call,
+            source.count == target.count && source.item == target.item &&
+                source.first.channels == target.first.channels,
+            "source and target must be alike in count, channels and type");
+    require(&call, holds(corners, target.count, 16) && holds(flips, target.count, 2),
+            "corners and flips must have the shape (N, 2)");
+    require(&call, empty || holds(fill, target.first.channels, target.item),
+            "fill must have one value a channel");
+    require(&call, padding >= PAD_CONSTANT && padding <= PAD_SYMMETRIC, "no such padding");
+    if (require(&call, empty || !is_empty(&source), "the source images are empty")) {
+        Py_BEGIN_ALLOW_THREADS
+        for (Size i = 0; near && i < target.count; i++) {
+            int64_t x = index_at(corners, 2 * i), y = index_at(corners, 2 * i + 1);
+            near = x >= -FARTHEST_CORNER && x <= FARTHEST_CORNER && y >= -FARTHEST_CORNER &&
+                   y <= FARTHEST_CORNER;
+            if (!near || empty)
+                continue;
+            Image window = image_of(&target, i);
+            if (flips.at[2 * i])
+                reverse_columns(&window);
+            if (flips.at[2 * i + 1])
+                reverse_rows(&window);
+            cut_window(image_of(&source, i), window, target.item, x, y, padding, (uint8_t *)fill.at);
+        }
+        Py_END_ALLOW_THREADS
+    }
+    require(&call, near, "a corner is out of range");
+    return finish(&call);
+}
+
+static PyObject *py_lookup(PyObject *module, PyObject *arguments) {
+    PyObject *objects[3];
+    if (!PyArg_ParseTuple(arguments, "OOO", objects, objects + 1, objects + 2))
+        return NULL;
+    Call call = {0};
+    Batch source = hold_batch(&call, objects[0], 4, false);
+    Span table = hold_bytes(&call, objects[1], false);
+    Batch target = hold_batch(&call, objects[2], 4, true);
+    require_same_shape(&call, &source, &target);
+    require(&call, source.item == 1 && (target.item == 2 || target.item == 4),
+            "need a uint8 source and a target of a 2- or 4-byte type");
+    require(&call, holds(table, target.first.channels, 256 * target.item),
+            "the table must have the shape (C, 256)");
+    if (!call.failed && !is_empty(&target)) {
+        Py_BEGIN_ALLOW_THREADS
+        look_up(&source, table.at, &target);
+        Py_END_ALLOW_THREADS
+    }
+    return finish(&call);
+}
+
+static PyObject *py_subtract_scale(PyObject *module, PyObject *arguments) {
+    PyObject *objects[3];
+    float scale;
+    if (!PyArg_ParseTuple(arguments, "OOfO", objects, objects + 1, &scale, objects + 2))
+        return NULL;
+    Call call = {0};
+    Batch source = hold_batch(&call, objects[0], 4, false);
+    Batch mean = hold_batch(&call, objects[1], 4, false);
+    Batch target = hold_batch(&call, objects[2], 4, true);
+    require_same_shape(&call, &source, &target);
+    require_same_shape(&call, &mean, &target);
+    require(&call, (source.item == 1 || source.item == 4) && mean.item == 4 && target.item == 4,
+            "need a uint8 or float32 source, and a float32 mean and target");
+    if (!call.failed && !is_empty(&target)) {
+        Py_BEGIN_ALLOW_THREADS
+        subtract_scale(&source, &mean, scale, &target);
+        Py_END_ALLOW_THREADS
+    }
+    return finish(&call);
+}
+
+static PyObject *py_jpeg_marks(PyObject *module, PyObject *data) {
+    Call call = {0};
+    Scratch scratch;
+    scratch_open(&scratch);
+    Span file = hold_bytes(&call, data, false), marks = {0};
+    if (!call.failed) {
+        Py_BEGIN_ALLOW_THREADS
+        marks = mark_jpeg(file, &scratch);
+        Py_END_ALLOW_THREADS
+    }
+    PyObject *result = finish(&call);
+    if (marks.at) {
+        Py_DECREF(result);
+        result = PyBytes_FromStringAndSize((const char *)marks.at, marks.size);
+    }
+    scratch_close(&scratch);
+    return result;
+}
+
+static PyObject *py_jpeg_splice(PyObject *module, PyObject *arguments) {
+    PyObject *data, *marks_object;
+    Py_ssize_t left, top, width, height;
+    if (!PyArg_ParseTuple(arguments, "OOnnnn", &data, &marks_object, &left, &top, &width, &height))
+        return NULL;
+    Call call = {0};
+    Scratch scratch;
+    scratch_open(&scratch);
+    Box box = {left, top, width, height};
+    Span file = hold_bytes(&call, data, false), marks = hold_bytes(&call, marks_object, false);
+    Span small = {0};
+    if (!call.failed) {
+        Py_BEGIN_ALLOW_THREADS
+        small = splice_jpeg(file, marks, &box, &scratch);
+        Py_END_ALLOW_THREADS
+    }
+    PyObject *result = finish(&call);
+    if (small.at) {
+        Py_DECREF(result);
+        result = Py_BuildValue("y#nn", small.at, (Py_ssize_t)small.size, (Py_ssize_t)box.left,
+                               (Py_ssize_t)box.top);
+    }
+    scratch_close(&scratch);
+    return result;
+}
+
+static PyObject *py_use_avx2(PyObject *module, PyObject *wanted) {
+    int truth = PyObject_IsTrue(wanted);
+    if (truth < 0)
+        return NULL;
+#if HAVE_AVX2
+    use_avx2 = truth && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") &&
+               __builtin_cpu_supports("bmi2");
+#endif
+    return PyBool_FromLong(use_avx2);
+}
+
+static PyMethodDef functions[] = {
+    {"gather", py_gather, METH_VARARGS, NULL},
+    {"read_files", py_read_files, METH_VARARGS, NULL},
+    {"resize", py_resize, METH_VARARGS, NULL},
+    {"cut", py_cut, METH_VARARGS, NULL},
+    {"lookup", py_lookup, METH_VARARGS, NULL},
+    {"subtract_scale", py_subtract_scale, METH_VARARGS, NULL},
+    {"jpeg_marks", py_jpeg_marks, METH_O, NULL},
+    {"jpeg_splice", py_jpeg_splice, METH_VARARGS, NULL},
+    {"use_avx2", py_use_avx2, METH_O,
+     "Turn AVX2 on or off, while no other call runs. Returns whether it is on."},
+    {0},
+};
+
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "dataserver.native._native",
+    .m_doc = "The C behind dataserver.native, which documents these functions.",
+    .m_methods = functions,
+};
+
+PyMODINIT_FUNC PyInit__native(void) { return PyModuleDef_Init(&definition); }
