@@ -1,0 +1,75 @@
+"""`dataserver pack`: a folder or list of images to an LMDB."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dataserver_client.errors import UsageError
+from dataserver_client.spec import DatasetSpec
+
+
+def pack(
+    source: Annotated[
+        Path, typer.Argument(metavar="FOLDER_OR_LIST", help="Images, or a file that lists them.")
+    ],
+    out: Annotated[Path, typer.Argument(metavar="OUT_LMDB", help="It must not exist yet.")],
+    resize: Annotated[
+        str | None,
+        typer.Option(metavar="N|WxH", help="The shorter side, or the exact width and height."),
+    ] = None,
+    raw: Annotated[
+        bool, typer.Option("--raw", help="Store BGR pixels: larger, but with no decoding.")
+    ] = False,
+    root: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where the list's paths start.")
+    ] = None,
+    shuffle: Annotated[
+        bool, typer.Option("--shuffle", help="Store the records in a fixed random order.")
+    ] = False,
+    quality: Annotated[int, typer.Option(metavar="Q", help="For resized JPEGs: 1 to 100.")] = 95,
+    skip_bad: Annotated[
+        bool, typer.Option("--skip-bad", help="Leave out images that cannot be decoded.")
+    ] = False,
+) -> None:
+    """Pack images into a Caffe-compatible LMDB, by default with their original bytes."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    from dataserver.datasets import packing
+
+    size = _parse_size(resize)
+    console = Console(stderr=True)
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("opening", total=None)
+        result = packing.pack(
+            DatasetSpec(source, root=root),
+            out,
+            resize=size,
+            raw=raw,
+            shuffle=shuffle,
+            quality=quality,
+            skip_bad=skip_bad,
+            progress=lambda what, done, total: bar.update(
+                task, description=what, completed=done, total=total
+            ),
+        )
+    for problem in result.skipped:
+        typer.echo(f"skipped {problem}", err=True)
+    left_out = f", and skipped {len(result.skipped):,}" if result.skipped else ""
+    typer.echo(
+        f"Packed {result.records:,} records into {out} ({result.bytes / 1e6:,.1f} MB){left_out}"
+    )
+
+
+def _parse_size(text: str | None) -> int | tuple[int, int] | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"(\d{1,6})(?:x(\d{1,6}))?", text.strip().lower())
+    if match is None:
+        raise UsageError(f"--resize takes a shorter side such as 256, or 320x240, not {text!r}")
+    return (int(match[1]), int(match[2])) if match[2] else int(match[1])
