@@ -15,8 +15,9 @@ from dataserver_client.schema import Array, Bytes
 
 _ORIENTATION, _BITS_PER_SAMPLE = 0x112, 0x102
 
-# open_image applies its own limit, which is higher than Pillow's.
-PIL.Image.MAX_IMAGE_PIXELS = None
+# Pillow refuses at twice this. That leaves the verdict on real images to open_image's own limit,
+# and still guards the readers that allocate while they open a file.
+PIL.Image.MAX_IMAGE_PIXELS = 1 << 29
 
 
 class PillowImage:

@@ -12,7 +12,7 @@ from dataserver.datasets.base import Dataset
 from dataserver.datasets.target import Target, key_text
 from dataserver.sources.base import fetch
 from dataserver.sources.registry import Opener
-from dataserver_client.errors import DatasetError, UsageError, unknown_name
+from dataserver_client.errors import DataChangedError, DatasetError, UsageError, unknown_name
 from dataserver_client.spec import DatasetSpec
 
 
@@ -39,8 +39,10 @@ def open_dataset(spec: DatasetSpec, opener: Opener) -> Dataset:
     try:
         if not path.is_dir() and not path.is_file():
             raise DatasetError(_absent(path))
-        target = Target(path, spec, opener)
-        dataset = (FORMATS[spec.format] if spec.format else _recognise(target)).open(target)
+        try:
+            dataset = _open(Target(path, spec, opener))
+        except DataChangedError:  # it met a stale or damaged index, which is gone now
+            dataset = _open(Target(path, spec, opener))
     except OSError as error:
         culprit = os.fsdecode(error.filename) if isinstance(error.filename, str | bytes) else path
         advice = "; give this user read access" if isinstance(error, PermissionError) else ""
@@ -60,6 +62,11 @@ def _checked_path(spec: DatasetSpec) -> Path:
     if not isinstance(spec.readers, int) or spec.readers < 1:
         raise UsageError(f"readers must be a whole number of at least 1, not {spec.readers!r}")
     return Path(os.path.expanduser(spec.path)).absolute()
+
+
+def _open(target: Target) -> Dataset:
+    named = target.spec.format
+    return (FORMATS[named] if named else _recognise(target)).open(target)
 
 
 def _recognise(target: Target) -> Format:
@@ -89,7 +96,7 @@ def _recognise(target: Target) -> Format:
 def _describe(head: bytes) -> str:
     if kind := image_format(head):
         return f"one {kind} image"
-    return f"{head!r}{'...' if len(head) == 32 else ''}" if head else "nothing: it is empty"
+    return f"{head!r}{'...' if len(head) == 32 else ''}" if head else "no bytes"
 
 
 def _absent(path: Path) -> str:

@@ -21,6 +21,7 @@ _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _NUMBERS = re.compile(rf"{_NUMBER}(?:\s+{_NUMBER})*", re.ASCII)
 # Numbers whose commas or dots could be read in two ways.
 _LOCAL_NUMBER = re.compile(r"[-+]?\d[\d.,]*,\d[\d.,]*|[-+]?\d+(?:\.\d{3}){2,}")
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
 
 
 def recognises(target: Target) -> bool:
@@ -91,16 +92,23 @@ def _as_numbers(labels: list[str], lines: list[int], path: Path) -> Array | None
     counts = np.array([widths[label] for label in labels])
     given = sum(map(bool, labels))
     local = sum(bool(_LOCAL_NUMBER.fullmatch(labels[row])) for row in np.flatnonzero(counts == 0))
-    if 4 * (np.count_nonzero(counts) + local) < 3 * given:
+    if 2 * (np.count_nonzero(counts) + local) <= given:
         return None
     width = int(np.bincount(counts, minlength=2)[1:].argmax()) + 1
     if (counts != width).any():
         row = int((counts != width).argmax())
         found = f"the label {labels[row]!r}" if labels[row] else "no label"
-        wanted = "a plain number, such as 1234 or 0.5" if width == 1 else f"{width} plain numbers"
+        wanted = "a plain number like 1234 or 0.5" if width == 1 else f"{width} plain numbers"
         raise DatasetError(
             f"line {lines[row]} of {path} has {found}, where {wanted} is expected; correct it, "
             'or set format = "text-list" to serve all labels as text'
+        )
+    dotted = [row for row, label in enumerate(labels) if "." in label]
+    if 0 < len(dotted) < len(labels) and all(_GROUPED.fullmatch(labels[row]) for row in dotted):
+        label = labels[dotted[0]]
+        raise DatasetError(
+            f"line {lines[dotted[0]]} of {path} has the label {label} among whole numbers, which "
+            f"can be read in two ways; write {label.replace('.', '')} or {label}0"
         )
     words = " ".join(labels).split()
     try:

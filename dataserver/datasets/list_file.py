@@ -29,6 +29,9 @@ _SUFFIX = "|".join(re.escape(suffix) for suffix in SUFFIXES)
 _LEADING_PATH = re.compile(
     rf"""(?:"([^"]+)"|'([^']+)'|(.+?(?:{_SUFFIX})))(?:\s*[,;|]\s*|\s+|$)""", re.IGNORECASE
 )
+_CONTENT = re.compile(r'[^\s,;|"\ufeff\x1a]')
+# A first line like this is a record with a misspelt name, not a title.
+_NAME_AND_NUMBER = re.compile(r'\S+\.[A-Za-z]{2,4}"?[\s,;|]+"?-?\d+"?')
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -52,7 +55,8 @@ class ListFile:
         table = [(number, self._split(line)) for number, line in head if not self._comment(line)]
         records = [(number, cells) for number, cells in table if any(map(self._is_path, cells))]
         self.names_images = bool(records) and 2 * len(records) >= len(table) - 4
-        self._first_line = records[0][0] if records else 0
+        misspelt = [number for number, line in head if _NAME_AND_NUMBER.fullmatch(line)]
+        self._first_line = min([number for number, _ in records] + misspelt, default=0)
         above = [cells for number, cells in table if number < self._first_line]
         self._heading = above[-1] if above else []
         self._sample = [cells for _, cells in records]
@@ -135,7 +139,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
     errors = "surrogateescape" if encoding == "utf-8" else "replace"
     with path.open(encoding=encoding, errors=errors) as text:
         for number, line in enumerate(iter(partial(text.readline, _MAX_LINE), ""), 1):
-            if line.strip(' \t\n,;|"\xa0\ufeff\x1a'):
+            if _CONTENT.search(line):
                 yield number, line.strip(" \n\ufeff\x1a")
 
 
@@ -144,7 +148,7 @@ def _split_at(separator: str, line: str) -> list[str]:
     if '"' in line:
         with suppress(csv.Error):
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-    return [_unquoted(cell.strip(), "'") for cell in cells]
+    return [_unquoted(cell.strip()) for cell in cells]
 
 
 def _split_after_paths(line: str) -> list[str]:
@@ -156,14 +160,11 @@ def _split_after_paths(line: str) -> list[str]:
     return [*cells, line] if line or not cells else cells
 
 
-def _split_at_last_space(line: str) -> list[str]:
-    return line.rsplit(None, 1) or [""]
-
-
 _SPLITTERS: list[_Splitter] = [
     *(partial(_split_at, separator) for separator in "\t,;|"),
     _split_after_paths,
-    _split_at_last_space,
+    lambda line: line.rsplit(None, 1),
+    lambda line: line.split(None, 1),
     str.split,
 ]
 
@@ -195,7 +196,8 @@ def _spellings(name: str) -> Iterator[str]:
     others = [slashed, slashed.lstrip("/")]  # Caffe joins a root and a name with no slash between
     if not name.isascii():
         text = _as_windows_text(slashed)
-        others += [unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)]
+        forms = text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)
+        others += [os.fsdecode(form.encode()) for form in forms]  # UTF-8, whatever the locale
     yield from (other for other in dict.fromkeys(others) if other != name)
 
 
@@ -206,8 +208,8 @@ def _as_windows_text(text: str) -> str:
     return text.encode("utf-8", "surrogateescape").decode("cp1252", "replace")
 
 
-def _unquoted(cell: str, quote: str) -> str:
-    return cell[1:-1] if len(cell) > 2 and cell[0] == cell[-1] == quote else cell
+def _unquoted(cell: str) -> str:
+    return cell[1:-1] if len(cell) > 2 and cell[0] == cell[-1] == "'" else cell
 
 
 def _counts_up(cells: Sequence[str]) -> bool:
