@@ -57,7 +57,7 @@ def make_jpeg(rng, width, height, sampling, **options):
     pixels = picture(rng, width, height)
     quality = options.pop("quality", int(rng.choice([3, 40, 75, 95, 100])))
     if sampling in ("440", "411"):  # Pillow writes neither
-        return simplejpeg.encode_jpeg(pixels, quality, colorsubsampling=sampling)
+        return simplejpeg.encode_jpeg(pixels, quality, colorsubsampling=str(sampling))
     image = Image.fromarray(pixels).convert("L" if sampling == "grey" else "RGB")
     chosen = {
         "subsampling": SAMPLINGS.index(sampling) if sampling != "grey" else int(rng.integers(3)),

@@ -2,11 +2,11 @@ import itertools
 
 import numpy as np
 import pytest
-from fuzz.samples import memory_after, strided
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dataserver.native import cut
+from fuzz.samples import memory_after, strided
 
 sides = st.integers(1, 8) | st.integers(1, 80)
 REACH = 20  # of a window beyond its image

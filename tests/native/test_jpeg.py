@@ -3,12 +3,12 @@ import io
 import numpy as np
 import pytest
 import simplejpeg
-from fuzz.samples import SAMPLINGS, check_splice, make_jpeg, mutate, picture, random_box
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
 from dataserver.native import extension, jpeg_marks, jpeg_splice
+from fuzz.samples import SAMPLINGS, check_splice, make_jpeg, mutate, picture, random_box
 
 BOX = (20, 20, 10, 10)
 sides = st.integers(1, 40) | st.integers(1, 200)

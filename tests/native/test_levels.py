@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
-from fuzz.samples import memory_after, strided
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dataserver.native import lookup, subtract_scale
+from fuzz.samples import memory_after, strided
 
 seeds = st.integers(0, 2**32)
 shapes = st.tuples(st.integers(1, 3), st.integers(1, 9), st.integers(1, 70), st.integers(1, 4))

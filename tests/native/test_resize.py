@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
-from fuzz.samples import memory_after, strided
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
 from dataserver.native import resize
+from fuzz.samples import memory_after, strided
 
 INTERPOLATIONS = ["bilinear", "bicubic", "nearest"]
 sides = st.integers(1, 40) | st.integers(1, 300)

@@ -47,23 +47,29 @@ AVX2 INLINE void fetch_ahead(const uint8_t *at, Size dy) {
     __builtin_prefetch((const void *)((uintptr_t)at + (uintptr_t)dy * ROWS_AHEAD));
 }
 
-/* Each step moves two runs of sixteen pixels, which start at columns x and `next`. */
-#define FOR_EACH_STEP(width)                                                                   \
-    for (Size done = 0, x, next;                                                               \
-         x = least(done, width - 16), next = least(done + 16, width - 16), done < width;       \
-         done += 32)
+AVX2 INLINE void move_thirty_two(const uint8_t *from, uint8_t *to, Size x, Size dy, bool mirror) {
+    from += mirror ? -x - 31 : x;
+    fetch_ahead(from, dy);
+    __m256i bytes = mirror ? mirror_halves(load_halves(from + 16, from))
+                           : _mm256_loadu_si256((const void *)from);
+    _mm256_storeu_si256((void *)(to + x), bytes);
+}
 
 AVX2 INLINE void move_planes(const Image source, const Image target, bool mirror) {
     for (Size c = 0; c < target.channels; c++) {
         for (Size y = 0; y < target.height; y++) {
             const uint8_t *from = source.at + c * source.dc + y * source.dy;
             uint8_t *to = target.at + c * target.dc + y * target.dy;
-            FOR_EACH_STEP(target.width) {
-                fetch_ahead(mirror ? from - x : from + x, source.dy);
-                store_halves(to + x, to + next,
-                             mirror ? mirror_halves(load_halves(from - x - 15, from - next - 15))
-                                    : load_halves(from + x, from + next));
+            if (target.width <= 32) {
+                Size x = target.width - 16;
+                store_halves(to, to + x,
+                             mirror ? mirror_halves(load_halves(from - 15, from - x - 15))
+                                    : load_halves(from, from + x));
+                continue;
             }
+            for (Size x = 0; x < target.width - 32; x += 32)
+                move_thirty_two(from, to, x, source.dy, mirror);
+            move_thirty_two(from, to, target.width - 32, source.dy, mirror);
         }
     }
 }
@@ -75,7 +81,8 @@ AVX2 INLINE void move_pixels(const Image source, const Image target, bool split,
     for (Size y = 0; y < target.height; y++) {
         const uint8_t *from = source.at + y * source.dy;
         uint8_t *to = target.at + y * target.dy;
-        FOR_EACH_STEP(target.width) {
+        for (Size done = 0; done < target.width; done += 32) { /* two runs of sixteen pixels */
+            Size x = least(done, target.width - 16), next = least(done + 16, target.width - 16);
             const uint8_t *low = from + (mirror ? -x - 15 : x) * size;
             const uint8_t *high = from + (mirror ? -next - 15 : next) * size;
             __m256i parts[3], planes[3];
@@ -102,8 +109,9 @@ AVX2 INLINE void move_pixels(const Image source, const Image target, bool split,
 
 AVX2 INLINE bool move(Image source, Image target, bool mirror) {
     bool from_planes = magnitude(source.dx) == 1, to_planes = target.dx == 1;
-    bool from_pixels = source.channels == 3 && magnitude(source.dx) == 3 && magnitude(source.dc) == 1;
-    bool to_pixels = target.channels == 3 && target.dx == 3 && target.dc == 1;
+    bool three = target.channels == 3;
+    bool from_pixels = three && magnitude(source.dx) == 3 && magnitude(source.dc) == 1;
+    bool to_pixels = three && target.dx == 3 && target.dc == 1;
     bool swap = from_pixels && source.dc < 0;
     if (swap)
         reverse_channels(&source);

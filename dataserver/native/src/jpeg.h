@@ -13,8 +13,8 @@
 #define MOST_KEPT 12
 #define DC_CATEGORIES 12
 #define MOST_AC_BITS 10
-/* More than an MCU can take, with the reader's look-ahead. So many zeros follow an unstuffed scan,
- * and the position is checked once an MCU. */
+/* More than an MCU can take, with the reader's look-ahead. So many bytes follow an unstuffed scan,
+ * so that the position need be checked only once an MCU. */
 #define MCU_BYTES 1536
 
 enum { SOF0 = 0xC0, SOF1 = 0xC1, DHT = 0xC4, RST0 = 0xD0, SOI = 0xD8, EOI = 0xD9, SOS = 0xDA };
@@ -47,8 +47,8 @@ bool read_frame(Span file, Frame *frame);
 
 #define STEP_BITS 9
 #define LEAP_BITS 12
-/* A step is the bits that a symbol and its value take, plus STEP_UNIT times the DC category or
- * the number of coefficients passed. A leap is the sum of the steps whose codes fit in LEAP_BITS. */
+/* A step is the bits that a symbol and its value take, plus STEP_UNIT times the DC category or the
+ * number of coefficients passed. A leap is the sum of the steps whose codes fit in LEAP_BITS. */
 #define STEP_UNIT 64
 #define NO_STEP (256 * STEP_UNIT) /* the code is too long for the table, or not valid */
 #define END_OF_BLOCK (512 * STEP_UNIT)
@@ -99,7 +99,7 @@ typedef struct {
 } Layout;
 
 Layout lay_out_marks(const Frame *frame);
-void put_mark(const Layout *layout, uint8_t *marks, Size index, Place place);
+void put_mark(const Layout *layout, uint8_t *marks, Size index, Size bit, const int *dc);
 Place get_mark(const Layout *layout, const uint8_t *marks, Size index);
 
 /* Copies `stuffed` to `to` until it ends or has a marker other than a restart. Returns the bytes
@@ -122,49 +122,58 @@ INLINE uint64_t window_at(const uint8_t *scan, Size bit) {
     return big_endian(word) << (bit & 7);
 }
 
-INLINE unsigned step_at(const Code *code, uint64_t window) {
+/* The readers keep `*window` holding at least LEAP_BITS bits from `*bit` on. With those to hand,
+ * a table look-up need not wait for the fresh bits to load. They are false for a bad code. */
+
+INLINE unsigned step_at(const Code *code, uint64_t window, uint64_t fresh) {
     unsigned step = code->steps[window >> (64 - STEP_BITS)];
-    return UNLIKELY(step == NO_STEP) ? long_step(code, window) : step;
+    return UNLIKELY(step == NO_STEP) ? long_step(code, fresh) : step;
 }
 
-/* The two readers keep `*window` holding at least 30 bits from `*bit` on. Having those to hand, the
- * next table look-up need not wait for the scan to be loaded. Both are false for a bad code. */
+INLINE uint64_t take(unsigned step, uint64_t window, Size *bit) {
+    *bit += step % STEP_UNIT;
+    return window << step % STEP_UNIT;
+}
 
 INLINE bool read_dc(const Code *code, const uint8_t *scan, Size *bit, uint64_t *window, int *dc) {
     uint64_t fresh = window_at(scan, *bit);
-    unsigned step = step_at(code, *window), bits = step % STEP_UNIT, category = step / STEP_UNIT;
+    unsigned step = step_at(code, *window, fresh);
     if (UNLIKELY(step == NO_STEP))
         return false;
-    int all = (1 << category) - 1, value = (int)(fresh >> (64 - bits)) & all;
+    int all = (1 << step / STEP_UNIT) - 1, value = (int)(fresh >> (64 - step % STEP_UNIT)) & all;
     *dc += value - (all & -(value <= all >> 1));
-    *window = fresh << bits;
-    *bit += bits;
+    *window = take(step, fresh, bit);
     return true;
 }
 
 INLINE bool skip_ac(const Code *code, bool leap, const uint8_t *scan, Size *bit, uint64_t *window) {
-    unsigned next = 1; /* coefficient */
+    unsigned next = 1, step; /* the next coefficient */
     for (;;) {
-        unsigned step;
-        while (leap) {
-            uint64_t fresh = window_at(scan, *bit);
-            step = code->leaps[*window >> (64 - LEAP_BITS)];
-            unsigned after = next + step / STEP_UNIT;
-            /* A full block has no end code, so a leap over its end took in the next block. */
-            if (after > 64 && after - END_OF_BLOCK / STEP_UNIT >= 64)
-                break;
-            *window = fresh << step % STEP_UNIT;
-            *bit += step % STEP_UNIT;
-            if (after >= 64)
-                return true;
-            next = after;
-        }
         uint64_t fresh = window_at(scan, *bit);
-        step = step_at(code, *window);
-        *window = fresh << step % STEP_UNIT;
-        *bit += step % STEP_UNIT;
-        next += step / STEP_UNIT;
-        if (next >= 64)
+        if (leap) {
+            for (;;) { /* a leap takes 22 bits at most, so one load serves two */
+                step = code->leaps[*window >> (64 - LEAP_BITS)];
+                if ((next += step / STEP_UNIT) >= 64)
+                    break;
+                fresh = take(step, fresh, bit);
+                step = code->leaps[fresh >> (64 - LEAP_BITS)];
+                if ((next += step / STEP_UNIT) >= 64)
+                    break;
+                *window = take(step, fresh, bit);
+                fresh = window_at(scan, *bit);
+            }
+            /* A full block has no end code, so a leap over its end took in the next block. */
+            if (LIKELY((next - END_OF_BLOCK / STEP_UNIT < 64) | (next == 64))) {
+                *window = take(step, fresh, bit);
+                return true;
+            }
+            next -= step / STEP_UNIT;
+            *window = fresh;
+            fresh = window_at(scan, *bit);
+        }
+        step = step_at(code, *window, fresh);
+        *window = take(step, fresh, bit);
+        if ((next += step / STEP_UNIT) >= 64)
             return next == 64 || step >= END_OF_BLOCK;
     }
 }

@@ -1,9 +1,7 @@
 /* How marks are stored, and the stuffing that their positions count. */
 #include "jpeg.h"
 
-#ifndef MARK_PIXELS
 #define MARK_PIXELS 16 /* from one mark to the next, where MCUs are narrow enough */
-#endif
 #define STAMP_SAMPLES 8
 
 /* Cheap rather than thorough: the sizes, and a few words from all over the scan. */
@@ -29,16 +27,16 @@ Layout lay_out_marks(const Frame *frame) {
     return layout;
 }
 
-/* A mark is the low end of a big-endian word; the stamp makes room for the first one's high end. */
-void put_mark(const Layout *layout, uint8_t *marks, Size index, Place place) {
-    uint64_t word, mark = (uint64_t)place.bit;
-    uint8_t *at = marks + (index + 1) * layout->bytes;
+void put_mark(const Layout *layout, uint8_t *marks, Size index, Size bit, const int *dc) {
+    uint64_t mark = (uint64_t)bit;
+    uint8_t *at = marks + sizeof layout->stamp + index * layout->bytes;
     for (int c = 0; c < layout->components; c++)
-        mark = mark << DC_BITS | (uint64_t)(place.dc[c] + DC_LIMIT);
-    word = big_endian(mark);
-    memcpy(at + 8 - layout->bytes, (uint8_t *)&word + 8 - layout->bytes, layout->bytes);
+        mark = mark << DC_BITS | (uint64_t)(dc[c] + DC_LIMIT);
+    for (int i = layout->bytes; i--; mark >>= 8)
+        at[i] = (uint8_t)mark;
 }
 
+/* Loads the eight bytes that end with the mark; the stamp makes room for that before the first. */
 Place get_mark(const Layout *layout, const uint8_t *marks, Size index) {
     Place place = {0};
     uint64_t mark = window_at(marks + (index + 1) * layout->bytes, 0);

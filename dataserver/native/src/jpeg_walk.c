@@ -50,11 +50,10 @@ typedef struct {
     uint8_t *marks;
 } Walk;
 
-INLINE bool note(const Walk *walk, Follower *follower, Size index, Place place) {
-    if (!follow(follower, place.bit))
+INLINE bool note(const Walk *walk, Follower *follower, Size index, const Place *place) {
+    if (!follow(follower, place->bit))
         return false;
-    place.bit += 8 * follower->dropped;
-    put_mark(&walk->layout, walk->marks, index, place);
+    put_mark(&walk->layout, walk->marks, index, place->bit + 8 * follower->dropped, place->dc);
     return true;
 }
 
@@ -67,7 +66,7 @@ INLINE bool walk_scan(const Walk *walk) {
     for (Size row = 0; row < frame->rows; row++) {
         for (Size column = 0, next_mark = 0; column < frame->columns; column++, to_restart--) {
             if (column == next_mark) {
-                if (!note(walk, &follower, marked++, place))
+                if (!note(walk, &follower, marked++, &place))
                     return false;
                 next_mark += walk->layout.spacing;
             }
@@ -81,7 +80,7 @@ INLINE bool walk_scan(const Walk *walk) {
                 return false;
         }
     }
-    return note(walk, &follower, marked, place) && pass_marker(&follower, place.bit, EOI);
+    return note(walk, &follower, marked, &place) && pass_marker(&follower, place.bit, EOI);
 }
 
 static bool walk_plain(const Walk *walk) { return walk_scan(walk); }

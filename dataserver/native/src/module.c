@@ -242,7 +242,8 @@ static PyObject *py_cut(PyObject *module, PyObject *arguments) {
                 reverse_columns(&window);
             if (flips.at[2 * i + 1])
                 reverse_rows(&window);
-            cut_window(image_of(&source, i), window, target.item, x, y, padding, (uint8_t *)fill.at);
+            cut_window(image_of(&source, i), window, target.item, x, y, padding,
+                       (uint8_t *)fill.at);
         }
         Py_END_ALLOW_THREADS
     }

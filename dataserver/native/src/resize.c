@@ -1,8 +1,8 @@
 /* Resizes a window: the order of the work, and the filters in plain C. */
 #include "resize.h"
 
-#define BLEND_RUN 256
-#define PLAIN_PITCH (STRIP_ROWS * MOST_CHANNELS)
+#define LONGEST_RUN 64
+#define HEADROOM 128 /* levels either side of a byte's range; bicubic overshoots by far less */
 
 /* Pillow finds the nearest pixel by a running sum; a product would round differently. */
 static Size *nearest_offsets(Size size, Size new_size, Size origin, Size count, Size step,
@@ -34,33 +34,45 @@ static bool pick_nearest(const Image source, const Image target, Size width, Siz
 }
 
 /* Written so that compilers vectorise it with 16-bit multiplies, which every CPU has. */
+INLINE void add_line(const uint8_t *from, int32_t weight, uint16_t *highs, int32_t *lows,
+                     Size count, bool first) {
+    int16_t high = (weight + (1 << (LOW_BITS - 1))) >> LOW_BITS;
+    int16_t low = weight - high * (1 << LOW_BITS);
+    for (Size x = 0; x < count; x++) {
+        highs[x] = (first ? (2 * HEADROOM + 1) << (FRACTION_BITS - 1) : highs[x]) + from[x] * high;
+        lows[x] = (first ? 0 : lows[x]) + (int16_t)from[x] * low;
+    }
+    __asm__(""); /* keeps GCC from merging two lines into a loop that it cannot vectorise */
+}
+
 INLINE void blend_run(Lines lines, const Taps *taps, Size output, uint8_t *restrict to,
                       Size count) {
     const int32_t *weights = taps->weights + output * taps->stride;
     Size first = taps->first[output], length = taps->length[output];
-    int32_t sums[BLEND_RUN];
-    for (Size x = 0; x < count; x++)
-        sums[x] = 1 << (WEIGHT_BITS - 1);
-    for (Size k = 0; k < length; k++) {
-        const uint8_t *from = lines.at + ((first + k) & lines.wrap) * lines.pitch;
-        for (Size x = 0; x < count; x++)
-            sums[x] += from[x] * weights[k];
-    }
+    uint16_t highs[LONGEST_RUN];
+    int32_t lows[LONGEST_RUN];
+    add_line(line_at(lines, first), weights[0], highs, lows, count, true);
+    for (Size k = 1; k < length; k++)
+        add_line(line_at(lines, first + k), weights[k], highs, lows, count, false);
     for (Size x = 0; x < count; x++) {
-        int16_t level = (int16_t)(sums[x] >> WEIGHT_BITS);
-        level = level < 0 ? 0 : level;
-        to[x] = (uint8_t)(level > 255 ? 255 : level);
+        uint16_t sum = highs[x] + (lows[x] >> LOW_BITS);
+        int16_t level = (sum >> FRACTION_BITS) - HEADROOM;
+        level = level > 255 ? 255 : level;
+        to[x] = (uint8_t)(level & ~(level >> 15));
     }
 }
 
 static void blend_plain(Lines lines, const Taps *taps, Size output, uint8_t *to, Size count) {
-    for (Size x = 0; x < count; x += BLEND_RUN)
+    for (Size done = 0; done < count; done += SHORTEST_BLEND) {
+        Size x = least(done, count - SHORTEST_BLEND);
         blend_run((Lines){lines.at + x, lines.pitch, lines.wrap}, taps, output, to + x,
-                  least(BLEND_RUN, count - x));
+                  SHORTEST_BLEND);
+    }
 }
 
 static bool prepare_across_plain(Across *across, Size channels, Scratch *scratch) {
-    across->pitch = round_up(STRIP_ROWS * channels, 16);
+    across->rows = channels < 3 ? 32 : 16;
+    across->pitch = across->rows * channels;
     across->strip = scratch_take(scratch, across->taps->span + across->taps->count, across->pitch);
     return across->strip;
 }
@@ -74,10 +86,12 @@ static void filter_across_plain(const Across *across, Image source, Image target
     Lines lines = {before.at, pitch, -1};
     copy_image(source, before, 1);
     for (Size x = 0; x < target.width; x++) {
-        if (pitch == 16)
-            blend_run(lines, across->taps, x, after.at + x * pitch, 16);
-        else
-            blend_run(lines, across->taps, x, after.at + x * pitch, PLAIN_PITCH);
+        uint8_t *to = after.at + x * pitch;
+        switch (pitch) {
+        case 32: blend_run(lines, across->taps, x, to, 32); break;
+        case 48: blend_run(lines, across->taps, x, to, 48); break;
+        default: blend_run(lines, across->taps, x, to, 64);
+        }
     }
     copy_image(after, target, 1);
 }
@@ -95,17 +109,18 @@ static void run_filters(const Filters *filters, Image source, Image target) {
     Size pitch = filters->pitch, row_size = pitch * target.channels, wrap = filters->ring_rows - 1;
     Image ring = {filters->ring, wrap + 1, target.width, target.channels, row_size, 1, pitch};
     Image spare = {filters->spare_row, 1, target.width, target.channels, 0, 1, pitch};
+    bool direct = target.dx == 1 && target.width >= SHORTEST_BLEND;
     for (Size y = 0, ready = 0; y < target.height; y++) {
-        for (; ready < down->first[y] + down->length[y]; ready += STRIP_ROWS) {
-            Size rows = least(STRIP_ROWS, source.height - ready);
+        for (; ready < down->first[y] + down->length[y]; ready += filters->across.rows) {
+            Size rows = least(filters->across.rows, source.height - ready);
             BEST(filter_across)(&filters->across, part_of(source, 0, ready, source.width, rows),
                                 part_of(ring, 0, ready & wrap, ring.width, rows));
         }
-        Image row = part_of(target, 0, y, target.width, 1), planes = row.dx == 1 ? row : spare;
+        Image row = part_of(target, 0, y, target.width, 1), planes = direct ? row : spare;
         for (Size c = 0; c < target.channels; c++)
             BEST(blend)((Lines){ring.at + c * pitch, row_size, wrap}, down, y,
-                        planes.at + c * planes.dc, target.width);
-        if (row.dx != 1)
+                        planes.at + c * planes.dc, most(target.width, SHORTEST_BLEND));
+        if (!direct)
             copy_image(spare, row, 1);
     }
 }
@@ -121,14 +136,15 @@ static bool filter(Image source, Image target, Size width, Size height, Size x, 
         reverse_outputs(&across);
     }
     Size channels = least(target.channels, MOST_CHANNELS);
-    Filters filters = {.across.taps = &across, .down = &down, .ring_rows = STRIP_ROWS,
-                       .pitch = round_up(target.width, 32)};
-    while (filters.ring_rows < down.longest + STRIP_ROWS)
+    Filters filters = {.across.taps = &across, .down = &down, .ring_rows = 1,
+                       .pitch = round_up(target.width, SHORTEST_BLEND)};
+    if (!BEST(prepare_across)(&filters.across, channels, scratch))
+        return false;
+    while (filters.ring_rows < down.longest + filters.across.rows)
         filters.ring_rows *= 2;
     filters.ring = scratch_take(scratch, filters.ring_rows, channels * filters.pitch);
     filters.spare_row = scratch_take(scratch, channels, filters.pitch);
-    if (!filters.ring || !filters.spare_row ||
-        !BEST(prepare_across)(&filters.across, channels, scratch))
+    if (!filters.ring || !filters.spare_row)
         return false;
     for (Size c = 0; c < target.channels; c += MOST_CHANNELS) {
         Image from = part_of(source, across.start, down.start, across.span, down.span), to = target;

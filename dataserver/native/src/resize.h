@@ -6,7 +6,11 @@
 #include "native.h"
 
 #define WEIGHT_BITS 22
-#define STRIP_ROWS 8
+/* Vector multiplies take 16 bits, so a weight w is split into w / 2^15 and the remainder. Joining
+ * the two sums afterwards is exact. */
+#define LOW_BITS 15
+#define FRACTION_BITS (WEIGHT_BITS - LOW_BITS)
+#define SHORTEST_BLEND 32
 #define MOST_CHANNELS 4 /* at a time */
 
 /* For each output along one axis: which inputs it mixes, and their weights. */
@@ -16,6 +20,7 @@ typedef struct {
     int32_t *weights; /* `stride` to an output, zero after its length */
     Size stride;      /* even */
     Size longest;
+    bool positive;    /* no weight is below zero */
     Size start, span; /* the inputs that are used; `first` counts from `start` */
 } Taps;
 
@@ -30,19 +35,23 @@ typedef struct {
     Size pitch, wrap;
 } Lines;
 
+INLINE const uint8_t *line_at(Lines lines, Size i) {
+    return lines.at + (i & lines.wrap) * lines.pitch;
+}
+
 /* The horizontal filter, with whatever it has worked out in advance. */
 typedef struct {
     const Taps *taps;
     uint8_t *strip;
-    Size pitch;
+    Size rows, pitch; /* of the strip; the rows are a power of two */
     void *tables;
     Size steps;
     bool wide;
 } Across;
 
-/* `filter_across` takes up to STRIP_ROWS rows of the inputs in use. Its target's lines (each
- * channel of each row) are `dc` apart; it may fill STRIP_ROWS rows, and a multiple of 8 columns.
- * `blend` writes `count` bytes of one output line. It may read 32 bytes of a shorter line. */
+/* `filter_across` takes up to a strip of the inputs in use. Its target's lines (each
+ * channel of each row) are `dc` apart; it may fill a whole strip, and a multiple of 8 columns.
+ * `blend` writes `count` bytes, at least SHORTEST_BLEND, of one output line. */
 bool prepare_across_avx2(Across *across, Size channels, Scratch *scratch);
 void filter_across_avx2(const Across *across, Image source, Image target);
 void blend_avx2(Lines lines, const Taps *taps, Size output, uint8_t *to, Size count);

@@ -1,12 +1,11 @@
-/* The two filters in AVX2. A weight has 22 bits and the multiply-add takes 16, so each weight is
- * split in two, and the two sums are joined at the end. That is exact. */
+/* The two filters in AVX2. */
 #include "resize.h"
 
 #if HAVE_AVX2
 #include <immintrin.h>
 
-#define LOW_BITS 11
-#define LOW_MASK ((1 << LOW_BITS) - 1)
+#define STRIP_ROWS 8
+#define FEW_PAIRS 3
 #define LANE_REACH 12 /* four outputs whose first inputs are this close share a 16-byte load */
 
 typedef struct {
@@ -14,24 +13,24 @@ typedef struct {
 } Halves;
 
 AVX2 INLINE Halves multiply(__m256i pixels, Halves weights) {
-    return (Halves){_mm256_madd_epi16(pixels, weights.high), _mm256_madd_epi16(pixels, weights.low)};
+    return (Halves){_mm256_madd_epi16(pixels, weights.high),
+                    _mm256_madd_epi16(pixels, weights.low)};
 }
 
 AVX2 INLINE Halves add(Halves a, Halves b) {
     return (Halves){_mm256_add_epi32(a.high, b.high), _mm256_add_epi32(a.low, b.low)};
 }
 
+/* Leaves FRACTION_BITS after the point. */
 AVX2 INLINE __m256i join(Halves sums) {
-    return _mm256_add_epi32(_mm256_slli_epi32(sums.high, LOW_BITS), sums.low);
+    return _mm256_add_epi32(sums.high, _mm256_srai_epi32(sums.low, LOW_BITS));
 }
 
-/* Rounds sums to 16-bit levels. Seven bits of the fraction survive the packing, and the
- * multiplication rounds them off. */
-AVX2 INLINE __m256i to_levels(__m256i a, __m256i b) {
-    __m256i packed = _mm256_packs_epi32(_mm256_srai_epi32(a, WEIGHT_BITS - 7),
-                                        _mm256_srai_epi32(b, WEIGHT_BITS - 7));
-    return _mm256_mulhrs_epi16(packed, _mm256_set1_epi16(1 << 8));
+AVX2 INLINE __m256i round_off(__m256i levels) {
+    return _mm256_mulhrs_epi16(levels, _mm256_set1_epi16(1 << (15 - FRACTION_BITS)));
 }
+
+AVX2 INLINE __m256i to_levels(__m256i a, __m256i b) { return round_off(_mm256_packs_epi32(a, b)); }
 
 AVX2 INLINE __m256i to_bytes(const __m256i sums[4]) {
     return _mm256_packus_epi16(to_levels(sums[0], sums[1]), to_levels(sums[2], sums[3]));
@@ -39,10 +38,13 @@ AVX2 INLINE __m256i to_bytes(const __m256i sums[4]) {
 
 /* Splits two vectors of weights, packing them lane by lane. */
 AVX2 INLINE Halves split(__m256i a, __m256i b) {
-    __m256i mask = _mm256_set1_epi32(LOW_MASK);
-    return (Halves){
-        _mm256_packs_epi32(_mm256_srai_epi32(a, LOW_BITS), _mm256_srai_epi32(b, LOW_BITS)),
-        _mm256_packs_epi32(a & mask, b & mask)};
+    __m256i mask = _mm256_set1_epi32((1 << LOW_BITS) - 1), both[2] = {a, b}, highs[2], lows[2];
+    for (int i = 0; i < 2; i++) {
+        __m256i size = _mm256_abs_epi32(both[i]);
+        highs[i] = _mm256_sign_epi32(_mm256_srli_epi32(size, LOW_BITS), both[i]);
+        lows[i] = _mm256_sign_epi32(size & mask, both[i]);
+    }
+    return (Halves){_mm256_packs_epi32(highs[0], highs[1]), _mm256_packs_epi32(lows[0], lows[1])};
 }
 
 INLINE int64_t two_weights(const int32_t *weights) {
@@ -72,8 +74,7 @@ AVX2 INLINE void blend_pairs(Lines lines, Size first, const int32_t *restrict we
         Halves sums[4] = {0};
         for (Size k = 0; k < 2 * pairs; k += 2) {
             __m256i both = _mm256_set1_epi64x(two_weights(weights + k));
-            blend_pair(lines.at + ((first + k) & lines.wrap) * lines.pitch + x,
-                       lines.at + ((first + k + 1) & lines.wrap) * lines.pitch + x,
+            blend_pair(line_at(lines, first + k) + x, line_at(lines, first + k + 1) + x,
                        split(both, both), sums, k == 0);
         }
         __m256i joined[4] = {join(sums[0]), join(sums[1]), join(sums[2]), join(sums[3])};
@@ -81,21 +82,61 @@ AVX2 INLINE void blend_pairs(Lines lines, Size first, const int32_t *restrict we
     }
 }
 
-AVX2 void blend_avx2(Lines lines, const Taps *taps, Size output, uint8_t *to, Size count) {
-    if (count < 32) {
-        uint8_t whole[32];
-        blend_avx2(lines, taps, output, whole, 32);
-        memcpy(to, whole, count);
-        return;
+/* With positive weights, the high parts fit in bytes and their sum in 16 bits: a third less work.
+ * A weight of one does not fit, but the next smaller one gives the same level. */
+AVX2 INLINE void blend_positive(Lines lines, Size first, const int32_t *weights, Size pairs,
+                                uint8_t *to, Size count) {
+    const uint8_t *from[2 * FEW_PAIRS];
+    Halves parts[FEW_PAIRS];
+    for (Size k = 0; k < 2 * pairs; k++)
+        from[k] = line_at(lines, first + k);
+    for (Size k = 0; k < pairs; k++) {
+        __m256i both = _mm256_min_epi32(_mm256_set1_epi64x(two_weights(weights + 2 * k)),
+                                        _mm256_set1_epi32((1 << WEIGHT_BITS) - 1));
+        __m256i high = _mm256_srli_epi32(both, LOW_BITS);
+        __m256i low = _mm256_sub_epi32(both, _mm256_slli_epi32(high, LOW_BITS));
+        high = _mm256_packs_epi32(high, high);
+        parts[k] = (Halves){_mm256_packs_epi16(high, high), _mm256_packs_epi32(low, low)};
     }
+    for (Size done = 0; done < count; done += 32) {
+        Size x = least(done, count - 32);
+        __m256i levels[2], zero = _mm256_setzero_si256();
+        for (int half = 0; half < 2; half++) {
+            __m256i high = zero, left = zero, right = zero;
+            for (Size k = 0; k < pairs; k++) {
+                __m256i a = _mm256_loadu_si256((const void *)(from[2 * k] + x));
+                __m256i b = _mm256_loadu_si256((const void *)(from[2 * k + 1] + x));
+                __m256i mixed = half ? _mm256_unpackhi_epi8(a, b) : _mm256_unpacklo_epi8(a, b);
+                __m256i low = parts[k].low;
+                high = _mm256_add_epi16(high, _mm256_maddubs_epi16(mixed, parts[k].high));
+                left = _mm256_add_epi32(left,
+                                        _mm256_madd_epi16(_mm256_unpacklo_epi8(mixed, zero), low));
+                right = _mm256_add_epi32(right,
+                                         _mm256_madd_epi16(_mm256_unpackhi_epi8(mixed, zero), low));
+            }
+            __m256i carried = _mm256_packs_epi32(_mm256_srli_epi32(left, LOW_BITS),
+                                                 _mm256_srli_epi32(right, LOW_BITS));
+            levels[half] = round_off(_mm256_add_epi16(high, carried));
+        }
+        _mm256_storeu_si256((void *)(to + x), _mm256_packus_epi16(levels[0], levels[1]));
+    }
+}
+
+AVX2 void blend_avx2(Lines lines, const Taps *taps, Size output, uint8_t *to, Size count) {
     const int32_t *weights = taps->weights + output * taps->stride;
     Size first = taps->first[output], pairs = (taps->length[output] + 1) / 2;
-    switch (pairs) {
-    case 1: blend_pairs(lines, first, weights, 1, to, count); break;
-    case 2: blend_pairs(lines, first, weights, 2, to, count); break;
-    case 3: blend_pairs(lines, first, weights, 3, to, count); break;
-    default: blend_pairs(lines, first, weights, pairs, to, count);
-    }
+    if (taps->positive && pairs == 1)
+        blend_positive(lines, first, weights, 1, to, count);
+    else if (taps->positive && pairs == 2)
+        blend_positive(lines, first, weights, 2, to, count);
+    else if (taps->positive && pairs == FEW_PAIRS)
+        blend_positive(lines, first, weights, FEW_PAIRS, to, count);
+    else if (pairs == 2)
+        blend_pairs(lines, first, weights, 2, to, count);
+    else if (pairs == 3)
+        blend_pairs(lines, first, weights, 3, to, count);
+    else
+        blend_pairs(lines, first, weights, pairs, to, count);
 }
 
 /* Horizontal, shrinking up to four times: eight outputs at once, two taps a step. */
@@ -207,13 +248,18 @@ AVX2 static void filter_wide(const Across across, Size lines, const Image target
             Halves sums[4] = {0};
             for (Size step = 0; step < across.steps; step++, weights++) {
                 for (int i = 0; i < 4; i++) {
-                    __m128i inputs = _mm_loadu_si128((const void *)(from + i * across.pitch + 16 * step));
-                    sums[i] = add(sums[i], multiply(_mm256_cvtepu8_epi16(inputs), *weights));
+                    const void *inputs = from + i * across.pitch + 16 * step;
+                    __m256i pixels = _mm256_cvtepu8_epi16(_mm_loadu_si128(inputs));
+                    sums[i] = add(sums[i], multiply(pixels, *weights));
                 }
             }
-            __m256i totals = _mm256_hadd_epi32(_mm256_hadd_epi32(join(sums[0]), join(sums[1])),
-                                               _mm256_hadd_epi32(join(sums[2]), join(sums[3])));
+            __m256i whole[4];
+            for (int i = 0; i < 4; i++)
+                whole[i] = _mm256_add_epi32(_mm256_slli_epi32(sums[i].high, LOW_BITS), sums[i].low);
+            __m256i totals = _mm256_hadd_epi32(_mm256_hadd_epi32(whole[0], whole[1]),
+                                               _mm256_hadd_epi32(whole[2], whole[3]));
             totals = _mm256_add_epi32(totals, _mm256_permute2x128_si256(totals, totals, 1));
+            totals = _mm256_srai_epi32(totals, LOW_BITS);
             __m256i levels = to_levels(totals, totals);
             uint32_t bytes = (uint32_t)_mm256_cvtsi256_si32(_mm256_packus_epi16(levels, levels));
             for (int i = 0; i < 4; i++)
@@ -224,6 +270,7 @@ AVX2 static void filter_wide(const Across across, Size lines, const Image target
 
 bool prepare_across_avx2(Across *across, Size channels, Scratch *scratch) {
     const Taps *taps = across->taps;
+    across->rows = STRIP_ROWS;
     across->wide = false;
     for (Size x = 0; x < taps->count; x += 4)
         across->wide |= magnitude(taps->first[least(x + 3, taps->count - 1)] - taps->first[x]) >

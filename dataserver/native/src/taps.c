@@ -80,7 +80,8 @@ bool make_taps(Taps *taps, Size size, Size new_size, Size origin, Size count, Ke
         kernel = BILINEAR; /* either kernel then leaves the pixels as they are */
     double scale = (double)size / new_size, stretch = scale < 1 ? 1 : scale;
     Axis axis = {scale, kernel == BICUBIC ? 2 * stretch : stretch, 1 / stretch, (int)size};
-    *taps = (Taps){.count = count, .stride = round_up((Size)(2 * axis.support) + 2, 2)};
+    *taps = (Taps){.count = count, .stride = round_up((Size)(2 * axis.support) + 2, 2),
+                   .positive = kernel == BILINEAR};
     taps->first = scratch_take(scratch, count, sizeof(int32_t));
     taps->length = scratch_take(scratch, count, sizeof(int32_t));
     taps->weights = scratch_take(scratch, count, taps->stride * sizeof(int32_t));
