@@ -46,7 +46,7 @@ def hashed(counters: Indices | NDArray[np.uint64], *keys: int) -> NDArray[np.uin
 
 def uniforms(counters: Indices, count: int, *keys: int) -> NDArray[np.float64]:
     """`count` independent numbers in [0, 1) for each counter, as its row."""
-    streams = hashed(counters, *keys)[:, None] + np.arange(count, dtype=np.uint64)
+    streams = np.add.outer(hashed(counters, *keys), np.arange(count, dtype=np.uint64))
     return (hashed(streams) >> np.uint64(11)) * 2.0**-53
 
 
@@ -72,4 +72,5 @@ def _feistel(values: NDArray[np.uint64], bits: int, key: int) -> NDArray[np.uint
     for turn in range(0, _FEISTEL_ROUNDS, 2):
         high ^= hashed(low, key, turn) >> np.uint64(64 - high_bits)
         low ^= hashed(high, key, turn + 1) >> np.uint64(64 - low_bits)
-    return high << np.uint64(low_bits) | low
+    joined: NDArray[np.uint64] = high << np.uint64(low_bits) | low
+    return joined

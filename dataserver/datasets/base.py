@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from dataserver.sources.base import Packed, Read
 from dataserver_client.schema import Columns, Field, Indices
+from dataserver_client.transforms import Transform
 
 # Runs in a worker, on many rows at once: (records, one Packed for each Read) -> every field.
 #
@@ -36,6 +37,13 @@ class Dataset(ABC):
     # What `dataserver inspect` shows besides the schema, such as class names. Plain data.
     facts: Mapping[str, Any] = MappingProxyType({})
 
+    # Run before any loader's transforms, such as the call into a Python dataset.
+    leading: tuple[Transform, ...] = ()
+    # For loaders that name none, unless the config names some. These never cross a socket.
+    transforms: tuple[Transform, ...] = ()
+    # Whether `leading` turns a whole batch into one row, so that a batch cannot be split.
+    collated: bool = False
+
     @abstractmethod
     def reads(self, records: Indices) -> list[Read]:
         """What the decoder needs for these records, from no, one or many sources."""
@@ -47,6 +55,13 @@ class Dataset(ABC):
     @abstractmethod
     def decoder(self) -> Decoder: ...
 
-    def task_rows(self) -> int | None:
-        """How many rows are best decoded together, or None to go by their stored size."""
+    def only(self, fields: Sequence[str]) -> "Dataset":
+        """The same records with at least these fields, if leaving out others saves reading."""
+        return self
+
+    def chunks(self, records: Indices) -> Indices | None:
+        """For each record, the number of the stored chunk that it shares with others, if any.
+
+        A batch's records of one chunk are decoded together, so the chunk is read once.
+        """
         return None

@@ -1,29 +1,26 @@
 """Tells what kind of dataset a path holds, and opens it."""
 
 import os
-from collections.abc import Callable
 from difflib import get_close_matches
 from pathlib import Path
-from typing import NamedTuple
 
 from dataserver.codecs.signatures import image_format
-from dataserver.datasets import caffe, folder, image_list
+from dataserver.datasets import arrays, caffe, folder, image_list, joined, layouts, prototxt, python
 from dataserver.datasets.base import Dataset
-from dataserver.datasets.target import Target, key_text
+from dataserver.datasets.target import Format, Target, key_text
 from dataserver.sources.base import fetch
 from dataserver.sources.registry import Opener
 from dataserver_client.errors import DataChangedError, DatasetError, UsageError, unknown_name
 from dataserver_client.spec import DatasetSpec
 
-
-class Format(NamedTuple):
-    recognises: Callable[[Target], bool] | None  # None: only when asked for by name
-    open: Callable[[Target], Dataset]
-
-
 # The first to recognise a path opens it, so the more particular formats come first.
 FORMATS = {
+    **python.FORMATS,
+    **joined.FORMATS,
+    **layouts.FORMATS,
     "caffe": Format(caffe.recognises, caffe.CaffeDataset),
+    **prototxt.FORMATS,
+    **arrays.FORMATS,
     "folder": Format(folder.recognises, folder.open_folder),
     "list": Format(image_list.recognises, image_list.open_list),
     "text-list": Format(None, image_list.open_list),
@@ -35,14 +32,17 @@ def open_dataset(spec: DatasetSpec, opener: Opener) -> Dataset:
 
     Raises UsageError for a wrong setting, and DatasetError for data that cannot be served.
     """
+    for candidate in FORMATS.values():
+        if candidate.setting and getattr(spec, candidate.setting) is not None:
+            return candidate.open(Target(Path(), spec, opener, open_dataset))
     path = _checked_path(spec)
     try:
         if not path.is_dir() and not path.is_file():
             raise DatasetError(_absent(path))
         try:
-            dataset = _open(Target(path, spec, opener))
+            dataset = _open(Target(path, spec, opener, open_dataset))
         except DataChangedError:  # it met a stale or damaged index, which is gone now
-            dataset = _open(Target(path, spec, opener))
+            dataset = _open(Target(path, spec, opener, open_dataset))
     except OSError as error:
         culprit = os.fsdecode(error.filename) if isinstance(error.filename, str | bytes) else path
         advice = "; give this user read access" if isinstance(error, PermissionError) else ""

@@ -1,10 +1,13 @@
 """A path that is being recognised and opened as a dataset."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
+from dataserver.datasets.base import Dataset
 from dataserver.sources.indexed import KeyValueSource
 from dataserver.sources.leveldb import open_leveldb
 from dataserver.sources.lmdb import open_lmdb
@@ -16,14 +19,21 @@ _DATABASES = (open_lmdb, open_leveldb)
 
 @dataclass(frozen=True)
 class Target:
-    path: Path  # absolute; it exists
+    path: Path  # absolute; it exists, unless a Format's `setting` stands in for it
     spec: DatasetSpec
     opener: Opener
+    open: Callable[[DatasetSpec, Opener], Dataset]  # for a dataset that is made of others
 
     @cached_property
     def database(self) -> KeyValueSource | None:
         """The key-value database at this path, opened once for all the layouts that look at it."""
         return next(filter(None, (find(self.path, self.opener) for find in _DATABASES)), None)
+
+
+class Format(NamedTuple):
+    recognises: Callable[[Target], bool] | None  # None: only when asked for
+    open: Callable[[Target], Dataset]
+    setting: str | None = None  # a dataset setting that asks for this format and needs no path
 
 
 def fingerprint_of(*parts: object) -> str:

@@ -43,6 +43,9 @@ class Source(ABC):
         return bytes from anything but the database that was opened.
         """
 
+    def advise(self, entries: Indices) -> None:  # noqa: B027
+        """These entries will be read soon. Runs on the reader thread, and may do nothing."""
+
     @abstractmethod
     def changed(self) -> bool:
         """Whether the database at `path` is no longer the one that was opened. Quick."""

@@ -9,6 +9,7 @@ from typing import TypeVar, cast
 from dataserver.sources.base import Progress, Source
 
 S = TypeVar("S", bound=Source)
+T = TypeVar("T")
 
 
 class Registry:
@@ -69,6 +70,10 @@ class Opener:
         source = self._registry.acquire((status.st_dev, status.st_ino, *variant), build)
         self.sources.append(source)
         return source
+
+    def outsource(self, call: Callable[[], T]) -> T:
+        """Run a picklable call that involves a user's Python. A daemon runs it in a worker."""
+        return call()
 
     def close(self) -> None:
         while self.sources:

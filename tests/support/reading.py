@@ -23,7 +23,7 @@ def opened(path, progress=None, **settings):
 def database(path, progress=None):
     """The key-value source at `path`."""
     with Opener(progress=progress) as opener:
-        yield Target(path, DatasetSpec(path), opener).database
+        yield Target(path, DatasetSpec(path), opener, open_dataset).database
 
 
 def entries_of(source):

@@ -1,0 +1,1 @@
+"""Sockets to daemons: finding, starting, reaching and outliving them."""

@@ -1,0 +1,67 @@
+"""Starts the daemon that a job's loaders share when they name no server."""
+
+import hashlib
+import os
+import subprocess
+import sys
+import threading
+
+from dataserver_client.connection.endpoints import resolve, runtime_folder, try_lock
+from dataserver_client.errors import UnavailableError
+
+_first_importer = os.getpid()  # a forked child inherits it, and so joins its parent's job
+
+
+def job_endpoint() -> str:
+    """The same for every rank of one launch on this host, and different for other jobs."""
+    environment = os.environ
+    if "MASTER_PORT" in environment and "LOCAL_RANK" in environment:
+        names = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
+        job = ":".join(environment.get(name, "") for name in names)
+    else:
+        processes = sys.modules.get("multiprocessing")
+        parent = processes.parent_process() if processes else None
+        job = str(parent.pid if parent else _first_importer)
+    # Containers may share the folder, while their process ids and ports overlap.
+    spaces = [f"/proc/self/ns/{kind}" for kind in ("pid", "net")]
+    job += "".join(os.readlink(space) for space in spaces if os.path.islink(space))
+    return resolve(runtime_folder() / f"job-{hashlib.sha256(job.encode()).hexdigest()[:12]}.sock")
+
+
+class Starter:
+    """Starts the daemon whenever none holds the job's socket, also after a crash."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._starting: subprocess.Popen[bytes] | None = None
+
+    def answered(self) -> None:
+        self._starting = None
+
+    def start_if_absent(self) -> None:
+        if self._starting and (status := self._starting.poll()) is not None:
+            self._starting = None
+            if status > 0:
+                raise UnavailableError(
+                    f"the embedded daemon ended with status {status} as it started; its own "
+                    "message is above. Is dataserver installed with all that it needs?"
+                )
+        lock = try_lock(self._path)
+        if lock is None:
+            return
+        # -P and PYTHONPATH: it finds what this process finds, but no stray file shadows a module.
+        package = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+        search = [os.environ.get("PYTHONPATH", "")]
+        if not package.endswith("-packages"):
+            search += [package, os.path.dirname(package)]
+        try:
+            self._starting = subprocess.Popen(
+                [sys.executable, "-P", "-m", "dataserver.service.embedded", self._path, str(lock)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[lock],
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, search))},
+                start_new_session=True,  # Ctrl-C in a notebook must not end it
+            )
+        finally:
+            os.close(lock)
+        threading.Thread(target=self._starting.wait, name="dataserver-reaper", daemon=True).start()

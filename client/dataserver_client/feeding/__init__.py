@@ -1,0 +1,1 @@
+"""From a schedule's steps to batches in host memory."""

@@ -1,0 +1,165 @@
+"""Turns steps into batches: names their slots, sends their Wants and collects the answers."""
+
+import dataclasses
+import itertools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dataserver_client.connection.servers import Answer, Servers
+from dataserver_client.feeding import assembly
+from dataserver_client.feeding.slots import Slots
+from dataserver_client.feeding.tolerance import MAX_REPLACEMENTS, Tolerance, replacement
+from dataserver_client.protocol.messages import BadRow, Failed, Made, Want
+from dataserver_client.schedules.base import Step
+from dataserver_client.schema import Array, Bytes, Columns, Indices
+from dataserver_client.stats import Meter
+
+
+class HostBatch(NamedTuple):
+    columns: Columns
+    rows: int
+    bad: list[tuple[int, BadRow]]  # by record: not yet charged to the loader's Tolerance
+    # The slot that the large columns are views of, and all of its memory; None if they are copies.
+    slot: tuple[int, Bytes] | None = None
+
+
+@dataclass(eq=False)
+class Ticket:
+    """One step on its way."""
+
+    step: Step
+    candidates: Indices | range
+    want: Want
+    asked_at: float
+    answer: Answer | None = None
+    replaced: list[tuple[int, BadRow]] = field(default_factory=list)
+    attempts: dict[int, int] = field(default_factory=dict)
+
+
+class Fetcher:
+    """Use from one thread. After any exception, close it and make another."""
+
+    def __init__(
+        self,
+        servers: Servers,
+        meter: Meter,
+        tolerance: Tolerance,
+        seed: int,
+        unpack: Callable[[bytes], Any],
+    ) -> None:
+        self.servers = servers
+        self._meter = meter
+        self._tolerance = tolerance
+        self._seed = seed
+        self._unpack = unpack
+        self._fields = {field.name: field for field in servers.open().schema}
+        self._slots = Slots()
+        self._ids = itertools.count(1)
+        self._tickets: dict[int, Ticket] = {}
+        self._reported_wait_s = meter.wait_s
+
+    def ask(self, step: Step, candidates: Indices | range) -> Ticket:
+        slot, forked = self._slots.take()
+        if forked:
+            self.servers.retire(slot)
+        wait_s, self._reported_wait_s = self._reported_wait_s, self._meter.wait_s
+        want = Want(
+            next(self._ids),
+            step.records,
+            step.positions,
+            slot,
+            epoch=step.epoch,
+            soon=step.soon,
+            waited_s=self._reported_wait_s - wait_s,
+        )
+        ticket = self._tickets[want.id] = Ticket(step, candidates, want, time.perf_counter())
+        self.servers.ask(want)
+        return ticket
+
+    def abandon(self, ticket: Ticket) -> None:
+        self._tickets.pop(ticket.want.id, None)
+        self.servers.forget(ticket.want)
+        self._slots.give_back(ticket.want.slot)
+
+    def pump(self, wait: bool) -> None:
+        """Fill in the tickets whose answers have come. With `wait`, blocks for a moment."""
+        began = time.perf_counter()
+        for answer in self.servers.pump(wait):
+            ticket = self._tickets.pop(answer.want.id, None)
+            if ticket is None:
+                continue
+            made = answer.reply
+            if isinstance(made, Made):
+                self._meter.made(len(answer.want.records), made.busy_s, made.lanes)
+                # What of this wait came after the daemon had finished was spent in transit.
+                now = time.perf_counter()
+                in_transit_s = now - max(began, ticket.asked_at + made.held_s)
+                self._meter.busy_s["send"] += max(in_transit_s, 0.0)
+                began = now
+                if made.bad and self._tolerance.policy == "replace" and self._replace(ticket, made):
+                    continue
+            ticket.answer = answer
+
+    def collect(self, ticket: Ticket) -> HostBatch:
+        """The batch of an answered ticket. It stays valid while any view of it is held."""
+        assert ticket.answer is not None
+        want, made, memory, shared = ticket.answer
+        if isinstance(made, Failed):
+            raise made.error()
+        records, slot = want.records, None
+        blocks = {block.name: assembly.view(block, len(records), memory) for block in made.blocks}
+        if shared and memory is not None:
+            slot = self._detach(blocks, made, want, memory)
+        if slot is None:
+            self._slots.give_back(want.slot)
+        columns: Columns = dict(blocks)
+        if made.loose or made.bad:
+            columns = assembly.complete(blocks, made, records, self._fields, self._unpack)
+        bad = [(int(records[row.row]), row) for row in made.bad]
+        if bad and self._tolerance.policy == "replace":
+            raise self._tolerance.error(*bad[0], "No record tried in its place was any better")
+        if "record" in self._fields:
+            columns["record"] = np.delete(records, [row.row for row in made.bad])
+        return HostBatch(columns, len(records) - len(bad), ticket.replaced + bad, slot)
+
+    def _detach(
+        self, blocks: dict[str, Array], made: Made, want: Want, memory: Bytes
+    ) -> tuple[int, Bytes] | None:
+        """Make each block safe from the slot's next use, by a lease or by a copy."""
+        large = [block for block in made.blocks if blocks[block.name].nbytes > assembly.SMALL_BYTES]
+        lent = self._slots.lease(want.slot, memory) if large else None
+        for block in made.blocks:
+            if lent is not None and block in large:
+                blocks[block.name] = assembly.view(block, len(want.records), lent)
+            else:
+                blocks[block.name] = blocks[block.name].copy()
+        return None if lent is None else (want.slot, memory)
+
+    def _replace(self, ticket: Ticket, made: Made) -> bool:
+        """Ask again, with stand-ins for the bad records."""
+        records = ticket.want.records.copy()
+        for bad in made.bad:
+            attempt = ticket.attempts.get(bad.row, 0)
+            if not 0 <= bad.row < len(records):
+                return False
+            if attempt >= min(MAX_REPLACEMENTS, len(ticket.candidates)):
+                return False
+            ticket.attempts[bad.row] = attempt + 1
+            original = int(ticket.step.records[bad.row])
+            if not attempt:
+                ticket.replaced.append((original, bad))
+            records[bad.row] = replacement(original, attempt, ticket.candidates, self._seed)
+        ticket.want = dataclasses.replace(
+            ticket.want, id=next(self._ids), records=records, soon=None, waited_s=0.0
+        )
+        ticket.asked_at = time.perf_counter()
+        self._tickets[ticket.want.id] = ticket
+        self.servers.ask(ticket.want)
+        return True
+
+    def close(self) -> None:
+        self.servers.close()

@@ -1,0 +1,34 @@
+"""Normalize's arithmetic. Workers and GPUs look bytes up in one table, so they agree exactly."""
+
+import numpy as np
+
+from dataserver_client.errors import UsageError
+from dataserver_client.schema import Array
+from dataserver_client.transforms import Normalize
+
+
+def normalized(values: Array, normalize: Normalize) -> Array:
+    """Channels are the last axis. bfloat16, which NumPy lacks, comes as its bits in uint16."""
+    mean, std = (np.array(x, np.float32) for x in (normalize.mean, normalize.std))
+    channels = values.shape[-1]
+    if {mean.size, std.size} - {1, channels}:
+        raise UsageError(
+            f"Normalize has {mean.size} means and {std.size} deviations, but the images have "
+            f"{channels} channels. Give one for each channel, or set the Loader's color"
+        )
+    result = values.astype(np.float32)
+    if values.dtype == np.uint8:
+        result /= np.float32(255)
+    result -= mean
+    result /= std
+    if normalize.dtype != "bfloat16":
+        return result.astype(normalize.dtype, copy=False)
+    bits = result.view(np.uint32)
+    rounded: Array = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16  # to nearest, ties to even
+    return rounded.astype(np.uint16)
+
+
+def table(normalize: Normalize, channels: int) -> Array:
+    """What each of the 256 levels becomes, as (channels, 256)."""
+    levels = np.repeat(np.arange(256, dtype=np.uint8)[:, None], channels, axis=1)
+    return np.ascontiguousarray(normalized(levels, normalize).T)

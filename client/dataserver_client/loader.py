@@ -1,0 +1,303 @@
+"""The trainer's view of a dataset: an iterable of batches."""
+
+import contextlib
+import hashlib
+import logging
+import os
+import threading
+import time
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from dataserver_client import states
+from dataserver_client.batches import Shaper
+from dataserver_client.checks import whole
+from dataserver_client.connection.servers import Servers
+from dataserver_client.epochs import Epochs, Pass
+from dataserver_client.errors import BadRecordError, UsageError
+from dataserver_client.feeding.fetcher import Fetcher
+from dataserver_client.feeding.prefetcher import Feed, Prefetcher
+from dataserver_client.feeding.tolerance import OnError, Tolerance
+from dataserver_client.options import Options, split_settings
+from dataserver_client.origins import find_origin
+from dataserver_client.protocol.messages import Member, Opened
+from dataserver_client.protocol.packing import pack, unpack
+from dataserver_client.ranks import Ranks, find_ranks, local_size
+from dataserver_client.schedules.base import Schedule, State
+from dataserver_client.schedules.choosing import Shuffle
+from dataserver_client.schedules.dealing import Last
+from dataserver_client.schema import Color
+from dataserver_client.stats import Meter
+
+log = logging.getLogger("dataserver")
+
+
+@dataclass
+class _Connection:
+    """All that a loader holds of the outside world. It can be dropped and made again any time."""
+
+    process: int
+    ranks: Ranks
+    seed: int
+    servers: Servers
+    feed: Feed | None = None
+
+    def close(self) -> None:
+        if self.feed is not None and self.process == os.getpid():
+            self.feed.close()
+        self.servers.close()
+
+
+class Loader:
+    """Iterates over batches that a daemon makes. docs/loader.md describes every argument.
+
+    A batch is a named tuple. It stays valid and writable for as long as any view of it is held.
+    The same data, arguments and seed give the same bytes, whatever else changes or crashes.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        batch_size: int | None = None,
+        *,
+        server: str | Sequence[str] | None = None,
+        shuffle: Shuffle | None = None,
+        seed: int | None = None,
+        records: Any = None,
+        transforms: Any = None,
+        fields: Sequence[str] | None = None,
+        color: Color | None = None,
+        layout: Literal["NCHW", "NHWC"] = "NCHW",
+        rank: int | None = None,
+        world_size: int | None = None,
+        last: Last | None = None,
+        prefetch: int = 4,
+        device: Any = None,
+        output: Literal["numpy", "cupy", "torch"] | None = None,
+        on_error: OnError = "raise",
+        max_bad_records: int | None = None,
+        workers: int | None = None,
+        pixel_cache: int | str | None = None,
+        timeout: float | None = None,
+        **settings: Any,
+    ) -> None:
+        arguments = {name: value for name, value in locals().items() if name in Options.names()}
+        self._options = Options(**arguments)
+        self._origin = find_origin(data, server, split_settings(settings))
+        self._seed = self._options.seed or 0
+        self._epochs = Epochs()
+        self._meter = Meter()
+        self._tolerance = Tolerance(self._origin.name, on_error, self._options.max_bad_records)
+        self._opened: Opened | None = None
+        self._settled: Ranks | None = None
+        self._closed = False
+        self._forget_process()
+
+    def __iter__(self) -> Iterator[Any]:
+        return _Batches(self)
+
+    def __len__(self) -> int:
+        """The steps in a whole epoch."""
+        return self._schedule().steps(State(0))
+
+    @property
+    def batch_size(self) -> int:
+        return self._options.resolved("batch_size", self._describe())  # type: ignore[no-any-return]
+
+    @property
+    def sampler(self) -> "_EpochSetter":
+        """For trainers that announce an epoch through `loader.sampler.set_epoch`."""
+        return _EpochSetter(self)
+
+    @property
+    def constants(self) -> Mapping[str, Any]:
+        """The dataset's arrays that belong to no one record."""
+        return self._describe().constants
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass that epoch. Naming that of a state just loaded keeps its position."""
+        self._epochs.set_epoch(whole("epoch", epoch, 0, 1 << 31))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position that the trainer has reached, as small plain JSON data."""
+        opened = self._describe()
+        position = self._epochs.position(self._schedule())
+        return states.save(position, self._seed, opened.fingerprint, self._options.order(opened))
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Go on from a saved position, on any number of ranks and with any batch size."""
+        state, seed = states.read(saved)
+        if self._options.seed not in (None, seed):
+            raise UsageError(
+                f"the state was saved with seed={seed}, but this loader has {self._options.seed}. "
+                "Use the same seed, or leave the argument out to take the state's"
+            )
+        before, self._seed = self._seed, seed
+        try:
+            opened = self._describe()
+            order = self._options.order(opened)
+            states.verify(saved, self._origin.name, opened.fingerprint, order)
+        except BaseException:
+            self._seed = before
+            raise
+        self._epochs.load(state)
+
+    def stats(self) -> dict[str, Any]:
+        """Each stage's rate and load, the trainer's wait, the bottleneck and the bad records."""
+        return {**self._meter.report(), **self._tolerance.report()}
+
+    def close(self) -> None:
+        """Let go of the daemon. Batches that are still held stay valid."""
+        self._closed = True
+        self._meter.pause()
+        self._disconnect()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        local = ("_connection", "_finalizer", "_lock", "_scheduled", "_shaper")
+        return {name: value for name, value in vars(self).items() if name not in local}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._forget_process()
+
+    def _forget_process(self) -> None:
+        self._connection: _Connection | None = None
+        self._finalizer: weakref.finalize[[], Loader] | None = None
+        self._lock = threading.RLock()
+        self._scheduled: tuple[tuple[Ranks, int], Schedule] | None = None
+        self._shaper: Shaper | None = None
+
+    def _ranks(self) -> Ranks:
+        """Looked up afresh until the first pass begins, so a loader may be made before the job."""
+        options = self._options
+        if self._opened and self._opened.defaults.get("world_size") and not options.world_size:
+            return Ranks(0, 1)
+        return self._settled or find_ranks(options.rank, options.world_size)
+
+    def _describe(self) -> Opened:
+        if self._opened is None:
+            with self._guarded():
+                self._connect()
+        assert self._opened is not None
+        return self._opened
+
+    def _schedule(self) -> Schedule:
+        opened = self._describe()
+        key = (self._ranks(), self._seed)
+        if self._scheduled is None or self._scheduled[0] != key:
+            self._scheduled = (key, self._options.schedule(opened, *key))
+        return self._scheduled[1]
+
+    def _connect(self) -> _Connection:
+        if self._closed:
+            raise UsageError("this Loader is closed. Make a new one")
+        wanted = (os.getpid(), self._ranks(), self._seed)
+        held = self._connection
+        if held and (held.process, held.ranks, held.seed) == wanted:
+            return held
+        self._disconnect()
+        options, (rank, world_size) = self._options, wanted[1]
+        recipe = options.recipe(self._seed)
+        kin = pack((self._origin.name, options.batch_size, options.shuffle, world_size))
+        member = Member(
+            rank,
+            world_size,
+            local_size(world_size),
+            hashlib.sha256(kin).hexdigest()[:16],
+            options.workers,
+            options.pixel_cache,
+        )
+        servers = self._origin.connect(recipe, member, options.timeout)
+        self._connection = connection = _Connection(*wanted, servers)
+        self._finalizer = weakref.finalize(self, connection.close)
+        opened = servers.open(self._opened)
+        if self._opened is None:
+            self._opened = opened
+            for note in opened.notes:
+                log.warning("dataserver: %s", note)
+        return connection
+
+    def _disconnect(self) -> None:
+        with self._lock:
+            self._connection = None
+            if self._finalizer:
+                self._finalizer()
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """Whatever is interrupted, the next call starts clean from the position reached."""
+        with self._lock:
+            try:
+                yield
+            except BaseException:
+                self._disconnect()
+                raise
+
+    def _begin(self) -> Pass:
+        self._describe()
+        self._settled = self._ranks()
+        return self._epochs.begin(self._schedule(), self._settled.world_size)
+
+    def _feed(self) -> Feed:
+        connection = self._connect()
+        if connection.feed is None:
+            opened, options = self._describe(), self._options
+            self._shaper = Shaper(opened.schema, options.output)
+            fetcher = Fetcher(connection.servers, self._meter, self._tolerance, self._seed, unpack)
+            connection.feed = Prefetcher(fetcher, self._schedule(), options.prefetch)
+        return connection.feed
+
+    def _take(self, current: Pass) -> Any:
+        began = time.perf_counter()
+        with self._guarded():
+            batch, after = self._feed().take(current.state)
+        assert self._shaper is not None and self._opened is not None
+        for record, bad in batch.bad:
+            self._tolerance.charge(record, bad, self._opened.length)
+        shaped = self._shaper(batch.columns)
+        self._epochs.advance(current, after)
+        self._meter.delivered(batch.rows, time.perf_counter() - began)
+        return shaped
+
+
+class _Batches(Iterator[Any]):
+    """One pass. It begins at its first `next`, and may go on after an error."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+        self._pass: Pass | None = None
+        self._refused = False
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Any:
+        loader = self._loader
+        if self._pass is None:
+            self._pass = loader._begin()
+        current = self._pass
+        if self._refused:
+            # Asking again for a batch with a bad record would only raise again.
+            self._refused = False
+            loader._epochs.advance(current, loader._schedule().step(current.state)[1])
+        if current.finished:
+            loader._epochs.exhaust(current)
+            raise StopIteration
+        try:
+            return loader._take(current)
+        except BadRecordError:
+            self._refused = True
+            raise
+
+
+class _EpochSetter:
+    def __init__(self, loader: Loader) -> None:
+        self.set_epoch = loader.set_epoch

@@ -1,0 +1,50 @@
+"""Shared memory as NumPy arrays that keep their mapping alive."""
+
+import ctypes
+import mmap
+import os
+import tempfile
+import weakref
+from typing import Any
+
+import numpy as np
+
+from dataserver_client.schema import Bytes
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+
+
+class Owner:
+    """The base of an array. It lives exactly as long as any view of that array does."""
+
+    def __init__(self, interface: dict[str, Any], keeps: object = None) -> None:
+        self.__array_interface__ = interface
+        self._keeps = keeps
+
+
+def anonymous_file(name: str) -> int:
+    """A descriptor for memory that no folder lists, so nothing is left behind after a crash."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(f"dataserver-{name}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def map_shared(descriptor: int, size: int, populate: bool = False) -> Bytes:
+    """Map a file, writable. Unlike Python's mmap, this keeps no descriptor open."""
+    flags = mmap.MAP_SHARED | (getattr(mmap, "MAP_POPULATE", 0) if populate else 0)
+    address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
+    if address == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    owner = Owner({"version": 3, "shape": (size,), "typestr": "|u1", "data": (address, False)})
+    weakref.finalize(owner, _libc.munmap, address, size).atexit = False
+    return np.asarray(owner)
+
+
+def lend(memory: Bytes) -> tuple[Bytes, "weakref.ref[Owner]"]:
+    """The same bytes, and a reference that dies with the last view of them."""
+    owner = Owner(memory.__array_interface__, memory)
+    return np.asarray(owner), weakref.ref(owner)

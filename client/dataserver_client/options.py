@@ -1,0 +1,156 @@
+"""A loader's arguments: checked, and turned into its recipe and schedule."""
+
+import dataclasses
+import numbers
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from dataserver_client import states
+from dataserver_client.checks import byte_count, choice, whole
+from dataserver_client.errors import UsageError, unknown_name
+from dataserver_client.feeding.slots import MAX_HELD
+from dataserver_client.feeding.tolerance import OnError
+from dataserver_client.protocol.messages import MAX_SLOTS, Opened, Recipe
+from dataserver_client.ranks import Ranks
+from dataserver_client.schedules.base import Schedule
+from dataserver_client.schedules.choosing import choose_order, subset
+from dataserver_client.schedules.dealing import Dealt, Last
+from dataserver_client.schema import Color
+from dataserver_client.spec import DatasetSpec
+from dataserver_client.transforms import Transform, describe, revive
+
+_FALLBACKS = {"batch_size": 1, "shuffle": False, "last": "even"}
+_WHOLE_NUMBERS = {
+    "batch_size": (1, None),
+    "seed": (-(1 << 63), (1 << 64) - 1),
+    "rank": (0, None),
+    "world_size": (1, None),
+    "prefetch": (1, MAX_SLOTS - MAX_HELD - 1),
+    "max_bad_records": (0, None),
+    "workers": (1, 1024),
+}
+_CHOICES = {
+    "shuffle": (False, True, "blocks"),
+    "color": get_args(Color),
+    "layout": ("NCHW", "NHWC"),
+    "last": get_args(Last),
+    "output": ("numpy", "cupy", "torch"),
+    "on_error": get_args(OnError),
+}
+# What people who know torch's DataLoader will type.
+_KNOWN_AS = {
+    "num_workers": "workers=",
+    "drop_last": 'last="drop"',
+    "transform": "transforms=",
+    "prefetch_factor": "prefetch=",
+    "pin_memory": 'device="cuda"',
+}
+
+
+@dataclass
+class Options:
+    """None means that the dataset, or else the usual default, decides."""
+
+    batch_size: int | None
+    shuffle: Any
+    seed: int | None
+    records: Any
+    transforms: Any
+    fields: Any
+    color: Color | None
+    layout: Any
+    rank: int | None
+    world_size: int | None
+    last: Last | None
+    prefetch: int
+    device: Any
+    output: Any
+    on_error: OnError
+    max_bad_records: int | None
+    workers: int | None
+    pixel_cache: Any
+    timeout: float | None
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [field.name for field in dataclasses.fields(cls)]
+
+    def __post_init__(self) -> None:
+        for name, value in list(vars(self).items()):
+            if value is None and name not in ("prefetch", "layout", "on_error"):
+                continue
+            if name in _WHOLE_NUMBERS:
+                setattr(self, name, whole(name, value, *_WHOLE_NUMBERS[name]))
+            elif name in _CHOICES:
+                choice(name, value, _CHOICES[name])
+        if self.pixel_cache is not None:
+            self.pixel_cache = byte_count("pixel_cache", self.pixel_cache)
+        if self.timeout is not None and not (
+            isinstance(self.timeout, numbers.Real) and self.timeout > 0
+        ):
+            raise UsageError(f"timeout must be a number of seconds above 0, not {self.timeout!r}")
+        if self.fields is not None:
+            self.fields = _field_names(self.fields)
+        if self.transforms is not None:
+            self.transforms = _transform_list(self.transforms)
+        self._check_device()
+
+    def _check_device(self) -> None:
+        self.device = None if self.device is None or str(self.device) == "cpu" else str(self.device)
+        if self.device is not None and not re.fullmatch(r"cuda(:\d+)?", self.device):
+            raise UsageError(f'device must be None, "cuda" or "cuda:N", not {self.device!r}')
+        native = "numpy" if self.device is None else "cupy"
+        self.output = self.output or native
+        if self.output not in (native, "torch"):
+            needs = 'device="cuda"' if self.device is None else "device=None"
+            raise UsageError(f'output="{self.output}" needs {needs}')
+
+    def resolved(self, name: str, opened: Opened) -> Any:
+        given = getattr(self, name)
+        return opened.defaults.get(name, _FALLBACKS[name]) if given is None else given
+
+    def recipe(self, seed: int) -> Recipe:
+        transforms = None if self.transforms is None else tuple(map(describe, self.transforms))
+        on_device = self.device is not None
+        return Recipe(self.fields, transforms, self.color, self.layout, seed, on_device)
+
+    def schedule(self, opened: Opened, ranks: Ranks, seed: int) -> Schedule:
+        shuffle, batch_size, last = (
+            self.resolved(name, opened) for name in ("shuffle", "batch_size", "last")
+        )
+        order, records = choose_order(opened, subset(self.records, opened.length), shuffle, seed)
+        return Dealt(order, records, batch_size, *ranks, last)
+
+    def order(self, opened: Opened) -> dict[str, Any]:
+        """What, besides the data and the seed, decides which record stands at a position."""
+        return {
+            "shuffle": self.resolved("shuffle", opened),
+            "records": states.digest(subset(self.records, opened.length)),
+        }
+
+
+def split_settings(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The Loader's other keywords must be settings of its dataset."""
+    known = [field.name for field in dataclasses.fields(DatasetSpec)]
+    for name in settings:
+        if name in _KNOWN_AS:
+            raise UsageError(f"Loader has no argument {name!r}; use {_KNOWN_AS[name]}")
+        if name not in known:
+            raise UsageError(unknown_name("Loader argument", name, [*Options.names(), "server"]))
+    return settings
+
+
+def _field_names(fields: Any) -> tuple[str, ...]:
+    names = tuple(fields) if isinstance(fields, list | tuple) else (fields,)
+    if not names or not all(isinstance(name, str) for name in names):
+        raise UsageError(f'fields must be names, such as ("image", "label"), not {fields!r}')
+    if len(set(names)) < len(names):
+        raise UsageError(f"fields names one twice: {names}")
+    return names
+
+
+def _transform_list(transforms: Any) -> tuple[Transform, ...]:
+    several = isinstance(transforms, Iterable) and not isinstance(transforms, str | Mapping)
+    return tuple(map(revive, transforms if several else [transforms]))

@@ -1,0 +1,46 @@
+"""Python objects passed between a job's own processes as anonymous files.
+
+Large arrays are mapped rather than copied, so many workers share one copy of them.
+"""
+
+import io
+import mmap
+import os
+import pickle
+import struct
+from typing import Any
+
+from dataserver_client.memory import anonymous_file
+
+_COUNT = struct.Struct("<q")
+_ALIGNMENT = 64
+
+
+def wrap(value: object) -> int:
+    """A descriptor for a new file that holds `value`."""
+    buffers: list[pickle.PickleBuffer] = []
+    parts = [memoryview(pickle.dumps(value, protocol=5, buffer_callback=buffers.append))]
+    parts += [buffer.raw() for buffer in buffers]
+    descriptor = anonymous_file("parcel")
+    try:
+        with io.BufferedWriter(io.FileIO(descriptor, "w", closefd=False)) as file:
+            file.write(struct.pack(f"<{len(parts) + 1}q", len(parts), *map(len, parts)))
+            for part in parts:
+                file.write(bytes(-file.tell() % _ALIGNMENT))
+                file.write(part)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def unwrap(descriptor: int) -> Any:
+    """Unpickles, so it runs code: only for a file from one's own job. Arrays are read-only."""
+    content = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
+    (count,) = _COUNT.unpack_from(content)
+    position, parts = _COUNT.size * (count + 1), []
+    for size in struct.unpack_from(f"<{count}q", content, _COUNT.size):
+        position += -position % _ALIGNMENT
+        parts.append(content[position : position + size])
+        position += size
+    return pickle.loads(parts[0], buffers=parts[1:])

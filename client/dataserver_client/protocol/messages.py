@@ -1,0 +1,193 @@
+"""Every message. Each is one msgpack map: "type", and the fields below."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias, get_args
+
+from dataserver_client.errors import DataServerError, ProtocolError, error_named
+from dataserver_client.protocol.packing import pack, parser, unpack
+from dataserver_client.schema import Color, Field, Indices
+
+VERSION = 1
+TOKEN_BYTES = 16
+MAX_SLOTS = 1024
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """With the data, the records and their positions, this decides every byte of a batch."""
+
+    fields: tuple[str, ...] | None = None  # None: the dataset's own
+    transforms: tuple[dict[str, Any], ...] | None = None  # None: the dataset's own
+    color: Color | None = None
+    layout: Literal["NCHW", "NHWC"] = "NCHW"
+    seed: int = 0
+    on_device: bool = False  # the client runs a closing Normalize itself
+
+
+@dataclass(frozen=True)
+class Member:
+    """A loader's place in its job. Only an embedded daemon takes notice of it."""
+
+    rank: int = 0
+    world_size: int = 1
+    local_size: int = 1  # how many ranks are known to run on this host
+    name: str = ""  # equal for the loaders of different ranks that belong together
+    workers: int | None = None
+    pixel_cache: int | None = None
+
+
+@dataclass(frozen=True)
+class Open:
+    dataset: str
+    recipe: Recipe = Recipe()
+    version: int = VERSION
+    token: bytes | None = None  # also sent on the slot socket, to ask for shared memory
+    member: Member = Member()
+
+
+@dataclass(frozen=True)
+class Want:
+    """Asks for one batch. Naming a slot hands it back and cancels any Want that still has it."""
+
+    id: int
+    records: Indices
+    positions: Indices
+    slot: int
+    renew: bool = False  # the slot's memory must never be written again
+    epoch: int = 0
+    soon: Indices | None = None
+    waited_s: float = 0.0  # by the trainer since the last Want, for `status`
+
+
+@dataclass(frozen=True)
+class Ping:
+    pass
+
+
+@dataclass(frozen=True)
+class Close:
+    pass
+
+
+@dataclass(frozen=True)
+class Status:
+    pass
+
+
+@dataclass(frozen=True)
+class Stop:
+    pass
+
+
+@dataclass(frozen=True)
+class Opened:
+    length: int
+    schema: tuple[Field, ...]  # of the fields that a batch will have, in order
+    fingerprint: str
+    part_lengths: tuple[int, ...] = ()
+    record_bytes: int = 0  # stored, on average
+    defaults: dict[str, Any] = field(default_factory=dict)
+    constants: dict[str, Any] = field(default_factory=dict)
+    closing: dict[str, Any] | None = None  # the Normalize that is left to the client
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Block:
+    """Where a column lies in a slot. Its rows are C-contiguous, one after another."""
+
+    name: str
+    dtype: str
+    row_shape: tuple[int, ...]
+    offset: int
+
+
+@dataclass(frozen=True)
+class Loose:
+    """Columns of some rows that fit no block: text, or arrays of another shape."""
+
+    start: int
+    columns: bytes
+
+
+@dataclass(frozen=True)
+class BadRow:
+    row: int
+    key: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Made:
+    """A finished batch. Without shared memory, the slot's bytes follow as a second frame."""
+
+    id: int
+    blocks: tuple[Block, ...] = ()
+    memory: int = 0  # the number under which the slot's descriptor was sent
+    loose: tuple[Loose, ...] = ()
+    bad: tuple[BadRow, ...] = ()
+    busy_s: dict[str, float] = field(default_factory=dict)  # for each stage
+    held_s: float = 0.0  # from the Want's arrival until now
+    lanes: dict[str, int] = field(default_factory=dict)  # threads or processes, for each stage
+
+
+@dataclass(frozen=True)
+class Failed:
+    kind: str
+    message: str
+    id: int | None = None  # None: the Open, or another request, failed
+
+    @classmethod
+    def of(cls, error: DataServerError, want: int | None = None) -> "Failed":
+        return cls(type(error).__name__, str(error), want)
+
+    def error(self) -> DataServerError:
+        return error_named(self.kind, self.message)
+
+
+@dataclass(frozen=True)
+class Alive:
+    """Answers a Ping, with what the client is waiting for."""
+
+    doing: str = ""
+    done: int = 0
+    total: int | None = None
+
+
+@dataclass(frozen=True)
+class Forgotten:
+    """The daemon does not know this connection. The client opens again and resends its Wants."""
+
+
+@dataclass(frozen=True)
+class Report:
+    status: dict[str, Any]
+
+
+Request: TypeAlias = Open | Want | Ping | Close | Status | Stop
+Reply: TypeAlias = Opened | Made | Failed | Alive | Forgotten | Report
+
+_REQUESTS = {kind.__name__: kind for kind in get_args(Request)}
+_REPLIES = {kind.__name__: kind for kind in get_args(Reply)}
+
+
+def encode(message: Request | Reply) -> bytes:
+    return pack({"type": type(message).__name__, **vars(message)})
+
+
+def decode_request(data: Any) -> Request:
+    request: Request = _decode(data, _REQUESTS)
+    return request
+
+
+def decode_reply(data: Any) -> Reply:
+    reply: Reply = _decode(data, _REPLIES)
+    return reply
+
+
+def _decode(data: Any, kinds: dict[str, type]) -> Any:
+    plain = parser(dict)(unpack(data))
+    name = parser(str)(plain.get("type"))
+    if name not in kinds:
+        raise ProtocolError(f"unknown message type {name[:40]!r}")
+    return parser(kinds[name])(plain)

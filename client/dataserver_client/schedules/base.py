@@ -1,0 +1,35 @@
+"""What every schedule offers."""
+
+from typing import NamedTuple, Protocol
+
+from dataserver_client.schema import Indices
+
+
+class State(NamedTuple):
+    """How far all ranks together have come. Valid for any world size and batch size."""
+
+    epoch: int
+    offset: int = 0
+    carry: int = 0  # how far earlier passes ran on beyond their epochs, under last="wrap"
+
+
+class Step(NamedTuple):
+    """One rank's batch. A position, epoch * length + offset, decides a row's random draws."""
+
+    records: Indices
+    positions: Indices
+    epoch: int = 0
+    soon: Indices | None = None  # records that later steps will want, for the disk's sake
+
+
+class Schedule(Protocol):
+    def start(self, epoch: int) -> State: ...
+
+    def steps(self, state: State) -> int:
+        """How many steps remain in the pass: the same on every rank."""
+
+    def step(self, state: State) -> tuple[Step, State]:
+        """The next step, and the state after it, which is in the next epoch if the pass ends."""
+
+    def candidates(self) -> Indices | range:
+        """The records that may stand in for a bad one."""

@@ -1,0 +1,77 @@
+"""Builds the order that a loader's arguments ask for."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from dataserver_client.errors import UsageError
+from dataserver_client.protocol.messages import Opened
+from dataserver_client.schedules.orders import (
+    Blocks,
+    Order,
+    Sequential,
+    Shuffled,
+    Stirred,
+    Weighted,
+)
+from dataserver_client.schema import Indices
+
+Shuffle: TypeAlias = bool | Literal["blocks"]
+
+
+def subset(records: Any, length: int) -> Indices | range:
+    """All records, or those that a slice, indices or a boolean mask name."""
+    chosen: Indices | range
+    if records is None or isinstance(records, slice):
+        try:
+            chosen = range(length)[records or slice(None)]
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"records={records!r} is not a usable slice: {error}") from None
+    else:
+        array = np.asarray(records)
+        if array.dtype == bool and array.shape == (length,):
+            array = np.flatnonzero(array)
+        if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+            raise UsageError("records must be a slice, or a list or 1-D array of record numbers")
+        outside = array[(array < 0) | (array >= length)]
+        if outside.size:
+            raise UsageError(f"records names {outside[0]}, but the dataset has 0 to {length - 1}")
+        chosen = array.astype(np.int64)
+    if not len(chosen):
+        raise UsageError(f"records selects none of the dataset's {length} records")
+    return chosen
+
+
+def plain_order(length: int, shuffle: Shuffle, record_bytes: int, *keys: int) -> Order:
+    if shuffle == "blocks":
+        return Blocks(length, record_bytes, *keys)
+    return Shuffled(length, *keys) if shuffle else Sequential(length)
+
+
+def split_by_part(records: Indices | range, part_lengths: Sequence[int]) -> list[Indices | range]:
+    """The records that lie in each of the datasets that were joined end to end."""
+    ends = np.cumsum(part_lengths).tolist()
+    spans = [range(end - length, end) for end, length in zip(ends, part_lengths, strict=True)]
+    if isinstance(records, range) and records == range(ends[-1]):
+        return list(spans)
+    listed = np.asarray(records, np.int64)
+    return [listed[(listed >= span.start) & (listed < span.stop)] for span in spans]
+
+
+def choose_order(
+    opened: Opened, records: Indices | range, shuffle: Shuffle, seed: int
+) -> tuple[Order, Indices | range]:
+    """The order, and the records that its items stand for."""
+    if opened.defaults.get("mix") != "weighted":
+        return plain_order(len(records), shuffle, opened.record_bytes, seed), records
+    parts = split_by_part(records, opened.part_lengths)
+    present = [number for number, part in enumerate(parts) if len(part)]
+    orders = [plain_order(len(parts[n]), shuffle, opened.record_bytes, seed, n) for n in present]
+    weights = [opened.defaults["weights"][number] for number in present]
+    if not sum(weights):
+        raise UsageError("records selects only from sources whose weight is 0")
+    turns = Stirred(len(records), seed) if shuffle else Sequential(len(records))
+    if not isinstance(parts[0], range):
+        records = np.concatenate(parts)
+    return Weighted(orders, weights, turns), records

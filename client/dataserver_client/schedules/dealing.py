@@ -1,0 +1,85 @@
+"""Deals an order's positions to the ranks in turn."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from dataserver_client.errors import UsageError
+from dataserver_client.schedules.base import State, Step
+from dataserver_client.schedules.orders import Order, items_at
+from dataserver_client.schema import Indices
+
+Last: TypeAlias = Literal["even", "drop", "pad", "wrap"]
+
+
+@dataclass(frozen=True)
+class Dealt:
+    """Each step takes the next run of positions; rank r gets every world_size-th, from r."""
+
+    order: Order
+    records: Indices | range  # what the order's items stand for
+    batch_size: int
+    rank: int = 0
+    world_size: int = 1
+    last: Last = "even"
+
+    def start(self, epoch: int) -> State:
+        overrun = -self.order.length % self._full if self.last == "wrap" else 0
+        return State(epoch, 0, epoch * overrun)
+
+    def steps(self, state: State) -> int:
+        remaining = self.order.length - state.offset
+        if self.last == "drop":
+            return remaining // self._full
+        steps = -(-remaining // self._full)
+        if self.last == "even" and remaining < steps * self.world_size:
+            raise UsageError(
+                f"{remaining} records cannot be split between {self.world_size} ranks in batches "
+                f"of at most {self.batch_size} so that each takes the same number of steps. Use "
+                'last="pad" (repeats a few), "drop" (leaves a few out) or "wrap" (runs on)'
+            )
+        return steps
+
+    def step(self, state: State) -> tuple[Step, State]:
+        length = self.order.length
+        epoch, start, carry = state
+        stop = start + self._taken(length - start)
+        offsets = np.arange(start + self.rank, stop, self.world_size)
+        if self.last == "pad" and stop > length:
+            offsets %= length
+        positions = offsets + (epoch * length + carry)
+        if stop <= length and not carry:
+            items = self.order.items(epoch, offsets)
+        else:
+            items = items_at(self.order, positions)
+        order_epoch, order_start = divmod(epoch * length + carry + start, length)
+        soon = self.order.soon(order_epoch, order_start, order_start + stop - start)
+        step = Step(
+            self._records(items), positions, epoch, None if soon is None else self._records(soon)
+        )
+        if length - stop >= (self._full if self.last == "drop" else 1):
+            return step, State(epoch, stop, carry)
+        return step, State(epoch + 1, 0, carry + (stop - length if self.last == "wrap" else 0))
+
+    def candidates(self) -> Indices | range:
+        return self.records
+
+    @property
+    def _full(self) -> int:
+        return self.batch_size * self.world_size
+
+    def _taken(self, remaining: int) -> int:
+        """How many positions a step covers. It depends on the remainder alone."""
+        ranks = self.world_size
+        if self.last == "even" and self._full < remaining < self._full + ranks:
+            # The last step would leave a rank empty, so the last two share their records.
+            return remaining // (2 * ranks) * ranks
+        if remaining >= self._full or self.last == "wrap":
+            return self._full
+        return remaining + (-remaining % ranks if self.last == "pad" else 0)
+
+    def _records(self, items: Indices) -> Indices:
+        if isinstance(self.records, range):
+            return items * self.records.step + self.records.start
+        return self.records[items]

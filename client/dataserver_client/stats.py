@@ -1,0 +1,117 @@
+"""Where the time goes, and what to do about it."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+STAGES = ("read", "decode", "transform", "send", "copy")
+_CONTENT_WAIT = 0.05
+
+_ADVICE = {
+    "read": 'use a faster disk or shuffle="blocks", pack small files with `dataserver pack`, '
+    "or on network storage set `readers`",
+    "decode": "add workers, raise `pixel_cache`, or store smaller images with "
+    "`dataserver pack --resize`",
+    "transform": "add workers, or use fewer or built-in transforms",
+    "send": "run the daemon on the trainer's host, or send uint8 and normalize on the device",
+    "copy": "send uint8 and let a closing Normalize run on the device",
+}
+_DOING = {
+    "read": "Reading",
+    "decode": "Decoding",
+    "transform": "Transforming",
+    "send": "Sending",
+    "copy": "Copying to the device",
+}
+
+
+class Meter:
+    """Adds up work and waiting. Time counts from the first batch, and only while running."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self.busy_s: defaultdict[str, float] = defaultdict(float)
+        self.lanes: dict[str, int] = {}
+        self.wait_s = 0.0
+        self._elapsed_s = 0.0
+        self._running_since: float | None = None
+
+    def made(self, records: int, busy_s: Mapping[str, float], lanes: Mapping[str, int]) -> None:
+        self.counts["made"] += records
+        self.lanes.update(lanes)
+        for stage in STAGES:
+            if stage in busy_s:
+                self.busy_s[stage] += busy_s[stage]
+
+    def delivered(self, records: int, waited_s: float) -> None:
+        self.counts["batches"] += 1
+        self.counts["records"] += records
+        if self._running_since is None:  # starting up is not the steady state
+            self._running_since = time.perf_counter()
+            self.counts["untimed"] += records
+        else:
+            self.wait_s += waited_s
+
+    def pause(self) -> None:
+        self._elapsed_s, self._running_since = self.elapsed_s(), None
+
+    def elapsed_s(self) -> float:
+        since = self._running_since
+        return self._elapsed_s + (0.0 if since is None else time.perf_counter() - since)
+
+    def report(self) -> dict[str, Any]:
+        """Plain data. A stage's `rate` is the records a second that it alone could handle."""
+        elapsed_s = max(self.elapsed_s(), 1e-9)
+        stages = {}
+        for stage in STAGES:
+            busy_s, lanes = self.busy_s.get(stage, 0.0), max(self.lanes.get(stage, 1), 1)
+            stages[stage] = {
+                "busy_s": busy_s,
+                "rate": self.counts["made"] * lanes / busy_s if busy_s else None,
+                "load": min(busy_s / lanes / elapsed_s, 1.0),
+            }
+        wait = min(self.wait_s / elapsed_s, 1.0)
+        bottleneck, verdict = _judge({name: row["load"] for name, row in stages.items()}, wait)
+        if self.counts["batches"] < 2:
+            bottleneck, verdict = None, "Too few batches have been served to tell."
+        return {
+            "batches": self.counts["batches"],
+            "records": self.counts["records"],
+            "elapsed_s": elapsed_s,
+            "rate": (self.counts["records"] - self.counts["untimed"]) / elapsed_s,
+            "wait_s": self.wait_s,
+            "wait_share": wait,
+            "stages": stages,
+            "bottleneck": bottleneck,
+            "verdict": verdict,
+        }
+
+
+def _judge(loads: Mapping[str, Any], wait: float) -> tuple[str | None, str]:
+    if wait < _CONTENT_WAIT:
+        return "trainer", (
+            f"The trainer is the bottleneck: it waits for data {wait:.1%} of its time, so "
+            "nothing here needs changing."
+        )
+    # The same workers decode and transform, so those two fill up together.
+    in_workers = "decode" if loads["decode"] >= loads["transform"] else "transform"
+    pools = {name: loads[name] for name in ("read", "send", "copy")}
+    pools[in_workers] = min(loads["decode"] + loads["transform"], 1.0)
+    stage = max(pools, key=lambda name: pools[name])
+    advice = _ADVICE[stage]
+    if pools[stage] < 0.5:
+        advice = "it has time to spare, so raise `prefetch` or `batch_size`, or free some cores"
+    return stage, (
+        f"{_DOING[stage]} is the bottleneck (the trainer waits {wait:.0%} of its time): {advice}."
+    )
+
+
+def table(report: Mapping[str, Any]) -> str:
+    """A report as lines of text."""
+    lines = [f"{'stage':<10} {'records/s':>12} {'load':>6}"]
+    for name, stage in report["stages"].items():
+        rate = "-" if stage["rate"] is None else f"{stage['rate']:,.0f}"
+        lines.append(f"{name:<10} {rate:>12} {stage['load']:>6.0%}")
+    lines.append(f"{'delivered':<10} {report['rate']:>12,.0f}")
+    return "\n".join([*lines, report["verdict"]])

@@ -1,0 +1,227 @@
+"""Describes what the daemon's workers do to each image. Names and arguments follow torchvision."""
+
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, dataclass, fields
+from typing import Any, ClassVar
+
+from dataserver_client.checks import choice, whole
+from dataserver_client.errors import UsageError, unknown_name
+
+__all__ = [
+    "CenterCrop",
+    "Normalize",
+    "RandomCrop",
+    "RandomHorizontalFlip",
+    "RandomResizedCrop",
+    "RandomVerticalFlip",
+    "Resize",
+    "Transform",
+]
+
+_MAX_SIDE = 65_535
+_PILLOW_FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic"}
+
+
+@dataclass(frozen=True)
+class Transform:
+    """A description only: it checks its arguments and travels to the daemon as plain data."""
+
+    _by_name: ClassVar[dict[str, type["Transform"]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        if not cls.__name__.startswith("_"):
+            Transform._by_name[cls.__name__] = cls
+
+    @property
+    def runs_python(self) -> bool:
+        """Whether it brings code of its own, which a standalone daemon takes from no client."""
+        return False
+
+    def _settle(self, **values: object) -> None:
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
+
+    def _named(self, argument: str) -> str:
+        return f"{type(self).__name__}'s {argument}"
+
+    def _sides(self, argument: str, counts: Sequence[int], least: int = 1) -> tuple[int, ...]:
+        value = getattr(self, argument)
+        sides = tuple(value) if _is_series(value) else (value,)
+        if len(sides) not in counts:
+            allowed = " or ".join(map(str, counts))
+            raise UsageError(f"{self._named(argument)} takes {allowed} numbers, not {value!r}")
+        return tuple(whole(self._named(argument), side, least, _MAX_SIDE) for side in sides)
+
+    def _size(self) -> tuple[int, int]:
+        sides = self._sides("size", (1, 2))
+        return sides[0], sides[-1]
+
+    def _numbers(self, argument: str) -> tuple[float, ...]:
+        value = getattr(self, argument)
+        value = value.tolist() if hasattr(value, "tolist") else value
+        items = tuple(value) if _is_series(value) else (value,)
+        if not items or not all(isinstance(x, numbers.Real) and math.isfinite(x) for x in items):
+            raise UsageError(f"{self._named(argument)} must be finite numbers, not {value!r}")
+        return tuple(map(float, items))
+
+    def _span(self, argument: str) -> tuple[float, ...]:
+        span = self._numbers(argument)
+        if len(span) != 2 or not 0 <= span[0] <= span[1] or not span[1]:
+            raise UsageError(f"{self._named(argument)} must be (least, most), not {span}")
+        return span
+
+    def _interpolation(self, value: object) -> str:
+        plain = getattr(value, "value", value)  # torchvision's and Pillow's enumerations
+        name = _PILLOW_FILTERS.get(plain, plain) if isinstance(plain, int) else plain
+        return choice(self._named("interpolation"), name, tuple(_PILLOW_FILTERS.values()))
+
+
+@dataclass(frozen=True)
+class Resize(Transform):
+    """To (height, width), or with one number so that the shorter side has that length."""
+
+    size: int | Sequence[int]
+    interpolation: Any = "bilinear"
+    max_size: int | None = None
+    antialias: bool | None = True  # always, as torchvision does for Pillow images
+
+    def __post_init__(self) -> None:
+        sides = self._sides("size", (1, 2))
+        if self.max_size is not None:
+            if len(sides) == 2:
+                raise UsageError("Resize's max_size needs a size of one number")
+            self._settle(max_size=whole("Resize's max_size", self.max_size, sides[0] + 1))
+        self._settle(
+            size=sides[0] if len(sides) == 1 else sides,
+            interpolation=self._interpolation(self.interpolation),
+            antialias=True,
+        )
+
+
+@dataclass(frozen=True)
+class CenterCrop(Transform):
+    size: int | Sequence[int]
+
+    def __post_init__(self) -> None:
+        self._settle(size=self._size())
+
+
+@dataclass(frozen=True)
+class RandomCrop(Transform):
+    """`padding` is one number, (sides, top and bottom), or (left, top, right, bottom)."""
+
+    size: int | Sequence[int]
+    padding: int | Sequence[int] | None = None
+    pad_if_needed: bool = False
+    fill: float | Sequence[float] = 0
+    padding_mode: str = "constant"
+    mask_fill: float = 0  # masks have their own, such as 255 for "ignore"
+
+    def __post_init__(self) -> None:
+        padding = (0,) if self.padding is None else self._sides("padding", (1, 2, 4), least=0)
+        modes = ("constant", "edge", "reflect", "symmetric")
+        self._settle(
+            size=self._size(),
+            padding=padding * (4 // len(padding)),
+            pad_if_needed=bool(self.pad_if_needed),
+            fill=self._numbers("fill"),
+            mask_fill=self._numbers("mask_fill")[0],
+            padding_mode=choice(self._named("padding_mode"), self.padding_mode, modes),
+        )
+
+
+@dataclass(frozen=True)
+class RandomResizedCrop(Transform):
+    size: int | Sequence[int]
+    scale: Sequence[float] = (0.08, 1.0)
+    ratio: Sequence[float] = (3 / 4, 4 / 3)
+    interpolation: Any = "bilinear"
+    antialias: bool | None = True  # always, as torchvision does for Pillow images
+
+    def __post_init__(self) -> None:
+        self._settle(
+            size=self._size(),
+            scale=self._span("scale"),
+            ratio=self._span("ratio"),
+            interpolation=self._interpolation(self.interpolation),
+            antialias=True,
+        )
+        if not self.ratio[0]:
+            raise UsageError("RandomResizedCrop's ratio must be above 0")
+
+
+@dataclass(frozen=True)
+class _Flip(Transform):
+    p: float = 0.5
+
+    def __post_init__(self) -> None:
+        chance = self._numbers("p")
+        if len(chance) != 1 or not 0 <= chance[0] <= 1:
+            raise UsageError(f"{self._named('p')} must be between 0 and 1, not {self.p!r}")
+        self._settle(p=chance[0])
+
+
+class RandomHorizontalFlip(_Flip):
+    pass
+
+
+class RandomVerticalFlip(_Flip):
+    pass
+
+
+@dataclass(frozen=True)
+class Normalize(Transform):
+    """(x - mean) / std for each channel, where uint8 is first divided by 255."""
+
+    mean: float | Sequence[float] = 0.0
+    std: float | Sequence[float] = 1.0
+    inplace: bool = False  # as in torchvision; it makes no difference here
+    dtype: Any = "float32"
+
+    def __post_init__(self) -> None:
+        name = getattr(self.dtype, "__name__", str(self.dtype)).removeprefix("torch.")
+        self._settle(
+            mean=self._numbers("mean"),
+            std=self._numbers("std"),
+            inplace=False,
+            dtype=choice("Normalize's dtype", name, ("float32", "float16", "bfloat16")),
+        )
+        if 0 in self._numbers("std"):
+            raise UsageError("Normalize's std must not be 0")
+
+
+def describe(transform: Transform) -> dict[str, Any]:
+    """As plain data: the form that a config file and the protocol use."""
+    arguments = {field.name: getattr(transform, field.name) for field in fields(transform)}
+    return {"name": type(transform).__name__, **arguments}
+
+
+def revive(description: object) -> Transform:
+    """The inverse of `describe`. A name alone stands for a transform without arguments."""
+    if isinstance(description, Transform):
+        return description
+    if isinstance(description, str):
+        description = {"name": description}
+    if not isinstance(description, Mapping) or not isinstance(description.get("name"), str):
+        raise UsageError(
+            f"{description!r} is not a transform. Use one from dataserver_client.transforms, "
+            'or in a config file a table such as { name = "Resize", size = 256 }'
+        )
+    arguments = dict(description)
+    name = arguments.pop("name")
+    if name not in Transform._by_name:
+        raise UsageError(unknown_name("transform", name, Transform._by_name))
+    kind = Transform._by_name[name]
+    known = {field.name: field for field in fields(kind)}
+    for argument in arguments.keys() - known:
+        raise UsageError(unknown_name(f"{name} argument", argument, known))
+    for argument, field in known.items():
+        if field.default is MISSING and argument not in arguments:
+            raise UsageError(f"{name} needs the argument {argument!r}")
+    return kind(**arguments)
+
+
+def _is_series(value: object) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)

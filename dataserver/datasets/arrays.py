@@ -1,0 +1,5 @@
+"""Records that are the rows of arrays."""
+
+from dataserver.datasets.target import Format
+
+FORMATS: dict[str, Format] = {}
