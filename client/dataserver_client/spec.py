@@ -1,9 +1,16 @@
 """Says where a dataset is and how to read it."""
 
+import math
+import numbers
 import os
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any, Literal
 
+import numpy as np
+
+from dataserver_client.checks import choice, whole
 from dataserver_client.errors import UsageError, unknown_name
 
 
@@ -18,6 +25,23 @@ class DatasetSpec:
     exif_orientation: bool = False
     readers: int = 1
     transforms: tuple[Any, ...] = ()  # for loaders that name none
+    kinds: Mapping[str, Literal["image", "mask", "array"]] | None = None  # by field
+    size: int | None = None  # which resolution of a StyleGAN2 database
+
+    # Arrays, in a file or in memory.
+    arrays: Mapping[str, Any] | None = None  # in place of a path
+    select: tuple[str, ...] | Mapping[str, str] | None = None  # stored names, or field: stored name
+    axis: int | None = None  # along which the records run
+    channels: Literal["first", "last"] | None = None  # of arrays that `kinds` calls images
+
+    # Datasets side by side, in place of a path. Each is a path, a table of settings or a spec.
+    zip: "tuple[DatasetSpec, ...] | Mapping[str, DatasetSpec] | None" = None
+    pair_by: Literal["key", "order"] | None = None
+
+    # Datasets end to end, in place of a path.
+    sources: "tuple[DatasetSpec, ...] | None" = None
+    mix: Literal["concat", "weighted", "ready"] | None = None
+    weights: tuple[float, ...] | None = None
 
     # A Caffe prototxt.
     phase: Literal["train", "test"] | None = None
@@ -32,19 +56,193 @@ class DatasetSpec:
         known = [field.name for field in fields(self)]
         for name, value in {"path": path, **settings}.items():
             if name not in known:
-                raise UsageError(unknown_name("dataset setting", name, known))
-            if isinstance(value, os.PathLike):
-                value = os.fspath(value)
-            object.__setattr__(self, name, tuple(value) if isinstance(value, list) else value)
+                hint = "; `select` names the stored arrays to serve" if name == "fields" else ""
+                raise UsageError(unknown_name("dataset setting", name, known) + hint)
+            if value is not None:
+                check = _CHECKS.get(name)
+                object.__setattr__(self, name, check(name, value) if check else value)
+        self._check_together()
+
+    def given(self) -> list[str]:
+        """The names of the settings that are not at their defaults."""
+        values = ((field, getattr(self, field.name)) for field in fields(self))
+        return [
+            field.name
+            for field, value in values
+            if value is not None and (field.default is None or value != field.default)
+        ]
 
     def anchored(self, folder: str) -> "DatasetSpec":
-        """With its relative paths starting at `folder`."""
-        paths = {name: getattr(self, name) for name in ("path", "root")}
-        return replace(
-            self,
-            **{
-                name: os.path.join(folder, os.path.expanduser(path))
-                for name, path in paths.items()
-                if isinstance(path, str)
-            },  # type: ignore[arg-type]
-        )
+        """With its relative paths, and those of its parts, starting at `folder`."""
+        changes: dict[str, Any] = {}
+        for name in ("path", "root", "zip", "sources"):
+            value = getattr(self, name)
+            if isinstance(value, str):
+                changes[name] = os.path.join(folder, os.path.expanduser(value))
+            elif isinstance(value, Mapping):
+                changes[name] = {field: part.anchored(folder) for field, part in value.items()}
+            elif value is not None:
+                changes[name] = [part.anchored(folder) for part in value]
+        return replace(self, **changes)
+
+    def _check_together(self) -> None:
+        given = self.given()
+        for one in ("path", "python"):
+            origins = [name for name in (one, "arrays", "zip", "sources") if name in given]
+            if len(origins) > 1:
+                raise UsageError(
+                    f"{origins[0]} and {origins[1]} both say where the data is; give only one"
+                )
+        for name, needed in (("mix", "sources"), ("weights", "sources"), ("pair_by", "zip")):
+            if name in given and needed not in given:
+                raise UsageError(f"{name} applies only to a dataset with `{needed}`")
+        if self.weights is None:
+            if self.mix == "weighted":
+                raise UsageError('mix = "weighted" needs weights, one for each of the sources')
+        elif self.mix not in (None, "weighted"):
+            raise UsageError(f'weights apply only to mix = "weighted", not to "{self.mix}"')
+        elif len(self.weights) != len(self.sources or ()):
+            raise UsageError(
+                f"there are {len(self.weights)} weights for {len(self.sources or ())} sources"
+            )
+
+
+def _text(name: str, value: object) -> str:
+    if not isinstance(value, str) or not value or "\0" in value:
+        raise UsageError(f"{name} must be text that is not empty, not {value!r}")
+    return value
+
+
+def _path(name: str, value: object) -> str:
+    if isinstance(value, os.PathLike | bytes):
+        value = os.fsdecode(value)
+    if not isinstance(value, str) or not value or "\0" in value:
+        hint = "; give several as `sources` or `zip`" if isinstance(value, list | tuple) else ""
+        raise UsageError(f"{name} must name a file or folder, not {value!r}{hint}")
+    return value
+
+
+def _flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise UsageError(f"{name} must be true or false, not {value!r}")
+    return bool(value)
+
+
+def _series(name: str, value: object, each: Callable[[str, Any], Any]) -> tuple[Any, ...]:
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    if not isinstance(value, list | tuple) or not value:
+        raise UsageError(f"{name} must be a list of at least one item, not {value!r}")
+    return tuple(each(f"{name}[{number}]", item) for number, item in enumerate(value))
+
+
+def _table(name: str, value: object, each: Callable[[str, Any], Any]) -> dict[str, Any]:
+    if not isinstance(value, Mapping) or not value:
+        raise UsageError(f"{name} must be a table (a dict) of at least one field, not {value!r}")
+    return {
+        _text(f"a name in {name}", key): each(f"{name}.{key}", item) for key, item in value.items()
+    }
+
+
+def _stage(name: str, value: object) -> str | tuple[str, ...]:
+    if isinstance(value, list | tuple):
+        return _series(name, value, _text) if value else ()
+    return _text(name, value)
+
+
+def _select(name: str, value: object) -> tuple[str, ...] | dict[str, str]:
+    if isinstance(value, Mapping):
+        return _table(name, value, _text)
+    return _series(name, [value] if isinstance(value, str) else value, _text)
+
+
+def _transforms(name: str, value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, list | tuple) else (value,)
+
+
+def _array(name: str, value: Any) -> Any:
+    """An array of plain values, or a list of str or of bytes."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "OT" and value.ndim == 1:
+        value = value.tolist()
+    if isinstance(value, list | tuple) and value:
+        for text in (str, bytes):
+            if all(isinstance(item, text) for item in value):
+                return list(value)
+        if any(isinstance(item, str | bytes) for item in value):
+            raise UsageError(f"{name} mixes text with other values; make them all alike")
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UsageError(
+            f"{name} cannot be made into one NumPy array: {error}. "
+            "Serve rows of different shapes through a Python dataset"
+        ) from None
+    if array.dtype.hasobject:
+        raise UsageError(f"{name} holds Python objects; give numbers or text, or a Python dataset")
+    return array
+
+
+def _part(name: str, value: object) -> DatasetSpec:
+    if isinstance(value, DatasetSpec):
+        return value
+    try:
+        if isinstance(value, Mapping):
+            return DatasetSpec(**{str(key): item for key, item in value.items()})
+        if isinstance(value, str | os.PathLike):
+            return DatasetSpec(value)
+    except UsageError as error:
+        raise UsageError(f"in {name}: {error}") from None
+    raise UsageError(f"{name} must be a path or a table of settings, not a {type(value).__name__}")
+
+
+def _zip(name: str, value: object) -> tuple[DatasetSpec, ...] | dict[str, DatasetSpec]:
+    if not isinstance(value, Mapping):
+        return _series(name, value, _part)
+    parts = {
+        field: {"arrays": {field: part}} if isinstance(part, np.ndarray) else part
+        for field, part in value.items()
+    }
+    return _table(name, parts, _part)
+
+
+def _weight(name: str, value: object) -> float:
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        weight = float(value)
+        if 0 <= weight < math.inf:
+            return weight
+    raise UsageError(f"{name} must be a number of at least 0, not {value!r}")
+
+
+def _weights(name: str, value: object) -> tuple[float, ...]:
+    weights = _series(name, value, _weight)
+    if not any(weights):
+        raise UsageError("the weights are all 0; at least one source must be drawn from")
+    return weights
+
+
+def _one_of(*choices: str) -> Callable[[str, Any], str]:
+    return partial(choice, choices=choices)
+
+
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "path": _path,
+    "format": _text,
+    "root": _path,
+    "stored_color": _one_of("rgb", "bgr"),
+    "exif_orientation": _flag,
+    "readers": partial(whole, least=1),
+    "transforms": _transforms,
+    "kinds": partial(_table, each=_one_of("image", "mask", "array")),
+    "size": partial(whole, least=1),
+    "arrays": partial(_table, each=_array),
+    "select": _select,
+    "axis": whole,
+    "channels": _one_of("first", "last"),
+    "zip": _zip,
+    "pair_by": _one_of("key", "order"),
+    "sources": partial(_series, each=_part),
+    "mix": _one_of("concat", "weighted", "ready"),
+    "weights": _weights,
+    "phase": _one_of("train", "test"),
+    "stage": _stage,
+}
