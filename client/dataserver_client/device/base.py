@@ -1,0 +1,84 @@
+"""All that the device path asks of a GPU. Device memory is named by its address."""
+
+from contextlib import AbstractContextManager
+from typing import Any, NewType, Protocol
+
+from dataserver_client.errors import DeviceError
+
+# Plain handles with no destructors, so that a forked child can drop them without calling CUDA.
+Stream = NewType("Stream", int)
+Event = NewType("Event", int)
+
+
+class Device(Protocol):
+    """Call every method inside `selected()`. Work given to a stream happens later, in order."""
+
+    name: str
+    output: str  # "cupy" or "torch": whose arrays, allocator and current stream the caller uses
+
+    def selected(self) -> AbstractContextManager[None]:
+        """Makes this the thread's device for a while, and turns its failures into DeviceError."""
+
+    def relax_capture(self) -> None:
+        """Keep this thread's calls from breaking a graph that another thread is capturing."""
+
+    def current_stream(self) -> Stream: ...
+
+    def new_stream(self) -> Stream:
+        """One that does not synchronise with the default stream."""
+
+    def free_stream(self, stream: Stream) -> None: ...
+
+    def new_event(self) -> Event:
+        """It counts as done until it is first recorded."""
+
+    def free_event(self, event: Event) -> None: ...
+
+    def record(self, event: Event, stream: Stream) -> None: ...
+
+    def wait(self, stream: Stream, event: Event) -> None:
+        """Hold back the stream's later work until the event, as last recorded. Returns at once."""
+
+    def done(self, event: Event) -> bool: ...
+
+    def elapsed_s(self, start: Event, end: Event) -> float: ...
+
+    def pin(self, address: int, size: int) -> bool:
+        """Page-lock host memory in place. False if the driver will not."""
+
+    def unpin(self, address: int) -> None: ...
+
+    def allocate_pinned(self, size: int) -> int: ...
+
+    def free_pinned(self, address: int) -> None: ...
+
+    def allocate(self, size: int) -> int:
+        """Device memory that belongs to no pool and no stream."""
+
+    def free(self, address: int) -> None: ...
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> tuple[Any, int]:
+        """An array from the caller's allocator, for use on its current stream, and its address."""
+
+    def copy_in(self, target: int, host: int, size: int, stream: Stream) -> None:
+        """From the host, whose memory must stay as it is until the copy has happened."""
+
+    def copy(self, target: int, source: int, size: int, stream: Stream) -> None: ...
+
+    def look_up(
+        self,
+        target: int,
+        source: int,
+        table: int,
+        shape: tuple[int, int, int],
+        itemsize: int,
+        stream: Stream,
+    ) -> None:
+        """target[i, c, j] = table[c, source[i, c, j]], for uint8 and items of 2 or 4 bytes."""
+
+
+def out_of_memory(device: str, size: int) -> DeviceError:
+    return DeviceError(
+        f"{device} has no room for {size / 2**20:,.1f} MiB more. Use smaller batches, keep less "
+        "on the device, or spread the data over more GPUs"
+    )

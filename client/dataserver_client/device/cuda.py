@@ -1,0 +1,215 @@
+"""The only file that calls CuPy, or torch's CUDA side."""
+
+import contextlib
+import ctypes
+import functools
+import math
+import sys
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from dataserver_client.batches import import_torch
+from dataserver_client.device import kernel
+from dataserver_client.device.base import Device, Event, Stream, out_of_memory
+from dataserver_client.errors import DeviceError
+from dataserver_client.ranks import local_rank
+
+# CUDA's numbers, where CuPy has no name for them.
+_NO_MEMORY, _NOT_INITIALIZED, _NOT_READY = 2, 3, 600
+_REGISTER_PORTABLE = 1
+
+
+def open_device(name: str, output: str) -> Device:
+    """`name` is "cuda:N", or "cuda" for the caller's current device, else LOCAL_RANK's, else 0."""
+    try:
+        import cupy
+    except ImportError as error:
+        raise DeviceError(
+            f'device="{name}" needs CuPy, which cannot be imported ({error}). Install '
+            "dataserver[cuda12] or dataserver[cuda13], to match the driver, or pass device=None"
+        ) from None
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+    except RuntimeError as error:
+        way_out = "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or pass device=None"
+        if getattr(error, "status", None) == _NOT_INITIALIZED:
+            way_out = 'If this process was forked after CUDA was used, start it with "spawn"'
+        raise DeviceError(f'device="{name}" finds no usable GPU ({error}). {way_out}') from None
+    torch = import_torch() if output == "torch" else None
+    if torch and not torch.cuda.is_available():
+        raise DeviceError('this PyTorch cannot use CUDA. Install one that can, or output="cupy"')
+    number, origin = _choose(name, cupy)
+    if number >= count:
+        raise DeviceError(
+            f"{origin} names GPU {number}, but this process sees {count}, numbered from 0. Name "
+            'one of those, as in device="cuda:0", or change CUDA_VISIBLE_DEVICES'
+        )
+    return CudaDevice(number, cupy, torch)
+
+
+def _choose(name: str, cupy: Any) -> tuple[int, str]:
+    if name != "cuda":
+        number = name.removeprefix("cuda:")
+        if number == name or not number.isdecimal():
+            raise DeviceError(f'a device is "cuda" or "cuda:N", not {name!r}')
+        return int(number), f'device="{name}"'
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized():
+        return torch.cuda.current_device(), "torch's current device"
+    if cupy.cuda.driver.ctxGetCurrent():  # a thread has no context until it sets or uses a device
+        return cupy.cuda.runtime.getDevice(), "the current device"
+    rank = local_rank()
+    return (0, 'device="cuda"') if rank is None else (rank, "LOCAL_RANK")
+
+
+@functools.cache
+def _kernel(cupy: Any, number: int, itemsize: int) -> Any:
+    try:
+        return cupy.RawKernel(kernel.SOURCE, kernel.NAMES[itemsize]).kernel
+    except Exception as error:
+        raise DeviceError(
+            f"Normalize's kernel cannot be compiled for cuda:{number} ({error}). Install NVRTC, "
+            "which CuPy's [ctk] extra brings, or normalize in the trainer"
+        ) from error
+
+
+class CudaDevice:
+    """A Device."""
+
+    def __init__(self, number: int, cupy: Any, torch: Any = None) -> None:
+        self.name = f"cuda:{number}"
+        self.output = "torch" if torch else "cupy"
+        self._number = number
+        self._cupy, self._torch = cupy, torch
+        self._runtime, self._driver = cupy.cuda.runtime, cupy.cuda.driver
+        self._context: int | None = None
+
+    @contextlib.contextmanager
+    def selected(self) -> Iterator[None]:
+        try:
+            before = self._driver.ctxGetCurrent()
+            if before != self._context:
+                self._runtime.setDevice(self._number)
+                self._context = self._driver.ctxGetCurrent() or None
+            try:
+                yield
+            finally:
+                # Going back by setDevice would make a context on GPU 0 in every rank.
+                if before != self._context:
+                    self._driver.ctxSetCurrent(before)
+        except (self._runtime.CUDARuntimeError, self._driver.CUDADriverError) as error:
+            raise DeviceError(
+                f"{self.name} failed: {error}. The cause may be any earlier kernel of this "
+                "process; CUDA_LAUNCH_BLOCKING=1 shows which"
+            ) from error
+
+    def relax_capture(self) -> None:
+        # CuPy does not wrap this call.
+        mode = ctypes.c_int(self._runtime.streamCaptureModeRelaxed)
+        status = ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+        self._driver.check_status(status)
+
+    def current_stream(self) -> Stream:
+        if self._torch:
+            return Stream(self._torch.cuda.current_stream(self._number).cuda_stream)
+        return Stream(self._cupy.cuda.get_current_stream(self._number).ptr)
+
+    def new_stream(self) -> Stream:
+        return Stream(self._runtime.streamCreateWithFlags(self._runtime.streamNonBlocking))
+
+    def free_stream(self, stream: Stream) -> None:
+        self._runtime.streamDestroy(stream)
+
+    def new_event(self) -> Event:
+        return Event(self._runtime.eventCreateWithFlags(self._runtime.eventDefault))
+
+    def free_event(self, event: Event) -> None:
+        self._runtime.eventDestroy(event)
+
+    def record(self, event: Event, stream: Stream) -> None:
+        self._runtime.eventRecord(event, stream)
+
+    def wait(self, stream: Stream, event: Event) -> None:
+        self._runtime.streamWaitEvent(stream, event)
+
+    def done(self, event: Event) -> bool:
+        status = self._runtime.eventQuery(event)  # returns a failure rather than raising it
+        if status not in (0, _NOT_READY):
+            raise self._runtime.CUDARuntimeError(status)
+        return not status
+
+    def elapsed_s(self, start: Event, end: Event) -> float:
+        return float(self._runtime.eventElapsedTime(start, end)) / 1000
+
+    def pin(self, address: int, size: int) -> bool:
+        try:
+            self._runtime.hostRegister(address, size, _REGISTER_PORTABLE)
+        except self._runtime.CUDARuntimeError:
+            return False
+        return True
+
+    def unpin(self, address: int) -> None:
+        self._runtime.hostUnregister(address)
+
+    def allocate_pinned(self, size: int) -> int:
+        try:
+            return int(self._runtime.hostAlloc(size, self._runtime.hostAllocPortable))
+        except self._runtime.CUDARuntimeError as error:
+            if error.status != _NO_MEMORY:
+                raise
+            raise DeviceError(
+                f"the host cannot pin {size / 2**20:,.1f} MiB more. Use smaller batches, or free "
+                "some memory"
+            ) from None
+
+    def free_pinned(self, address: int) -> None:
+        self._runtime.freeHost(address)
+
+    def allocate(self, size: int) -> int:
+        try:
+            return int(self._runtime.malloc(size))
+        except self._runtime.CUDARuntimeError as error:
+            if error.status != _NO_MEMORY:
+                raise
+            raise out_of_memory(self.name, size) from None
+
+    def free(self, address: int) -> None:
+        self._runtime.free(address)
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> tuple[Any, int]:
+        torch = self._torch
+        try:
+            if torch:
+                tensor = torch.empty(shape, dtype=getattr(torch, dtype), device=self.name)
+                return tensor, tensor.data_ptr()
+            array = self._cupy.empty(shape, dtype)
+            return array, array.data.ptr
+        except torch.cuda.OutOfMemoryError if torch else MemoryError as error:
+            itemsize = 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
+            raise out_of_memory(self.name, math.prod(shape) * itemsize) from error
+
+    def copy_in(self, target: int, host: int, size: int, stream: Stream) -> None:
+        self._runtime.memcpyAsync(target, host, size, self._runtime.memcpyHostToDevice, stream)
+
+    def copy(self, target: int, source: int, size: int, stream: Stream) -> None:
+        self._runtime.memcpyAsync(target, source, size, self._runtime.memcpyDeviceToDevice, stream)
+
+    def look_up(
+        self,
+        target: int,
+        source: int,
+        table: int,
+        shape: tuple[int, int, int],
+        itemsize: int,
+        stream: Stream,
+    ) -> None:
+        count = math.prod(shape)
+        blocks = min(-(-count // kernel.THREADS), kernel.MAX_BLOCKS)
+        arguments = tuple(map(np.uint64, (target, source, table, count, *shape[1:])))
+        # Passed by hand: leaving `with stream` would undo the caller's own `Stream.use()`.
+        _kernel(self._cupy, self._number, itemsize)(
+            (blocks,), (kernel.THREADS,), arguments, 0, SimpleNamespace(ptr=stream)
+        )

@@ -1,0 +1,136 @@
+"""Decides where a batch's arrays lie in a device buffer, and what each becomes. Calls no device."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dataserver_client import levels
+from dataserver_client.device.pinning import address_of
+from dataserver_client.errors import ProtocolError, UsageError
+from dataserver_client.protocol.messages import Opened
+from dataserver_client.schema import Array, Bytes, Columns, Field
+from dataserver_client.transforms import Normalize, revive
+
+_ALIGNMENT = 16
+
+
+@dataclass
+class Piece:
+    """One host array's place in the buffer."""
+
+    size: int
+    offset: int = 0
+
+
+class Lookup(NamedTuple):
+    table: Piece
+    shape: tuple[int, int, int]  # before the channel axis, that axis, and after it
+    itemsize: int
+
+
+@dataclass(frozen=True)
+class Result:
+    """Stands in a column for a device array that is yet to be made."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    source: Piece
+    lookup: Lookup | None = None
+
+
+@dataclass
+class Cargo:
+    """What must cross the bus. The staged pieces come first, so they travel as one copy."""
+
+    pinned: Bytes | None
+    staged: list[tuple[Piece, Array]] = field(default_factory=list)
+    direct: list[tuple[Piece, Array]] = field(default_factory=list)
+
+    def add(self, array: Array) -> Piece:
+        piece = Piece(array.nbytes)
+        (self.direct if self._lies_pinned(array) else self.staged).append((piece, array))
+        return piece
+
+    def place(self) -> tuple[int, int]:
+        """Give each piece its offset. Returns the size of the staged pieces, and of all."""
+        end, ends = 0, []
+        for group in (self.staged, self.direct):
+            for piece, _ in group:
+                piece.offset = end
+                end += piece.size + -piece.size % _ALIGNMENT
+            ends.append(end)
+        return ends[0], ends[1]
+
+    def stage(self, staging: Bytes) -> None:
+        for piece, array in self.staged:
+            native = array.dtype.newbyteorder("=")
+            np.ndarray(array.shape, native, staging, piece.offset)[...] = array
+
+    def _lies_pinned(self, array: Array) -> bool:
+        if self.pinned is None or not array.flags.c_contiguous or not array.dtype.isnative:
+            return False
+        return 0 <= address_of(array) - address_of(self.pinned) <= self.pinned.size - array.nbytes
+
+
+def replaced(column: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """The column with `change` applied to each `kind` in it, however deep in lists."""
+    if isinstance(column, list):
+        return [replaced(item, kind, change) for item in column]
+    return change(column) if isinstance(column, kind) else column
+
+
+class Manifests:
+    """Lists the batches of one loader."""
+
+    def __init__(self, opened: Opened, layout: str, output: str) -> None:
+        self._fields = {field.name: field for field in opened.schema}
+        self._channel_axis = -3 if layout == "NCHW" else -1
+        self._tables: dict[int, Array] = {}
+        closing = None if opened.closing is None else revive(opened.closing)
+        if closing is not None and not isinstance(closing, Normalize):
+            raise ProtocolError(f"the daemon left {closing} to the device, which cannot run it")
+        self._closing = closing
+        dtypes = [field.dtype for field in opened.schema] + ([closing.dtype] if closing else [])
+        if output != "torch" and "bfloat16" in dtypes:
+            raise UsageError('CuPy has no bfloat16. Use output="torch", or float16')
+
+    def draw_up(self, columns: Columns, pinned: Bytes | None) -> tuple[Columns, Cargo]:
+        """The columns with a Result for each array that moves, and what to send for them."""
+        cargo = Cargo(pinned)
+        return {name: self._column(name, column, cargo) for name, column in columns.items()}, cargo
+
+    def _column(self, name: str, column: Any, cargo: Cargo) -> Any:
+        owner = name
+        while owner and owner not in self._fields:
+            owner = owner.rpartition("/")[0]
+        field = self._fields.get(owner)
+        return replaced(column, np.ndarray, lambda array: self._result(array, field, cargo))
+
+    def _result(self, array: Array, field: Field | None, cargo: Cargo) -> Result | Array:
+        if array.dtype.kind not in "biufc" or array.dtype.char in "gG":  # no GPU has long doubles
+            return array
+        if self._closing and field and field.kind == "image":
+            return self._normalized(array, field, self._closing, cargo)
+        as_bits = field is not None and field.dtype == "bfloat16" and array.dtype == np.uint16
+        return Result(array.shape, "bfloat16" if as_bits else array.dtype.name, cargo.add(array))
+
+    def _normalized(self, array: Array, field: Field, closing: Normalize, cargo: Cargo) -> Result:
+        if not array.size:
+            return Result(array.shape, closing.dtype, Piece(0))
+        if array.dtype != np.uint8 or array.ndim < 3:
+            raise ProtocolError(
+                f"the daemon left Normalize to the device, but {field.name!r} is {array.dtype} "
+                f"of shape {array.shape}, not uint8 images"
+            )
+        axis = array.ndim + self._channel_axis
+        channels = array.shape[axis]
+        if channels not in self._tables:
+            self._tables[channels] = levels.table(closing, channels)
+        # A table is a few kilobytes. Sent with each batch, it needs no life cycle of its own.
+        table = self._tables[channels]
+        shape = (math.prod(array.shape[:axis]), channels, math.prod(array.shape[axis + 1 :]))
+        lookup = Lookup(cargo.add(table), shape, table.itemsize)
+        return Result(array.shape, closing.dtype, cargo.add(array), lookup)

@@ -1,0 +1,88 @@
+"""Page-locked host memory, the only kind that a GPU copies from asynchronously."""
+
+import contextlib
+import logging
+import os
+import weakref
+from typing import NamedTuple
+
+import numpy as np
+
+from dataserver_client.device.base import Device
+from dataserver_client.errors import DeviceError
+from dataserver_client.memory import Owner
+from dataserver_client.schema import Array, Bytes
+
+log = logging.getLogger("dataserver")
+
+
+class _PinnedOwner(Owner):
+    pass
+
+
+def address_of(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def pinned_block(device: Device, size: int) -> Bytes:
+    """New pinned memory. It is freed with its last view."""
+    with device.selected():
+        address = device.allocate_pinned(max(size, 1))
+    interface = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (address, False)}
+    owner = _PinnedOwner(interface)
+    weakref.finalize(owner, _free_block, device, address, os.getpid()).atexit = False
+    return np.asarray(owner)
+
+
+def _free_block(device: Device, address: int, process: int) -> None:
+    if process == os.getpid():
+        with contextlib.suppress(DeviceError), device.selected():
+            device.free_pinned(address)
+
+
+class _Pin(NamedTuple):
+    memory: "weakref.ref[Bytes]"  # dies when its connection and every batch have let go of it
+    mapping: object  # keeps the pages mapped until they are unpinned
+    pinned: bool
+
+
+class Pins:
+    """Pins each slot's memory once, and unpins it before it is unmapped."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._pins: dict[int, _Pin] = {}
+        self._warned = False
+
+    def pin(self, memory: Bytes) -> bool:
+        """Whether `memory` is pinned now. It stays so for as long as that array lives."""
+        if isinstance(memory.base, _PinnedOwner):
+            return True
+        self.sweep()
+        address = address_of(memory)
+        if address not in self._pins:
+            pinned = self._device.pin(address, memory.nbytes)
+            mapping = memory if memory.base is None else memory.base
+            self._pins[address] = _Pin(weakref.ref(memory), mapping, pinned)
+            if not pinned and not self._warned:
+                self._warned = True
+                log.warning(
+                    "dataserver: the driver will not pin shared memory, so batches take one more "
+                    "copy on their way to %s",
+                    self._device.name,
+                )
+        return self._pins[address].pinned
+
+    def sweep(self) -> None:
+        """Let go of the memory that slots no longer have."""
+        for address in [address for address, pin in self._pins.items() if pin.memory() is None]:
+            self._release(address)
+
+    def close(self) -> None:
+        for address in list(self._pins):
+            self._release(address)
+
+    def _release(self, address: int) -> None:
+        if self._pins[address].pinned:
+            self._device.unpin(address)
+        del self._pins[address]

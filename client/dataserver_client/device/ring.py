@@ -1,0 +1,85 @@
+"""One buffer of the ring: filled on the copy stream, emptied on the trainer's.
+
+Two events order the streams. The trainer's waits for the transfer before it reads the buffer, and
+the copy stream waits for `consumed` before it writes it again.
+"""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from dataserver_client.device.base import Device, Stream
+from dataserver_client.device.manifest import Cargo, Result, replaced
+from dataserver_client.device.pinning import pinned_block
+from dataserver_client.device.transfer import Transfer, await_event
+from dataserver_client.schema import Bytes, Columns
+
+
+def _grown(held: int, needed: int) -> int:
+    """Exact at first, since most batches are of one size; then with room, since freeing stalls."""
+    return needed + needed // 2 if held else needed
+
+
+class Buffer:
+    """Belongs to one thread at a time. Use inside `device.selected()`."""
+
+    def __init__(self, device: Device, stream: Stream) -> None:
+        self.transfer = Transfer(device, stream)
+        self._device = device
+        self._consumed = device.new_event()
+        self._address = self._size = 0
+        self._staging: Bytes = np.empty(0, np.uint8)
+
+    def fill(self, cargo: Cargo, cancelled: Callable[[], bool]) -> float:
+        """Begin the copies, once the last transfer is finished. Returns the seconds of staging."""
+        staged_size, size = cargo.place()
+        if size > self._size:
+            size = _grown(self._size, size)
+            self._free(cancelled)
+            self._address, self._size = self._device.allocate(size), size
+        if staged_size > self._staging.size:
+            self._staging = pinned_block(self._device, _grown(self._staging.size, staged_size))
+        began = time.perf_counter()
+        cargo.stage(self._staging)
+        staging_s = time.perf_counter() - began
+        copies = [(self._address + piece.offset, array) for piece, array in cargo.direct]
+        copies.append((self._address, self._staging[:staged_size]))
+        self.transfer.start(copies, after=self._consumed, keep=cargo.pinned)
+        return staging_s
+
+    def empty(self, columns: Columns) -> Columns:
+        """Turn each Result into an array of the caller's own, on the caller's current stream."""
+        stream = self._device.current_stream()
+        self.transfer.precede(stream)
+        try:
+            return {
+                name: replaced(column, Result, lambda result: self._make(result, stream))
+                for name, column in columns.items()
+            }
+        finally:
+            self._device.record(self._consumed, stream)
+
+    def close(self) -> None:
+        self.transfer.close()
+        self._free()
+        self._device.free_event(self._consumed)
+        self._staging = np.empty(0, np.uint8)
+
+    def _make(self, result: Result, stream: Stream) -> Any:
+        array, target = self._device.empty(result.shape, result.dtype)
+        source = self._address + result.source.offset
+        if result.lookup:
+            table, shape, itemsize = result.lookup
+            table_address = self._address + table.offset
+            self._device.look_up(target, source, table_address, shape, itemsize, stream)
+        elif result.source.size:
+            self._device.copy(target, source, result.source.size, stream)
+        return array
+
+    def _free(self, cancelled: Callable[[], bool] | None = None) -> None:
+        await_event(self._device, self._consumed, cancelled)
+        address, self._address, self._size = self._address, 0, 0
+        if address:
+            self._device.free(address)
