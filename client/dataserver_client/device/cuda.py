@@ -181,13 +181,14 @@ class CudaDevice:
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> tuple[Any, int]:
         torch = self._torch
+        shortage = torch.cuda.OutOfMemoryError if torch else MemoryError
         try:
             if torch:
                 tensor = torch.empty(shape, dtype=getattr(torch, dtype), device=self.name)
                 return tensor, tensor.data_ptr()
             array = self._cupy.empty(shape, dtype)
             return array, array.data.ptr
-        except torch.cuda.OutOfMemoryError if torch else MemoryError as error:
+        except shortage as error:
             itemsize = 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
             raise out_of_memory(self.name, math.prod(shape) * itemsize) from error
 

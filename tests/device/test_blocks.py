@@ -1,0 +1,78 @@
+"""One pinned block, streamed in slices or kept resident."""
+
+import numpy as np
+import pytest
+
+from dataserver_client.device.pinning import pinned_block
+from dataserver_client.device.resident import Resident
+from dataserver_client.errors import DeviceError, UsageError
+from dataserver_client.feeding.fetcher import HostBatch
+from dataserver_client.schedules.base import State
+
+RANGES = [range(5), range(5, 9), range(9, 12), range(12, 12)]
+VALUES = np.arange(12 * 6, dtype=np.float32).reshape(12, 6)
+
+
+def stripe(device):
+    block = pinned_block(device, VALUES.nbytes)
+    frames = block.view(np.float32).reshape(VALUES.shape)
+    frames[...] = VALUES
+    return block, frames
+
+
+@pytest.mark.parametrize("lags", [(0.02, 0), (0, 0.05)], ids=["copy", "caller"])
+def test_resident_views(gpu, read, lags):
+    gpu.copy_lag_s, gpu.caller_lag_s = lags
+    resident = Resident(gpu, stripe(gpu)[1])
+    resident.send(RANGES[1])
+    for rows in RANGES * 2:
+        np.testing.assert_array_equal(read(resident.view(rows)), VALUES[rows], strict=True)
+    resident.close()
+
+
+def test_resident_rows_cross_once_and_outlive_a_close(simulated, read):
+    simulated.copy_lag_s = 0.01
+    resident = Resident(simulated, stripe(simulated)[1])
+    views = [resident.view(rows) for rows in RANGES * 2]
+    with pytest.raises(UsageError, match="12 rows"):
+        resident.view(range(10, 13))
+    resident.close()
+    np.testing.assert_array_equal(np.concatenate([read(view) for view in views[:4]]), VALUES)
+    assert [copy[1:] for copy in simulated.copies] == [(120, True), (96, True), (72, True)]
+    with pytest.raises(UsageError, match="closed"):
+        resident.view(RANGES[0])
+
+
+def test_a_stripe_beyond_the_device_is_a_clear_error(simulated):
+    simulated.capacity = 1 << 20
+    with pytest.raises(DeviceError, match=r"simulated:0 has no room for 3\.0 MiB"):
+        Resident(simulated, np.zeros(3 << 20, np.uint8))
+
+
+def test_a_real_shortage_is_a_clear_error(gpu):
+    gpu.capacity = 1 << 40
+    for allocate in (gpu.allocate, lambda size: gpu.empty((size,), "uint8")):
+        with pytest.raises(DeviceError, match="no room"), gpu.selected():
+            allocate(1 << 44)
+
+
+def test_slices_of_a_block_stream_with_one_copy_each(simulated, feeding, read):
+    class Slices:
+        block, frames = stripe(simulated)
+
+        def take(self, state, cancelled=None):
+            rows = RANGES[state.offset]
+            columns = {"data": self.frames[rows.start : rows.stop]}
+            return HostBatch(columns, len(rows), [], (0, self.block)), State(0, state.offset + 1)
+
+        def close(self):
+            pass
+
+    with feeding(Slices(), simulated) as feed:
+        for step, rows in enumerate(RANGES):
+            data = feed.take(State(0, step))[0].columns["data"]
+            np.testing.assert_array_equal(read(data), VALUES[rows], strict=True)
+    start = Slices.block.ctypes.data
+    assert simulated.copies == [(start + 24 * x.start, 24 * len(x), True) for x in RANGES[:3]]
+    assert not simulated.pin_calls
+    del Slices.block, Slices.frames

@@ -1,0 +1,122 @@
+"""What can be checked of the CUDA side without a GPU."""
+
+import ctypes
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from dataserver_client.device import kernel, open_device
+from dataserver_client.errors import DeviceError
+
+# Runs the kernel's own source on the host, one thread of the grid after another.
+ON_THE_HOST = """
+#define __global__
+#define __device__
+static struct { unsigned x; } gridDim{3}, blockDim{32}, blockIdx, threadIdx;
+extern "C" void become(unsigned block, unsigned lane) { blockIdx.x = block; threadIdx.x = lane; }
+"""
+
+
+def test_nvrtc_compiles_the_kernel():
+    nvrtc = pytest.importorskip("cupy_backends.cuda.libs.nvrtc")
+    try:
+        nvrtc.getVersion()
+    except (RuntimeError, OSError, ImportError) as error:
+        pytest.skip(f"no NVRTC: {error}")
+    program = nvrtc.createProgram(kernel.SOURCE, "look_up.cu", [], [])
+    try:
+        nvrtc.compileProgram(program, ["-arch=sm_90"])
+    except nvrtc.NVRTCError:
+        pytest.fail(nvrtc.getProgramLog(program))
+    binary = nvrtc.getCUBIN(program)
+    assert all(b"\0%s\0" % name.encode() in binary for name in kernel.NAMES.values())
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+def test_the_kernel_indexes_as_numpy_does(tmp_path):
+    command = ["c++", "-std=c++11", "-shared", "-fPIC", "-xc++", "-", "-o", tmp_path / "k.so"]
+    subprocess.run(command, input=ON_THE_HOST + kernel.SOURCE, text=True, check=True, timeout=60)
+    library, random = ctypes.CDLL(tmp_path / "k.so"), np.random.default_rng(0)
+    for itemsize, name in kernel.NAMES.items():
+        for shape in [(2, 3, 35), (70, 3, 1), (1, 1, 5)]:
+            source = random.integers(0, 256, shape, np.uint8)
+            table = random.integers(1, 256**itemsize, (shape[1], 256), f"u{itemsize}")
+            target = np.zeros(source.size + 100, table.dtype)
+            arguments = [x.ctypes.data for x in (target, source, table)] + [source.size, *shape[1:]]
+            for block, thread in np.ndindex(3, 32):
+                library.become(block, thread)
+                library[name](*map(ctypes.c_uint64, arguments))
+            expected = table[np.arange(shape[1])[:, None], source]
+            assert target.tolist() == expected.ravel().tolist() + [0] * 100
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Four GPUs, as far as choosing one goes. GPU n's context is 100 + n."""
+    state = SimpleNamespace(context=0)
+
+    class Failure(RuntimeError):
+        pass
+
+    runtime = SimpleNamespace(
+        getDeviceCount=lambda: 4,
+        getDevice=lambda: max(state.context - 100, 0),
+        setDevice=lambda number: setattr(state, "context", 100 + number),
+        CUDARuntimeError=Failure,
+    )
+    driver = SimpleNamespace(
+        ctxGetCurrent=lambda: state.context,
+        ctxSetCurrent=lambda context: setattr(state, "context", context),
+        CUDADriverError=Failure,
+    )
+    state.runtime = runtime
+    cupy = SimpleNamespace(cuda=SimpleNamespace(runtime=runtime, driver=driver))
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    monkeypatch.setitem(sys.modules, "torch", None)
+    monkeypatch.delenv("LOCAL_RANK", raising=False)
+    return state
+
+
+def test_which_gpu_is_meant(machine, monkeypatch):
+    assert open_device("cuda", "cupy").name == "cuda:0"
+    monkeypatch.setenv("LOCAL_RANK", "2")
+    assert open_device("cuda", "cupy").name == "cuda:2"
+    machine.runtime.setDevice(0)
+    assert open_device("cuda", "cupy").name == "cuda:0"
+    cuda = SimpleNamespace(is_initialized=lambda: True, current_device=lambda: 3)
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda))
+    assert open_device("cuda", "cupy").name == "cuda:3"
+    assert open_device("cuda:1", "cupy").name == "cuda:1"
+
+
+@pytest.mark.parametrize("before", [0, 101, 102])
+def test_the_callers_device_is_put_back(machine, before):
+    machine.context, device = before, open_device("cuda:2", "cupy")
+    for _ in range(2):
+        with pytest.raises(DeviceError, match="cuda:2 failed: illegal"), device.selected():
+            assert machine.context == 102
+            raise machine.runtime.CUDARuntimeError("illegal address")
+        assert machine.context == before
+
+
+def test_a_missing_gpu_is_named(machine, monkeypatch):
+    def no_driver():
+        raise RuntimeError("cudaErrorNoDevice")
+
+    with pytest.raises(DeviceError, match='"cuda:4" names GPU 4, but this process sees 4'):
+        open_device("cuda:4", "cupy")
+    monkeypatch.setenv("LOCAL_RANK", "7")
+    with pytest.raises(DeviceError, match="LOCAL_RANK names GPU 7"):
+        open_device("cuda", "cupy")
+    with pytest.raises(DeviceError, match="cuda:N"):
+        open_device("cuda:-1", "cupy")
+    machine.runtime.getDeviceCount = no_driver
+    with pytest.raises(DeviceError, match=r"no usable GPU \(cudaErrorNoDevice\)"):
+        open_device("cuda", "cupy")
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(DeviceError, match=r"dataserver\[cuda12\]"):
+        open_device("cuda", "cupy")
