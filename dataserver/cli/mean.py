@@ -1,0 +1,51 @@
+"""`dataserver mean`: a dataset's mean image, for Caffe's mean_file or for NumPy."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dataserver_client.spec import DatasetSpec
+
+
+def mean(
+    path: Annotated[
+        Path, typer.Argument(metavar="PATH", help="Images of one size, or a Caffe net of them.")
+    ],
+    out: Annotated[
+        Path, typer.Argument(metavar="OUT", help="A .binaryproto or .npy that does not exist yet.")
+    ],
+    root: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where a list's or net's paths start.")
+    ] = None,
+    phase: Annotated[
+        str | None, typer.Option(metavar="train|test", help="A net's phase, if not train.")
+    ] = None,
+    stage: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A net's stage; may be repeated.")
+    ] = None,
+) -> None:
+    """Write the mean image (channels first, BGR), and print the mean of each channel."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    from dataserver.datasets.averaging import write_mean
+
+    spec = DatasetSpec(path, root=root, phase=phase, stage=stage or None)
+    console = Console(stderr=True)
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("opening", total=None)
+        image, records = write_mean(
+            spec,
+            out,
+            lambda what, done, total: bar.update(
+                task, description=what, completed=done, total=total
+            ),
+        )
+    shape = "x".join(map(str, image.shape))
+    typer.echo(f"Wrote the {shape} mean of {records:,} records to {out}")
+    for value in image.mean(axis=(1, 2)):
+        typer.echo(f"mean_value: {value:.7g}")

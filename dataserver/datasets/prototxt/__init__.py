@@ -1,0 +1,100 @@
+"""A Caffe net's data layer as a dataset."""
+
+import logging
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from dataserver.datasets.base import Dataset
+from dataserver.datasets.prototxt.images import LayerImages
+from dataserver.datasets.prototxt.layer import read_layer
+from dataserver.datasets.prototxt.net import Net
+from dataserver.datasets.prototxt.places import find_base, locate
+from dataserver.datasets.prototxt.tables import open_tables
+from dataserver.datasets.prototxt.text import read_text
+from dataserver.datasets.target import Format, Target
+from dataserver_client.errors import DatasetError, UsageError
+from dataserver_client.spec import DatasetSpec
+
+__all__ = ["FORMATS", "datasets_of", "is_prototxt", "open_untransformed"]
+
+log = logging.getLogger(__name__)
+
+_COMMENT = re.compile(r"^[ \t]*#.*", re.MULTILINE)
+_SETTING = re.compile(r"\s*[A-Za-z_]\w*\s*[:{<]")
+_NET = re.compile(r"""\blayers?\s*(?::\s*)?(?:\[\s*)?[{<]|^[ \t]*(?:train_)?net\s*:\s*["']""", re.M)
+
+
+def is_prototxt(path: str | os.PathLike[str]) -> bool:
+    """Whether this is a file with a Caffe net or solver, sound or not."""
+    path = Path(os.path.expanduser(path))
+    try:
+        if not path.is_file():
+            return False
+        head = _COMMENT.sub("", read_text(path, head_only=True))
+    except OSError:
+        return False
+    if "\0" in head:
+        return False
+    return path.suffix.lower() == ".prototxt" or bool(_SETTING.match(head) and _NET.search(head))
+
+
+def datasets_of(path: str | os.PathLike[str]) -> dict[str, DatasetSpec]:
+    """A net's datasets: "train", "test", and for layers that need stages "test-STAGE" and so on.
+
+    Only the net is read. Raises DatasetError unless it has at least one.
+    """
+    path = Path(os.path.expanduser(path)).absolute()
+    try:
+        net = Net(path)
+    except OSError as error:
+        raise DatasetError(f"cannot read {path}: {error.strerror or error}") from error
+    specs = {
+        "-".join([phase, *stages]): DatasetSpec(path, phase=phase, stage=stages or None)
+        for phase, stages in net.states()
+    }
+    if not specs:
+        raise DatasetError(f"no phase or stage keeps a data layer of {path}; check their rules")
+    return specs
+
+
+def open_untransformed(target: Target) -> Dataset:
+    """What the layer's mean is taken of. Its mean_file need not exist yet."""
+    layer = read_layer(target.path, target.spec)
+    if layer.type == "HDF5Data":
+        raise UsageError(f"in {target.path}, {layer.title} has no mean; name a dataset of images")
+    return LayerImages(layer, find_base(replace(layer, mean_file=None), target.spec.root), target)
+
+
+def _open(target: Target) -> Dataset:
+    if not target.path.is_file():
+        raise DatasetError(f"{target.path} is not a prototxt file; leave out `format`")
+    layer = read_layer(target.path, target.spec)
+    base, notes = find_base(layer, target.spec.root), list(layer.notes)
+    dataset: Dataset
+    if layer.type == "HDF5Data":
+        dataset = open_tables(layer, base, target)
+    else:
+        dataset = images = LayerImages(layer, base, target)
+        images.transform()
+        notes += images.notes
+    dataset.defaults = {
+        "batch_size": layer.batch_size,
+        "last": "wrap",
+        "shuffle": layer.shuffle,
+        **({} if layer.sharded else {"world_size": 1}),
+    }
+    dataset.facts = {
+        "layer": layer.title,
+        "phase": layer.phase,
+        "source": os.fspath(locate(base, layer.source)),
+        "root": os.fspath(base),
+        **({"notes": notes} if notes else {}),
+    }
+    for note in notes:
+        log.warning("%s, %s: %s", layer.path, layer.title, note)
+    return dataset
+
+
+FORMATS = {"prototxt": Format(lambda target: is_prototxt(target.path), _open)}

@@ -1,0 +1,137 @@
+"""Data and ImageData layers."""
+
+import hashlib
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from dataserver.codecs.blob import parse_mean
+from dataserver.codecs.images import all_pixels
+from dataserver.datasets.base import Dataset, Decoder
+from dataserver.datasets.caffe import CaffeDataset, recognises
+from dataserver.datasets.prototxt.decoding import DatumsDecoder, ListedDecoder
+from dataserver.datasets.prototxt.layer import Layer
+from dataserver.datasets.prototxt.listing import open_listed
+from dataserver.datasets.prototxt.places import locate
+from dataserver.datasets.target import Target, fingerprint_of, key_text
+from dataserver.sources.base import Read, Source, fetch
+from dataserver.sources.indexed import spread
+from dataserver.transforms.caffe import Transformer
+from dataserver.transforms.rendering import images_of
+from dataserver_client.errors import BadRecordError, DatasetError
+from dataserver_client.schema import Color, Field, Indices
+
+_SAMPLED_RECORDS = 9
+_MAX_MEAN_BYTES = 1 << 30
+
+
+class LayerImages(Dataset):
+    """A layer's records before its transformer, until `transform` adds that."""
+
+    format = "prototxt"
+
+    def __init__(self, layer: Layer, base: Path, target: Target) -> None:
+        self._layer, self._base = layer, base
+        self.notes: list[str] = []
+        self._decoder: DatumsDecoder | ListedDecoder
+        self._source = (self._open_datums if layer.type == "Data" else self._open_list)(target)
+        self.length = len(self._source)
+        self._shapes, dtype = self._sample()
+        channels = Counter(shape[2] for shape in self._shapes).most_common(1)[0][0]
+        if isinstance(self._decoder, DatumsDecoder):
+            self._decoder = replace(self._decoder, count=channels)
+        # Encoded records that happen to agree say nothing about the others.
+        uniform = len(set(self._shapes)) == 1 and (layer.new_size or not self.compressed)
+        stored: Color = "bgr" if self.compressed else target.spec.stored_color
+        colors: dict[int, Color] = {1: "gray", 3: stored, 4: stored}
+        shape = self._shapes[0] if uniform else None
+        self.schema = (
+            Field(layer.tops[0], "image", dtype, shape, colors.get(channels)),
+            *(Field(top, "array", "float32", ()) for top in layer.tops[1:]),
+        )
+        settings = layer.tops, layer.channels, layer.new_size, target.spec.exif_orientation, stored
+        self.fingerprint = fingerprint_of(layer.type, self._source.fingerprint, *settings)
+
+    def transform(self) -> None:
+        layer, transformer = self._layer, self._layer.transformer
+        if layer.mean_file is not None:
+            transformer = _with_mean(transformer, locate(self._base, layer.mean_file))
+        problems = []
+        for shape in self._shapes:
+            try:
+                transformer.check(*shape)
+            except BadRecordError as error:
+                problems.append(error)
+        if len(problems) == len(self._shapes):
+            raise DatasetError(f"in {layer.path}, {layer.title} cannot work: {problems[0]}")
+        self.leading = (transformer,)
+        mean = hashlib.sha256(transformer.mean_image).hexdigest()
+        self.fingerprint = fingerprint_of(self.fingerprint, transformer, mean)
+
+    def reads(self, records: Indices) -> list[Read]:
+        return [Read(self._source, records)]
+
+    def keys(self, records: Indices) -> list[str]:
+        return [key_text(key) for key in self._source.keys(records)]
+
+    def decoder(self) -> Decoder:
+        return self._decoder
+
+    def _open_datums(self, target: Target) -> Source:
+        layer, path = self._layer, locate(self._base, self._layer.source)
+        database = replace(target, path=path)
+        if database.database is None or not recognises(database):
+            raise DatasetError(
+                f"in {layer.path}, {layer.title} reads {path}, which is not an LMDB or a LevelDB "
+                "of Caffe Datums; correct its source"
+            )
+        self.compressed = CaffeDataset(database).compressed
+        if layer.channels != "native" and not self.compressed:
+            self.notes.append(f"force_{layer.channels} is ignored for raw records, as in Caffe")
+        self._decoder = DatumsDecoder(layer.tops, layer.channels, target.spec.exif_orientation)
+        return database.database
+
+    def _open_list(self, target: Target) -> Source:
+        layer = self._layer
+        path = locate(self._base, layer.source)
+        source = open_listed(path, layer.root_folder, self._base, target.opener)
+        if odd := source.index.notes.get("odd_labels"):
+            self.notes.append(
+                "line {} of its list ends in {}, which gives the label {}, as in Caffe".format(*odd)
+            )
+        self.compressed = True
+        labels = np.array(source.index.whole("labels"))
+        self._decoder = ListedDecoder(
+            layer.tops, layer.channels, target.spec.exif_orientation, layer.new_size, labels
+        )
+        return source
+
+    def _sample(self) -> tuple[list[tuple[int, ...]], str]:
+        """The shapes of some sound records, and their type."""
+        shapes, dtype, problem = [], "uint8", ""
+        for records in spread(self.length, _SAMPLED_RECORDS)[:, None]:
+            try:
+                columns = self._decoder(records, [fetch(self._source, records)])
+                pixels = all_pixels(images_of(columns[self._layer.tops[0]])[0])
+            except BadRecordError as error:
+                problem = problem or f"{self.keys(records)[0]}: {error}"
+            else:
+                shapes.append(pixels.shape)
+                dtype = dtype if pixels.dtype == np.uint8 else "float32"
+        if not shapes:
+            raise DatasetError(f"cannot decode the records of {self._source.path}; {problem}")
+        return shapes, dtype
+
+
+def _with_mean(transformer: Transformer, path: Path) -> Transformer:
+    try:
+        if not path.is_file() or path.stat().st_size > _MAX_MEAN_BYTES:
+            raise ValueError("it is not a BlobProto")
+        mean = parse_mean(path.read_bytes())
+    except ValueError as error:
+        raise DatasetError(
+            f"cannot use the mean_file {path}: {error}; make a .binaryproto with `dataserver mean`"
+        ) from None
+    return replace(transformer, mean_shape=mean.shape, mean_image=mean.tobytes())

@@ -1,0 +1,87 @@
+"""Finds the folder where a net's relative paths start: Caffe's working directory."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from dataserver.datasets.prototxt.layer import Layer
+from dataserver.datasets.prototxt.listing import RULES, lines
+from dataserver.datasets.prototxt.text import read_text
+from dataserver_client.errors import DatasetError
+
+
+class _Need(NamedTuple):
+    name: str
+    named_by: str
+    advice: str = ""
+
+
+def locate(base: Path, name: str) -> Path:
+    """A net from Windows has backslashes where this disk has slashes."""
+    return base / (name if os.path.exists(base / name) else name.replace("\\", "/"))
+
+
+def find_base(layer: Layer, root: str | None) -> Path:
+    """The one folder from which the layer's paths, and the first one in its list, all exist."""
+    fitting: dict[tuple[Path, ...], Path] = {}
+    misses: list[tuple[int, _Need, Path]] = []
+    for base in _candidates(layer.path, root):
+        found: list[Path] = []
+        for need in _needs(layer, base):
+            if not os.path.exists(path := locate(base, need.name)):
+                misses.append((len(found), need, base))
+                break
+            found.append(path.resolve())
+        else:
+            fitting.setdefault(tuple(found), base)
+    if len(fitting) == 1:
+        return next(iter(fitting.values()))
+    if fitting:
+        raise DatasetError(
+            f"the paths in {layer.path} lead to different files from "
+            f"{' and from '.join(map(str, fitting.values()))}; set `root` to the right folder"
+        )
+    furthest, need, base = max(misses, key=lambda miss: miss[0])
+    missing = f"{need.named_by} is {need.name!r}, which"
+    if os.path.isabs(need.name):
+        raise DatasetError(f"{missing} does not exist; correct it{need.advice}")
+    several = sum(miss[0] == furthest for miss in misses) > 1
+    places = "the net's folder, any above it or the working directory" if several else base
+    raise DatasetError(
+        f"{missing} is not in {places}; correct it, or set `root` to the folder that Caffe was "
+        f"run from{need.advice}"
+    )
+
+
+def _needs(layer: Layer, base: Path) -> Iterator[_Need]:
+    """The list is read only once the caller has seen that it exists."""
+    yield _Need(layer.source, f"the source in {layer.path}")
+    if layer.mean_file is not None:
+        advice = ". `dataserver mean` makes such a file"
+        yield _Need(layer.mean_file, f"the mean_file in {layer.path}", advice)
+    listed = locate(base, layer.source)
+    if layer.type == "Data":
+        return
+    if not listed.is_file():
+        raise DatasetError(f"in {layer.path}, {layer.title} needs a list file, not {listed}")
+    if layer.type == "ImageData":
+        for line in islice(lines(listed, layer.root_folder, head_only=True), 1):
+            yield _Need(line.name, f"the path on line {line.number} of {listed}", f". {RULES}")
+    else:
+        for name in read_text(listed, head_only=True).split()[:1]:
+            yield _Need(name, f"the first file in {listed}")
+
+
+def _candidates(net: Path, root: str | None) -> list[Path]:
+    if root is not None:
+        folder = Path(os.path.expanduser(root))
+        if not folder.is_dir():
+            raise DatasetError(f"the root {folder} is not a folder; check the `root` setting")
+        return [folder.resolve()]
+    folders = [*Path(os.path.normpath(net)).parents, *net.resolve().parents]
+    with suppress(FileNotFoundError):  # the working directory may have been removed
+        folders.append(Path.cwd())
+    return list(dict.fromkeys(folder.resolve() for folder in folders))

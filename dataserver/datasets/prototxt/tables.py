@@ -1,0 +1,69 @@
+"""HDF5Data layers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from dataserver.datasets.base import Dataset, Decoder
+from dataserver.datasets.prototxt.layer import Layer
+from dataserver.datasets.prototxt.places import locate
+from dataserver.datasets.target import Target, fingerprint_of
+from dataserver.sources.base import Packed, Read
+from dataserver_client.errors import DatasetError, UsageError
+from dataserver_client.schema import Columns, Field, Indices
+from dataserver_client.spec import DatasetSpec
+
+
+@dataclass(frozen=True)
+class _AsFloats:
+    stored: Decoder
+
+    def __call__(self, records: Indices, reads: Sequence[Packed]) -> Columns:
+        columns = self.stored(records, reads)
+        return {name: np.asarray(column, np.float32) for name, column in columns.items()}
+
+
+class LayerTables(Dataset):
+    """Each top is the HDF5 dataset of that name, as float32."""
+
+    format = "prototxt"
+
+    def __init__(self, stored: Dataset) -> None:
+        self._stored, self.length, self.compressed = stored, stored.length, stored.compressed
+        self.schema = tuple(Field(f.name, "array", "float32", f.shape) for f in stored.schema)
+        self.fingerprint = fingerprint_of("HDF5Data", stored.fingerprint)
+
+    def reads(self, records: Indices) -> list[Read]:
+        return self._stored.reads(records)
+
+    def keys(self, records: Indices) -> list[str]:
+        return self._stored.keys(records)
+
+    def decoder(self) -> Decoder:
+        return _AsFloats(self._stored.decoder())
+
+    def chunks(self, records: Indices) -> Indices | None:
+        return self._stored.chunks(records)
+
+
+def open_tables(layer: Layer, base: Path, target: Target) -> LayerTables:
+    spec = DatasetSpec(
+        locate(base, layer.source),
+        format="hdf5-list",
+        root=base,
+        select={top: top for top in layer.tops},
+        axis=0,
+    )
+    try:
+        stored = target.open(spec, target.opener)
+    except UsageError as error:  # the settings are the net's, not the caller's
+        raise DatasetError(f"in {layer.path}, {layer.title} cannot work: {error}") from None
+    for field in stored.schema:
+        if field.kind == "text" or field.shape is None or np.dtype(field.dtype).kind not in "iuf":
+            raise DatasetError(
+                f"in {layer.path}, the top {field.name!r} of {layer.title} does not hold integers "
+                f"or floats of one shape; remove that top, or name {spec.path} itself"
+            )
+    return LayerTables(stored)
