@@ -1,6 +1,5 @@
 """Pinning, errors, interruption and the end of a feed. `simulated` fails a test that leaks."""
 
-import gc
 import os
 import signal
 import threading
@@ -9,6 +8,7 @@ import numpy as np
 import pytest
 
 from dataserver_client.device import feed as feed_module
+from dataserver_client.device.pinning import pinned_block
 from dataserver_client.errors import DatasetError, DeviceError, UnavailableError, UsageError
 from dataserver_client.feeding.prefetcher import Cancelled
 from dataserver_client.schedules.base import State
@@ -174,6 +174,7 @@ def test_a_dropped_feed_ends_its_thread(simulated, feeding):
 def test_a_forked_child_leaves_the_device_alone(simulated, feeding):
     with feeding(SlotFeed(), simulated) as feed:
         label(feed, 0)
+        blocks = [pinned_block(simulated, 16)]
         child = os.fork()
         if not child:
             status = 1
@@ -181,8 +182,7 @@ def test_a_forked_child_leaves_the_device_alone(simulated, feeding):
                 signal.alarm(10)
                 with pytest.raises(DeviceError, match="spawn"):
                     feed.take(State(0, 1))
-                for buffer in [x for x in gc.get_objects() if type(x).__name__ == "Buffer"]:
-                    vars(buffer).clear()  # lets go of pinned blocks, as a child's exit may
+                blocks.clear()
                 feed.close()
                 status = 0
             finally:
