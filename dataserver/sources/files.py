@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from dataserver import native
+from dataserver.sources.advice import will_need_file
 from dataserver.sources.base import Progress
 from dataserver.sources.index import Chunk, Index, Notes, Strings, load_index
 from dataserver.sources.indexed import IndexedSource, spread
@@ -117,6 +118,11 @@ class FilesSource(IndexedSource):
             os.close(folder)
         if wrong >= 0:
             raise self._changed(self.base / os.fsdecode(self.keys(entries[wrong : wrong + 1])[0]))
+
+    def advise(self, entries: Indices) -> None:
+        base = os.fsencode(self.base)
+        for name, size in zip(self.keys(entries), self.sizes(entries).tolist(), strict=True):
+            will_need_file(os.path.join(base, name), size)
 
     def _changed(self, path: Path) -> DataChangedError:
         self.index.discard()

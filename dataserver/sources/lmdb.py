@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dataserver import native
+from dataserver.sources.advice import will_need_ranges
 from dataserver.sources.base import Progress
 from dataserver.sources.index import Chunk, load_index
 from dataserver.sources.indexed import KeyValueSource, file_state
@@ -66,6 +67,9 @@ class LmdbSource(KeyValueSource):
         except EOFError:
             raise self._changed() from None
         self._require_unchanged()
+
+    def advise(self, entries: Indices) -> None:
+        will_need_ranges(self._fd, self.index.take("offsets", entries), self.sizes(entries))
 
     def changed(self) -> bool:
         try:
