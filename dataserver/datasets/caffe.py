@@ -22,13 +22,23 @@ _SAMPLED_BYTES = 8 << 20
 
 
 def recognises(target: Target) -> bool:
-    if target.database is None:
+    if target.database is None or is_digits_features(target.database):
         return False
-    datums, looked_at = _sample(target.database)
+    if target.database.find(b"num-samples") is not None:  # its labels have keys of their own
+        return False
+    datums, looked_at = sample_datums(target.database)
     return 2 * len(datums) >= looked_at
 
 
-def _sample(source: KeyValueSource) -> tuple[list[Datum], int]:
+def is_digits_features(source: KeyValueSource) -> bool:
+    """DIGITS keeps array labels in a second database, so these Datums' own labels mean nothing."""
+    if source.path.name != "features" or not (source.path.parent / "labels").is_dir():
+        return False
+    datums, _ = sample_datums(source)
+    return bool(datums) and not any(datum.label for datum in datums)
+
+
+def sample_datums(source: KeyValueSource) -> tuple[list[Datum], int]:
     """The sound Datums among some records, and how many records that was."""
     affordable = _SAMPLED_BYTES * len(source) // max(source.index.notes["bytes"], 1)
     records = fetch(source, source.sample(min(max(affordable, 4), _SAMPLED_RECORDS)))
@@ -46,7 +56,7 @@ class CaffeDataset(Dataset):
         if target.database is None:
             raise DatasetError(f"{target.path} is not an LMDB or a LevelDB; leave out `format`")
         self._source, spec = target.database, target.spec
-        datums, _ = _sample(self._source)
+        datums, _ = sample_datums(self._source)
         if not datums:
             raise DatasetError(f"{target.path} does not hold Caffe Datums; leave out `format`")
         forms = sorted({datum.form for datum in datums})

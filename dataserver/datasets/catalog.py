@@ -4,11 +4,10 @@ import os
 from difflib import get_close_matches
 from pathlib import Path
 
-from dataserver.codecs.signatures import image_format
 from dataserver.datasets import arrays, caffe, folder, image_list, joined, layouts, prototxt, python
 from dataserver.datasets.base import Dataset
-from dataserver.datasets.target import Format, Target, key_text
-from dataserver.sources.base import fetch
+from dataserver.datasets.layouts.foreign import describe, explain
+from dataserver.datasets.target import Format, Target
 from dataserver.sources.registry import Opener
 from dataserver_client.errors import DataChangedError, DatasetError, UsageError, unknown_name
 from dataserver_client.spec import DatasetSpec
@@ -47,6 +46,11 @@ def open_dataset(spec: DatasetSpec, opener: Opener) -> Dataset:
         culprit = os.fsdecode(error.filename) if isinstance(error.filename, str | bytes) else path
         advice = "; give this user read access" if isinstance(error, PermissionError) else ""
         raise DatasetError(f"cannot read {culprit}: {error.strerror or error}{advice}") from error
+    if spec.size is not None and dataset.format != layouts.stylegan2.NAME:
+        raise UsageError(
+            f"`size` chooses among a StyleGAN2 database's sizes, but {path} is {dataset.format!r}; "
+            "leave it out, and use the Resize transform to resize"
+        )
     for source in opener.sources:
         source.readers = max(source.readers, spec.readers)
     return dataset
@@ -73,30 +77,19 @@ def _recognise(target: Target) -> Format:
     for candidate in FORMATS.values():
         if candidate.recognises and candidate.recognises(target):
             return candidate
-    if (database := target.database) is not None:
-        entries = database.sample(3)
-        values = fetch(database, entries)
-        seen = "; ".join(
-            f"{key_text(key[:60])!r} holds {_describe(values[row][:32].tobytes())}"
-            for row, key in enumerate(database.keys(entries))
-        )
-        raise DatasetError(
-            f"the {database.storage} {database.path} does not hold Caffe Datums or another known "
-            f"layout. Of its {len(database):,} entries, {seen}. If some are Datums, "
-            'set format = "caffe"'
-        )
+    if target.database is not None:
+        raise DatasetError(explain(target.database))
     with target.path.open("rb") as file:
-        seen = _describe(file.read(32))
+        head = file.read(32)
+    if not head:
+        raise DatasetError(f"{target.path} holds no bytes; check the program that wrote it")
+    seen = describe(head)
+    if target.path.suffix.lower() in (".txt", ".csv", ".tsv", ".lst"):
+        seen += ", and its first lines name no image files"
     raise DatasetError(
         f"{target.path} is not an LMDB, a LevelDB, a folder of images or a list of image files: "
         f"it holds {seen}. Name one of those instead"
     )
-
-
-def _describe(head: bytes) -> str:
-    if kind := image_format(head):
-        return f"one {kind} image"
-    return f"{head!r}{'...' if len(head) == 32 else ''}" if head else "no bytes"
 
 
 def _absent(path: Path) -> str:

@@ -52,11 +52,6 @@ class Layout(Dataset):
         **choices: Any,
     ) -> None:
         database, spec = database_of(target), target.spec
-        if not length:
-            raise DatasetError(
-                f"{named(database)} has no {format} records; check that the program that wrote "
-                f"it found its input, or set {OTHER_WAYS}"
-            )
         self.format, self.length, self._naming = format, length, parts[0]
         self._use(parts)
         self.fingerprint = fingerprint_of(
@@ -116,11 +111,15 @@ def every_entry(records: Indices) -> Indices:
     return records
 
 
-def sample(database: KeyValueSource, entries: Entries, length: int) -> list[Bytes]:
-    """The values of a spread of records: fewer if they are large."""
+def sampled(database: KeyValueSource, entries: Entries, length: int) -> Indices:
+    """The entries of a spread of records: fewer if they are large."""
     chosen = entries(spread(length, _SAMPLED_RECORDS))
     affordable = _SAMPLED_BYTES * len(chosen) // max(int(database.sizes(chosen).sum()), 1)
-    return values_of(fetch(database, chosen[spread(len(chosen), max(affordable, 4))]))
+    return chosen[spread(len(chosen), max(affordable, 4))]
+
+
+def sample(database: KeyValueSource, entries: Entries, length: int) -> list[Bytes]:
+    return values_of(fetch(database, sampled(database, entries, length)))
 
 
 def values_of(packed: Packed) -> list[Bytes]:

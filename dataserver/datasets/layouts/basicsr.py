@@ -1,0 +1,24 @@
+"""BasicSR's layout: a PNG under each picture's name, and `meta_info.txt` beside the data."""
+
+from dataserver.datasets.layouts.base import (
+    Layout,
+    database_of,
+    every_entry,
+    image_part,
+    mostly_images,
+    sample,
+)
+from dataserver.datasets.target import Target
+
+NAME = "basicsr"
+
+
+def recognises(target: Target) -> bool:
+    database = target.database
+    if database is None or not (database.path / "meta_info.txt").is_file():
+        return False
+    return mostly_images(sample(database, every_entry, len(database)))
+
+
+def open_basicsr(target: Target) -> Layout:
+    return Layout(NAME, target, len(database_of(target)), [image_part(target, every_entry)])
