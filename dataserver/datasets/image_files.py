@@ -1,7 +1,8 @@
 """Records made of whole image files and a label: what folders and list files have in common."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from dataserver.codecs.images import open_image
@@ -48,6 +49,7 @@ class ImageFiles(Dataset):
     ) -> None:
         self.format = format
         self._source, self._decoder, self._width = source, decoder, len(decoder.images)
+        self._columns = list(range(self._width))
         self.length = len(source) // self._width
         images = [Field(name, "image", "uint8", None, "rgb") for name in decoder.images]
         self.schema = (*images, label) if label else tuple(images)
@@ -55,10 +57,20 @@ class ImageFiles(Dataset):
         self.facts = {**facts, "bytes": source.index.notes["bytes"]}
 
     def reads(self, records: Indices) -> list[Read]:
-        return [Read(self._source, records * self._width + n) for n in range(self._width)]
+        return [Read(self._source, records * self._width + n) for n in self._columns]
 
     def keys(self, records: Indices) -> list[str]:
         return [key_text(name) for name in self._source.keys(records * self._width)]
 
     def decoder(self) -> Decoder:
         return self._decoder
+
+    def only(self, fields: Sequence[str]) -> Dataset:
+        images = zip(self._decoder.images, self._columns, strict=True)
+        kept = {name: column for name, column in images if name in fields}
+        narrowed = copy.copy(self)
+        narrowed._decoder = replace(self._decoder, images=tuple(kept))
+        narrowed._columns = list(kept.values())
+        narrowed.schema = tuple(f for f in self.schema if f.kind != "image" or f.name in kept)
+        narrowed.compressed = bool(kept)
+        return narrowed

@@ -1,7 +1,9 @@
 """A list file as a dataset: one or more images a line, and perhaps a label."""
 
+import logging
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +18,8 @@ from dataserver.sources.files import FilesSource, Listing
 from dataserver.sources.index import Index
 from dataserver_client.errors import DatasetError
 from dataserver_client.schema import Array, Field, Indices
+
+log = logging.getLogger(__name__)
 
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _NUMBERS = re.compile(rf"{_NUMBER}(?:\s+{_NUMBER})*", re.ASCII)
@@ -45,12 +49,26 @@ def open_list(target: Target) -> Dataset:
     images = ("image", *(f"image{number}" for number in range(2, count + 1)))
     label, labels = _label_field(source.index)
     decoder = FilesDecoder(images, labels, target.spec.exif_orientation)
-    return ImageFiles(format, source, decoder, label, {"root": os.fspath(lines.base)})
+    facts: dict[str, object] = {"root": os.fspath(lines.base)}
+    if target.spec.root is None and lines.base not in _own_folders(target.path):
+        warning = (
+            f"its paths are not found beside it, so they start at the working directory, "
+            f"{lines.base}; set `root` to be independent of where the daemon is started"
+        )
+        log.warning("%s: %s", target.path, warning)
+        facts["warnings"] = [warning]
+    return ImageFiles(format, source, decoder, label, facts)
+
+
+def _own_folders(path: Path) -> list[Path]:
+    return [path.parent.resolve(), path.resolve().parent]
 
 
 def _list_file(target: Target) -> ListFile:
     if target.spec.root is None:
-        bases = [target.path.parent, target.path.resolve().parent, Path.cwd()]
+        bases = _own_folders(target.path)
+        with suppress(FileNotFoundError):  # a daemon can outlive its working directory
+            bases.append(Path.cwd())
     else:
         bases = [Path(os.path.expanduser(target.spec.root))]
         if not bases[0].is_dir():

@@ -24,11 +24,14 @@ _Splitter: TypeAlias = Callable[[str], list[str]]
 
 _SAMPLED_LINES = 64
 _MAX_LINE = 1 << 16
+_MAX_CELL_LINES = 100
 _LABEL_HEADINGS = ("label", "labels", "class", "class_id", "target", "category", "text", "caption")
 _SUFFIX = "|".join(re.escape(suffix) for suffix in SUFFIXES)
 _LEADING_PATH = re.compile(
     rf"""(?:"([^"]+)"|'([^']+)'|(.+?(?:{_SUFFIX})))(?:\s*[,;|]\s*|\s+|$)""", re.IGNORECASE
 )
+_IMAGE_NAME = re.compile(rf"(?:{_SUFFIX})\b", re.IGNORECASE)
+_OPEN_CELL = re.compile(r'[\t,;|]"')
 _CONTENT = re.compile(r'[^\s,;|"\ufeff\x1a]')
 # A first line like this is a record with a misspelt name, not a title.
 _NAME_AND_NUMBER = re.compile(r'\S+\.[A-Za-z]{2,4}"?[\s,;|]+"?-?\d+"?')
@@ -111,6 +114,8 @@ class ListFile:
     def _file(self, name: str, line: int) -> tuple[str, os.stat_result]:
         if found := _find(self._folder, name):
             return found
+        if not name:
+            raise DatasetError(f"line {line} of {self.path} names no file; correct or remove it")
         places = " or ".join(map(str, self._bases))
         where = "" if name.startswith("/") else f" in {places}"
         raise DatasetError(
@@ -138,16 +143,36 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
         encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
     errors = "surrogateescape" if encoding == "utf-8" else "replace"
     with path.open(encoding=encoding, errors=errors) as text:
-        for number, line in enumerate(iter(partial(text.readline, _MAX_LINE), ""), 1):
+        for number, line in _whole_rows(iter(partial(text.readline, _MAX_LINE), "")):
             if _CONTENT.search(line):
                 yield number, line.strip(" \n\ufeff\x1a")
+
+
+def _whole_rows(lines: Iterator[str]) -> Iterator[tuple[int, str]]:
+    """Join the lines of a quoted cell, unless one of them could be a record of its own."""
+    held: list[tuple[int, str]] = []
+    for number, line in enumerate(lines, 1):
+        if held and (len(held) > _MAX_CELL_LINES or _IMAGE_NAME.search(line)):
+            yield from held
+            held = []
+        unpaired = line.count('"') % 2
+        if held and unpaired:
+            yield held[0][0], "".join(text for _, text in held) + line
+            held = []
+        elif held or (unpaired and _OPEN_CELL.search(line) and _IMAGE_NAME.search(line)):
+            held.append((number, line))
+        else:
+            yield number, line
+    yield from held
 
 
 def _split_at(separator: str, line: str) -> list[str]:
     cells = line.split(separator)
     if '"' in line:
         with suppress(csv.Error):
-            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+            # Strict, so that a quotation mark that does not enclose a cell stays in its text.
+            reader = csv.reader([line], delimiter=separator, skipinitialspace=True, strict=True)
+            cells = next(reader)
     return [_unquoted(cell.strip()) for cell in cells]
 
 

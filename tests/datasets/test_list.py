@@ -3,7 +3,7 @@ import pytest
 
 from dataserver_client.errors import DatasetError
 from support.data import image_file, picture
-from support.reading import load, opened
+from support.reading import decode, load, opened
 
 NAMES = ["a.png", "b c 2.png", "sub/é.png", "d,e.PNG"]
 LABELS = [3, -1, 200, 3]
@@ -111,9 +111,40 @@ def test_paths_start_at_root_or_the_list_or_the_working_directory(write, tmp_pat
         load(path)
     monkeypatch.chdir(tmp_path)
     np.testing.assert_array_equal(load(path)["image"], IMAGES[:1])
+    with opened(path) as dataset:
+        assert f"working directory, {tmp_path}; set `root`" in dataset.facts["warnings"][0]
+    with opened(path, root=tmp_path) as dataset:
+        assert "warnings" not in dataset.facts
     (tmp_path / "sub/a.png").write_bytes(image_file(IMAGES[1], "png"))
     np.testing.assert_array_equal(load(path)["image"], IMAGES[1:2])
     np.testing.assert_array_equal(load(path, root=tmp_path)["image"], IMAGES[:1])
+
+
+def test_a_list_needs_no_working_directory(write, tmp_path, monkeypatch):
+    (tmp_path / "gone").mkdir()
+    monkeypatch.chdir(tmp_path / "gone")
+    (tmp_path / "gone").rmdir()
+    assert load(write("a.png 1\n"), format="list")["label"] == [1]
+
+
+def test_only_the_files_of_wanted_fields_are_read(write):
+    with opened(write("a.png sub/é.png 7\nsub/é.png a.png 8\n")) as dataset:
+        second, labels = dataset.only(["image2"]), dataset.only(["label"])
+        assert [len(each.reads(np.arange(2))) for each in (dataset, second, labels)] == [2, 1, 0]
+        np.testing.assert_array_equal(decode(second)["image2"], [IMAGES[2], IMAGES[0]])
+        assert decode(labels)["label"].tolist() == [7, 8]
+
+
+@pytest.mark.parametrize(
+    ("cells", "labels"),
+    [
+        (['"one\n\n""two"""', "x", "y"], ['one\n\n"two"', "x", "y"]),
+        (['"Stop', 'here"', '"No" he said'], ['"Stop', 'here"', '"No" he said']),
+    ],
+)
+def test_quotation_marks_in_text_labels(write, cells, labels):
+    text = "".join(f"{name}\t{cell}\n" for name, cell in zip(NAMES, cells, strict=False))
+    assert load(write(text))["label"] == labels
 
 
 def test_an_edited_list_is_read_again(write):
