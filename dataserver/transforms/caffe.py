@@ -20,7 +20,7 @@ from dataserver_client.transforms import Transform
 
 _FLOAT = np.dtype(np.float32)
 # Below this many values a crop, two more passes over a batch cost less than a call a record.
-_SMALL_CROP = 8192
+_SMALL_CROP = 16_384
 
 
 @dataclass(frozen=True)

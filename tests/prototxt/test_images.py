@@ -119,6 +119,7 @@ def listed(tmp_path):
     "content",
     [
         b"a.png 3\nb c.png -7",
+        b"a.png   3 \nb c.png -7 \t",
         b"\xef\xbb\xbfa.png 3\r\n\r\nb c.png -7\r\n\r\n",
         "a.png 3\nb c.png -7\n".encode("utf-16"),
     ],

@@ -158,6 +158,7 @@ def test_every_spelling_of_the_text_format(tmp_path, encoding, end):
         ('layers { layer { type: "data" } }', "V0 syntax"),
         ('layer { type: "Input" top: "x" }', "the Input layer"),
         ('input: "x" layer { type: "ReLU" bottom: "x" }', "no data layer"),
+        ("# layer { }", "is empty"),
         ('net: "train_val.prototxt"', "solver whose net is in 'train_val.prototxt'"),
     ],
     ids=lambda value: value[-24:],

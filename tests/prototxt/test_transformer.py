@@ -29,7 +29,7 @@ def moves_of(got, whole):
 
 
 @pytest.mark.parametrize("form", ["raw", "float", "png"])
-@pytest.mark.parametrize("side", [6, 60], ids=["small", "large"])
+@pytest.mark.parametrize("side", [6, 80], ids=["small", "large"])
 @pytest.mark.parametrize("mean_kind", ["file", "values"])
 @pytest.mark.parametrize("phase", ["train", "test"])
 def test_mean_is_taken_at_the_source_pixel_before_the_mirror(

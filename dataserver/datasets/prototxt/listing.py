@@ -16,6 +16,7 @@ from dataserver.sources.registry import Opener
 from dataserver_client.errors import DatasetError
 
 _ATOI = re.compile(r"\s*([-+]?\d+)", re.ASCII)
+_PADDED = re.compile(r"(.*\S)( +)([-+]?\d+)", re.ASCII)
 RULES = (
     "Each line of an ImageData list is a path, one space and a label, and root_folder goes in "
     "front with no slash added"
@@ -29,10 +30,11 @@ class Line(NamedTuple):
 
 
 def lines(path: Path, root_folder: str, head_only: bool = False) -> Iterator[Line]:
-    """Blank lines, at which Caffe would abort, are left out."""
+    """Blank lines and spare spaces around a label, at which Caffe would abort, are left out."""
     for number, line in enumerate(read_text(path, head_only).split("\n"), 1):
         if line.strip():
-            name, space, label = line.rpartition(" ")
+            padded = _PADDED.fullmatch(line.rstrip())
+            name, space, label = padded.groups() if padded else line.rpartition(" ")
             written = (name if space else line).encode("utf-8", "surrogateescape")
             yield Line(number, root_folder + os.fsdecode(written), label)
 

@@ -148,6 +148,8 @@ class Net:
         return UsageError(f"{self.path} has {has}. {way_out}")
 
     def _none_served(self, inputs: list[Input]) -> DatasetError:
+        if not self._file.entries:
+            return DatasetError(f"{self.path} is empty, or holds only comments; name a net")
         if not inputs:
             return DatasetError(
                 f"{self.path} has no data layer, as is usual for a deployed net; name the net "

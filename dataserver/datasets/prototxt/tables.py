@@ -1,5 +1,6 @@
 """HDF5Data layers."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,6 +44,13 @@ class LayerTables(Dataset):
 
     def decoder(self) -> Decoder:
         return _AsFloats(self._stored.decoder())
+
+    def only(self, fields: Sequence[str]) -> Dataset:
+        narrowed = copy.copy(self)
+        narrowed._stored = self._stored.only(fields)
+        kept = {field.name for field in narrowed._stored.schema}
+        narrowed.schema = tuple(field for field in self.schema if field.name in kept)
+        return narrowed
 
     def chunks(self, records: Indices) -> Indices | None:
         return self._stored.chunks(records)
