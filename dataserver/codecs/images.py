@@ -48,11 +48,11 @@ def all_pixels(image: Image) -> Array:
 
 class _Turned:
     def __init__(self, stored: Image, orientation: int) -> None:
-        self._stored = stored
+        self.stored, self.orientation = stored, orientation
         self._swap, self._row_step, self._column_step = _TURNS[orientation]
         self.size = stored.size[::-1] if self._swap else stored.size
 
     def pixels(self, box: Box) -> Array:
-        whole = all_pixels(self._stored)
+        whole = all_pixels(self.stored)
         whole = whole.swapaxes(0, 1) if self._swap else whole
         return ArrayImage(whole[:: self._row_step, :: self._column_step]).pixels(box)

@@ -24,56 +24,56 @@ class PillowImage:
     """The first frame as RGB. `size`, if given, is what another reader of the header found."""
 
     def __init__(self, data: Bytes, size: tuple[int, int] | None = None) -> None:
-        self._data = data
-        self._format = image_format(data[:32].tobytes())
-        with self._opened() as image:
+        self.data = data
+        self.format = image_format(data[:32].tobytes())
+        with self.opened() as image:
             self.size = image.size
         if size not in (None, self.size):
-            raise BadRecordError(f"the {self._format} image is damaged: it gives two sizes")
+            raise BadRecordError(f"the {self.format} image is damaged: it gives two sizes")
 
     def orientation(self) -> int:
         """The EXIF orientation that is still to be applied, from 1 to 8."""
-        if self._format == "TIFF":  # Pillow has applied it
+        if self.format == "TIFF":  # Pillow has applied it
             return 1
         try:
-            with self._opened() as image:
+            with self.opened() as image:
                 orientation = image.getexif().get(_ORIENTATION)
         except BadRecordError:  # damaged tags need not mean damaged pixels
             return 1
         return orientation if isinstance(orientation, int) and 1 <= orientation <= 8 else 1
 
     def pixels(self, box: Box) -> Array:
-        with self._opened() as image:
+        with self.opened() as image:
             pixels = _eight_bit(image)
         if pixels.ndim == 2:
             pixels = np.broadcast_to(pixels[..., None], (*pixels.shape, 3))
         whole = ArrayImage(pixels)
         if whole.size != self.size:
-            raise BadRecordError(f"the {self._format} image is not the size that its header says")
+            raise BadRecordError(f"the {self.format} image is not the size that its header says")
         return whole.pixels(box)
 
     @contextmanager
-    def _opened(self) -> Iterator[PIL.Image.Image]:
-        if not len(self._data):
+    def opened(self) -> Iterator[PIL.Image.Image]:
+        if not len(self.data):
             raise BadRecordError("the image file is empty")
-        if self._format is None:
+        if self.format is None:
             raise BadRecordError(
                 f"it is not an image of a known kind ({', '.join(SIGNATURES)}): "
-                f"it starts with {self._data[:16].tobytes()!r}"
+                f"it starts with {self.data[:16].tobytes()!r}"
             )
         # Set each time, as catch_warnings is not thread-safe and other code may reset the filters.
         warnings.filterwarnings("ignore", module=r"PIL\.")
         try:
-            with PIL.Image.open(io.BytesIO(self._data.data), formats=[self._format]) as image:
+            with PIL.Image.open(io.BytesIO(self.data.data), formats=[self.format]) as image:
                 yield image
         except (BadRecordError, MemoryError):
             raise
         except PIL.UnidentifiedImageError:
             raise BadRecordError(
-                f"the {self._format} image has a damaged header, or is of an unusual kind"
+                f"the {self.format} image has a damaged header, or is of an unusual kind"
             ) from None
         except Exception as error:  # each of Pillow's readers fails in its own way
-            raise BadRecordError(f"the {self._format} image cannot be decoded: {error}") from None
+            raise BadRecordError(f"the {self.format} image cannot be decoded: {error}") from None
 
 
 def _eight_bit(image: PIL.Image.Image) -> Array:

@@ -1,0 +1,127 @@
+"""How an array's records lie in stored entries, and how to get them back.
+
+A layout is pickled to every worker, so it holds no data. It gives (rows, *record's shape).
+"""
+
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+
+from dataserver.codecs.chunk_filters import Filters
+from dataserver.sources.base import Packed
+from dataserver.sources.extents import grouped
+from dataserver_client.schema import Array, Column, Indices
+
+
+class Layout(Protocol):
+    @property
+    def depth(self) -> int:
+        """How many neighbouring records are stored, and so read, together."""
+
+    def entries(self, records: Indices) -> Indices: ...
+
+    def decode(self, records: Indices, packed: Packed) -> Column: ...
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A record is one entry, as it would be in memory."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    depth = 1
+
+    def entries(self, records: Indices) -> Indices:
+        return records
+
+    def decode(self, records: Indices, packed: Packed) -> Array:
+        shape = (len(records), *self.shape)
+        if not math.prod(shape):
+            return np.empty(shape, self.dtype)
+        matrix = packed.matrix()
+        if matrix is None:
+            runs = np.lib.stride_tricks.sliding_window_view(packed.buffer, int(packed.sizes[0]))
+            matrix = runs[packed.starts]
+        rows = matrix.view(self.dtype).reshape(shape)
+        return rows if rows.flags.aligned else rows.copy()
+
+
+@dataclass(frozen=True)
+class Texts:
+    """A record is one entry of any length."""
+
+    is_bytes: bool
+    depth = 1
+
+    def entries(self, records: Indices) -> Indices:
+        return records
+
+    def decode(self, records: Indices, packed: Packed) -> list[Any]:
+        values = [packed[row].tobytes() for row in range(len(packed))]
+        return values if self.is_bytes else [x.decode("utf-8", "surrogatepass") for x in values]
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """The entries are a grid of equal tiles in C order. An empty one was never written."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]  # of the whole array
+    axis: int
+    chunk: tuple[int, ...]
+    filters: Filters
+    fill: Any
+    skipped: Mapping[int, int]  # by entry, the filters that were not applied to it
+
+    @property
+    def depth(self) -> int:
+        return self.chunk[self.axis]
+
+    @cached_property
+    def _grid(self) -> list[int]:
+        return [-(-length // side) for length, side in zip(self.shape, self.chunk, strict=True)]
+
+    @cached_property
+    def _first_slab(self) -> Indices:
+        """The entries that hold record 0. Those of later slabs are evenly further on."""
+        sides = [1 if axis == self.axis else side for axis, side in enumerate(self._grid)]
+        return np.ravel(np.ravel_multi_index(tuple(np.indices(sides)), self._grid))
+
+    @cached_property
+    def _tiles(self) -> list[tuple[tuple[slice, ...], tuple[slice, ...]]]:
+        """For each chunk of a slab: its place in a record, and the part of it that is in use."""
+        spans = [
+            [(start, min(side, length - start)) for start in range(0, length, side)]
+            for axis, (length, side) in enumerate(zip(self.shape, self.chunk, strict=True))
+            if axis != self.axis
+        ]
+        return [
+            (tuple(slice(at, at + n) for at, n in tile), tuple(slice(n) for _, n in tile))
+            for tile in itertools.product(*spans)
+        ]
+
+    def entries(self, records: Indices) -> Indices:
+        step = math.prod(self._grid[self.axis + 1 :])
+        return np.ravel(np.unique(records // self.depth)[:, None] * step + self._first_slab)
+
+    def decode(self, records: Indices, packed: Packed) -> Array:
+        others = [axis for axis in range(len(self.shape)) if axis != self.axis]
+        result = np.empty((len(records), *(self.shape[axis] for axis in others)), self.dtype)
+        slabs, within = np.divmod(records, self.depth)
+        entries = enumerate(self.entries(records).tolist())
+        with self.filters.unpacking() as unpack:
+            for _, rows in grouped(slabs):
+                wanted = within[rows] if self.depth > 1 else slice(None)
+                for (place, used), (number, entry) in zip(self._tiles, entries, strict=False):
+                    values = self.fill
+                    if packed.sizes[number]:
+                        chunk = unpack(packed[number], self.skipped.get(entry, 0)).view(self.dtype)
+                        values = chunk.reshape(self.chunk).transpose(self.axis, *others)
+                        values = values[wanted, *used]
+                    result[rows, *place] = values
+        return result

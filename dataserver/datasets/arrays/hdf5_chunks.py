@@ -1,0 +1,115 @@
+"""Finds the chunks of an HDF5 array, and what it takes to unpack them."""
+
+import io
+import math
+from array import array as packed_list
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dataserver.codecs.arrays import Chunks, Rows
+from dataserver.codecs.chunk_filters import DIRECT, TEMPLATE_NAME, Filters
+from dataserver.datasets.arrays.stored import Piece
+from dataserver.sources.extents import Extents, Store
+from dataserver_client.errors import DatasetError
+from dataserver_client.schema import Indices
+
+if TYPE_CHECKING:
+    from dataserver.datasets.arrays.hdf5 import Hdf5Array
+
+_BITSHUFFLE = 32008
+_PROGRESS_CHUNKS = 50_000
+
+
+def chunk_piece(stored: "Hdf5Array", store: Store, axis: int) -> Piece | None:
+    """None if only HDF5 itself can read these chunks."""
+    filters = _filters(stored)
+    if filters is None:
+        return None
+    chunk, count = stored.array.chunks, stored.shape[axis]
+    offsets, sizes, skipped = _index(stored, store)
+    shape = stored.record_shape(axis)
+    whole_records = chunk[:axis] + chunk[axis + 1 :] == shape and math.prod(chunk[:axis]) == 1
+    if whole_records and not filters.numbers and sizes.all():  # each record can be read alone
+        extents = Extents(store, offsets, sizes // chunk[axis], chunk[axis], count)
+        return Piece(Rows(stored.dtype, shape), extents, count)
+    fill = np.array(stored.array.fillvalue, stored.dtype)
+    layout = Chunks(stored.dtype, stored.shape, axis, chunk, filters, fill, skipped)
+    return Piece(layout, Extents(store, offsets, sizes, 1, len(sizes)), count)
+
+
+def _index(stored: "Hdf5Array", store: Store) -> tuple[Indices, Indices, dict[int, int]]:
+    """Each chunk's offset and size, in C order, and the filters that some chunks skipped."""
+    array, found, width = stored.array, packed_list("q"), 3 + len(stored.shape)
+    grid = -(-np.array(stored.shape) // array.chunks)
+
+    def note(chunk: Any) -> None:
+        if not len(found) % (_PROGRESS_CHUNKS * width):
+            stored.file.progress("indexing", len(found) // width, int(grid.prod()))
+        found.extend((chunk.byte_offset, chunk.size, chunk.filter_mask, *chunk.chunk_offset))
+
+    array.id.chunk_iter(note)
+    table = np.array(found, np.int64).reshape(-1, width)
+    table = table[(table[:, 3:] < stored.shape).all(axis=1)]
+    if len(table) and (user_block := array.file.userblock_size):
+        # Whether offsets count the user block depends on the version of HDF5.
+        expected = array.id.read_direct_chunk(tuple(table[0, 3:].tolist()))[1]
+        if store.read(table[:1, 0], table[:1, 1]).tobytes() != expected:
+            table[:, 0] += user_block
+    if (table[:, 0] + table[:, 1] > stored.watches[0].size).any():
+        raise DatasetError(f"{stored.label} is cut short; copy the file again")
+    entries = np.ravel_multi_index(tuple((table[:, 3:] // array.chunks).T), grid.tolist())
+    offsets, sizes = np.zeros((2, grid.prod()), np.int64)
+    offsets[entries], sizes[entries] = table[:, 0], table[:, 1]
+    partly = table[:, 2] != 0
+    return (
+        offsets,
+        sizes,
+        dict(zip(entries[partly].tolist(), table[partly, 2].tolist(), strict=True)),
+    )
+
+
+def _pipeline(array: Any) -> list[tuple[int, int, tuple[int, ...], bytes]]:
+    """Each filter's number, flags, parameters and name."""
+    properties = array.get_create_plist()
+    return [properties.get_filter(place) for place in range(properties.get_nfilters())]
+
+
+def _filters(stored: "Hdf5Array") -> Filters | None:
+    pipeline, itemsize = _pipeline(stored.array.id), stored.dtype.itemsize
+    numbers = tuple(number for number, *_ in pipeline)
+    chunk_bytes = math.prod(stored.array.chunks) * itemsize
+    if set(numbers) <= set(DIRECT):
+        return Filters(numbers, itemsize, chunk_bytes)
+    for number, _, _, name in pipeline:
+        if not stored.file.h5py.h5z.filter_avail(number):
+            raise DatasetError(
+                f"{stored.label} is compressed by the filter {name.decode(errors='replace')!r} "
+                f"({number}), which is not installed. `pip install hdf5plugin` has the common "
+                "ones; HDF5_PLUGIN_PATH names a folder of others"
+            )
+    template = _template(stored)
+    return Filters(numbers, itemsize, chunk_bytes, template) if template else None
+
+
+def _template(stored: "Hdf5Array") -> bytes | None:
+    """A file for one chunk, unless the filters cannot be given the same parameters in it."""
+    h5py, original, image = stored.file.h5py, stored.array.id, io.BytesIO()
+    pipeline, properties = _pipeline(original), original.get_create_plist().copy()
+    try:
+        properties.remove_filter(0)  # all of them
+        properties.set_alloc_time(h5py.h5d.ALLOC_TIME_INCR)
+        for number, flags, values, _ in pipeline:
+            # Bitshuffle puts three values of its own before those that it is given.
+            properties.set_filter(number, flags, values[3:] if number == _BITSHUFFLE else values)
+        with h5py.File(image, "w") as file:
+            space, kind = h5py.h5s.create_simple(stored.array.chunks), original.get_type().copy()
+            made = h5py.h5d.create(file.id, TEMPLATE_NAME.encode(), kind, space, properties)
+            settled = _pipeline(made)
+    except (OSError, RuntimeError, ValueError):
+        return None
+    for (number, _, old, _), (_, _, new, _) in zip(pipeline, settled, strict=True):
+        versions = 2 if number >= 256 and len(old) > 2 else 0  # plugins note theirs first
+        if old[versions:] != new[versions:]:
+            return None
+    return image.getvalue()

@@ -1,0 +1,110 @@
+"""An array wherever it is kept, before it is known to be a field or a constant."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dataserver.codecs.arrays import Layout, Rows, Texts
+from dataserver.sources.base import Progress
+from dataserver.sources.extents import Extents, MemoryStore, Watch
+from dataserver.sources.unpacked import unpacked
+from dataserver_client.schema import Array, Column
+
+BLOCK_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A run of a field's records: `count` of a layout's, from `first` on."""
+
+    layout: Layout
+    extents: Extents
+    count: int
+    first: int = 0
+
+
+class Stored(ABC):
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]  # object for text of any length
+    watches: Sequence[Watch] = ()
+    flaw: str | None = None  # why it cannot be served
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @abstractmethod
+    def load(self) -> Column:
+        """All of it. Text of any length is a list."""
+
+    @abstractmethod
+    def pieces(self, axis: int) -> list[Piece]:
+        """Where its records are, which run along `axis`."""
+
+    def record_shape(self, axis: int) -> tuple[int, ...]:
+        return self.shape[:axis] + self.shape[axis + 1 :]
+
+    def _rows(self, axis: int, extents: Callable[[int, int], Extents]) -> list[Piece]:
+        """For records that are one run of bytes each. `extents` takes their size and count."""
+        shape, count = self.record_shape(axis), self.shape[axis]
+        size = math.prod(shape) * self.dtype.itemsize
+        return [Piece(Rows(self.dtype, shape), extents(size, count), count)]
+
+    def _copied(self, name: str, axis: int, array: Any, progress: Progress) -> list[Piece]:
+        """The last resort: a copy in the cache, record by record, of anything that slices."""
+
+        def blocks() -> Iterator[memoryview]:
+            step = max(BLOCK_BYTES * self.shape[axis] // max(self.nbytes, 1), 1)
+            for first in range(0, self.shape[axis], step):
+                block = array[(slice(None),) * axis + (slice(first, first + step),)]
+                yield as_bytes(np.moveaxis(block, axis, 0)).data
+
+        store = unpacked(self.watches, f"{name} along {axis}", blocks, progress)
+        return self._rows(axis, lambda size, count: Extents.even(store, 0, size, count))
+
+
+class InMemory(Stored):
+    def __init__(self, values: Column, watches: Sequence[Watch] = ()) -> None:
+        self._values, self.watches = values, watches
+        if isinstance(values, list):
+            self.shape, self.dtype = (len(values),), np.dtype(object)
+        else:
+            self.shape, self.dtype, self.flaw = values.shape, values.dtype, flaw_of(values.dtype)
+
+    @property
+    def holds_bytes(self) -> bool:
+        return isinstance(self._values, list) and isinstance(self._values[0], bytes)
+
+    def load(self) -> Column:
+        return self._values
+
+    def pieces(self, axis: int) -> list[Piece]:
+        if not isinstance(self._values, list):
+            rows = MemoryStore(as_bytes(np.moveaxis(self._values, axis, 0)), self.watches)
+            return self._rows(axis, lambda size, count: Extents.even(rows, 0, size, count))
+        is_bytes, texts = self.holds_bytes, self._values
+        if not is_bytes:
+            texts = [text.encode("utf-8", "surrogatepass") for text in texts]
+        sizes = np.fromiter(map(len, texts), np.int64, len(texts))
+        store = MemoryStore(np.frombuffer(b"".join(texts), np.uint8), self.watches)
+        extents = Extents(store, np.cumsum(sizes) - sizes, sizes, 1, len(sizes))
+        return [Piece(Texts(is_bytes), extents, len(sizes))]
+
+
+def as_bytes(array: Array) -> Array:
+    """In C order, and copied only if it was not."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def flaw_of(dtype: np.dtype[Any]) -> str | None:
+    if dtype.names:
+        return f"is a table with the columns {', '.join(dtype.names)}; save each as an array"
+    if dtype.hasobject:
+        return "holds pickled Python objects, which are never loaded; save numbers or text"
+    if dtype.kind not in "biufcSUMm":
+        return f"holds {dtype}, which is neither numbers nor text"
+    return None

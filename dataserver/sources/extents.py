@@ -1,0 +1,225 @@
+"""Runs of bytes at known places, in files or in memory: what arrays are stored as."""
+
+import hashlib
+import os
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from dataserver import native
+from dataserver.sources.base import Source
+from dataserver.sources.indexed import file_state, spread
+from dataserver_client.errors import DataChangedError
+from dataserver_client.schema import Array, Bytes, Indices
+
+_HASHED_WINDOWS = 256
+_CHECKED_FILES = 1000
+_COPIED_SINGLY_BYTES = 32 << 10
+
+
+class Watch:
+    """A file as it was at one moment. Make it before reading the file."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        status = path.stat()
+        self.size = status.st_size
+        self._state = file_state(status)
+        self.stamp = (*self._state, status.st_ctime_ns)  # copies put the other time back
+
+    def changed(self, thorough: bool = False) -> bool:
+        try:
+            status = self.path.stat()
+        except (FileNotFoundError, NotADirectoryError):
+            return True
+        return file_state(status) != self._state or (
+            thorough and status.st_ctime_ns != self.stamp[-1]
+        )
+
+    def error(self) -> DataChangedError:
+        return DataChangedError(
+            f"{self.path} was changed, replaced or removed while in use; "
+            "wait until nothing writes to it, then open it again"
+        )
+
+    def require_unchanged(self) -> None:
+        if self.changed():
+            raise self.error()
+
+
+class Store(ABC):
+    """Bytes that can be read at any offset, for as long as the files they came from are as then."""
+
+    def __init__(self, watches: Sequence[Watch]) -> None:
+        self.watches = tuple(watches)
+
+    def gather(self, offsets: Indices, sizes: Indices, into: Bytes, starts: Indices) -> None:
+        try:
+            self._gather(offsets, sizes, into, starts)
+        except (EOFError, FileNotFoundError, NotADirectoryError):
+            raise self.watches[0].error() from None
+        for watch in self.watches:
+            watch.require_unchanged()
+
+    def read(self, offsets: Indices, sizes: Indices) -> Bytes:
+        """These runs, end to end."""
+        content = np.empty(int(sizes.sum()), np.uint8)
+        self.gather(offsets, sizes, content, np.cumsum(sizes) - sizes)
+        return content
+
+    @abstractmethod
+    def _gather(self, offsets: Indices, sizes: Indices, into: Bytes, starts: Indices) -> None: ...
+
+    def close(self) -> None:  # noqa: B027
+        """Most stores hold nothing open."""
+
+
+class FileStore(Store):
+    """The first watched file. It is opened for each read, since a list may name thousands."""
+
+    def _gather(self, offsets: Indices, sizes: Indices, into: Bytes, starts: Indices) -> None:
+        # Without O_NONBLOCK, a FIFO put in the file's place would wait for a writer.
+        fd = os.open(self.watches[0].path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            native.gather(fd, offsets, sizes, into, starts)
+        finally:
+            os.close(fd)
+
+
+class CopyStore(Store):
+    """A file made from the watched ones. It is held open, so it may be deleted at any time."""
+
+    def __init__(self, fd: int, watches: Sequence[Watch]) -> None:
+        super().__init__(watches)
+        self.fd = fd
+        self._release = weakref.finalize(self, os.close, fd)
+
+    def _gather(self, offsets: Indices, sizes: Indices, into: Bytes, starts: Indices) -> None:
+        native.gather(self.fd, offsets, sizes, into, starts)
+
+    def close(self) -> None:
+        self.fd = -1
+        self._release()
+
+
+class MemoryStore(Store):
+    def __init__(self, content: Bytes, watches: Sequence[Watch] = ()) -> None:
+        super().__init__(watches)
+        self.content = content
+
+    def _gather(self, offsets: Indices, sizes: Indices, into: Bytes, starts: Indices) -> None:
+        for size, chosen in grouped(sizes):
+            if size >= _COPIED_SINGLY_BYTES:  # indexing would copy twice
+                for offset, start in zip(offsets[chosen], starts[chosen], strict=True):
+                    into[start : start + size] = self.content[offset : offset + size]
+            elif size:
+                _runs(into, size)[starts[chosen]] = _runs(self.content, size)[offsets[chosen]]
+
+
+def _runs(content: Bytes, size: int) -> Array:
+    """Every run of `size` bytes as one item."""
+    return np.ndarray((len(content) - size + 1,), f"V{size}", content, 0, (1,))
+
+
+def grouped(numbers: Indices) -> Iterator[tuple[int, Indices | slice]]:
+    """Each distinct number, smallest first, and where it occurs, in order."""
+    if not len(numbers):
+        return
+    if not np.count_nonzero(numbers != numbers[0]):
+        yield int(numbers[0]), slice(None)
+        return
+    order = np.argsort(numbers, kind="stable")
+    for places in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
+        yield int(numbers[places[0]]), places
+
+
+@dataclass(frozen=True)
+class Extents:
+    """`count` entries in blocks: block b holds `per_block` of `sizes[b]` bytes at `offsets[b]`."""
+
+    store: Store
+    offsets: Indices
+    sizes: Indices
+    per_block: int
+    count: int
+
+    @classmethod
+    def even(cls, store: Store, offset: int, size: int, count: int) -> "Extents":
+        return cls(store, np.array([offset]), np.array([size]), max(count, 1), count)
+
+    def locate(self, entries: Indices) -> tuple[Indices, Indices]:
+        blocks, within = np.divmod(entries, self.per_block)
+        sizes = self.sizes[blocks]
+        return self.offsets[blocks] + within * sizes, sizes
+
+    def digest(self, most_bytes: int) -> str:
+        """A hash of the sizes and the content: of an even sample, if there is much in a file."""
+        digest = hashlib.sha256(self.sizes.tobytes())
+        if isinstance(self.store, MemoryStore):
+            digest.update(self.store.content.data)
+            return digest.hexdigest()
+        firsts = np.arange(len(self.sizes)) * self.per_block
+        offsets, lengths = (
+            self.offsets,
+            self.sizes * np.minimum(self.per_block, self.count - firsts),
+        )
+        ends = np.cumsum(lengths)
+        if ends[-1] > most_bytes:
+            window = most_bytes // _HASHED_WINDOWS
+            places = spread(int(ends[-1]) - window + 1, _HASHED_WINDOWS)
+            blocks = np.searchsorted(ends, places, side="right")
+            left = ends[blocks] - places
+            offsets, lengths = offsets[blocks] + lengths[blocks] - left, np.minimum(left, window)
+        digest.update(self.store.read(offsets, lengths).data)
+        return digest.hexdigest()
+
+
+class ExtentSource(Source):
+    """The entries of several Extents, numbered one after another."""
+
+    def __init__(
+        self, path: Path, extents: Sequence[Extents], fingerprint: str, watches: Sequence[Watch]
+    ) -> None:
+        self.path, self.fingerprint = path, fingerprint
+        self._extents = extents
+        self.firsts = np.cumsum([0, *(each.count for each in extents)])
+        watched = [*watches, *(watch for each in extents for watch in each.store.watches)]
+        self._watches = list({watch.path: watch for watch in reversed(watched)}.values())
+
+    def __len__(self) -> int:
+        return int(self.firsts[-1])
+
+    def _split(self, entries: Indices) -> Iterator[tuple[Extents, Indices | slice, Indices]]:
+        for number, chosen in grouped(np.searchsorted(self.firsts, entries, side="right") - 1):
+            yield self._extents[number], chosen, entries[chosen] - self.firsts[number]
+
+    def sizes(self, entries: Indices) -> Indices:
+        sizes = np.empty(len(entries), np.int64)
+        for extents, chosen, own in self._split(entries):
+            sizes[chosen] = extents.sizes[own // extents.per_block]
+        return sizes
+
+    def keys(self, entries: Indices) -> list[bytes]:
+        return [b"%d" % entry for entry in entries.tolist()]
+
+    def read(self, entries: Indices, into: Bytes, starts: Indices) -> None:
+        for extents, chosen, own in self._split(entries):
+            extents.store.gather(*extents.locate(own), into, starts[chosen])
+
+    def changed(self) -> bool:
+        some = spread(len(self._watches), _CHECKED_FILES).tolist()
+        try:
+            return any(self._watches[number].changed() for number in some)
+        except OSError:
+            return True
+
+    def outdated(self) -> bool:
+        return any(watch.changed(thorough=True) for watch in self._watches)
+
+    def close(self) -> None:
+        for extents in self._extents:
+            extents.store.close()
