@@ -3,6 +3,8 @@
 Saved loader states replay through these functions. Their results must never change.
 """
 
+import functools
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,20 +13,25 @@ from dataserver_client.schema import Indices
 _WORD = (1 << 64) - 1
 # SplitMix64's increment and multipliers.
 _GAMMA, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+# As arrays, which NumPy takes faster than scalars.
+_STEP, _BY_FIRST, _BY_SECOND, _11, _27, _30, _31 = (
+    np.array(number, np.uint64) for number in (_GAMMA, _FIRST, _SECOND, 11, 27, 30, 31)
+)
 
 # Up to this many items, sorting hashes is cheap, and every order is exactly as likely.
 SORTED_UP_TO = 1 << 15
 _FEISTEL_ROUNDS = 6
 
 # The first key after the seed says what a hash is for, so that no two uses are related.
-ORDER, DRAWS, REPLACEMENT, PYTHON = 1, 2, 3, 4
+ORDER, DRAWS, REPLACEMENT, PYTHON, BLOCKS, MIX = 1, 2, 3, 4, 5, 6
 
 
+@functools.lru_cache(256)
 def key_of(*keys: int) -> int:
     """Fold whole numbers into one 64-bit key."""
     state = 0
     for key in keys:
-        state = ((state ^ (key & _WORD)) + _GAMMA) & _WORD
+        state = ((state ^ (int(key) & _WORD)) + _GAMMA) & _WORD
         state = ((state ^ state >> 30) * _FIRST) & _WORD
         state = ((state ^ state >> 27) * _SECOND) & _WORD
         state ^= state >> 31
@@ -34,20 +41,21 @@ def key_of(*keys: int) -> int:
 def hashed(counters: Indices | NDArray[np.uint64], *keys: int) -> NDArray[np.uint64]:
     """64 random bits for each counter."""
     state = counters.astype(np.uint64)
-    state *= np.uint64(_GAMMA)
-    state += np.uint64(key_of(*keys))
-    state ^= state >> np.uint64(30)
-    state *= np.uint64(_FIRST)
-    state ^= state >> np.uint64(27)
-    state *= np.uint64(_SECOND)
-    state ^= state >> np.uint64(31)
+    state *= _STEP
+    if keys:
+        state += np.uint64(key_of(*keys))
+    state ^= state >> _30
+    state *= _BY_FIRST
+    state ^= state >> _27
+    state *= _BY_SECOND
+    state ^= state >> _31
     return state
 
 
 def uniforms(counters: Indices, count: int, *keys: int) -> NDArray[np.float64]:
     """`count` independent numbers in [0, 1) for each counter, as its row."""
-    streams = np.add.outer(hashed(counters, *keys), np.arange(count, dtype=np.uint64))
-    return (hashed(streams) >> np.uint64(11)) * 2.0**-53
+    streams = np.arange(count, dtype=np.uint64)[:, None] + hashed(counters, *keys)
+    return ((hashed(streams) >> _11).view(np.int64) * np.float64(2.0**-53)).T
 
 
 def permuted(offsets: Indices, length: int, *keys: int) -> Indices:

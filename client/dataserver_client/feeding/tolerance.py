@@ -15,11 +15,14 @@ OnError: TypeAlias = Literal["raise", "skip", "replace"]
 
 MAX_REPLACEMENTS = 100
 _LOGGED, _LISTED = 10, 1000
+# A prime, so attempts never repeat; a large one, so they leap out of a damaged stretch.
+_STRIDE = 0x9E3779B97F4A7C55
 
 
 def replacement(record: int, attempt: int, candidates: Indices | range, seed: int) -> int:
     """Always the same for a record, and from the loader's own subset."""
-    return int(candidates[(key_of(seed, REPLACEMENT, record) + attempt) % len(candidates)])
+    place = key_of(seed, REPLACEMENT, record) + attempt * _STRIDE
+    return int(candidates[place % len(candidates)])
 
 
 class Tolerance:

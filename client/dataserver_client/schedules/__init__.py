@@ -1,1 +1,1 @@
-"""Which records come when. Pure: a schedule's answers depend on its arguments alone."""
+"""Which records come when. Pure: a step's records and positions depend on its state alone."""

@@ -6,15 +6,11 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from dataserver_client.errors import UsageError
+from dataserver_client.hashing import BLOCKS, MIX, ORDER
 from dataserver_client.protocol.messages import Opened
-from dataserver_client.schedules.orders import (
-    Blocks,
-    Order,
-    Sequential,
-    Shuffled,
-    Stirred,
-    Weighted,
-)
+from dataserver_client.schedules.blocks import Blocks
+from dataserver_client.schedules.orders import Order, Sequential, Shuffled
+from dataserver_client.schedules.weighted import Weighted
 from dataserver_client.schema import Indices
 
 Shuffle: TypeAlias = bool | Literal["blocks"]
@@ -29,24 +25,36 @@ def subset(records: Any, length: int) -> Indices | range:
         except (TypeError, ValueError) as error:
             raise UsageError(f"records={records!r} is not a usable slice: {error}") from None
     else:
-        array = np.asarray(records)
-        if array.dtype == bool and array.shape == (length,):
-            array = np.flatnonzero(array)
-        if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-            raise UsageError("records must be a slice, or a list or 1-D array of record numbers")
-        outside = array[(array < 0) | (array >= length)]
+        chosen = records if isinstance(records, range) else _numbers(records, length)
+        ends = np.array([*chosen[:1], *chosen[-1:]]) if isinstance(chosen, range) else chosen
+        outside = ends[(ends < 0) | (ends >= length)]
         if outside.size:
             raise UsageError(f"records names {outside[0]}, but the dataset has 0 to {length - 1}")
-        chosen = array.astype(np.int64)
     if not len(chosen):
         raise UsageError(f"records selects none of the dataset's {length} records")
     return chosen
 
 
-def plain_order(length: int, shuffle: Shuffle, record_bytes: int, *keys: int) -> Order:
+def _numbers(records: Any, length: int) -> Indices:
+    try:
+        array = np.asarray(records)
+    except (TypeError, ValueError):
+        array = np.asarray(None)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iub"):
+        raise UsageError("records must be a slice, or a list or 1-D array of record numbers")
+    if array.dtype != bool:
+        return array.astype(np.int64)
+    if len(array) != length:
+        raise UsageError(f"records is a mask of {len(array)}, but the dataset has {length} records")
+    return np.flatnonzero(array)
+
+
+def plain_order(
+    length: int, shuffle: Shuffle, record_bytes: int, seed: int, part: int = 0
+) -> Order:
     if shuffle == "blocks":
-        return Blocks(length, record_bytes, *keys)
-    return Shuffled(length, *keys) if shuffle else Sequential(length)
+        return Blocks(length, record_bytes, seed, BLOCKS, part)
+    return Shuffled(length, seed, ORDER, part) if shuffle else Sequential(length)
 
 
 def split_by_part(records: Indices | range, part_lengths: Sequence[int]) -> list[Indices | range]:
@@ -71,7 +79,6 @@ def choose_order(
     weights = [opened.defaults["weights"][number] for number in present]
     if not sum(weights):
         raise UsageError("records selects only from sources whose weight is 0")
-    turns = Stirred(len(records), seed) if shuffle else Sequential(len(records))
     if not isinstance(parts[0], range):
         records = np.concatenate(parts)
-    return Weighted(orders, weights, turns), records
+    return Weighted(orders, weights, len(records), *((seed, MIX) if shuffle else ())), records

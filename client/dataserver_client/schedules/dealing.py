@@ -1,6 +1,6 @@
 """Deals an order's positions to the ranks in turn."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -13,7 +13,7 @@ from dataserver_client.schema import Indices
 Last: TypeAlias = Literal["even", "drop", "pad", "wrap"]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Dealt:
     """Each step takes the next run of positions; rank r gets every world_size-th, from r."""
 
@@ -23,6 +23,8 @@ class Dealt:
     rank: int = 0
     world_size: int = 1
     last: Last = "even"
+    # Where the latest step ended. After a jump, nothing has been read ahead; only `soon` cares.
+    _expected: State | None = field(default=None, init=False, repr=False)
 
     def start(self, epoch: int) -> State:
         overrun = -self.order.length % self._full if self.last == "wrap" else 0
@@ -30,6 +32,11 @@ class Dealt:
 
     def steps(self, state: State) -> int:
         remaining = self.order.length - state.offset
+        if remaining < 0:
+            raise UsageError(
+                f"the state is at record {state.offset} of an epoch of {self.order.length}, so it "
+                f"is damaged. Go on with set_epoch({state.epoch})"
+            )
         if self.last == "drop":
             return remaining // self._full
         steps = -(-remaining // self._full)
@@ -42,25 +49,29 @@ class Dealt:
         return steps
 
     def step(self, state: State) -> tuple[Step, State]:
-        length = self.order.length
+        length, wraps = self.order.length, self.last == "wrap"
         epoch, start, carry = state
-        stop = start + self._taken(length - start)
+        if not wraps and not start:
+            carry = 0  # saved under "wrap"; keeping it would straddle two shuffles for good
+        base, stop = epoch * length + carry, start + self._taken(length - start)
         offsets = np.arange(start + self.rank, stop, self.world_size)
         if self.last == "pad" and stop > length:
             offsets %= length
-        positions = offsets + (epoch * length + carry)
+        positions = offsets + base
         if stop <= length and not carry:
             items = self.order.items(epoch, offsets)
         else:
             items = items_at(self.order, positions)
-        order_epoch, order_start = divmod(epoch * length + carry + start, length)
-        soon = self.order.soon(order_epoch, order_start, order_start + stop - start)
-        step = Step(
-            self._records(items), positions, epoch, None if soon is None else self._records(soon)
-        )
         if length - stop >= (self._full if self.last == "drop" else 1):
-            return step, State(epoch, stop, carry)
-        return step, State(epoch + 1, 0, carry + (stop - length if self.last == "wrap" else 0))
+            after = State(epoch, stop, carry)
+        else:
+            after = State(epoch + 1, 0, carry + stop - length if wraps else 0)
+            stop = stop if wraps else length
+        order_epoch, first = divmod(base + start, length)
+        soon = self.order.soon(order_epoch, first, first + stop - start, state != self._expected)
+        self._expected = after
+        hint = None if soon is None else self._records(soon)
+        return Step(self._records(items), positions, epoch, hint), after
 
     def candidates(self) -> Indices | range:
         return self.records
