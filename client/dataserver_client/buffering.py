@@ -1,5 +1,6 @@
 """Prefetching for any Python iterable."""
 
+import os
 import threading
 import weakref
 from collections import deque
@@ -7,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sized
 from typing import Generic, TypeVar
 
 from dataserver_client.checks import whole
+from dataserver_client.errors import UsageError
 
 T = TypeVar("T")
 
@@ -18,6 +20,7 @@ class _Line(Generic[T]):
 
     def __init__(self, size: int) -> None:
         self.size = size
+        self.process = os.getpid()
         self.items: deque[T] = deque()
         self.changed = threading.Condition()
         self.ended = False
@@ -50,6 +53,8 @@ class _Line(Generic[T]):
 
 
 def _stop(line: _Line[T], thread: threading.Thread) -> None:
+    if line.process != os.getpid():  # a fork has no thread, and perhaps a lock held for good
+        return
     line.end()
     if thread is not threading.current_thread():
         thread.join(_JOIN_S)  # a producer that is stuck in its own code ends once it returns
@@ -67,6 +72,8 @@ class _Consumer(Iterator[T]):
 
     def __next__(self) -> T:
         line = self._line
+        if line.process != os.getpid():
+            raise UsageError("this buffered pass began before a fork. Start a new one here")
         with line.changed:
             line.changed.wait_for(lambda: line.items or line.ended)
             if line.items and self.close.alive:
@@ -75,7 +82,7 @@ class _Consumer(Iterator[T]):
         self.close()
         error, line.error = line.error, None
         try:
-            raise error or StopIteration
+            raise StopIteration if error is None else error
         finally:
             del error  # or its traceback would refer to itself
 
@@ -84,7 +91,8 @@ class buffered(Generic[T]):
     """The items of `iterable`, in order, made up to `size` ahead on a background thread.
 
     The producer's exception reaches the consumer after the items before it. Leaving a loop early
-    stops the thread. Each loop starts a new pass over `iterable`; `next()` works too.
+    stops the thread. Each loop starts a new pass over `iterable`; `next()` works too,
+    and loops then share its pass until that ends or is closed.
     """
 
     def __init__(self, iterable: Iterable[T], size: int = 4) -> None:
@@ -93,6 +101,8 @@ class buffered(Generic[T]):
         self._stepping: _Consumer[T] | None = None
 
     def __iter__(self) -> Iterator[T]:
+        if self._stepping and not self._stepping.close.alive:
+            self._stepping = None
         return self._stepping or _Consumer(self._iterable, self._size)
 
     def __next__(self) -> T:

@@ -37,7 +37,9 @@ def byte_count(name: str, value: object) -> int:
         raise UsageError(f'{name} must be a number of bytes or a size like "8GB", not {value!r}')
     number, prefix, binary = match.groups()
     power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-    return int(float(number) * (1024 if binary else 1000) ** power)
+    units, _, fraction = number.partition(".")
+    scaled: int = int(units + fraction) * (1024 if binary else 1000) ** power // 10 ** len(fraction)
+    return scaled
 
 
 def byte_text(count: float) -> str:

@@ -12,9 +12,9 @@ _RESTARTS_BEFORE_WARNING = 3
 class Pass:
     start: State
     state: State
+    loads: int = 0  # how many states had been loaded when it began; a later one outdates it
     taken: int = 0
     exhausted: bool = False  # its end has been seen, not merely reached
-    outdated: bool = False  # the trainer has since named another position
 
     @property
     def finished(self) -> bool:
@@ -24,60 +24,64 @@ class Pass:
 class Epochs:
     def __init__(self) -> None:
         self._reached = State(0)
-        self._named: int | None = None  # by set_epoch
+        self._named: int | None = None  # by set_epoch, for the next pass
+        self._went_on = False  # with an earlier pass, since set_epoch
         self._loaded: State | None = None
+        self._loads = 0
         self._latest: Pass | None = None
-        self._open: list[Pass] = []
         self._restarts = 0
 
     def set_epoch(self, epoch: int) -> None:
-        self._named = epoch
-        self._outdate()
+        self._named, self._went_on, self._restarts = epoch, False, 0
 
     def load(self, state: State) -> None:
         self._reached, self._loaded, self._named = state, state, None
-        self._outdate()
+        self._latest, self._restarts = None, 0
+        self._loads += 1
 
     def position(self, schedule: Schedule) -> State:
         """What a saved state holds."""
-        if self._named is None:
+        if self._named is None or self._went_on:
             return self._reached
-        if self._loaded and self._loaded.epoch - self._named in (0, not self._loaded.offset):
-            return self._loaded
-        if self._reached[:2] == (self._named, 0):
-            return self._reached
-        return schedule.start(self._named)
+        return self._start_of(self._named, schedule)
 
     def begin(self, schedule: Schedule, world_size: int) -> Pass:
-        start = self.position(schedule)
+        if self._named is not None:
+            start = self._start_of(self._named, schedule)
+        elif self._latest is not None:
+            start = self._after(self._latest, schedule, world_size)
+        else:
+            start = self._reached
+        current = Pass(start, start, self._loads)
         if self._named is not None and start.epoch != self._named:
             # The state was saved as the named epoch ended, so nothing of it is left.
-            current = Pass(State(self._named), start)
-        else:
-            if self._latest is not None:
-                start = self._after(self._latest, schedule, world_size)
-            current = Pass(start, start)
-            if not schedule.steps(start):
-                current.state = schedule.start(start.epoch + 1)
-        if self._loaded not in (start, current.state) or current.finished:
+            current.start = State(self._named)
+        elif not schedule.steps(start):
+            current.state = schedule.start(start.epoch + 1)
+        if self._loaded != start or current.finished:
             self._loaded = None
-        self._reached, self._named = current.state, None
-        self._latest = current
-        self._open = [*self._open[-7:], current]
+        self._reached, self._named, self._latest = current.state, None, current
         return current
 
     def advance(self, current: Pass, after: State) -> None:
         current.state = after
         current.taken += 1
-        if not current.outdated:
-            self._reached, self._latest = after, current
+        if current.loads == self._loads:
+            self._reached, self._latest, self._went_on = after, current, True
             if current.taken > 1:  # more than a peek
                 self._loaded = None
 
     def exhaust(self, current: Pass) -> None:
         current.exhausted = True
-        if not current.outdated:
+        if current.loads == self._loads:
             self._loaded = None
+
+    def _start_of(self, epoch: int, schedule: Schedule) -> State:
+        loaded = self._loaded
+        if loaded and (loaded.epoch == epoch or loaded[:2] == (epoch + 1, 0)):
+            return loaded
+        # Under last="wrap", the position reached knows best how far the epochs have run on.
+        return self._reached if self._reached[:2] == (epoch, 0) else schedule.start(epoch)
 
     def _after(self, last: Pass, schedule: Schedule, world_size: int) -> State:
         peeked = last.taken == 1 and not last.exhausted
@@ -98,8 +102,3 @@ class Epochs:
                 stacklevel=5,
             )
         return last.start
-
-    def _outdate(self) -> None:
-        for current in self._open:
-            current.outdated = True
-        self._open, self._latest, self._restarts = [], None, 0

@@ -23,6 +23,7 @@ def normalized(values: Array, normalize: Normalize) -> Array:
     result /= std
     if normalize.dtype != "bfloat16":
         return result.astype(normalize.dtype, copy=False)
+    result[np.isnan(result)] = np.nan  # rounding could carry another NaN's bits into a number
     bits = result.view(np.uint32)
     rounded: Array = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16  # to nearest, ties to even
     return rounded.astype(np.uint16)

@@ -37,6 +37,11 @@ def find_ranks(rank: int | None, world_size: int | None) -> Ranks:
                 f"world_size is {world_size}, but no rank is known. Pass rank=, or call "
                 "torch.distributed.init_process_group first"
             )
+        if launched and world_size not in (1, launched.world_size):
+            raise UsageError(
+                f"world_size is {world_size}, but the job has {launched.world_size} ranks. Pass "
+                "rank= too, or leave world_size out"
+            )
         rank = launched.rank if launched and world_size > 1 else 0
     if rank >= world_size:
         raise UsageError(f"rank {rank} needs a world_size above it, not {world_size}")

@@ -13,6 +13,8 @@ from dataserver_client.schema import Indices
 
 VERSION = 1
 
+_MOST = {"epoch": 1 << 32, "offset": 1 << 60, "carry": 1 << 60}
+
 
 def digest(records: Indices | range) -> str:
     """Equal for the same records in the same order, however they were named."""
@@ -46,7 +48,7 @@ def read(saved: object) -> tuple[State, int]:
         )
     if not isinstance(saved, Mapping) or not names <= saved.keys():
         raise UsageError("this is not a loader's state. Pass what state_dict() returned")
-    state = State(*(whole(f"the state's {name}", saved[name]) for name in State._fields))
+    state = State(*(whole(f"the state's {name}", saved[name], 0, _MOST[name]) for name in _MOST))
     return state, whole("the state's seed", saved["seed"], -(1 << 63), (1 << 64) - 1)
 
 
@@ -56,8 +58,9 @@ def verify(saved: Mapping[str, Any], name: str, fingerprint: str, order: Mapping
             f"the data of {name} has changed since this state was saved, or is other data, so the "
             f"state cannot be replayed. Restore the data, or go on with set_epoch({saved['epoch']})"
         )
-    for setting, value in order.items():
-        before = saved["order"].get(setting) if isinstance(saved["order"], Mapping) else None
+    earlier = saved["order"] if isinstance(saved["order"], Mapping) else {}
+    for setting in {**order, **earlier}:
+        before, value = earlier.get(setting), order.get(setting)
         if before != value:
             raise UsageError(
                 f"the state was saved with {setting}={before!r}, but this loader has {value!r}, so "
