@@ -9,7 +9,7 @@ from dataserver.native.extension import MODE
 from dataserver.native.jpeg import jpeg_marks, jpeg_splice
 from dataserver.native.levels import lookup, subtract_scale
 from dataserver.native.reading import gather, read_files
-from dataserver.native.resizing import resize
+from dataserver.native.resizing import resize, resize_batch
 
 __all__ = [
     "MODE",
@@ -20,5 +20,6 @@ __all__ = [
     "lookup",
     "read_files",
     "resize",
+    "resize_batch",
     "subtract_scale",
 ]

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 
 from dataserver.native import extension
-from dataserver_client.schema import Array
+from dataserver_client.schema import Array, Indices
 
 Interpolation = Literal["bilinear", "bicubic", "nearest"]
 
@@ -27,11 +27,7 @@ def resize(
     vertical. Types other than uint8 are filtered in float32; integers are then rounded and
     clipped.
     """
-    kernel = _KERNELS.get(interpolation)
-    if kernel is None:
-        raise ValueError(f"interpolation must be one of {sorted(_KERNELS)}: {interpolation!r}")
-    if source.dtype != target.dtype:
-        raise ValueError(f"the source is {source.dtype} but the target is {target.dtype}")
+    kernel = _kernel(source, target, interpolation)
     if extension.compiled and source.dtype == np.uint8:
         extension.compiled.resize(source, target, *size, *origin, kernel)
         return
@@ -52,6 +48,40 @@ def resize(
         for channel in range(source.shape[2]):
             plane = _filter(source[..., channel], size, interpolation)[rows, columns]
             target[..., channel] = _rounded(plane, target)
+
+
+def resize_batch(
+    source: Array, target: Array, plan: Indices, flips: Array, interpolation: Interpolation
+) -> None:
+    """`resize` a box of each image in `source` (N, H, W, C) to `target` (N, h, w, C).
+
+    A row of `plan` (N, 8) holds the box (left, top, width, height), its new size and the window's
+    origin. `flips` (N, 2) then mirrors the window (horizontally, vertically).
+    """
+    kernel = _kernel(source, target, interpolation)
+    plan, flips = np.ascontiguousarray(plan, np.int64), np.ascontiguousarray(flips, np.bool_)
+    if source.ndim != 4 or target.ndim != 4 or source.shape[::3] != target.shape[::3]:
+        raise ValueError("source and target must be (N, height, width, C), with N and C alike")
+    if (plan.shape, flips.shape) != ((len(source), 8), (len(source), 2)):
+        raise ValueError("the plan must have the shape (N, 8), and flips (N, 2)")
+    if extension.compiled and source.dtype == np.uint8:
+        extension.compiled.resize_batch(source, target, plan, flips, kernel)
+        return
+    for i, row in enumerate(np.hstack([plan, 1 - 2 * flips]).tolist()):
+        left, top, width, height, new_width, new_height, x, y, across, down = row
+        box = source[i, top : top + height, left : left + width]
+        if min(left, top) < 0 or box.shape[:2] != (height, width):
+            raise ValueError("a box lies outside its image")
+        resize(box, target[i, ::down, ::across], (new_width, new_height), (x, y), interpolation)
+
+
+def _kernel(source: Array, target: Array, interpolation: str) -> int:
+    kernel = _KERNELS.get(interpolation)
+    if kernel is None:
+        raise ValueError(f"interpolation must be one of {sorted(_KERNELS)}: {interpolation!r}")
+    if source.dtype != target.dtype:
+        raise ValueError(f"the source is {source.dtype} but the target is {target.dtype}")
+    return kernel
 
 
 def _check(source: Array, target: Array, size: tuple[int, int], origin: tuple[int, int]) -> None:

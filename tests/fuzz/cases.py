@@ -101,6 +101,18 @@ def resizes(rng):
     compare(target, lambda: native.resize(source, target, size, origin, interpolation))
 
 
+def batch_resizes(rng):
+    count = int(rng.integers(3))
+    source_shape, shape = shapes(rng, (count,))
+    source, target = strided(rng, source_shape, "u1", repeats=True), strided(rng, shape, "u1")
+    plan = np.zeros((count, 8), np.int64)
+    for row in plan:
+        box, spare = random_box(rng, source_shape[2] or 1, source_shape[1]), rng.integers(0, 9, 2)
+        row[:] = maybe_extreme(rng, [*box, *(spare + shape[2:0:-1]), *rng.integers(0, spare + 1)])
+    flips, kernel = rng.random((count, 2)) < 0.5, rng.choice(["bilinear", "bicubic", "nearest"])
+    compare(target, lambda: native.resize_batch(source, target, plan, flips, kernel))
+
+
 def cuts(rng):
     count, dtype = int(rng.integers(3)), rng.choice(["u1", "u1", "u1", "u2", "u4", "u8"])
     source_shape, shape = shapes(rng, (count,))
@@ -132,7 +144,7 @@ def gathers(rng):
         compare(into, lambda: native.gather(file.fileno(), offsets, sizes, into, starts))
 
 
-CASES = [damaged_jpegs, wrong_marks, resizes, resizes, resizes, cuts, cuts, levels, gathers]
+CASES = [damaged_jpegs, wrong_marks, resizes, resizes, batch_resizes, cuts, cuts, levels, gathers]
 
 
 def main(library, progress, seconds, seed, first):

@@ -1,10 +1,11 @@
 """Random arrays and JPEGs, shared by the extension's fuzzer and its property tests."""
 
 import io
+from unittest import mock
 
 import numpy as np
 import simplejpeg
-from PIL import Image
+from PIL import Image, ImageFile
 
 SAMPLINGS = ["444", "422", "420", "440", "411", "grey"]
 
@@ -66,7 +67,9 @@ def make_jpeg(rng, width, height, sampling, **options):
         "keep_rgb": sampling == "444" and rng.random() < 0.2,
     }
     file = io.BytesIO()
-    image.save(file, "JPEG", quality=quality, **chosen | options)
+    # Pillow's own guess at the room for an optimised file is too small for noise.
+    with mock.patch.object(ImageFile, "MAXBLOCK", 8 * pixels.size + 65536):
+        image.save(file, "JPEG", quality=quality, **chosen | options)
     return file.getvalue()
 
 

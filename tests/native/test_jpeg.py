@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from dataserver.codecs.images import all_pixels, open_image
 from dataserver.native import extension, jpeg_marks, jpeg_splice
 from fuzz.samples import SAMPLINGS, check_splice, make_jpeg, mutate, picture, random_box
 
@@ -162,3 +163,17 @@ def test_real_files(real_data, folder, least_marked):
             check_boxes(rng, data, marks, 3)
             marked += 1
     assert marked >= least_marked
+
+
+@pytest.mark.skipif(not extension.compiled, reason="the extension is not in use")
+def test_a_damaged_photograph_with_marks_is_one_that_the_full_route_accepts_alike(real_data):
+    rng, spliced_count = np.random.default_rng(0), 0
+    for path in sorted((real_data / "photos").glob("*.JPEG")):
+        data = np.frombuffer(mutate(rng, path.read_bytes()), np.uint8)
+        if marks := jpeg_marks(data):
+            image = open_image(data)
+            box = random_box(rng, *image.size)
+            if spliced := jpeg_splice(data, marks, *box):
+                check_splice(spliced, all_pixels(image), box)
+                spliced_count += 1
+    assert spliced_count > 50

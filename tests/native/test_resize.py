@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from dataserver.native import resize
-from fuzz.samples import memory_after, strided
+from dataserver.native import resize, resize_batch
+from fuzz.samples import memory_after, random_box, strided
 
 INTERPOLATIONS = ["bilinear", "bicubic", "nearest"]
 sides = st.integers(1, 40) | st.integers(1, 300)
@@ -120,3 +120,35 @@ def test_arguments_that_do_not_fit_are_refused(any_mode, change):
     resize(**arguments)
     with pytest.raises(ValueError):
         resize(**arguments | change)
+
+
+@settings(max_examples=40)
+@given(
+    seed=st.integers(0, 2**32),
+    channels=st.sampled_from([1, 3]),
+    interpolation=st.sampled_from(INTERPOLATIONS),
+)
+def test_a_batch_equals_pillow(any_mode, seed, channels, interpolation):
+    rng = np.random.default_rng(seed)
+    source = strided(rng, (3, 30, 40, channels), np.uint8, repeats=True)
+    target = strided(rng, (3, 9, 35, channels), np.uint8)
+    plan = np.array([[*random_box(rng, 40, 30), 40, 12, *rng.integers(0, 4, 2)] for _ in source])
+    flips, windows = rng.random((3, 2)) < 0.5, []
+    for image, row, flip in zip(source, plan, flips, strict=True):
+        left, top, width, height, *size, x, y = row.tolist()
+        whole = by_pillow(image[top : top + height, left : left + width], size, interpolation)
+        windows.append(np.flip(whole[y : y + 9, x : x + 35], np.flatnonzero(flip[::-1])))
+    expected = memory_after(target, windows)
+    resize_batch(source, target, plan, flips, interpolation)
+    assert np.array_equal(target.base, expected)
+
+
+@pytest.mark.parametrize("column", range(8))
+@pytest.mark.parametrize("value", [-1, 2**40, 2**63 - 1])
+def test_a_plan_that_does_not_fit_is_refused(any_mode, column, value):
+    source, target = np.zeros((2, 1, 8, 8, 3), np.uint8)
+    plan, flips = np.array([[1, 1, 4, 4, 9, 9, 1, 1]]), np.zeros((1, 2), bool)
+    resize_batch(source, target, plan, flips, "bilinear")
+    plan[0, column] = value
+    with pytest.raises(ValueError):
+        resize_batch(source, target, plan, flips, "bilinear")

@@ -5,97 +5,9 @@
 
 #include <errno.h>
 
-#include "native.h"
+#include "arguments.h"
 
 bool use_avx2;
-
-/* One call's buffers and memory. After a failure, with its exception set, the helpers below do
- * nothing, so a function asks for all that it needs and then looks at `failed` once. */
-typedef struct {
-    Py_buffer views[5];
-    int held;
-    bool failed;
-} Call;
-
-static bool require(Call *call, bool condition, const char *message) {
-    if (!call->failed && !condition) {
-        PyErr_SetString(PyExc_ValueError, message);
-        call->failed = true;
-    }
-    return !call->failed;
-}
-
-static void require_memory(Call *call, bool enough) {
-    if (!call->failed && !enough) {
-        PyErr_NoMemory();
-        call->failed = true;
-    }
-}
-
-static void release(Call *call) {
-    while (call->held)
-        PyBuffer_Release(&call->views[--call->held]);
-}
-
-static PyObject *finish(Call *call) {
-    release(call);
-    return call->failed ? NULL : Py_NewRef(Py_None);
-}
-
-static const Py_buffer *hold(Call *call, PyObject *object, bool writable) {
-    Py_buffer *view = &call->views[call->held];
-    if (call->failed || PyObject_GetBuffer(object, view, PyBUF_STRIDES)) {
-        call->failed = true;
-        return NULL;
-    }
-    call->held++;
-    return require(call, !writable || !view->readonly, "the target is read-only") ? view : NULL;
-}
-
-static Span hold_bytes(Call *call, PyObject *object, bool writable) {
-    const Py_buffer *view = hold(call, object, writable);
-    if (!view || !require(call, PyBuffer_IsContiguous(view, 'C'), "a buffer is not contiguous"))
-        return (Span){0};
-    return (Span){view->buf, view->len};
-}
-
-/* An array of three dimensions is a batch of one. */
-static Batch hold_batch(Call *call, PyObject *object, int dimensions, bool writable) {
-    const Py_buffer *view = hold(call, object, writable);
-    if (!view || !require(call, view->ndim == dimensions && view->strides,
-                          "an array has the wrong number of dimensions"))
-        return (Batch){0};
-    Size shape[4] = {1}, strides[4] = {0};
-    for (int from = 0, to = 4 - dimensions; to < 4; from++, to++) {
-        shape[to] = view->shape[from];
-        /* An axis of one item may come with any stride; this one suits the fast paths. */
-        strides[to] = shape[to] == 1 && to ? view->itemsize : view->strides[from];
-    }
-    Image first = {view->buf, shape[1], shape[2], shape[3], strides[1], strides[2], strides[3]};
-    return (Batch){first, shape[0], strides[0], view->itemsize};
-}
-
-static bool is_empty(const Batch *batch) {
-    const Image *image = &batch->first;
-    return !batch->count || !image->height || !image->width || !image->channels || !batch->item;
-}
-
-static void require_same_shape(Call *call, const Batch *a, const Batch *b) {
-    require(call,
-            a->count == b->count && a->first.height == b->first.height &&
-                a->first.width == b->first.width && a->first.channels == b->first.channels,
-            "the arrays differ in shape");
-}
-
-static bool holds(Span span, Size count, Size item) {
-    return item > 0 && span.size % item == 0 && span.size / item == count;
-}
-
-static int64_t index_at(Span indices, Size i) {
-    int64_t value;
-    memcpy(&value, indices.at + i * sizeof value, sizeof value);
-    return value;
-}
 
 /* Copies the entries, so that another thread cannot change them once they are checked. */
 static Entry *hold_entries(Call *call, PyObject *const objects[4], Size *count, Scratch *scratch) {
@@ -208,6 +120,55 @@ static PyObject *py_resize(PyObject *module, PyObject *arguments) {
     return finish(&call);
 }
 
+/* One row of a plan: the box that is resized, its new size, and the window's corner in that. */
+typedef struct {
+    int64_t left, top, width, height, new_width, new_height, x, y;
+} Move;
+
+static bool move_fits(Move move, Image from, Image to) {
+    return is_side(move.width) && is_side(move.height) && is_side(move.new_width) &&
+           is_side(move.new_height) && move.left >= 0 && move.top >= 0 && move.x >= 0 &&
+           move.y >= 0 && move.left <= from.width - move.width &&
+           move.top <= from.height - move.height && move.x <= move.new_width - to.width &&
+           move.y <= move.new_height - to.height;
+}
+
+static PyObject *py_resize_batch(PyObject *module, PyObject *arguments) {
+    PyObject *objects[4];
+    int kernel;
+    if (!PyArg_ParseTuple(arguments, "OOOOi", objects, objects + 1, objects + 2, objects + 3,
+                          &kernel))
+        return NULL;
+    Call call = {0};
+    Batch source = hold_batch(&call, objects[0], 4, false);
+    Batch target = hold_batch(&call, objects[1], 4, true);
+    Span plan = hold_bytes(&call, objects[2], false), flips = hold_bytes(&call, objects[3], false);
+    bool fits = true, done = true;
+    require(&call,
+            source.count == target.count && source.item == 1 && target.item == 1 &&
+                source.first.channels == target.first.channels,
+            "source and target must be uint8, and alike in count and channels");
+    require(&call, holds(plan, target.count, sizeof(Move)) && holds(flips, target.count, 2),
+            "the plan must have the shape (N, 8), and flips (N, 2)");
+    if (require(&call, kernel >= NEAREST && kernel <= BICUBIC, "no such interpolation")) {
+        Py_BEGIN_ALLOW_THREADS
+        for (Size i = 0; fits && done && i < target.count; i++) {
+            Move move;
+            memcpy(&move, plan.at + i * sizeof move, sizeof move);
+            fits = move_fits(move, source.first, target.first);
+            if (!fits || is_empty(&target))
+                continue;
+            Image box = part_of(image_of(&source, i), move.left, move.top, move.width, move.height);
+            done = resize_window(box, flipped(image_of(&target, i), flips.at + 2 * i),
+                                 move.new_width, move.new_height, move.x, move.y, kernel);
+        }
+        Py_END_ALLOW_THREADS
+    }
+    require(&call, fits, "a box or a window lies outside its image, or is too large");
+    require_memory(&call, done);
+    return finish(&call);
+}
+
 static PyObject *py_cut(PyObject *module, PyObject *arguments) {
     PyObject *objects[5];
     int padding;
@@ -237,11 +198,7 @@ static PyObject *py_cut(PyObject *module, PyObject *arguments) {
                    y <= FARTHEST_CORNER;
             if (!near || empty)
                 continue;
-            Image window = image_of(&target, i);
-            if (flips.at[2 * i])
-                reverse_columns(&window);
-            if (flips.at[2 * i + 1])
-                reverse_rows(&window);
+            Image window = flipped(image_of(&target, i), flips.at + 2 * i);
             cut_window(image_of(&source, i), window, target.item, x, y, padding,
                        (uint8_t *)fill.at);
         }
@@ -353,6 +310,7 @@ static PyMethodDef functions[] = {
     {"gather", py_gather, METH_VARARGS, NULL},
     {"read_files", py_read_files, METH_VARARGS, NULL},
     {"resize", py_resize, METH_VARARGS, NULL},
+    {"resize_batch", py_resize_batch, METH_VARARGS, NULL},
     {"cut", py_cut, METH_VARARGS, NULL},
     {"lookup", py_lookup, METH_VARARGS, NULL},
     {"subtract_scale", py_subtract_scale, METH_VARARGS, NULL},

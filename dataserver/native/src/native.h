@@ -1,5 +1,5 @@
-/* What the extension's parts share. Only module.c knows Python, and it checks the arguments:
- * the other parts rely on the conditions stated here. */
+/* What the extension's parts share. Only module.c and arguments.h know Python, and they check
+ * the arguments: the other parts rely on the conditions stated here. */
 #ifndef DATASERVER_NATIVE_H
 #define DATASERVER_NATIVE_H
 
@@ -90,6 +90,15 @@ INLINE void reverse_columns(Image *image) {
 INLINE void reverse_channels(Image *image) {
     image->at += (image->channels - 1) * image->dc;
     image->dc = -image->dc;
+}
+
+/* Mirrored horizontally if flips[0], and vertically if flips[1]. */
+INLINE Image flipped(Image image, const uint8_t *flips) {
+    if (flips[0])
+        reverse_columns(&image);
+    if (flips[1])
+        reverse_rows(&image);
+    return image;
 }
 
 /* copy.c: the images have one shape, which is not empty. */
