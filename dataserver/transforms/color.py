@@ -25,7 +25,7 @@ def recolor(pixels: Array, stored: Color | None, wanted: Color) -> Array:
         total = sum(rgb[..., c : c + 1] * np.uint32(weight) for c, weight in enumerate(_LUMA))
         return np.asarray((total + 0x8000) >> 16, pixels.dtype)
     weighted = sum(rgb[..., c : c + 1] * (weight / 65536) for c, weight in enumerate(_LUMA))
-    return np.asarray(weighted, pixels.dtype)
+    return np.asarray(weighted if pixels.dtype.kind == "f" else np.rint(weighted), pixels.dtype)
 
 
 class _Recolored:

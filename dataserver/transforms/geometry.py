@@ -35,8 +35,13 @@ class Stage:
     flipped: bool = False
 
 
+def columns(rows: int, count: int) -> Indices:
+    """Zeros, stored column by column: NumPy is slow along an axis as short as these rows."""
+    return np.zeros((count, rows), np.int64).T
+
+
 def _whole(sizes: Indices) -> Indices:
-    boxes = np.zeros((len(sizes), 4), np.int64)
+    boxes = columns(len(sizes), 4)
     boxes[:, 2:] = sizes
     return boxes
 

@@ -38,8 +38,15 @@ def _places(*kinds: type[T.Transform]) -> Callable[[P], P]:
     return register
 
 
+@functools.lru_cache(64)
+def _constant(*numbers: int) -> Indices:
+    array = np.array(numbers, np.int64)
+    array.flags.writeable = False
+    return array
+
+
 def _width_height(size: Any) -> Indices:
-    return np.array(size[::-1], np.int64)
+    return _constant(size[1], size[0])
 
 
 def _spare(sizes: Indices, crop: Indices, name: str) -> Indices:
@@ -57,13 +64,10 @@ def _spare(sizes: Indices, crop: Indices, name: str) -> Indices:
 def _resize(transform: T.Resize, geometry: Geometry, draw: Draw) -> None:
     if isinstance(transform.size, int):
         sizes = geometry.sizes
-        short, long = sizes.min(axis=1, keepdims=True), sizes.max(axis=1, keepdims=True)
-        new_short, new_long = np.full_like(short, transform.size), transform.size * long // short
+        target = transform.size * sizes // np.minimum(sizes[:, :1], sizes[:, 1:])
         if transform.max_size is not None:
-            capped = np.maximum(transform.max_size * new_short // new_long, 1)
-            new_short = np.where(new_long > transform.max_size, capped, new_short)
-            new_long = np.minimum(new_long, transform.max_size)
-        target = np.where(sizes == short, new_short, new_long)
+            long = np.maximum(target[:, :1], target[:, 1:])
+            target = np.maximum(target * np.minimum(long, transform.max_size) // long, 1)
     else:
         target = _width_height(transform.size)
     geometry.resize(target, transform.interpolation)
@@ -79,14 +83,15 @@ def _center_crop(transform: T.CenterCrop, geometry: Geometry, draw: Draw) -> Non
 @_places(T.RandomCrop)
 def _random_crop(transform: T.RandomCrop, geometry: Geometry, draw: Draw) -> None:
     crop = _width_height(transform.size)
-    before, after = margins = np.array(transform.padding, np.int64).reshape(2, 2)
-    padded = geometry.sizes + before + after
+    margins: Any = transform.padding
+    left, top, right, bottom = margins
+    before, padded = _constant(left, top), geometry.sizes + _constant(left + right, top + bottom)
     if transform.pad_if_needed:
         missing = np.maximum(crop - padded, 0)
         before, padded = before + missing, padded + 2 * missing
     corners = (draw(2) * (_spare(padded, crop, "RandomCrop") + 1)).astype(np.int64) - before
     padding = Padding(transform.padding_mode, transform.fill, transform.mask_fill)
-    geometry.crop(corners, crop, padding if transform.pad_if_needed or np.any(margins) else None)
+    geometry.crop(corners, crop, padding if transform.pad_if_needed or any(margins) else None)
 
 
 @functools.lru_cache(16)
@@ -109,18 +114,20 @@ def _random_resized_crop(transform: T.RandomResizedCrop, geometry: Geometry, dra
     sides = np.sqrt(sizes[:, :1] * sizes[:, 1:] * shares)
     roots = _root_ratios(narrowest, widest)
     roots = roots[(draws[:, 2 + _ATTEMPTS :] * len(roots)).astype(np.intp)]
-    tried = np.rint(np.stack([sides * roots, sides / roots], axis=2)).astype(np.int64)
-    fits = ((tried > 0) & (tried <= sizes[:, None])).all(axis=2)
-    crops = tried[np.arange(len(sizes)), fits.argmax(axis=1)]
+    tried = np.empty((2, *sides.shape))
+    np.multiply(sides, roots, out=tried[0])
+    np.divide(sides, roots, out=tried[1])
+    np.rint(tried, out=tried)
+    within = (tried > 0) & (tried <= sizes.T[:, :, None])
+    fits = within[0] & within[1]
+    rows, first = np.arange(len(sizes)), fits.argmax(axis=1)
+    crops, found = tried[:, rows, first].T.astype(np.int64), fits[rows, first]
     corners = (draws[:, :2] * (sizes - crops + 1)).astype(np.int64)
-    for row in np.flatnonzero(~np.any(fits, axis=1)):
+    if not found.all():
         # No attempt fitted: take the largest central box whose ratio is allowed.
-        width, height = sizes[row].tolist()
-        crops[row] = (
-            max(min(width, round(height * widest)), 1),
-            max(min(height, round(width / narrowest)), 1),
-        )
-        corners[row] = (sizes[row] - crops[row]) // 2
+        allowed = np.rint([sizes[:, 1] * widest, sizes[:, 0] / narrowest]).T
+        crops = np.where(found[:, None], crops, np.clip(allowed, 1, sizes).astype(np.int64))
+        corners = np.where(found[:, None], corners, (sizes - crops) // 2)
     if geometry.grid is not None:
         crops = np.maximum(crops - crops % geometry.grid, np.minimum(crops, geometry.grid))
     geometry.crop(corners, crops)

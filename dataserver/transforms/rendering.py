@@ -1,5 +1,6 @@
 """Makes the pixels that a Geometry describes."""
 
+import functools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import numpy as np
 
 from dataserver import native
 from dataserver.codecs.base import ArrayImage, Box, Image
-from dataserver.transforms.geometry import Stage
+from dataserver.transforms.geometry import Padding, Stage, columns
 from dataserver_client.errors import BadRecordError, UsageError
 from dataserver_client.schema import Array, Column, Indices
 
@@ -17,8 +18,7 @@ from dataserver_client.schema import Array, Column, Indices
 Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
 MAX_OUTPUT_PIXELS = 1 << 29
-
-_NO_CORNER = np.zeros((1, 2), np.int64)
+_LONGEST_SIDE = 1 << 24
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Clock:
 def sizes_of(column: Column) -> Indices:
     """Each row's width and height."""
     if isinstance(column, np.ndarray):
-        sizes = np.empty((len(column), 2), np.int64)
+        sizes = columns(len(column), 2)
         sizes[:] = column.shape[2], column.shape[1]
         return sizes
     return np.array([image.size for image in column], np.int64)
@@ -87,46 +87,77 @@ def _render_stage(
     column: Column, stage: Stage, allocate: Allocate, clock: Clock, is_mask: bool
 ) -> Column:
     sizes = stage.window[:, 2:]
-    alike = bool((sizes == sizes[0]).all())
-    if isinstance(column, np.ndarray) and alike and stage.interpolation is None:
-        width, height = sizes[0].tolist()
-        target = allocate((len(column), height, width, column.shape[3]), column.dtype)
-        _cut(column, target, np.ascontiguousarray(stage.window[:, :2]), stage.flips, stage, is_mask)
-        return target
-    canvas = Canvas(len(column), allocate if alike else None)
-    interpolation = "nearest" if is_mask else stage.interpolation
-    rows = zip(stage.box.tolist(), stage.size.tolist(), stage.window.tolist(), strict=True)
-    for image, (box, size, window), flips in zip(images_of(column), rows, stage.flips, strict=True):
-        left, top, width, height = window
-        if width * height > MAX_OUTPUT_PIXELS:
-            raise BadRecordError(
-                f"the transforms make it {width}x{height}, beyond {MAX_OUTPUT_PIXELS:,} pixels"
-            )
-        began = time.perf_counter()
-        pixels = image.pixels(Box(*(box if stage.interpolation or stage.padding else window)))
-        clock.decode_s += time.perf_counter() - began
-        target = canvas.next_row((height, width, pixels.shape[2]), pixels.dtype)
-        if stage.interpolation and interpolation:
-            if stage.flipped:
-                target = target[:: -1 if flips[1] else 1, :: -1 if flips[0] else 1]
-            native.resize(pixels, target, tuple(size), (left, top), interpolation)  # type: ignore[arg-type]
-        else:
-            corner = np.array([[left, top]]) if stage.padding else _NO_CORNER
-            _cut(pixels[None], target[None], corner, flips[None], stage, is_mask)
-    return canvas.column()
+    alike = sizes.tobytes() == sizes[0].tobytes() * len(sizes)
+    _check_sizes(stage.size if stage.interpolation else sizes)
+    kernel: Any = "nearest" if is_mask else stage.interpolation or "nearest"
+    if not isinstance(column, np.ndarray) or not alike:
+        canvas = Canvas(len(column), allocate if alike else None)
+        _render_rows(images_of(column), stage, canvas, clock, kernel, is_mask)
+        return canvas.column()
+    width, height = sizes[0].tolist()
+    target = allocate((len(column), height, width, column.shape[3]), column.dtype)
+    corners = stage.window[:, :2]
+    if stage.interpolation:
+        plan = np.concatenate([stage.box, stage.size, corners], axis=1)
+        native.resize_batch(column, target, plan, stage.flips, kernel)
+    else:
+        native.cut(column, target, corners, stage.flips, *_pad(stage.padding, column, is_mask))
+    return target
 
 
-def _cut(
-    source: Array, target: Array, corners: Indices, flips: Array, stage: Stage, is_mask: bool
+def _render_rows(
+    images: Sequence[Image], stage: Stage, canvas: Canvas, clock: Clock, kernel: Any, is_mask: bool
 ) -> None:
-    if stage.padding is None:
-        native.cut(source, target, corners, flips)
+    boxes, sizes, windows = stage.box.tolist(), stage.size.tolist(), stage.window.tolist()
+    if not stage.interpolation and not stage.padding:
+        # Ask for the window alone, which may spare decoding. A resize to its own size copies it.
+        boxes, sizes = windows, [window[2:] for window in windows]
+        windows = [(0, 0, *size) for size in sizes]
+    now = time.perf_counter
+    for image, box, size, (left, top, width, height), flips in zip(
+        images, boxes, sizes, windows, stage.flips.tolist(), strict=True
+    ):
+        began = now()
+        pixels = image.pixels(Box._make(box))
+        clock.decode_s += now() - began
+        target = canvas.next_row((height, width, pixels.shape[2]), pixels.dtype)
+        if stage.padding:
+            padding = _pad(stage.padding, pixels, is_mask)
+            native.cut(
+                pixels[None], target[None], np.array([[left, top]]), np.array([flips]), *padding
+            )
+            continue
+        if flips[0] or flips[1]:
+            target = target[:: -1 if flips[1] else 1, :: -1 if flips[0] else 1]
+        native.resize(pixels, target, (size[0], size[1]), (left, top), kernel)
+
+
+def _check_sizes(sizes: Indices) -> None:
+    if int(sizes.max()) ** 2 <= MAX_OUTPUT_PIXELS:
         return
-    mode, fill, mask_fill = stage.padding
-    values, channels = (mask_fill,) if is_mask else fill, source.shape[3]
+    for width, height in sizes.tolist():
+        if width * height > MAX_OUTPUT_PIXELS or max(width, height) > _LONGEST_SIDE:
+            raise BadRecordError(
+                f"the transforms make it {width}x{height}, and the limits are "
+                f"{MAX_OUTPUT_PIXELS:,} pixels and {_LONGEST_SIDE:,} a side. Use a smaller size, "
+                "or Resize's max_size"
+            )
+
+
+def _pad(padding: Padding | None, pixels: Array, is_mask: bool) -> tuple[Any, Array | None]:
+    """The mode and the fill for `native.cut`."""
+    if padding is None:
+        return "constant", None
+    values = (padding.mask_fill,) if is_mask else padding.fill
+    return padding.mode, _fill(values, pixels.shape[-1], pixels.dtype)
+
+
+@functools.lru_cache(16)
+def _fill(values: tuple[float, ...], channels: int, dtype: np.dtype[Any]) -> Array:
     if len(values) not in (1, channels):
         raise UsageError(f"RandomCrop's fill has {len(values)} values for {channels} channels")
-    typed = np.resize(values, channels).astype(source.dtype)
-    if source.dtype.kind in "iu" and (typed != np.trunc(values)).any():
-        raise UsageError(f"RandomCrop's fill {values} is outside the range of {source.dtype}")
-    native.cut(source, target, corners, flips, mode, typed)
+    with np.errstate(all="ignore"):
+        typed = np.resize(values, channels).astype(dtype)
+    if dtype.kind in "iu" and (typed != np.trunc(values)).any():
+        raise UsageError(f"RandomCrop's fill {values} is outside the range of {dtype}")
+    return typed
