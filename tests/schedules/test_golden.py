@@ -35,9 +35,9 @@ ORDERS = {
     "few blocks": "96262c797b4eb5af",
     "blocks of photographs": "29e36be9a228d403",
     "blocks of digits": "887179258a8b7dd1",
-    "weighted in order": "468776613cd89fa5",
-    "weighted": "f09d2b21a441b861",
-    "weighted blocks": "9592057b84571589",
+    "weighted in order": "9f3e5b9dd8b6ca40",
+    "weighted": "758fe0b928e5809f",
+    "weighted blocks": "deb5b406143391d2",
 }
 
 

@@ -1,8 +1,11 @@
 """A shuffle for disks that seek slowly."""
 
+import functools
+
 import numpy as np
 
 from dataserver_client.hashing import hashed, permuted
+from dataserver_client.schedules.orders import Shuffled
 from dataserver_client.schema import Indices
 
 WINDOW_RUNS = 128
@@ -25,14 +28,17 @@ class Blocks:
         wanted = min(_RUN_BYTES // max(item_bytes, 1), _RUN_ITEMS, length // (2 * WINDOW_RUNS))
         self._windows = max(1, length // (WINDOW_RUNS * max(wanted, 1)))
         self._run = length // (WINDOW_RUNS * self._windows)
-        self._latest: tuple[tuple[int, int], Indices] = ((-1, -1), np.empty(0, np.int64))
+        self._latest = ((-1, -1), Shuffled(0))
 
     def items(self, epoch: int, offsets: Indices) -> Indices:
         parts = []
         while len(offsets):
             window = self._holding(int(offsets[0]))
             count = offsets.searchsorted(self._start(window + 1))
-            parts.append(self._shuffled(epoch, window)[offsets[:count] - self._start(window)])
+            within = offsets[:count] - self._start(window)
+            parts.append(
+                self._at(epoch, window, self._stirrer(epoch, window).items(window, within))
+            )
             offsets = offsets[count:]
         return np.concatenate(parts)
 
@@ -47,7 +53,8 @@ class Blocks:
             epoch, offset = divmod(position, self.length)
             window = self._holding(offset)
             count = min(end - position, self._start(window + 1) - offset)
-            parts.append(self._swept(epoch, window, offset - self._start(window), count))
+            first = offset - self._start(window)
+            parts.append(self._at(epoch, window, np.arange(first, first + count)))
             position += count
         return np.concatenate(parts) if parts else None
 
@@ -66,23 +73,29 @@ class Blocks:
     def _holding(self, offset: int) -> int:
         return ((offset + 1) * self._windows - 1) // self.length
 
-    def _shuffled(self, epoch: int, window: int) -> Indices:
-        known, items = self._latest
+    def _stirrer(self, epoch: int, window: int) -> Shuffled:
+        known, order = self._latest
         if known != (epoch, window):
             size = self._start(window + 1) - self._start(window)
-            places = permuted(np.arange(size), size, *self._keys, _WITHIN_WINDOW, epoch, window)
-            items = self._swept(epoch, window, 0, size)[places]
-            self._latest = ((epoch, window), items)
-        return items
+            order = Shuffled(size, *self._keys, _WITHIN_WINDOW, epoch)
+            self._latest = ((epoch, window), order)
+        return order
 
-    def _swept(self, epoch: int, window: int, first: int, count: int) -> Indices:
-        """Some of a window's items, in the order in which they lie on the disk."""
-        windows, run = self._windows, self._run
-        zones, in_zones = np.arange(WINDOW_RUNS), WINDOW_RUNS * run
-        turn = permuted(np.array([window]), windows, *self._keys, _WINDOW_ORDER, epoch)
-        shifts = (hashed(zones, *self._keys, _RUN_CHOICE, epoch) % windows).astype(np.int64)
-        starts = (zones * windows + (turn + shifts) % windows) * run
-        zone, within = np.divmod(np.arange(first, min(first + count, in_zones)), max(run, 1))
-        short_run = (windows - window - 1) * in_zones + self._start(window)
-        behind = np.arange(max(first, in_zones), first + count) + short_run
-        return np.concatenate([starts[zone] + within, behind])
+    def _at(self, epoch: int, window: int, places: Indices) -> Indices:
+        """A window's items, whose places count in the order in which they lie on the disk."""
+        in_zones = WINDOW_RUNS * self._run
+        behind = places + ((self._windows - window - 1) * in_zones + self._start(window))
+        if not in_zones:
+            return behind
+        zones, within = np.divmod(places, self._run)
+        runs = _chosen_runs(self._keys, epoch, window, self._windows).take(zones, mode="clip")
+        return np.where(places < in_zones, runs * self._run + within, behind)
+
+
+@functools.lru_cache(64)
+def _chosen_runs(keys: tuple[int, ...], epoch: int, window: int, windows: int) -> Indices:
+    """One run of each zone. A zone has as many runs as the epoch has windows."""
+    zones = np.arange(WINDOW_RUNS)
+    turn = permuted(np.array([window]), windows, *keys, _WINDOW_ORDER, epoch)
+    shifts = (hashed(zones, *keys, _RUN_CHOICE, epoch) % windows).astype(np.int64)
+    return zones * windows + (turn + shifts) % windows

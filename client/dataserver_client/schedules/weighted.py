@@ -11,8 +11,8 @@ from dataserver_client.hashing import key_of
 from dataserver_client.schedules.orders import Order, items_at
 from dataserver_client.schema import Indices
 
-_STRIDES_TRIED = 64
-_WORLD_SIZES = (1, 2, 3, 4, 6, 8, 16)
+_STRIDES_TRIED = 256
+_WORLD_SIZES = (*range(1, 9), 16, 32, 64)
 _LONGEST_GAP = 1 << 16
 
 
