@@ -108,9 +108,13 @@ def batch_resizes(rng):
     plan = np.zeros((count, 8), np.int64)
     for row in plan:
         box, spare = random_box(rng, source_shape[2] or 1, source_shape[1]), rng.integers(0, 9, 2)
-        row[:] = maybe_extreme(rng, [*box, *(spare + shape[2:0:-1]), *rng.integers(0, spare + 1)])
+        row[:] = [*box, *(spare + shape[2:0:-1]), *rng.integers(0, spare + 1)]
     flips, kernel = rng.random((count, 2)) < 0.5, rng.choice(["bilinear", "bicubic", "nearest"])
     compare(target, lambda: native.resize_batch(source, target, plan, flips, kernel))
+    if count:
+        column = rng.integers(8)
+        plan[0, column] = rng.choice([rng.choice(EXTREMES), plan[0, column] + 1])
+        compare(target, lambda: native.resize_batch(source, target, plan, flips, kernel))
 
 
 def cuts(rng):

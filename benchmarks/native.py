@@ -1,0 +1,62 @@
+"""CPU time of each step of the image path, on a folder of JPEG photographs."""
+
+import argparse
+import time
+from pathlib import Path
+
+import numpy as np
+import simplejpeg
+from PIL import Image
+
+from dataserver import native
+from dataserver.transforms.geometry import Geometry
+from dataserver.transforms.placing import PLACERS
+from dataserver_client.transforms import RandomResizedCrop
+
+SIZE = (224, 224)
+
+
+def report(name, work, items):
+    rounds = []
+    for _ in range(3):
+        began = time.process_time()
+        for item in items:
+            work(item)
+        rounds.append((time.process_time() - began) / len(items))
+    print(f"{name:24}{min(rounds) * 1e6:7.0f} µs")
+
+
+def random_boxes(files):
+    geometry = Geometry(np.array([simplejpeg.decode_jpeg_header(data)[1::-1] for data in files]))
+    rng = np.random.default_rng(0)
+    place = PLACERS[RandomResizedCrop]
+    place(RandomResizedCrop(SIZE), geometry, lambda count: rng.random((len(files), count)))
+    return geometry.stages[0].box.tolist()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    paths = sorted(parser.parse_args().folder.rglob("*"))
+    files = [path.read_bytes() for path in paths if path.suffix.lower() in (".jpg", ".jpeg")]
+    if not files:
+        parser.error("the folder holds no .jpg or .jpeg file")
+    cases = list(zip(files, map(native.jpeg_marks, files), random_boxes(files), strict=True))
+    marked = [(data, marks, *box) for data, marks, box in cases if marks]
+    splices = [spliced[0] for case in marked if (spliced := native.jpeg_splice(*case))]
+    print(f"{native.MODE}: {len(files)} files, {len(marked)} marked, {len(splices)} spliced")
+    report("full decode", simplejpeg.decode_jpeg, files)
+    if splices:
+        print(f"{'marks':24}{np.mean([len(case[1]) for case in marked]):7.0f} bytes")
+        report("walk for marks", native.jpeg_marks, files)
+        report("splice", lambda case: native.jpeg_splice(*case), marked)
+        report("decode the splice", simplejpeg.decode_jpeg, splices)
+    crops = [simplejpeg.decode_jpeg(data)[y : y + h, x : x + w] for data, _, (x, y, w, h) in cases]
+    planar = np.empty((3, *SIZE), np.uint8).transpose(1, 2, 0)
+    report("resize", lambda crop: native.resize(crop, planar, SIZE, (0, 0), "bilinear"), crops)
+    images = [Image.fromarray(crop) for crop in crops]
+    report("Pillow's resize", lambda image: image.resize(SIZE, Image.Resampling.BILINEAR), images)
+
+
+if __name__ == "__main__":
+    main()
