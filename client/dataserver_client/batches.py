@@ -1,26 +1,30 @@
 """The form in which the trainer receives a batch."""
 
-import collections
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from dataserver_client.errors import UsageError
-from dataserver_client.schema import Columns, Field
+from dataserver_client.errors import UsageError, unknown_name
+from dataserver_client.nesting import (
+    BFLOAT16,
+    FIELDS,
+    NO_TENSOR,
+    STORED,
+    Node,
+    batch_type,
+    place_of,
+    tree_of,
+    unwrap_cell,
+)
+from dataserver_client.protocol.messages import Opened
+from dataserver_client.schema import Columns
 
+_NO_BFLOAT16 = 'NumPy and CuPy have no bfloat16. Use output="torch", or float16'
+_NUMBERS = (int, float, np.number, np.bool_)
 
-@functools.cache
-def batch_type(names: tuple[str, ...]) -> Any:
-    """A named tuple that can be pickled, though no module defines it."""
-    kind = collections.namedtuple("Batch", names, rename=True)  # type: ignore[misc]
-    members = {"__slots__": (), "__reduce__": lambda batch: (_rebuild, (names, tuple(batch)))}
-    return type("Batch", (kind,), members)
-
-
-def _rebuild(names: tuple[str, ...], values: tuple[Any, ...]) -> Any:
-    return batch_type(names)._make(values)
+_tree_of = functools.lru_cache(16)(tree_of)
 
 
 def import_torch() -> Any:
@@ -31,31 +35,120 @@ def import_torch() -> Any:
     return torch
 
 
-def _tensor_maker() -> Callable[[Any, str], Any]:
-    torch = import_torch()
-
-    def convert(value: Any, dtype: str) -> Any:
-        if isinstance(value, list):
-            return [convert(item, dtype) for item in value]
-        if not isinstance(value, np.ndarray) or value.dtype.kind not in "biufc":
-            return value
-        tensor = torch.from_numpy(value.astype(value.dtype.newbyteorder("="), copy=False))
-        return tensor.view(torch.bfloat16) if dtype == "bfloat16" else tensor
-
-    return convert
-
-
 class Shaper:
-    """Columns to a named tuple of arrays or tensors. On the host, a tensor costs no copy."""
+    """Columns to a named tuple, or to the structure of a Python dataset's own samples.
 
-    def __init__(self, schema: Sequence[Field], output: str) -> None:
-        if output != "torch" and any(field.dtype == "bfloat16" for field in schema):
-            raise UsageError('NumPy and CuPy have no bfloat16. Use output="torch", or float16')
-        self._schema = schema
-        self._kind = batch_type(tuple(field.name for field in schema))
-        self._convert = _tensor_maker() if output == "torch" else lambda value, dtype: value
+    On the host, a tensor costs no copy. Only a `trusted` daemon's pickles are opened. `like_torch`
+    follows torch's default_collate where that is odd: tuples become lists, lists of one length are
+    transposed, and a collate_fn's arrays stay arrays.
+    """
+
+    def __init__(
+        self, opened: Opened, output: str, trusted: bool = False, like_torch: bool = False
+    ) -> None:
+        self._marks = {field.name: field.dtype for field in opened.schema}
+        if output != "torch" and BFLOAT16 in self._marks.values():
+            raise UsageError(_NO_BFLOAT16)
+        self._names = tuple(self._marks)
+        self._collated = opened.collated
+        self._trusted = trusted
+        self._like_torch = like_torch
+        self._tuples = list if like_torch and not opened.collated else tuple
+        self._torch = import_torch() if output == "torch" else None
 
     def __call__(self, columns: Columns) -> Any:
-        return self._kind._make(
-            self._convert(columns.get(field.name, []), field.dtype) for field in self._schema
-        )
+        """None for a Python dataset's batch of which no record is left."""
+        tree = _tree_of(tuple(name for name, column in columns.items() if _is_present(column)))
+
+        def build(node: Node) -> Any:
+            return node.build(lambda name: self._leaf(name, columns), self._trusted, self._tuples)
+
+        members = {str(key): node for key, node in tree.members.items()}
+        if tree.form == STORED:
+            names = self._names or tuple(members)
+        elif tree.form.startswith(FIELDS):  # a transform may have added or dropped some
+            added = sorted(members.keys() - self._names, key=lambda name: members[name].number)
+            names = (*(name for name in self._names if name in members), *added)
+        elif self._names and (members.keys() <= set(self._names)):
+            names = self._names
+            for name in set(names) - members.keys():
+                raise UsageError(unknown_name("field", name, members))
+        else:
+            return build(tree)
+        if not names:
+            return None
+        return batch_type(names)._make(build(members[x]) if x in members else [] for x in names)
+
+    def _leaf(self, name: str, columns: Columns) -> Any:
+        column, place = columns[name], place_of(name)
+        mark = place.mark or self._marks.get(name, "")
+        if name in self._marks:
+            return self._stored(column, mark)
+        if self._collated and place.links[0].form != STORED:
+            if not isinstance(column, list):
+                return self._array(column[0, ...], mark)
+            return unwrap_cell(column[0], self._trusted, lambda x, own: self._array(x, own or mark))
+        if not isinstance(column, list):
+            return self._array(column, mark)
+        return self._listed(column, mark)
+
+    def _stored(self, column: Any, mark: str) -> Any:
+        if not isinstance(column, list):
+            return self._array(column, mark)
+        if any(isinstance(cell, list) for cell in column):  # a Python transform's doing
+            return self._listed(column, mark)
+        return [self._array(cell, mark) for cell in column]
+
+    def _listed(self, cells: list[Any], mark: str) -> Any:
+        def array(value: Any, own: str) -> Any:
+            is_number = isinstance(value, np.ndarray) and not value.ndim and not (own or mark)
+            return value.item() if is_number else self._array(value, own or mark)
+
+        values = [unwrap_cell(cell, self._trusted, array) for cell in cells]
+        if self._like_torch:
+            return self._transposed(values)
+        block = _numbers(values)
+        return values if block is None else self._array(block, "")
+
+    def _transposed(self, values: Sequence[Any]) -> Any:
+        kinds = set(map(type, values))
+        if kinds <= {list, tuple} and len(set(map(len, values))) == 1:
+            return [self._transposed(members) for members in zip(*values, strict=True)]
+        if kinds == {dict} and all(value.keys() == values[0].keys() for value in values):
+            return {key: self._transposed([value[key] for value in values]) for key in values[0]}
+        tensors = self._torch is not None and kinds == {self._torch.Tensor}
+        if tensors and self._torch and len({value.shape for value in values}) == 1:
+            return self._torch.stack(list(values))
+        block = _numbers(values)
+        return list(values) if block is None else self._array(block, "")
+
+    def _array(self, value: Any, mark: str) -> Any:
+        if mark == BFLOAT16 and self._torch is None:
+            raise UsageError(_NO_BFLOAT16)
+        if self._torch is None or (mark == NO_TENSOR and self._like_torch):
+            return value
+        if not isinstance(value, np.ndarray) or value.dtype.kind not in "biufc":
+            return value
+        tensor = self._torch.from_numpy(value.astype(value.dtype.newbyteorder("="), copy=False))
+        return tensor.view(self._torch.bfloat16) if mark == BFLOAT16 else tensor
+
+
+def _is_present(column: Any) -> bool:
+    """A slot that was laid out for an earlier batch can have columns that this one lacks."""
+    return not (isinstance(column, list) and column and all(cell is None for cell in column))
+
+
+def _numbers(values: Sequence[Any]) -> Any:
+    """One array of numbers, or of lists of numbers that are all of one shape; else None."""
+    first: Any = values
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    if not isinstance(first, _NUMBERS):
+        return None
+    try:
+        block = np.array(values)
+    except ValueError:
+        return None
+    # NumPy makes floats of integers that no one dtype holds, which would round them.
+    exact = block.dtype.kind != "f" or isinstance(first, float) or not (abs(block) >= 2**53).any()
+    return block if block.dtype.kind in "biufc" and exact else None

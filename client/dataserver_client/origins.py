@@ -10,8 +10,11 @@ from dataserver_client.connection import endpoints
 from dataserver_client.connection.embedded import Starter, job_endpoint
 from dataserver_client.connection.servers import Servers
 from dataserver_client.errors import UsageError
+from dataserver_client.map_style import ship_dataset
 from dataserver_client.protocol.messages import Member, Open, Recipe
+from dataserver_client.shipping import code_of
 from dataserver_client.spec import DatasetSpec
+from dataserver_client.translating import transform_list
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,13 +40,9 @@ class Embedded:
 
 def find_origin(data: Any, server: Any, settings: Mapping[str, Any]) -> Served | Embedded:
     if server is None:
-        if isinstance(data, str | os.PathLike):
-            data = DatasetSpec(data, **settings)
-        elif settings:
-            raise UsageError(f"give {next(iter(settings))} to the DatasetSpec, not to the Loader")
-        if not isinstance(data, DatasetSpec):
-            raise UsageError(f"a {type(data).__name__} cannot be served. Pass a path")
-        return Embedded(data.path or "the dataset", data.anchored(os.getcwd()))
+        spec = _shipped(_spec_of(data, settings))
+        name = spec.path or (spec.python.code.label if spec.python else "the dataset")
+        return Embedded(name, spec.anchored(os.getcwd()))
     if not isinstance(data, str):
         raise UsageError(
             f"with server=, name one of that daemon's datasets, not a {type(data).__name__}. "
@@ -55,3 +54,43 @@ def find_origin(data: Any, server: Any, settings: Mapping[str, Any]) -> Served |
     if several and not server:
         raise UsageError("server is an empty list. Name an endpoint, or leave it out")
     return Served(data, tuple(map(endpoints.resolve, server if several else [server])))
+
+
+def _spec_of(data: Any, settings: Mapping[str, Any]) -> DatasetSpec:
+    if isinstance(data, str | os.PathLike):
+        return DatasetSpec(data, **settings)
+    if isinstance(data, DatasetSpec):
+        if settings:
+            raise UsageError(f"give {next(iter(settings))} to the DatasetSpec, not to the Loader")
+        return data
+    if data is None:
+        raise UsageError("a Loader needs data: a path, a dataset or a dict of arrays, not None")
+    if type(data) is dict and all(isinstance(name, str) for name in data):
+        return DatasetSpec(**{**settings, "arrays": data})
+    return DatasetSpec(**{**settings, "python": data})
+
+
+def _shipped(value: Any) -> Any:
+    """With the user's Python as opaque bytes, in the specs that a spec is made of too."""
+    if type(value) in (tuple, list):
+        return type(value)(map(_shipped, value))
+    if type(value) is dict:
+        return {name: _shipped(member) for name, member in value.items()}
+    if not isinstance(value, DatasetSpec):
+        return value
+    if value.collate_fn is not None and value.python is None and value.decoder is None:
+        raise UsageError(
+            "collate_fn needs a Python dataset or a `decoder`. To change other datasets' records, "
+            'use T.Python(fn, input="sample")'
+        )
+    given = {name: member for name, member in vars(value).items() if member is not None}
+    for name, member in given.items():
+        if name == "python":
+            given[name] = ship_dataset(member)
+        elif name in ("collate_fn", "decoder"):
+            given[name] = code_of(name, member)
+        elif name == "transforms":
+            given[name] = transform_list(member)
+        elif name != "arrays":
+            given[name] = _shipped(member)
+    return DatasetSpec(**given)

@@ -12,15 +12,18 @@ from dataserver_client.errors import UsageError, unknown_name
 __all__ = [
     "CenterCrop",
     "Normalize",
+    "Python",
     "RandomCrop",
     "RandomHorizontalFlip",
     "RandomResizedCrop",
     "RandomVerticalFlip",
     "Resize",
     "Transform",
+    "Views",
 ]
 
 _MAX_SIDE = 65_535
+_MAX_VIEWS = 64
 _PILLOW_FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic"}
 
 
@@ -38,6 +41,9 @@ class Transform:
     def runs_python(self) -> bool:
         """Whether it brings code of its own, which a standalone daemon takes from no client."""
         return False
+
+    def _arguments(self, code: bool) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def _settle(self, **values: object) -> None:
         for name, value in values.items():
@@ -192,14 +198,67 @@ class Normalize(Transform):
             raise UsageError("Normalize's std must not be 0")
 
 
-def describe(transform: Transform) -> dict[str, Any]:
-    """As plain data: the form that a config file and the protocol use."""
-    arguments = {field.name: getattr(transform, field.name) for field in fields(transform)}
+@dataclass(frozen=True)
+class Python(Transform):
+    """Calls `fn` in the workers, on each image or with input="sample" on each whole record.
+
+    `fn` is copied as it is now. In a config file it is "module:name".
+    """
+
+    fn: Any
+    input: str = "pil"
+
+    def __post_init__(self) -> None:
+        from dataserver_client.protocol.packing import parser
+        from dataserver_client.shipping import Code, code_of
+
+        choice("Python's input", self.input, ("pil", "numpy", "tensor", "sample"))
+        described = isinstance(self.fn, dict) and "pickled" in self.fn
+        self._settle(fn=code_of("Python's fn", parser(Code)(self.fn) if described else self.fn))
+
+    @property
+    def runs_python(self) -> bool:
+        return True
+
+    def _arguments(self, code: bool) -> dict[str, Any]:
+        if not (code and self.fn.pickled):
+            return {"fn": self.fn.label, "input": self.input}
+        return {"fn": {**vars(self.fn), "search": list(self.fn.search)}, "input": self.input}
+
+
+@dataclass(frozen=True, init=False)
+class Views(Transform):
+    """Turns each image into a list of independently drawn views: one for each list given."""
+
+    views: tuple[tuple[Transform, ...], ...]
+
+    def __init__(self, *each: Any, views: Sequence[Any] = ()) -> None:
+        from dataserver_client.translating import transform_list
+
+        if not _is_series(views) or not 1 <= len(each) + len(views) <= _MAX_VIEWS:
+            raise UsageError(f"Views takes from 1 to {_MAX_VIEWS} lists of transforms")
+        self._settle(views=tuple(map(transform_list, (*each, *views))))
+
+    @property
+    def runs_python(self) -> bool:
+        return any(transform.runs_python for view in self.views for transform in view)
+
+    def _arguments(self, code: bool) -> dict[str, Any]:
+        return {"views": [[describe(transform, code) for transform in view] for view in self.views]}
+
+
+def describe(transform: Transform, code: bool = True) -> dict[str, Any]:
+    """As plain data: the form that a config file and the protocol use.
+
+    Without `code`, a callable is only named. That is the same in every process, as a fingerprint
+    must be, but it cannot be revived and does not tell two lambdas apart.
+    """
+    arguments = transform._arguments(code)
     return {"name": type(transform).__name__, **arguments}
 
 
 def revive(description: object) -> Transform:
-    """The inverse of `describe`. A name alone stands for a transform without arguments."""
+    """The inverse of `describe`. It runs no code. A name alone stands for no arguments."""
     if isinstance(description, Transform):
         return description
     if isinstance(description, str):
@@ -220,7 +279,10 @@ def revive(description: object) -> Transform:
     for argument, field in known.items():
         if field.default is MISSING and argument not in arguments:
             raise UsageError(f"{name} needs the argument {argument!r}")
-    return kind(**arguments)
+    try:
+        return kind(**arguments)
+    except RecursionError:
+        raise UsageError("the transforms are nested too deeply") from None
 
 
 def _is_series(value: object) -> bool:

@@ -1,5 +1,95 @@
-"""Datasets that a user's Python makes."""
+"""Datasets that a user's Python makes. It is opaque here: only workers load it."""
 
-from dataserver.datasets.target import Format
+import secrets
+from collections.abc import Sequence
+from functools import partial
 
-FORMATS: dict[str, Format] = {}
+from dataserver.datasets.base import Dataset, Decoder
+from dataserver.datasets.target import Format, Target, fingerprint_of
+from dataserver.sources.base import Packed, Read
+from dataserver.transforms.fetching import Fetch, examine
+from dataserver_client.errors import UsageError
+from dataserver_client.map_style import Shipped, ship_dataset
+from dataserver_client.schema import Columns, Indices
+from dataserver_client.shipping import Code, code_of
+from dataserver_client.spec import DatasetSpec
+
+_SHARED_SETTINGS = ("format", "collate_fn", "transforms")
+
+
+class PythonDataset(Dataset):
+    """A map-style dataset. It has no schema: a batch takes the form of its samples."""
+
+    format = "python"
+    schema = ()
+
+    def __init__(self, target: Target) -> None:
+        spec = target.spec
+        _allow_only(spec, self.format)
+        maker, token = ship_dataset(spec.python), secrets.token_hex(8)
+        summary = maker.summary or target.opener.outsource(partial(examine, maker, token))
+        self.length, self.fingerprint = summary
+        self.leading = (Fetch(maker, _collate_of(spec), token, length=self.length),)
+        self.collated = spec.collate_fn is not None
+        self.facts = {"python": maker.code.label}
+
+    def reads(self, records: Indices) -> list[Read]:
+        return []
+
+    def keys(self, records: Indices) -> list[str]:
+        return list(map(str, records.tolist()))
+
+    def decoder(self) -> Decoder:
+        return _no_columns
+
+
+class DecodedDataset(Dataset):
+    """A database whose keys and values a user's function turns into samples."""
+
+    format = "decoder"
+    schema = ()
+
+    def __init__(self, target: Target) -> None:
+        spec = target.spec
+        _allow_only(spec, self.format, "path", "readers")
+        decoder = code_of("decoder", spec.decoder)
+        raw = DatasetSpec(spec.path, format="raw", readers=spec.readers)
+        self._raw = target.open(raw, target.opener)
+        self.length = self._raw.length
+        self.fingerprint = fingerprint_of(self.format, self._raw.fingerprint)
+        self.leading = (Fetch(Shipped(decoder), _collate_of(spec), "", decodes=True),)
+        self.collated = spec.collate_fn is not None
+        self.facts = {**self._raw.facts, "decoder": decoder.label}
+
+    def reads(self, records: Indices) -> list[Read]:
+        return self._raw.reads(records)
+
+    def keys(self, records: Indices) -> list[str]:
+        return self._raw.keys(records)
+
+    def decoder(self) -> Decoder:
+        return self._raw.decoder()
+
+
+def _no_columns(records: Indices, reads: Sequence[Packed]) -> Columns:
+    return {}
+
+
+def _collate_of(spec: DatasetSpec) -> Code | None:
+    return None if spec.collate_fn is None else code_of("collate_fn", spec.collate_fn)
+
+
+def _allow_only(spec: DatasetSpec, setting: str, *others: str) -> None:
+    if getattr(spec, setting) is None:
+        raise UsageError(f'format = "{setting}" needs the setting `{setting}`')
+    for name in spec.given():
+        if name not in (setting, *others, *_SHARED_SETTINGS):
+            raise UsageError(f"`{name}` does not apply to a dataset with `{setting}`; leave it out")
+    if spec.format not in (None, setting, "raw"):
+        raise UsageError(f'`{setting}` does not go with format = "{spec.format}"; leave that out')
+
+
+FORMATS = {
+    "python": Format(None, PythonDataset, "python"),
+    "decoder": Format(None, DecodedDataset, "decoder"),
+}

@@ -1,11 +1,18 @@
 """Groups a list of transforms into the steps that run it."""
 
+import functools
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 
+from dataserver.transforms import fetching  # noqa: F401  (it registers its step)
+from dataserver.transforms.pictures import find_pictures
 from dataserver.transforms.placing import FIXED, PLACERS
+from dataserver.transforms.python import refuse_bfloat16
 from dataserver.transforms.steps import Move, Path, Room, Rows, Step, scratch, step_for
+from dataserver.transforms.views import Branch
 from dataserver_client import transforms as T
+from dataserver_client.nesting import BFLOAT16, name_of, place_of
 
 
 def numbered(
@@ -23,9 +30,13 @@ def compile_steps(transforms: Sequence[tuple[Path, T.Transform]]) -> list[Step]:
     steps: list[Step] = []
     for moves, group in itertools.groupby(transforms, lambda pair: type(pair[1]) in PLACERS):
         if moves:
-            steps.append(Move(list(group)))
-        else:
-            steps += [step_for(transform, path) for path, transform in group]
+            members = list(group)
+            steps += [_Prepare(members[0][1]), Move(members)]
+            continue
+        for path, transform in group:
+            if isinstance(transform, T.Normalize | T.Views):
+                steps.append(_Prepare(transform, within_views=len(path) > 1))
+            steps.append(step_for(transform, path))
     return steps
 
 
@@ -33,3 +44,28 @@ def run(steps: Sequence[Step], rows: Rows, room: Room) -> None:
     """Only the last step writes to `room`."""
     for number, step in enumerate(steps, 1):
         step(rows, room if number == len(steps) else scratch)
+
+
+@dataclass(frozen=True)
+class _Prepare:
+    """Readies the columns that Python or Views made for a built-in transform."""
+
+    transform: T.Transform
+    within_views: bool = False
+
+    def __call__(self, rows: Rows, room: Room) -> None:
+        find_pictures(rows, type(self.transform).__name__)
+        if not isinstance(self.transform, T.Normalize):
+            return
+        for name in rows.named("image"):
+            refuse_bfloat16(name)
+            # The schema gives the dtype of a plain field. Any other column's name must.
+            if self.transform.dtype == BFLOAT16 and (self.within_views or "/" in name):
+                marked = name_of(place_of(name)._replace(mark=BFLOAT16))
+                rows.columns[marked], rows.kinds[marked] = rows.columns.pop(name), "image"
+
+
+@step_for.register
+def _views(transform: T.Views, path: Path) -> Step:
+    chains = (compile_steps(numbered(view, (*path, n))) for n, view in enumerate(transform.views))
+    return Branch([functools.partial(run, steps) for steps in chains])

@@ -1,0 +1,108 @@
+"""Pickles what a dataset holds open, as a way to open it again for reading."""
+
+import importlib
+import io
+import mmap
+import os
+import sys
+import threading
+from typing import Any
+
+import numpy as np
+
+from dataserver_client import lmdb_handles
+
+_LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
+
+
+class Reducers:
+    """For one pickle. It imports no library: an object of one means that it is loaded."""
+
+    def __init__(self) -> None:
+        self._lmdb = lmdb_handles.Reducer()
+        self._torch = sys.modules.get("torch")
+        self._h5py = sys.modules.get("h5py")
+
+    def __call__(self, item: Any) -> Any:
+        kind = type(item)
+        if kind is np.memmap:
+            return _reduce_memmap(item)
+        if kind in _LOCKS:
+            return _LOCKS[kind], ()
+        if kind is io.BufferedReader and isinstance(item.name, str):
+            return _CLOSED if item.closed else (_file, (os.path.abspath(item.name), item.tell()))
+        if self._torch and kind is self._torch.Tensor:
+            return _reduce_tensor(item)
+        if self._h5py and isinstance(item, self._h5py.Group | self._h5py.Dataset):
+            return self._reduce_hdf5(item)
+        return self._lmdb(item)
+
+    def _reduce_hdf5(self, item: Any) -> Any:
+        if not item:
+            return _CLOSED
+        file = item.file
+        if not os.path.isfile(file.filename) or item.name is None:
+            raise ValueError(f"{item!r} is not in a file that can be opened again")
+        if file.mode != "r":
+            file.flush()
+        name = None if isinstance(item, type(file)) else item.name
+        return _hdf5, (os.path.abspath(file.filename), name, "hdf5plugin" in sys.modules)
+
+
+def _nothing() -> None:
+    return None
+
+
+_CLOSED = (_nothing, ())
+
+
+def _file(path: str, position: int) -> io.BufferedReader:
+    file = open(path, "rb")  # noqa: SIM115
+    file.seek(position)
+    return file
+
+
+def _hdf5(path: str, name: str | None, plugins: bool) -> Any:
+    import h5py
+
+    if plugins:
+        importlib.import_module("hdf5plugin")
+    try:
+        file = h5py.File(path, "r")
+    except OSError:  # the trainer has it open for writing
+        file = h5py.File(path, "r", locking=False)
+    return file if name is None else file[name]
+
+
+def _reduce_tensor(tensor: Any) -> Any:
+    """As an array, whose bytes can be shared; torch's own pickle copies a view's whole storage."""
+    if tensor.requires_grad or vars(tensor):
+        return NotImplemented
+    try:
+        return _tensor, (tensor.numpy(),)
+    except (TypeError, RuntimeError):  # on a device, sparse, or of a dtype that NumPy lacks
+        return NotImplemented
+
+
+def _tensor(array: Any) -> Any:
+    import torch
+
+    return torch.from_numpy(array if array.flags.writeable else array.copy())
+
+
+def _reduce_memmap(array: Any) -> Any:
+    """NumPy would copy the whole file into the pickle."""
+    whole = array
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    if not isinstance(whole.base, mmap.mmap) or whole.mode == "c" or not array.size:
+        return NotImplemented
+    if not whole.filename or not os.path.isfile(whole.filename):
+        return NotImplemented
+    offset = whole.offset + array.ctypes.data - whole.ctypes.data
+    mode = "r" if whole.mode == "r" else "c"
+    return _mapped, (whole.filename, mode, array.shape, array.dtype, offset, array.strides)
+
+
+def _mapped(path: str, mode: Any, shape: Any, dtype: Any, offset: int, strides: Any) -> Any:
+    return np.ndarray(shape, dtype, np.memmap(path, np.uint8, mode), offset, strides)

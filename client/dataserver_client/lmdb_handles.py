@@ -1,0 +1,162 @@
+"""Lets a dataset's LMDB handles cross to a worker, where py-lmdb allows one open of each file."""
+
+import contextlib
+import functools
+import hashlib
+import itertools
+import os
+import sys
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+_MAGIC = (0xBEEFC0DE).to_bytes(4, sys.byteorder)
+_MAX_DATABASES = 256
+_SIGNED_ENTRIES = 16
+_WAY_OUT = "keep the Environment alone, and call begin() and open_db() in __getitem__"
+
+_environments: weakref.WeakValueDictionary[tuple[int, int], Any] = weakref.WeakValueDictionary()
+
+
+class Shared:
+    """One user's hold on an Environment, which closes when the last hold is gone."""
+
+    def __init__(self, environment: Any) -> None:
+        self._environment = environment
+
+    def __getattr__(self, name: str) -> Any:
+        if self._environment is None:
+            raise sys.modules["lmdb"].Error("the environment is closed")
+        return getattr(self._environment, name)
+
+    def close(self) -> None:
+        self._environment = None
+
+    def __enter__(self) -> "Shared":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def open_shared(path: Any, *arguments: Any, **options: Any) -> Shared:
+    """`lmdb.open` for a worker, which holds the datasets of many loaders and ranks."""
+    import lmdb
+
+    path = os.fsdecode(path)
+
+    def identity() -> tuple[int, int]:
+        status = os.stat(os.path.join(path, "data.mdb") if os.path.isdir(path) else path)
+        return status.st_dev, status.st_ino
+
+    with contextlib.suppress(OSError, KeyError):
+        return Shared(_environments[identity()])
+    if len(arguments) < 2:
+        options["max_dbs"] = max(options.get("max_dbs", 0), _MAX_DATABASES)
+    environment = lmdb.Environment(path, *arguments, **options)
+    _environments[identity()] = environment
+    return Shared(environment)
+
+
+def signature(transaction: Any) -> str:
+    """Of the database that a transaction reads by default: its size, and both of its ends."""
+    digest = hashlib.sha256(b"%d" % transaction.stat()["entries"])
+    for entries in (transaction.cursor().iternext(), transaction.cursor().iterprev()):
+        for part in itertools.chain.from_iterable(itertools.islice(entries, _SIGNED_ENTRIES)):
+            digest.update(part)
+    return digest.hexdigest()
+
+
+class Reducer:
+    """A transaction or named database does not say whose it is, so it is found by its content."""
+
+    def __init__(self) -> None:
+        self._lmdb = sys.modules.get("lmdb")
+        self._seen: list[Any] = []
+
+    def __call__(self, item: Any) -> Any:
+        lmdb = self._lmdb
+        if lmdb is None or type(item).__name__ not in ("Environment", "Transaction", "_Database"):
+            return NotImplemented
+        if isinstance(item, lmdb.Environment | lmdb.Transaction):
+            try:
+                item.stat()
+            except lmdb.Error:  # closed
+                return type(None), ()
+        if isinstance(item, lmdb.Environment):
+            self._seen.append(item)
+            return _reopen, (_file_of(item), item.flags()["readahead"])
+        if isinstance(item, lmdb.Transaction):
+            files = {*map(_file_of, self._seen), *_mapped_files()}
+            buffers = isinstance(item.cursor().key(), memoryview)
+            return _transaction, (sorted(files), signature(item), buffers)
+        if isinstance(item, lmdb._Database):
+            for environment in self._seen:
+                with contextlib.suppress(lmdb.Error), environment.begin(db=item) as transaction:
+                    return _database, ([_file_of(environment)], signature(transaction))
+            raise ValueError(f"a named LMDB database is held without its Environment; {_WAY_OUT}")
+        return NotImplemented
+
+
+def _file_of(environment: Any) -> str:
+    path = environment.path()
+    file = os.path.join(path, "data.mdb") if environment.flags()["subdir"] else path
+    return str(os.path.realpath(file))
+
+
+def _mapped_files() -> set[str]:
+    """The LMDBs that this process has open, where the system tells."""
+    files = set()
+    with contextlib.suppress(OSError), open("/proc/self/maps", errors="surrogateescape") as maps:
+        for line in maps:
+            _, access, *_, path = line.rstrip("\n").split(None, 5)
+            # Closing a lock file would drop the locks that LMDB holds on it.
+            if (
+                access.endswith("s")
+                and os.path.isfile(path)
+                and not path.endswith(("lock.mdb", "-lock"))
+            ):
+                with contextlib.suppress(OSError), open(path, "rb") as file:
+                    if _MAGIC in file.read(32):
+                        files.add(path)
+    return files
+
+
+def _reopen(file: str, readahead: bool = True) -> Shared:
+    in_folder = os.path.basename(file) == "data.mdb"
+    path = os.path.dirname(file) if in_folder else file
+    return open_shared(path, subdir=in_folder, readonly=True, lock=False, readahead=readahead)
+
+
+def _find(files: Sequence[str], wanted: str) -> tuple[Any, Any]:
+    import lmdb
+
+    found = []
+    for environment in map(_reopen, files):
+        few = environment.stat()["entries"] <= _MAX_DATABASES
+        for name in [None, *(environment.dbs() if few else ())]:
+            with contextlib.suppress(lmdb.Error):
+                database = environment.open_db(name, create=False)
+                with environment.begin(db=database) as transaction:
+                    if signature(transaction) == wanted:
+                        found.append((environment, database))
+    if len(found) != 1:
+        raise ValueError(f"{len(found)} open LMDBs match a handle that it holds; {_WAY_OUT}")
+    return found[0]
+
+
+def _transaction(files: Sequence[str], wanted: str, buffers: bool) -> Any:
+    environment, database = _find(files, wanted)
+    return environment.begin(db=database, buffers=buffers)
+
+
+def _database(files: Sequence[str], wanted: str) -> Any:
+    return _find(files, wanted)[1]
+
+
+@functools.cache
+def share_environments() -> None:
+    """From now on, datasets in this process that open one file get one Environment."""
+    import lmdb
+
+    setattr(lmdb, "open", open_shared)  # noqa: B010

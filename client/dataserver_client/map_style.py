@@ -1,0 +1,155 @@
+"""A map-style dataset: how one is known, fingerprinted and packed for the workers."""
+
+import hashlib
+import os
+import pickle
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dataserver_client.errors import UsageError
+from dataserver_client.schema import Bytes
+from dataserver_client.shipping import Code, code_of, label_of, ship
+
+_SHARED_BYTES = 1 << 16
+_HASHED_BYTES = 1 << 22
+_SAMPLES, _SLOW_SAMPLES = 256, 8
+_FEW = 64
+_DEPTH = 5
+
+
+class Summary(NamedTuple):
+    length: int
+    fingerprint: str
+
+
+@dataclass(frozen=True, eq=False)
+class Shipped:
+    """A dataset, or a function that builds one. Only the former has a summary already."""
+
+    code: Code
+    buffers: tuple[Bytes, ...] = ()
+    summary: Summary | None = None
+
+    def load(self) -> Any:
+        # A tensor over read-only memory crashes on a write, so only a private mapping is shared.
+        return self.code.load([x if x.flags.writeable else x.copy() for x in self.buffers])
+
+
+def is_dataset(value: object) -> bool:
+    kind = type(value)
+    sized = hasattr(kind, "__getitem__") and hasattr(kind, "__len__")
+    return sized and not isinstance(value, str | bytes | type)
+
+
+def ship_dataset(value: Any) -> Shipped:
+    if isinstance(value, Shipped):
+        return value
+    if isinstance(value, str):
+        return Shipped(code_of("python", value))
+    summary = summarize(value) if is_dataset(value) or not callable(value) else None
+    buffers: list[Bytes] = []
+
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        small = buffer.raw().nbytes < _SHARED_BYTES
+        if not small:
+            buffers.append(np.frombuffer(buffer.raw(), np.uint8))
+        return small
+
+    code = ship(value, aside=stays_inside)
+    return Shipped(code, tuple(buffers), summary)
+
+
+def summarize(dataset: Any) -> Summary:
+    """The fingerprint depends on no address, folder or pickle, and reads no record."""
+    name = label_of(dataset)
+    streams = any(kind.__name__ == "IterableDataset" for kind in type(dataset).__mro__)
+    if streams or not is_dataset(dataset):
+        raise UsageError(
+            f"a {name} cannot be served. Pass a path, a dict of arrays, a map-style dataset (one "
+            "with __len__ and __getitem__), or a function that builds one"
+        )
+    if isinstance(dataset, Mapping) and 0 not in dataset and len(dataset):
+        raise UsageError(
+            f"this {name} has no record 0. Pass one of its values: {list(dataset)[:8]}"
+        )
+    if not (length := len(dataset)):
+        raise UsageError(f"the {name} is empty: its length is 0")
+    digest = hashlib.sha256(ascii((name, length)).encode())
+    for evidence in _tables(dataset, length, _DEPTH, set()):
+        digest.update(ascii(evidence).encode())
+    return Summary(length, digest.hexdigest()[:32])
+
+
+def _tables(value: Any, length: int, depth: int, seen: set[int]) -> Iterator[object]:
+    """Samples of whatever has an entry for each record.
+
+    Other attributes may be passing state, and files may be opened on first use: neither counts.
+    """
+    if not depth or id(value) in seen:
+        return
+    seen.add(id(value))
+    inner: list[Any] = []
+    if hasattr(type(value), "with_format") and hasattr(value, "features"):  # Hugging Face
+        rows = value.with_format("arrow")[_spread(len(value), _SLOW_SAMPLES)]
+        yield len(value), _gist(rows.to_pylist(), _DEPTH)
+    elif _is_array(value):
+        if tuple(value.shape[:1]) == (length,):
+            yield _gist(value, 1)
+    elif isinstance(value, list | tuple | range):
+        if len(value) == length:
+            yield [_gist(value[index], 3) for index in _spread(length, _SAMPLES)]
+        inner = list(value) if len(value) <= _FEW else []
+    elif isinstance(value, dict):
+        inner = list(value.values()) if len(value) <= _FEW else []
+    elif is_dataset(value) and not type(value).__module__.startswith("h5py"):
+        try:
+            length = len(value)
+        except Exception:  # only a part of the dataset, which need not know its length
+            return
+        members = sorted(getattr(value, "__dict__", {}).items())
+        inner = [member for name, member in members if "cache" not in name.lower()]
+    for member in inner:
+        yield from _tables(member, length, depth - 1, seen)
+
+
+def _spread(length: int, count: int) -> list[int]:
+    return sorted({step * (length - 1) // (count - 1) for step in range(count)}) if length else []
+
+
+def _is_array(value: Any) -> bool:
+    in_memory = not type(value).__module__.startswith("h5py")
+    return in_memory and all(hasattr(type(value), name) for name in ("shape", "dtype", "__array__"))
+
+
+def _gist(value: Any, depth: int) -> object:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, str | os.PathLike):
+        return os.path.basename(value)  # the same after a move to another folder
+    if isinstance(value, bytes):
+        return len(value), os.path.basename(value)[-_FEW:]
+    if isinstance(value, int | float | None):
+        return value
+    if depth and _is_array(value):
+        return _array_gist(value, depth)
+    if depth and isinstance(value, dict):
+        value = [value[key] for key in sorted(list(value)[:_FEW], key=str)]
+    if depth and isinstance(value, list | tuple):
+        return [_gist(item, depth - 1) for item in value[:_FEW]]
+    return None
+
+
+def _array_gist(value: Any, depth: int) -> object:
+    try:
+        array = np.atleast_1d(np.asarray(value))
+    except (TypeError, RuntimeError):  # a tensor that NumPy cannot show
+        return tuple(value.shape)
+    if array.dtype.kind in "OSUTV":
+        return [_gist(array.flat[at], depth - 1) for at in _spread(array.size, _SAMPLES)]
+    if array.nbytes > _HASHED_BYTES:
+        rows = _spread(len(array), _SAMPLES)
+        array = np.stack([array[row, ...].flat[: _SHARED_BYTES >> 4] for row in rows])
+    return tuple(value.shape), array.dtype.str, hashlib.sha256(array.tobytes()).hexdigest()

@@ -1,0 +1,102 @@
+"""Seeds the generators that a user's Python draws from, and keeps its libraries to one thread.
+
+Saved states replay these seeds, so how they are used must never change. No library is imported
+for this: each is taken in hand when the user's code imports it.
+"""
+
+import functools
+import importlib.machinery
+import random
+import sys
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Seeder: TypeAlias = Callable[[int], object]
+
+
+def _torch(torch: Any) -> Seeder:
+    torch.set_num_threads(1)
+    seeder: Seeder = torch.default_generator.manual_seed  # torch.manual_seed takes 100x as long
+    return seeder
+
+
+def _opencv(cv2: Any) -> Seeder:
+    cv2.setNumThreads(0)
+    return lambda seed: cv2.setRNGSeed(seed >> 16 & 0x7FFFFFFF)
+
+
+class _Albumentations:
+    """Each of its transforms has generators of its own, wherever it is kept. These replace them."""
+
+    def __init__(self, library: Any) -> None:
+        self(0)
+        for kind in (library.BasicTransform, library.BaseCompose):
+            kind.random_generator = self._shared("random_generator", np.random.default_rng)
+            kind.py_random = self._shared("py_random", random.Random)
+
+    def __call__(self, seed: int) -> None:
+        self._seed = seed + 1  # unlike the `random` module's
+        self._current: dict[str, Any] = {}
+
+    def _shared(self, name: str, make: Callable[[int], Any]) -> property:
+        def get(transform: Any) -> Any:
+            during, own = vars(transform).get(f"_own_{name}", (None, None))
+            if during is self._current and getattr(transform, "seed", None) is not None:
+                return own  # the user seeded it for this very record
+            if name not in self._current:
+                self._current[name] = make(self._seed)
+            return self._current[name]
+
+        def keep(transform: Any, own: Any) -> None:
+            vars(transform)[f"_own_{name}"] = (self._current, own)
+
+        return property(get, keep)
+
+
+_LIBRARIES: dict[str, Callable[[Any], Seeder]] = {
+    "torch": _torch,
+    "cv2": _opencv,
+    "albumentations": _Albumentations,
+}
+
+
+class Generators:
+    """Also an import hook, since a call may import a library and draw from it straight away."""
+
+    def __init__(self) -> None:
+        self._seed = 0
+        self._seeders = {
+            name: adopt(sys.modules[name])
+            for name, adopt in _LIBRARIES.items()
+            if name in sys.modules
+        }
+
+    def reseed(self, seed: int) -> None:
+        self._seed = seed
+        random.seed(seed)
+        np.random.seed(seed >> 32)  # torch has the same algorithm, and takes the low word
+        for seeder in self._seeders.values():
+            seeder(seed)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        spec: Any = importlib.machinery.PathFinder.find_spec(name) if name in _LIBRARIES else None
+        if spec is None or not isinstance(spec.loader, importlib.machinery.SourceFileLoader):
+            return None
+        spec.loader.exec_module = functools.partial(self._import, name, spec.loader.exec_module)
+        return spec
+
+    def _import(self, name: str, execute: Callable[[Any], None], module: Any) -> None:
+        states = random.getstate(), np.random.get_state()
+        execute(module)
+        random.setstate(states[0])  # the record that happens to import must draw as any other
+        np.random.set_state(states[1])
+        self._seeders[name] = _LIBRARIES[name](sys.modules[name])
+        self._seeders[name](self._seed)
+
+
+@functools.cache
+def generators() -> Generators:
+    sys.meta_path.insert(0, hook := Generators())
+    return hook
