@@ -96,6 +96,8 @@ class DatasetSpec:
         for name, needed in (("mix", "sources"), ("weights", "sources"), ("pair_by", "zip")):
             if name in given and needed not in given:
                 raise UsageError(f"{name} applies only to a dataset with `{needed}`")
+        if self.channels and not (self.kinds or self.sources):
+            raise UsageError("channels applies only to arrays that `kinds` makes images or masks")
         if self.weights is None:
             if self.mix == "weighted":
                 raise UsageError('mix = "weighted" needs weights, one for each of the sources')

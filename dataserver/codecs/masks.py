@@ -41,8 +41,8 @@ def _stored_values(image: Any) -> Array:
     codec, _, _, arguments = image.tile[0] if image.tile else ("", 0, 0, "")
     raw_mode = str(arguments[0] if isinstance(arguments, tuple) and arguments else arguments)
     # Netpbm files name their largest value, which Pillow stretches to the type's.
-    largest = arguments[-1] if codec.startswith("ppm") and image.mode != "1" else None
-    if _WIDE_COLOUR.fullmatch(raw_mode) or (image.mode == "RGB" and (largest or 0) > 255):
+    largest = int(arguments[-1]) if codec.startswith("ppm") and image.mode != "1" else 0
+    if _WIDE_COLOUR.fullmatch(raw_mode) or (image.mode == "RGB" and largest > 255):
         raise BadRecordError(
             "the mask has several channels of 16 bits, which cannot be read without loss; "
             "save it with one channel, or with 8 bits"

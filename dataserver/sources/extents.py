@@ -5,12 +5,14 @@ import os
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from dataserver import native
+from dataserver.sources.advice import will_need_ranges
 from dataserver.sources.base import Source
 from dataserver.sources.indexed import file_state, spread
 from dataserver_client.errors import DataChangedError
@@ -74,6 +76,9 @@ class Store(ABC):
     @abstractmethod
     def _gather(self, offsets: Indices, sizes: Indices, into: Bytes, starts: Indices) -> None: ...
 
+    def advise(self, offsets: Indices, sizes: Indices) -> None:  # noqa: B027
+        """These runs will be read soon."""
+
     def close(self) -> None:  # noqa: B027
         """Most stores hold nothing open."""
 
@@ -82,10 +87,19 @@ class FileStore(Store):
     """The first watched file. It is opened for each read, since a list may name thousands."""
 
     def _gather(self, offsets: Indices, sizes: Indices, into: Bytes, starts: Indices) -> None:
+        with self._opened() as fd:
+            native.gather(fd, offsets, sizes, into, starts)
+
+    def advise(self, offsets: Indices, sizes: Indices) -> None:
+        with suppress(OSError), self._opened() as fd:
+            will_need_ranges(fd, offsets, sizes)
+
+    @contextmanager
+    def _opened(self) -> Iterator[int]:
         # Without O_NONBLOCK, a FIFO put in the file's place would wait for a writer.
         fd = os.open(self.watches[0].path, os.O_RDONLY | os.O_NONBLOCK)
         try:
-            native.gather(fd, offsets, sizes, into, starts)
+            yield fd
         finally:
             os.close(fd)
 
@@ -100,6 +114,9 @@ class CopyStore(Store):
 
     def _gather(self, offsets: Indices, sizes: Indices, into: Bytes, starts: Indices) -> None:
         native.gather(self.fd, offsets, sizes, into, starts)
+
+    def advise(self, offsets: Indices, sizes: Indices) -> None:
+        will_need_ranges(self.fd, offsets, sizes)
 
     def close(self) -> None:
         self.fd = -1
@@ -154,7 +171,8 @@ class Extents:
     def locate(self, entries: Indices) -> tuple[Indices, Indices]:
         blocks, within = np.divmod(entries, self.per_block)
         sizes = self.sizes[blocks]
-        return self.offsets[blocks] + within * sizes, sizes
+        offsets: Indices = self.offsets[blocks] + within * sizes
+        return offsets, sizes
 
     def digest(self, most_bytes: int) -> str:
         """A hash of the sizes and the content: of an even sample, if there is much in a file."""
@@ -209,6 +227,10 @@ class ExtentSource(Source):
     def read(self, entries: Indices, into: Bytes, starts: Indices) -> None:
         for extents, chosen, own in self._split(entries):
             extents.store.gather(*extents.locate(own), into, starts[chosen])
+
+    def advise(self, entries: Indices) -> None:
+        for extents, _, own in self._split(entries):
+            extents.store.advise(*extents.locate(own))
 
     def changed(self) -> bool:
         some = spread(len(self._watches), _CHECKED_FILES).tolist()

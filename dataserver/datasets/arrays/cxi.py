@@ -49,7 +49,7 @@ def choose_cxi(file: Hdf5File, spec: DatasetSpec) -> Choice:
     roles: dict[str, Stored] = dict(known)
     if "data" not in unwanted:
         roles |= _frames_and_positions(file, known, spec.axis)
-    fields = spec.select or [role for role in ("data", "position") if role in roles]
+    fields = spec.select or tuple(role for role in ("data", "position") if role in roles)
     choice = choose(
         roles | others, replace(spec, select=fields, axis=spec.axis or 0), str(file.path)
     )

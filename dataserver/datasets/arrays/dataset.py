@@ -176,7 +176,7 @@ def _field(name: str, array: Stored, axis: int) -> Field:
 
 
 class ArraySource(ExtentSource):
-    """One source, and so one reader, for all arrays and files. It keeps what they turned out to be."""
+    """One source, and so one reader thread, for all of a dataset's arrays and files."""
 
     def __init__(self, path: Path, table: Table, progress: Progress) -> None:
         pieces = [piece for each in table.pieces.values() for piece in each]

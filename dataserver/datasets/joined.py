@@ -1,5 +1,0 @@
-"""Datasets that are made of other datasets."""
-
-from dataserver.datasets.target import Format
-
-FORMATS: dict[str, Format] = {}
