@@ -171,8 +171,7 @@ class Extents:
     def locate(self, entries: Indices) -> tuple[Indices, Indices]:
         blocks, within = np.divmod(entries, self.per_block)
         sizes = self.sizes[blocks]
-        offsets: Indices = self.offsets[blocks] + within * sizes
-        return offsets, sizes
+        return np.asarray(self.offsets[blocks] + within * sizes, np.int64), sizes
 
     def digest(self, most_bytes: int) -> str:
         """A hash of the sizes and the content: of an even sample, if there is much in a file."""

@@ -55,7 +55,7 @@ def _reading(what: object) -> Iterator[None]:
         yield
     except DataServerError:
         raise
-    except (OSError, KeyError, RuntimeError, ValueError) as error:
+    except (OSError, KeyError, OverflowError, RuntimeError, ValueError) as error:
         if isinstance(error, PermissionError | FileNotFoundError):
             raise
         raise DatasetError(

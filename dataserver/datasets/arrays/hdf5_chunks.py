@@ -30,7 +30,8 @@ def chunk_piece(stored: "Hdf5Array", store: Store, axis: int) -> Piece | None:
     offsets, sizes, skipped = _index(stored, store)
     shape = stored.record_shape(axis)
     whole_records = chunk[:axis] + chunk[axis + 1 :] == shape and math.prod(chunk[:axis]) == 1
-    if whole_records and not filters.numbers and sizes.all():  # each record can be read alone
+    if whole_records and not filters.numbers and (sizes == filters.chunk_bytes).all():
+        # Each record can be read alone.
         extents = Extents(store, offsets, sizes // chunk[axis], chunk[axis], count)
         return Piece(Rows(stored.dtype, shape), extents, count)
     fill = np.array(stored.array.fillvalue, stored.dtype)
