@@ -50,6 +50,7 @@ def test_mean_is_taken_at_the_source_pixel_before_the_mirror(
     records = np.arange(160) % 5
     with opened(net, phase=phase) as dataset:
         tops = transformed(dataset, records, np.arange(160))
+        assert (dataset.schema[0].dtype, dataset.schema[0].shape) == ("float32", (side, side, 3))
         alone = transformed(dataset, [2], [77])
         reseeded = transformed(dataset, records, np.arange(160), seed=1)
     assert tops["data"].dtype == tops["label"].dtype == np.float32

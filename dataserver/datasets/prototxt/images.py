@@ -39,7 +39,7 @@ class LayerImages(Dataset):
         self._source = (self._open_datums if layer.type == "Data" else self._open_list)(target)
         self.length = len(self._source)
         self._shapes, dtype = self._sample()
-        channels = Counter(shape[2] for shape in self._shapes).most_common(1)[0][0]
+        self._channels = channels = Counter(shape[2] for shape in self._shapes).most_common(1)[0][0]
         if isinstance(self._decoder, DatumsDecoder):
             self._decoder = replace(self._decoder, count=channels)
         # Encoded records that happen to agree say nothing about the others.
@@ -59,14 +59,17 @@ class LayerImages(Dataset):
         if layer.mean_file is not None:
             transformer = _with_mean(transformer, locate(self._base, layer.mean_file))
         problems = []
-        for shape in self._shapes:
+        for sampled in self._shapes:
             try:
-                transformer.check(*shape)
+                transformer.check(*sampled)
             except BadRecordError as error:
                 problems.append(error)
         if len(problems) == len(self._shapes):
             raise DatasetError(f"in {layer.path}, {layer.title} cannot work: {problems[0]}")
         self.leading = (transformer,)
+        (image, *label), side = self.schema, transformer.crop_size
+        shape = (side, side, self._channels) if side else image.shape
+        self.schema = (replace(image, dtype="float32", shape=shape), *label)
         mean = hashlib.sha256(transformer.mean_image).hexdigest()
         self.fingerprint = fingerprint_of(self.fingerprint, transformer, mean)
 
