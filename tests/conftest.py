@@ -1,4 +1,5 @@
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -16,8 +17,11 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Keeps the tests' indexes out of the user's cache folder."""
+    """Keeps the tests' indexes and sockets away from the user's own."""
     os.environ["DATASERVER_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    with tempfile.TemporaryDirectory(prefix="ds-", ignore_cleanup_errors=True) as sockets:
+        os.environ["DATASERVER_RUNTIME_DIR"] = sockets  # pytest's own paths are too long for these
+        yield
 
 
 @pytest.fixture(scope="session")

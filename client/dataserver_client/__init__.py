@@ -1,7 +1,8 @@
 """The trainer's side of dataserver. It needs only pyzmq, msgpack and NumPy."""
 
-from dataserver_client import transforms
-from dataserver_client.buffering import buffered
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from dataserver_client.errors import (
     AccessError,
     BadRecordError,
@@ -15,9 +16,21 @@ from dataserver_client.errors import (
     UnavailableError,
     UsageError,
 )
-from dataserver_client.loader import Loader
-from dataserver_client.planning import plan_batches
-from dataserver_client.spec import DatasetSpec
+
+if TYPE_CHECKING:
+    from dataserver_client import transforms
+    from dataserver_client.buffering import buffered
+    from dataserver_client.loader import Loader
+    from dataserver_client.planning import plan_batches
+    from dataserver_client.spec import DatasetSpec
+
+# Imported at first use, so that a worker, which needs none of these, starts sooner.
+_HOMES = {
+    "DatasetSpec": "spec",
+    "Loader": "loader",
+    "buffered": "buffering",
+    "plan_batches": "planning",
+}
 
 __all__ = [
     "AccessError",
@@ -37,3 +50,15 @@ __all__ = [
     "plan_batches",
     "transforms",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "transforms":
+        return importlib.import_module(f"{__name__}.transforms")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -23,13 +23,14 @@ from dataserver_client.feeding.tolerance import OnError, Tolerance
 from dataserver_client.options import Options, split_settings
 from dataserver_client.origins import find_origin
 from dataserver_client.protocol.messages import Member, Opened
-from dataserver_client.protocol.packing import pack, unpack
+from dataserver_client.protocol.packing import pack
 from dataserver_client.ranks import Ranks, find_ranks, local_size
 from dataserver_client.schedules.base import Schedule, State
 from dataserver_client.schedules.choosing import Shuffle
 from dataserver_client.schedules.dealing import Last
 from dataserver_client.schema import Color
 from dataserver_client.stats import Meter
+from dataserver_client.translating import routes
 
 log = logging.getLogger("dataserver")
 
@@ -146,7 +147,8 @@ class Loader:
 
     def stats(self) -> dict[str, Any]:
         """Each stage's rate and load, the trainer's wait, the bottleneck and the bad records."""
-        return {**self._meter.report(), **self._tolerance.report()}
+        steps = routes(self._options.transforms or ())
+        return {**self._meter.report(), **self._tolerance.report(), "transforms": steps}
 
     def close(self) -> None:
         """Let go of the daemon. Batches that are still held stay valid."""
@@ -250,9 +252,16 @@ class Loader:
         connection = self._connect()
         if connection.feed is None:
             opened, options = self._describe(), self._options
-            self._shaper = Shaper(opened.schema, options.output)
-            fetcher = Fetcher(connection.servers, self._meter, self._tolerance, self._seed, unpack)
+            self._shaper = Shaper(opened, options.output, options.server is None)
+            fetcher = Fetcher(connection.servers, self._meter, self._tolerance, self._seed)
             connection.feed = Prefetcher(fetcher, self._schedule(), options.prefetch)
+            if options.device:
+                from dataserver_client import device
+
+                target = device.open_device(options.device, options.output)
+                connection.feed = device.DeviceFeed(
+                    connection.feed, target, opened, options.layout, self._meter
+                )
         return connection.feed
 
     def _take(self, current: Pass) -> Any:

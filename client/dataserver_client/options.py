@@ -3,7 +3,7 @@
 import dataclasses
 import numbers
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -19,7 +19,8 @@ from dataserver_client.schedules.choosing import choose_order, subset
 from dataserver_client.schedules.dealing import Dealt, Last
 from dataserver_client.schema import Color
 from dataserver_client.spec import DatasetSpec
-from dataserver_client.transforms import Transform, describe, revive
+from dataserver_client.transforms import describe
+from dataserver_client.translating import transform_list
 
 _FALLBACKS = {"batch_size": 1, "shuffle": False, "last": "even"}
 _WHOLE_NUMBERS = {
@@ -53,6 +54,7 @@ _KNOWN_AS = {
 class Options:
     """None means that the dataset, or else the usual default, decides."""
 
+    server: Any
     batch_size: int | None
     shuffle: Any
     seed: int | None
@@ -94,7 +96,7 @@ class Options:
         if self.fields is not None:
             self.fields = _field_names(self.fields)
         if self.transforms is not None:
-            self.transforms = _transform_list(self.transforms)
+            self.transforms = transform_list(self.transforms)
         self._check_device()
 
     def _check_device(self) -> None:
@@ -138,7 +140,7 @@ def split_settings(settings: Mapping[str, Any]) -> Mapping[str, Any]:
         if name in _KNOWN_AS:
             raise UsageError(f"Loader has no argument {name!r}; use {_KNOWN_AS[name]}")
         if name not in known:
-            raise UsageError(unknown_name("Loader argument", name, [*Options.names(), "server"]))
+            raise UsageError(unknown_name("Loader argument", name, Options.names()))
     return settings
 
 
@@ -149,8 +151,3 @@ def _field_names(fields: Any) -> tuple[str, ...]:
     if len(set(names)) < len(names):
         raise UsageError(f"fields names one twice: {names}")
     return names
-
-
-def _transform_list(transforms: Any) -> tuple[Transform, ...]:
-    several = isinstance(transforms, Iterable) and not isinstance(transforms, str | Mapping)
-    return tuple(map(revive, transforms if several else [transforms]))

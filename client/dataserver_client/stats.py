@@ -32,12 +32,12 @@ class Meter:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
         self.busy_s: defaultdict[str, float] = defaultdict(float)
-        self.lanes: dict[str, int] = {}
+        self.lanes: dict[str, float] = {}
         self.wait_s = 0.0
         self._elapsed_s = 0.0
         self._running_since: float | None = None
 
-    def made(self, records: int, busy_s: Mapping[str, float], lanes: Mapping[str, int]) -> None:
+    def made(self, records: int, busy_s: Mapping[str, float], lanes: Mapping[str, float]) -> None:
         self.counts["made"] += records
         self.lanes.update(lanes)
         for stage in STAGES:
@@ -60,32 +60,49 @@ class Meter:
         since = self._running_since
         return self._elapsed_s + (0.0 if since is None else time.perf_counter() - since)
 
+    def spent_s(self) -> dict[str, float]:
+        """The times that the daemon cannot know."""
+        return {"wait": self.wait_s, "send": self.busy_s["send"], "copy": self.busy_s["copy"]}
+
     def report(self) -> dict[str, Any]:
-        """Plain data. A stage's `rate` is the records a second that it alone could handle."""
-        elapsed_s = max(self.elapsed_s(), 1e-9)
-        stages = {}
-        for stage in STAGES:
-            busy_s, lanes = self.busy_s.get(stage, 0.0), max(self.lanes.get(stage, 1), 1)
-            stages[stage] = {
-                "busy_s": busy_s,
-                "rate": self.counts["made"] * lanes / busy_s if busy_s else None,
-                "load": min(busy_s / lanes / elapsed_s, 1.0),
-            }
-        wait = min(self.wait_s / elapsed_s, 1.0)
-        bottleneck, verdict = _judge({name: row["load"] for name, row in stages.items()}, wait)
-        if self.counts["batches"] < 2:
-            bottleneck, verdict = None, "Too few batches have been served to tell."
+        counts, elapsed_s = self.counts, self.elapsed_s()
+        delivered = counts["records"] - counts["untimed"]
         return {
-            "batches": self.counts["batches"],
-            "records": self.counts["records"],
+            "batches": counts["batches"],
+            "records": counts["records"],
             "elapsed_s": elapsed_s,
-            "rate": (self.counts["records"] - self.counts["untimed"]) / elapsed_s,
             "wait_s": self.wait_s,
-            "wait_share": wait,
-            "stages": stages,
-            "bottleneck": bottleneck,
-            "verdict": verdict,
+            **report(self.busy_s, self.lanes, counts["made"], delivered, self.wait_s, elapsed_s),
         }
+
+
+def report(
+    busy_s: Mapping[str, float],
+    lanes: Mapping[str, float],
+    made: float,
+    delivered: float,
+    wait_s: float,
+    elapsed_s: float,
+) -> dict[str, Any]:
+    """Plain data. A stage's `rate` is the records a second that it alone could handle."""
+    elapsed_s = max(elapsed_s, 1e-9)
+    stages: dict[str, dict[str, Any]] = {}
+    for stage in STAGES:
+        own_s = busy_s.get(stage, 0.0)
+        lane_s = own_s / max(lanes.get(stage, 1), 1e-6)
+        rate = made / lane_s if lane_s else None
+        stages[stage] = {"busy_s": own_s, "rate": rate, "load": min(lane_s / elapsed_s, 1.0)}
+    wait = min(wait_s / elapsed_s, 1.0)
+    bottleneck, verdict = _judge({name: row["load"] for name, row in stages.items()}, wait)
+    if not delivered:
+        bottleneck, verdict = None, "Too few batches have been served to tell."
+    return {
+        "rate": delivered / elapsed_s,
+        "wait_share": wait,
+        "stages": stages,
+        "bottleneck": bottleneck,
+        "verdict": verdict,
+    }
 
 
 def _judge(loads: Mapping[str, Any], wait: float) -> tuple[str | None, str]:

@@ -6,7 +6,7 @@ import zmq
 
 from dataserver_client.connection.link import Link
 from dataserver_client.errors import UnavailableError
-from dataserver_client.protocol.messages import Failed, Reply, Request
+from dataserver_client.protocol.messages import Failed, Reply, Request, Stop
 
 
 def no_daemon(endpoint: str, reason: object) -> UnavailableError:
@@ -23,7 +23,7 @@ def ask(endpoint: str, request: Request, timeout_s: float = 5.0) -> Reply:
     except ConnectionError as error:
         raise no_daemon(endpoint, error) from None
     try:
-        link.send(request)
+        link.send(Stop(link.token) if isinstance(request, Stop) else request)
         while (left_s := deadline - time.monotonic()) > 0:
             zmq.select(link.pollables()[:1], [], [], min(left_s, 0.1))
             for reply, _ in link.receive():

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 
 from dataserver_client.connection.endpoints import resolve, runtime_folder, try_lock
 from dataserver_client.errors import UnavailableError
@@ -28,6 +29,16 @@ def job_endpoint() -> str:
     return resolve(runtime_folder() / f"job-{hashlib.sha256(job.encode()).hexdigest()[:12]}.sock")
 
 
+def child_environment(paths: Sequence[str] = ()) -> dict[str, str]:
+    """For a `python -P`: it finds what this process finds, but no stray file shadows a module."""
+    package = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    search = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    if not package.endswith("-packages"):
+        search += [package, os.path.dirname(package)]
+    search = list(dict.fromkeys(filter(None, [*search, *paths])))
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(search)}
+
+
 class Starter:
     """Starts the daemon whenever none holds the job's socket, also after a crash."""
 
@@ -49,17 +60,12 @@ class Starter:
         lock = try_lock(self._path)
         if lock is None:
             return
-        # -P and PYTHONPATH: it finds what this process finds, but no stray file shadows a module.
-        package = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-        search = [os.environ.get("PYTHONPATH", "")]
-        if not package.endswith("-packages"):
-            search += [package, os.path.dirname(package)]
         try:
             self._starting = subprocess.Popen(
                 [sys.executable, "-P", "-m", "dataserver.service.embedded", self._path, str(lock)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[lock],
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, search))},
+                env=child_environment(),
                 start_new_session=True,  # Ctrl-C in a notebook must not end it
             )
         finally:

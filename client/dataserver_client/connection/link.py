@@ -124,6 +124,9 @@ class Link:
             raise ProtocolError("a batch lies in shared memory that the daemon never sent")
         return memory
 
+    def unmap(self, slot: int) -> None:
+        self._memories.pop(slot, None)
+
     def _take_slots(self) -> None:
         while self._side is not None:
             try:

@@ -68,11 +68,11 @@ class Servers:
         self._contacted = False
         self._silent_s = 0.0  # spent waiting since any daemon last spoke
         self._opened: Opened | None = None
-        self._fingerprint = ""
+        self._expected: Opened | None = None
 
     def open(self, earlier: Opened | None = None) -> Opened:
         """What the daemons serve. It must be the data of `earlier`, if given."""
-        self._fingerprint = earlier.fingerprint if earlier else self._fingerprint
+        self._expected = earlier or self._expected
         while self._opened is None:
             self.pump(wait=True)
         return self._opened
@@ -143,6 +143,8 @@ class Servers:
         if isinstance(reply, Made) and reply.blocks and body is None and server.link:
             self._answers.append(Answer(want, reply, server.link.memory(want.slot, reply), True))
         else:
+            if body is not None and server.link:
+                server.link.unmap(want.slot)  # the daemon has taken its memory back
             self._answers.append(Answer(want, reply, body))
         del server.conversation.wants[want.id]
 
@@ -152,8 +154,8 @@ class Servers:
             raise ProtocolError("the daemon opened a dataset of no records")
         if self._starter:
             self._starter.answered()
-        self._fingerprint = self._fingerprint or opened.fingerprint
-        if opened.fingerprint != self._fingerprint:
+        expected = self._expected = self._expected or opened
+        if (opened.fingerprint, opened.settings) != (expected.fingerprint, expected.settings):
             raise DataChangedError(
                 f"{server.endpoint} serves other data as {self._opening.dataset!r}, or gives it "
                 "other settings, than this loader began with. Restore it, or make a new Loader"

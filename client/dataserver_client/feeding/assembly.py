@@ -1,13 +1,13 @@
 """Puts a batch's columns together from the blocks in its slot and its loose rows."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from dataserver_client.errors import ProtocolError, UsageError
-from dataserver_client.protocol.messages import Block, Made
-from dataserver_client.protocol.packing import plain_dtype
+from dataserver_client.protocol.messages import Block, Loose
+from dataserver_client.protocol.packing import plain_dtype, unpack
 from dataserver_client.schema import Array, Bytes, Column, Columns, Field, Indices
 
 # Smaller columns are copied out, so that keeping labels does not keep a slot.
@@ -25,20 +25,17 @@ def view(block: Block, rows: int, memory: Bytes | None) -> Array:
 
 def complete(
     blocks: Mapping[str, Array],
-    made: Made,
+    parts: Sequence[Loose],
+    missing: list[int],
     records: Indices,
     fields: Mapping[str, Field],
-    unpack: Callable[[bytes], Any],
 ) -> Columns:
-    """Every column, without the bad rows. A column that needs no change stays where it is."""
+    """Every column, without the missing rows. A column that needs no change stays where it is."""
     rows = len(records)
     kept = np.ones(rows, bool)
-    for bad in made.bad:
-        if not 0 <= bad.row < rows:
-            raise ProtocolError("a bad row is outside its batch")
-        kept[bad.row] = False
+    kept[missing] = False
     patches: dict[str, list[tuple[int, Column]]] = {}
-    for loose in made.loose:
+    for loose in parts:
         loose_columns = unpack(loose.columns)
         if not isinstance(loose_columns, dict):
             raise ProtocolError("loose rows are not columns")
@@ -55,9 +52,9 @@ def complete(
             for start, column in patches[name]:
                 values[start : start + len(column)] = _rows(column)
             values = [value for value, keep in zip(values, kept, strict=True) if keep]
-            columns[name] = _joined(values, records[kept], fields.get(name))
+            columns[name] = _joined(values, records[kept], fields.get(name.partition("/")[0]))
         elif block is not None:
-            columns[name] = block[kept] if made.bad else block
+            columns[name] = block[kept] if missing else block
     return columns
 
 

@@ -3,17 +3,17 @@
 import dataclasses
 import itertools
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from dataserver_client.connection.servers import Answer, Servers
+from dataserver_client.errors import LimitError, ProtocolError
 from dataserver_client.feeding import assembly
 from dataserver_client.feeding.slots import Slots
 from dataserver_client.feeding.tolerance import MAX_REPLACEMENTS, Tolerance, replacement
-from dataserver_client.protocol.messages import BadRow, Failed, Made, Want
+from dataserver_client.protocol.messages import MAX_ROWS, BadRow, Failed, Made, Want
 from dataserver_client.schedules.base import Step
 from dataserver_client.schema import Array, Bytes, Columns, Indices
 from dataserver_client.stats import Meter
@@ -49,24 +49,27 @@ class Fetcher:
         meter: Meter,
         tolerance: Tolerance,
         seed: int,
-        unpack: Callable[[bytes], Any],
     ) -> None:
         self.servers = servers
         self._meter = meter
         self._tolerance = tolerance
         self._seed = seed
-        self._unpack = unpack
         self._fields = {field.name: field for field in servers.open().schema}
         self._slots = Slots()
         self._ids = itertools.count(1)
         self._tickets: dict[int, Ticket] = {}
-        self._reported_wait_s = meter.wait_s
+        self._collated = servers.open().collated
+        self._reported_s = meter.spent_s()
 
     def ask(self, step: Step, candidates: Indices | range) -> Ticket:
+        if len(step.records) > MAX_ROWS:
+            raise LimitError(
+                f"a batch has {len(step.records):,} records; the limit is {MAX_ROWS:,}"
+            )
         slot, forked = self._slots.take()
         if forked:
             self.servers.retire(slot)
-        wait_s, self._reported_wait_s = self._reported_wait_s, self._meter.wait_s
+        before_s, self._reported_s = self._reported_s, self._meter.spent_s()
         want = Want(
             next(self._ids),
             step.records,
@@ -74,7 +77,7 @@ class Fetcher:
             slot,
             epoch=step.epoch,
             soon=step.soon,
-            waited_s=self._reported_wait_s - wait_s,
+            spent_s={k: v - before_s[k] for k, v in self._reported_s.items() if v > before_s[k]},
         )
         ticket = self._tickets[want.id] = Ticket(step, candidates, want, time.perf_counter())
         self.servers.ask(want)
@@ -111,19 +114,25 @@ class Fetcher:
         if isinstance(made, Failed):
             raise made.error()
         records, slot = want.records, None
-        blocks = {block.name: assembly.view(block, len(records), memory) for block in made.blocks}
+        rows = 1 if self._collated else len(records)
+        blocks = {block.name: assembly.view(block, rows, memory) for block in made.blocks}
         if shared and memory is not None:
             slot = self._detach(blocks, made, want, memory)
         if slot is None:
             self._slots.give_back(want.slot)
         columns: Columns = dict(blocks)
-        if made.loose or made.bad:
-            columns = assembly.complete(blocks, made, records, self._fields, self._unpack)
+        if not all(0 <= bad.row < len(records) for bad in made.bad):
+            raise ProtocolError("a bad row is outside its batch")
+        missing = [] if self._collated else [bad.row for bad in made.bad]
+        if self._collated and len(made.bad) == len(records):
+            columns = {}
+        elif made.loose or missing:
+            columns = assembly.complete(blocks, made.loose, missing, records[:rows], self._fields)
         bad = [(int(records[row.row]), row) for row in made.bad]
         if bad and self._tolerance.policy == "replace":
             raise self._tolerance.error(*bad[0], "No record tried in its place was any better")
-        if "record" in self._fields:
-            columns["record"] = np.delete(records, [row.row for row in made.bad])
+        if "record" in self._fields and "record" not in columns:
+            columns["record"] = np.delete(records, missing) if missing else records.copy()
         return HostBatch(columns, len(records) - len(bad), ticket.replaced + bad, slot)
 
     def _detach(
@@ -134,7 +143,7 @@ class Fetcher:
         lent = self._slots.lease(want.slot, memory) if large else None
         for block in made.blocks:
             if lent is not None and block in large:
-                blocks[block.name] = assembly.view(block, len(want.records), lent)
+                blocks[block.name] = assembly.view(block, len(blocks[block.name]), lent)
             else:
                 blocks[block.name] = blocks[block.name].copy()
         return None if lent is None else (want.slot, memory)
@@ -154,7 +163,7 @@ class Fetcher:
                 ticket.replaced.append((original, bad))
             records[bad.row] = replacement(original, attempt, ticket.candidates, self._seed)
         ticket.want = dataclasses.replace(
-            ticket.want, id=next(self._ids), records=records, soon=None, waited_s=0.0
+            ticket.want, id=next(self._ids), records=records, soon=None, spent_s={}
         )
         ticket.asked_at = time.perf_counter()
         self._tickets[ticket.want.id] = ticket

@@ -10,6 +10,8 @@ from dataserver_client.schema import Color, Field, Indices
 VERSION = 1
 TOKEN_BYTES = 16
 MAX_SLOTS = 1024
+MAX_ROWS = 1 << 20
+MAX_REQUEST_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,8 @@ class Want:
     renew: bool = False  # the slot's memory must never be written again
     epoch: int = 0
     soon: Indices | None = None
-    waited_s: float = 0.0  # by the trainer since the last Want, for `status`
+    # Since the last Want, for `status`: the trainer's "wait", and the stages that it times.
+    spent_s: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -76,19 +79,21 @@ class Status:
 
 @dataclass(frozen=True)
 class Stop:
-    pass
+    token: bytes | None = None  # also sent on the slot socket, which tells the daemon who asks
 
 
 @dataclass(frozen=True)
 class Opened:
     length: int
     schema: tuple[Field, ...]  # of the fields that a batch will have, in order
-    fingerprint: str
+    fingerprint: str  # of the data
+    settings: str = ""  # a digest of what the daemon's config adds to the recipe
     part_lengths: tuple[int, ...] = ()
     record_bytes: int = 0  # stored, on average
     defaults: dict[str, Any] = field(default_factory=dict)
     constants: dict[str, Any] = field(default_factory=dict)
     closing: dict[str, Any] | None = None  # the Normalize that is left to the client
+    collated: bool = False  # a whole batch is one row
     notes: tuple[str, ...] = ()
 
 
@@ -128,7 +133,7 @@ class Made:
     bad: tuple[BadRow, ...] = ()
     busy_s: dict[str, float] = field(default_factory=dict)  # for each stage
     held_s: float = 0.0  # from the Want's arrival until now
-    lanes: dict[str, int] = field(default_factory=dict)  # threads or processes, for each stage
+    lanes: dict[str, float] = field(default_factory=dict)  # its share of each stage's threads
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,83 @@
+"""The engine as the service sees it: datasets are opened, and give sessions."""
+
+import os
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+from dataserver.engine.blueprint import Blueprint, draw_up
+from dataserver.engine.library import Holding
+from dataserver.engine.loop import Loop
+from dataserver.engine.memory import numbers
+from dataserver.engine.plan import Plan
+from dataserver.engine.pool import Parcel
+from dataserver.engine.resources import Resources
+from dataserver.engine.session import Outlet, Session
+from dataserver.engine.settings import Settings
+from dataserver.engine.sharing import Sharing
+from dataserver.engine.turns import Turns
+from dataserver_client import parcels
+from dataserver_client.errors import DataServerError, ReadError
+from dataserver_client.protocol.messages import Opened, Recipe
+from dataserver_client.spec import DatasetSpec
+
+
+class Order(NamedTuple):
+    """What a client wants opened."""
+
+    name: str
+    spec: Callable[[], DatasetSpec]  # called off the loop
+    recipe: Recipe
+    trusted: bool  # it may bring Python of its own
+    user: str
+
+
+class Engine:
+    def __init__(self, loop: Loop, settings: Settings) -> None:
+        self.resources = Resources(loop, settings)
+        self.turns = Turns(self.resources)
+        self.shared: Counter[str] = Counter()  # lookups and hits of shared batches
+        self._plans: dict[str, tuple[Plan, Sharing]] = {}
+        loop.ticks.append(self._give_up_on_storage)
+
+    def open(
+        self,
+        order: Order,
+        outlet: Outlet,
+        on_opened: Callable[[Session, Opened], None],
+        on_error: Callable[[DataServerError], None],
+    ) -> None:
+        def prepare(holding: Holding, spec: DatasetSpec) -> tuple[Blueprint, int]:
+            blueprint = draw_up(
+                order.name, holding.dataset, holding.identity, spec, order.recipe, order.trusted
+            )
+            return blueprint, parcels.wrap(blueprint.program)
+
+        def begin(holding: Holding, prepared: tuple[Blueprint, int]) -> None:
+            plan, sharing = self._plan(holding, *prepared)
+            session = Session(self.resources, self.turns, plan, sharing, outlet, order.user)
+            on_opened(session, prepared[0].opened)
+
+        self.resources.library.open(order.name, order.spec, prepare, begin, on_error)
+
+    def _plan(self, holding: Holding, blueprint: Blueprint, program: int) -> tuple[Plan, Sharing]:
+        key = blueprint.key
+        if key in self._plans:
+            os.close(program)
+        else:
+            parcel = Parcel(next(numbers), program)
+            plan = Plan(self.resources, blueprint, holding, parcel, lambda: self._plans.pop(key))
+            self._plans[key] = plan, Sharing(self.resources, self.shared)
+        return self._plans[key]
+
+    def _give_up_on_storage(self) -> None:
+        limit_s = self.resources.settings.read_timeout
+        for source, reader in self.resources.readers.items():
+            if reader.silent_s() > limit_s:
+                error = ReadError(
+                    f"the storage of {source.path} has not answered for {limit_s:g} s. Check the "
+                    "disk or the mount, or raise `read_timeout`"
+                )
+                for session in self.turns.sessions():
+                    if source in session.plan.holding.sources:
+                        session.fail_all(error)

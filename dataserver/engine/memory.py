@@ -1,0 +1,119 @@
+"""Shared memory, and the one budget that covers all of it."""
+
+import fcntl
+import functools
+import itertools
+import os
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Literal, TypeAlias
+
+from dataserver_client.checks import byte_text
+from dataserver_client.errors import LimitError
+from dataserver_client.memory import anonymous_file, map_shared
+from dataserver_client.schema import Bytes
+
+Use: TypeAlias = Literal["slots", "input", "pixels", "marks", "shared"]
+
+# Allocating holds up the loop, so the pages beyond this come as the workers write them.
+_ALLOCATED_AHEAD = 256 << 20
+_PRESSURE_LASTS_S = 2.0
+
+numbers = itertools.count(1)  # for all that is sent to workers
+
+
+class Budget:
+    """Counts bytes, and the descriptors that hold them."""
+
+    def __init__(self, total: int, descriptors: int) -> None:
+        self.total = total
+        self.used: Counter[Use] = Counter()
+        self.descriptors = descriptors  # how many more may be opened
+        self.on_freed: Callable[[int], None] = lambda number: None
+        self._refused_at = -_PRESSURE_LASTS_S
+
+    @property
+    def spare(self) -> int:
+        return self.total - self.used.total()
+
+    @property
+    def cache_room(self) -> int:
+        """Caches leave a quarter of the budget for batches."""
+        return self.spare - self.total // 4
+
+    @property
+    def pressed(self) -> bool:
+        """Whether someone has lately had to go without."""
+        return time.monotonic() - self._refused_at < _PRESSURE_LASTS_S
+
+    def has_lasting_room(self, size: int) -> bool:
+        """What stays allocated leaves a reserve, through which any client can still be served."""
+        return self.spare - size >= self.total // 8 and self.descriptors > 16
+
+    def has_passing_room(self, size: int) -> bool:
+        return self.spare >= size and self.descriptors > 0
+
+    def note_refusal(self) -> None:
+        self._refused_at = time.monotonic()
+
+
+class Memory:
+    """An anonymous file that cannot be resized. It is freed when its last holder lets go.
+
+    With `sparse`, pages come as they are written, and the holder charges for them.
+    """
+
+    def __init__(self, budget: Budget, use: Use, size: int, sparse: bool = False) -> None:
+        self.number = next(numbers)
+        self.size = max(size, 1)
+        self.sparse = sparse
+        self.holders = 1
+        self.charged = 0
+        self._budget = budget
+        self._use = use
+        try:
+            self.descriptor = _sealed_file(use, self.size, sparse)
+        except OSError as error:
+            raise LimitError(
+                f"the daemon cannot get {byte_text(size)} of shared memory: {error.strerror}. "
+                "Lower `memory`, `prefetch` or `batch_size`, or raise `ulimit -n`"
+            ) from None
+        budget.descriptors -= 1
+        self.charge(0 if sparse else size)
+
+    @functools.cached_property
+    def content(self) -> Bytes:
+        return map_shared(self.descriptor, self.size)
+
+    def charge(self, size: int) -> None:
+        self.charged += size
+        self._budget.used[self._use] += size
+
+    def hold(self) -> "Memory":
+        self.holders += 1
+        return self
+
+    def release(self) -> None:
+        self.holders -= 1
+        if not self.holders:
+            os.close(self.descriptor)
+            vars(self).pop("content", None)
+            self.charge(-self.charged)
+            self._budget.descriptors += 1
+            self._budget.on_freed(self.number)
+
+
+def _sealed_file(name: str, size: int, sparse: bool) -> int:
+    descriptor = anonymous_file(name)
+    try:
+        os.ftruncate(descriptor, size)
+        if hasattr(os, "memfd_create"):
+            if not sparse:  # so that a shortage is an error now, not a SIGBUS later
+                os.posix_fallocate(descriptor, 0, min(size, _ALLOCATED_AHEAD))
+            seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, seals)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor

@@ -1,0 +1,137 @@
+"""What a worker does to some rows: decode, transform, and write into the slot."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dataserver.datasets.base import Decoder
+from dataserver.engine.caching import through_cache
+from dataserver.engine.cropping import Marking
+from dataserver.engine.shelving import Mapped, OpenShelf
+from dataserver.engine.work import Done, Work, indices
+from dataserver.engine.writing import Writer
+from dataserver.sources.base import Packed
+from dataserver.transforms import chain
+from dataserver.transforms.color import recolor_column
+from dataserver.transforms.rendering import Clock
+from dataserver.transforms.steps import Move, Rows, scratch
+from dataserver_client.schema import Array, Color, Field
+from dataserver_client.transforms import Transform
+
+# Keys the draws of a dataset's own leading transforms apart from those of the loader's.
+_LEADING = (1 << 32,)
+
+
+@dataclass(frozen=True)
+class Program:
+    """With the data, the records and their positions, this decides every byte of a batch."""
+
+    decoder: Decoder
+    schema: tuple[Field, ...]  # of the decoded columns that are needed
+    leading: tuple[Transform, ...]
+    color: Color | None
+    transforms: tuple[Transform, ...]
+    fields: frozenset[str] | None  # that the batch keeps; None for all
+    channels_first: bool
+    seed: int
+    collated: bool
+
+
+class Pipeline:
+    """Every route through here gives the same bytes: cached or not, and however rows are split."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._kinds = {field.name: field.kind for field in program.schema}
+        self._images = [field.name for field in program.schema if field.kind == "image"]
+        self._ragged = {f.name for f in program.schema if f.kind == "array" and f.shape is None}
+        numbered = chain.numbered(program.transforms)
+        fixed = chain.fixed_count(program.transforms)
+        self._leading = chain.compile_steps(chain.numbered(program.leading, _LEADING))
+        self._fixed = Move(numbered[:fixed])
+        self._rest = chain.compile_steps(numbered[fixed:])
+        self._all = chain.compile_steps(numbered)
+        # Partners of other sizes are rounded at each step, so for them a break would show.
+        if fixed and sum(kind in ("image", "mask") for kind in self._kinds.values()) > 1:
+            self._all = [self._fixed, *self._rest]
+
+    def run(self, work: Work, memories: Mapping[int, Mapped]) -> Done:
+        began = time.perf_counter()
+        program = self._program
+        pixels, marks = (
+            access and OpenShelf(access, memories[access.memory])
+            for access in (work.pixels, work.marks)
+        )
+        records, positions = indices(work.records), indices(work.positions)
+        rows = Rows({}, dict(self._kinds), positions, program.seed, Clock(), records, work.epoch)
+        marking = marks and Marking(marks, self._images)
+        wanted = np.flatnonzero(np.equal(pixels.places, 0)) if pixels else slice(None)
+        if not pixels or not all(pixels.places):
+            self._decode(rows, records[wanted], work, memories)
+            if marks and marking:
+                marking.attach(
+                    rows.columns, records[wanted], np.array(marks.places)[wanted].tolist()
+                )
+        self._prepare(rows)
+        cacheable_bytes = self._cacheable_bytes(rows) if work.measure else 0
+        if pixels:
+            if self._fixed.transforms and rows.columns:
+                self._fixed(rows, _interleaved)
+            rows.columns = through_cache(rows.columns, records, self._kinds, pixels, rows.clock)
+        slot = memories[work.slot].content if work.slot else None
+        writer = Writer(work, slot, 1 if program.collated else len(records), program.channels_first)
+        chain.run(self._rest if pixels else self._all, rows, writer.room)
+        if program.fields is not None:
+            rows.columns = {
+                name: column
+                for name, column in rows.columns.items()
+                if name in program.fields or name.partition("/")[0] in program.fields
+            }
+        forms, loose = writer.write(rows, self._ragged)
+        if marking:
+            marking.keep()
+        as_expected = work.slot and forms == {name: b[:2] for name, b in work.blocks.items()}
+        return Done(
+            rows.clock.decode_s,
+            time.perf_counter() - began - rows.clock.decode_s,
+            None if as_expected else forms,
+            loose,
+            rows.bad,
+            pixels.result() if pixels else None,
+            marks.result() if marks else None,
+            cacheable_bytes,
+        )
+
+    def _decode(
+        self, rows: Rows, records: Array, work: Work, memories: Mapping[int, Mapped]
+    ) -> None:
+        began = time.perf_counter()
+        reads = [
+            Packed(memories[memory].content, indices(starts), indices(sizes))
+            for memory, starts, sizes in work.inputs
+        ]
+        columns = self._program.decoder(records, reads)
+        if not self._leading:
+            columns = {name: columns[name] for name in self._kinds}
+        rows.columns = columns
+        rows.clock.decode_s += time.perf_counter() - began
+
+    def _prepare(self, rows: Rows) -> None:
+        chain.run(self._leading, rows, scratch)
+        color = self._program.color
+        if color:
+            stored = {field.name: field.color for field in self._program.schema}
+            for name in rows.named("image"):
+                rows.columns[name] = recolor_column(rows.columns[name], stored.get(name), color)
+
+    def _cacheable_bytes(self, rows: Rows) -> int:
+        channels = 1 if self._program.color == "gray" else 3
+        stages = self._fixed.stages(rows).values()
+        return channels * sum(int(each[-1].window[:, 2:].prod(axis=1).sum()) for each in stages)
+
+
+def _interleaved(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    return np.empty(shape, dtype)

@@ -1,0 +1,95 @@
+"""A recipe on a dataset, and what has been learnt about its batches. Equal recipes share one."""
+
+import math
+import os
+from collections.abc import Callable
+
+import numpy as np
+
+from dataserver.engine.blueprint import Blueprint
+from dataserver.engine.library import Holding
+from dataserver.engine.pool import Parcel
+from dataserver.engine.resources import Resources
+from dataserver.engine.work import Done, Forms
+from dataserver_client.protocol.messages import Block
+
+_TASK_S = 0.025  # long enough to be worth its messages, short enough to take turns
+_LEAST_TASK_S = 0.003
+_TASK_BYTES = 4 << 20
+_FIRST_ROWS = 16
+_RELEARN_AFTER = 3
+_FIRST_PATIENCE_S = 10.0
+_ALIGNMENT = 256  # as a GPU's allocator aligns
+
+
+class Plan:
+    def __init__(
+        self,
+        resources: Resources,
+        blueprint: Blueprint,
+        holding: Holding,
+        parcel: Parcel,
+        on_closed: Callable[[], object],
+    ) -> None:
+        self.blueprint = blueprint
+        self.dataset = blueprint.dataset
+        self.collated = blueprint.program.collated
+        self.holding = holding.hold()
+        self.parcel = parcel
+        self.forms = blueprint.forms
+        self.row_s: float | None = None
+        # A warm worker gets this long at first. It grows whenever it proves too short.
+        self.patience_s = _FIRST_PATIENCE_S
+        self.fatal: dict[int, str] = {}  # the records that workers do not survive, and why
+        self._resources = resources
+        self._on_closed = on_closed
+        self._holders = 0
+        self._odd_forms: list[Forms] = []
+        self._shelves = [key for key in (blueprint.pixels, blueprint.marks) if key]
+        resources.store.in_use.update(self._shelves)
+
+    def hold(self) -> "Plan":
+        self._holders += 1
+        return self
+
+    def release(self) -> None:
+        self._holders -= 1
+        if not self._holders:
+            self._resources.store.in_use.subtract(self._shelves)
+            self._resources.pool.forget(self.parcel.number)
+            os.close(self.parcel.descriptor)
+            self.holding.release()
+            self._on_closed()
+
+    def lay_out(self, rows: int) -> tuple[tuple[Block, ...], int]:
+        """The blocks of a batch, and its size."""
+        assert self.forms is not None
+        blocks, size = [], 0
+        for name, (dtype, shape) in self.forms.items():
+            size += -size % _ALIGNMENT
+            blocks.append(Block(name, dtype, shape, size))
+            size += (1 if self.collated else rows) * math.prod(shape) * np.dtype(dtype).itemsize
+        return tuple(blocks), size
+
+    def rows_per_task(self, rows_on_order: int) -> int:
+        by_size = max(_TASK_BYTES // max(self.blueprint.opened.record_bytes, 1), 1)
+        if self.row_s is None:
+            costly = self.dataset.compressed or self.blueprint.runs_python
+            return min(by_size, _FIRST_ROWS) if costly else by_size
+        # With many workers and few batches on order, smaller tasks keep them all busy.
+        spread = rows_on_order / (2 * self._resources.settings.workers)
+        by_time = min(_TASK_S / self.row_s, max(_LEAST_TASK_S / self.row_s, spread))
+        return max(min(by_size, math.ceil(by_time)), 1)
+
+    def learn(self, done: Done, rows: int, timed: bool) -> None:
+        if timed:
+            row_s = max((done.decode_s + done.transform_s) / rows, 1e-8)
+            self.row_s = row_s if self.row_s is None else 0.75 * self.row_s + 0.25 * row_s
+        if done.forms is None or self._odd_forms[:1] != [done.forms]:
+            self._odd_forms.clear()
+        if done.forms is not None:
+            # The first record may have been the odd one out.
+            self._odd_forms.append(done.forms)
+            if self.forms is None or len(self._odd_forms) >= _RELEARN_AFTER:
+                self.forms = done.forms
+                self._odd_forms.clear()

@@ -1,0 +1,159 @@
+"""The thread that reads one database, and the input memory that it reads into."""
+
+import bisect
+import contextlib
+import functools
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from dataserver.engine.loop import Loop
+from dataserver.engine.memory import Budget, Memory
+from dataserver.sources.base import Source
+from dataserver_client.errors import DataServerError, ReadError
+from dataserver_client.schema import Bytes, Indices
+
+log = logging.getLogger("dataserver")
+
+_INPUT_BYTES = 64 << 20
+_MERGED_BYTES = 32 << 20  # more would keep the first of the reads waiting too long
+_RETRY_PAUSES_S = (0.1, 0.5, 2.0)
+ALIGNMENT = 64
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    entries: Indices
+    starts: Indices | None  # in the input memory; None to announce the entries, not read them
+    size: int
+    on_done: Callable[["Request"], None]  # called on the loop
+    busy_s: float = 0.0
+    error: DataServerError | None = None
+
+
+class Reader:
+    """Methods are for the loop's thread."""
+
+    def __init__(self, source: Source, loop: Loop, budget: Budget) -> None:
+        self.source = source
+        self.bytes_read = 0
+        self.threads = 0
+        self._loop = loop
+        self._budget = budget
+        self.memory = Memory(budget, "input", min(_INPUT_BYTES, budget.total // 16), sparse=True)
+        self._extents: list[tuple[int, int]] = []
+        self._requests: queue.SimpleQueue[tuple[Request, Bytes] | None] = queue.SimpleQueue()
+        self._unanswered = 0
+        self._answered_at = 0.0
+
+    @property
+    def idle(self) -> bool:
+        return not self._extents and not self._unanswered
+
+    def silent_s(self) -> float:
+        """How long the storage has kept a read waiting."""
+        return time.monotonic() - self._answered_at if self._unanswered else 0.0
+
+    def reserve(self, size: int) -> int | None:
+        """The lowest free place, which is likeliest to be in the CPU's cache; None if full."""
+        size += ALIGNMENT - size % ALIGNMENT
+        if size > self.memory.size and self.idle:
+            larger = Memory(self._budget, "input", 2 * size, sparse=True)
+            self.memory.release()
+            self.memory = larger
+        start = 0
+        for taken, taken_until in self._extents:
+            if taken - start >= size:
+                break
+            start = taken_until
+        if start + size > self.memory.size:
+            return None
+        bisect.insort(self._extents, (start, start + size))
+        self.memory.charge(max(start + size - self.memory.charged, 0))
+        return start
+
+    def free(self, start: int) -> None:
+        del self._extents[bisect.bisect_left(self._extents, (start, 0))]
+
+    def submit(self, request: Request) -> None:
+        while self.threads < self.source.readers:
+            self.threads += 1
+            threading.Thread(target=self._serve, name="dataserver-reader", daemon=True).start()
+        if not self._unanswered:
+            self._answered_at = time.monotonic()
+        self._unanswered += 1
+        self._requests.put((request, self.memory.content))
+
+    def close(self) -> None:
+        self._requests.put(None)
+        self.memory.release()
+
+    def _answer(self, requests: list[Request]) -> None:
+        self._unanswered -= len(requests)
+        self._answered_at = time.monotonic()
+        for request in requests:
+            self.bytes_read += request.size
+            request.on_done(request)
+
+    def _serve(self) -> None:
+        while (first := self._requests.get()) is not None:
+            requests, into, size = [first[0]], first[1], first[0].size
+            # Several threads are there to have many reads under way, so each takes only one.
+            while self.threads == 1 and size < _MERGED_BYTES and not self._requests.empty():
+                following = self._requests.get()
+                assert following is not None  # a reader is closed only when it is idle
+                requests.append(following[0])
+                size += following[0].size
+            self._handle(requests, into)
+            self._loop.post(functools.partial(self._answer, requests))
+            del first, requests, into
+        self._requests.put(None)  # for the other threads
+
+    def _handle(self, requests: list[Request], into: Bytes) -> None:
+        began = time.perf_counter()
+        reads = [request for request in requests if request.starts is not None]
+        if len(reads) < 2 or not self._read_together(reads, into):
+            for request in reads:
+                request.error = self._read_patiently(request, into)
+        for request in requests:
+            if request.starts is None:
+                with contextlib.suppress(OSError, DataServerError):  # the read itself will tell
+                    self.source.advise(request.entries)
+        busy_s = time.perf_counter() - began
+        weights = [request.size + 1 for request in reads]
+        for request, weight in zip(reads, weights, strict=True):
+            request.busy_s = busy_s * weight / sum(weights)
+
+    def _read_together(self, reads: list[Request], into: Bytes) -> bool:
+        """One call, which the source puts into disk order. If it fails, each is read alone."""
+        entries = np.concatenate([request.entries for request in reads])
+        starts = np.concatenate([r.starts for r in reads if r.starts is not None])
+        try:
+            self.source.read(entries, into, starts)
+        except Exception:
+            return False
+        return True
+
+    def _read_patiently(self, request: Request, into: Bytes) -> DataServerError | None:
+        assert request.starts is not None
+        pauses_s = list(_RETRY_PAUSES_S)
+        while True:
+            try:
+                self.source.read(request.entries, into, request.starts)
+            except DataServerError as error:
+                return error
+            except Exception as error:
+                if not pauses_s or not isinstance(error, OSError):
+                    return ReadError(
+                        f"reading {self.source.path} keeps failing: {error}. Check the disk or "
+                        "the mount"
+                    )
+                log.warning("reading %s failed (%s); trying again", self.source.path, error)
+                time.sleep(pauses_s.pop(0))
+            else:
+                return None

@@ -1,0 +1,47 @@
+"""What all sessions share."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from dataserver.engine import machine
+from dataserver.engine.library import Library
+from dataserver.engine.loop import Loop
+from dataserver.engine.memory import Budget
+from dataserver.engine.pool import Pool
+from dataserver.engine.reader import Reader
+from dataserver.engine.settings import Settings
+from dataserver.engine.store import Store
+from dataserver.sources.base import Source
+
+_OWN_DESCRIPTORS = 72  # for sockets, workers and databases
+
+
+class Resources:
+    def __init__(self, loop: Loop, settings: Settings) -> None:
+        self.loop = loop
+        self.settings = settings
+        self.budget = Budget(settings.memory, machine.raise_descriptor_limit() - _OWN_DESCRIPTORS)
+        self.pool = Pool(loop, settings)
+        self.library = Library(loop, self.pool)
+        self.store = Store(self.budget, settings)
+        self.readers: dict[Source, Reader] = {}
+        self.copier = ThreadPoolExecutor(1, "dataserver-copier")
+        self.budget.on_freed = self.pool.forget
+        loop.ticks.append(self._tidy)
+
+    def reader(self, source: Source) -> Reader:
+        if source not in self.readers:
+            self.readers[source] = Reader(source, self.loop, self.budget)
+        return self.readers[source]
+
+    def close(self) -> None:
+        self.pool.close()
+        self.copier.shutdown(cancel_futures=True)
+        if all(reader.idle for reader in self.readers.values()):  # never close under a read
+            self.library.close()
+
+    def _tidy(self) -> None:
+        open_sources = self.library.sources()
+        for source, reader in list(self.readers.items()):
+            if reader.idle and (source not in open_sources or self.budget.descriptors < 8):
+                self.readers.pop(source).close()
+        self.store.keep_only({holding.identity for holding in self.library.holdings})

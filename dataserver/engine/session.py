@@ -1,0 +1,153 @@
+"""One loader's dealings with the engine."""
+
+import dataclasses
+import time
+from collections import deque
+from typing import Protocol
+
+from dataserver.engine.gauge import Gauge
+from dataserver.engine.job import Job
+from dataserver.engine.memory import Memory
+from dataserver.engine.plan import Plan
+from dataserver.engine.reader import Request
+from dataserver.engine.resources import Resources
+from dataserver.engine.sharing import Sharing
+from dataserver.engine.slots import Slots
+from dataserver.engine.task import Task, contain
+from dataserver.engine.turns import Turns
+from dataserver_client.errors import DataServerError, LimitError, ProtocolError
+from dataserver_client.protocol.messages import MAX_ROWS, MAX_SLOTS, Alive, Failed, Made, Want
+from dataserver_client.schema import Indices
+
+_SLOW_DISK_S = 2.0
+
+
+class Outlet(Protocol):
+    """The way to a client."""
+
+    def send_failed(self, failed: Failed) -> None: ...
+
+    def send_made(
+        self, made: Made, slot: int, memory: Memory | None, size: int, lasting: bool
+    ) -> None:
+        """Only `lasting` memory may be shared; any other must be held until it has been sent."""
+
+
+class Session:
+    def __init__(
+        self,
+        resources: Resources,
+        turns: Turns,
+        plan: Plan,
+        sharing: Sharing,
+        outlet: Outlet,
+        user: str,
+    ) -> None:
+        self.plan = plan.hold()
+        self.sharing = sharing
+        self.user = user
+        self.gauge = Gauge()
+        self.slots = Slots(resources, lambda: turns.share(self))
+        self.rows_on_order = 0
+        self.waiting: dict[Job, None] = {}  # for memory, or for their turn to read
+        self.ready: deque[Task] = deque()  # for a worker
+        self.worked_s = 0.0
+        self._resources = resources
+        self._turns = turns
+        self._outlet = outlet
+        self._jobs: dict[int, Job] = {}
+        turns.join(self)
+        sharing.join(self)
+
+    def want(self, want: Want) -> None:
+        self.gauge.note_spent(want.spent_s)
+        try:
+            self._check(want)
+            self._cancel(want.slot)
+            if want.renew:
+                self.slots.drop(want.slot)
+            job = self._jobs[want.slot] = self.sharing.job_for(self, want)
+        except DataServerError as error:
+            self._outlet.send_failed(Failed.of(error, want.id))
+            return
+        self.rows_on_order += len(want.records)
+        if want.soon is not None and len(want.soon):
+            self._announce(job, want.soon)
+
+    def doing(self) -> Alive:
+        for source in self.plan.holding.sources if self._jobs else ():
+            reader = self._resources.readers.get(source)
+            if reader and reader.silent_s() > _SLOW_DISK_S:
+                return Alive(f"waiting for the storage of {source.path}")
+        return Alive()
+
+    def fail_all(self, error: DataServerError) -> None:
+        for job in list(self._jobs.values()):
+            job.end(error)
+
+    def close(self) -> None:
+        for slot in list(self._jobs):
+            self._cancel(slot)
+        self.sharing.leave(self)
+        self._turns.leave(self)
+        self.slots.close()
+        self.plan.release()
+
+    def admit_later(self, job: Job) -> None:
+        self.waiting[job] = None
+        self._turns.admitting.add(self)
+
+    def run_later(self, task: Task) -> None:
+        if not self.ready:
+            self._turns.wake(self)
+        self.ready.append(task)
+
+    def has_enough_ready(self) -> bool:
+        """Reading further ahead would only push its bytes out of the CPU's cache."""
+        return len(self.ready) >= 2 * self._resources.settings.workers
+
+    def find_memory(self, job: Job) -> Memory | None:
+        return self.slots.take(job.want.slot, job.size)
+
+    def deliver(self, job: Job, outcome: Made | DataServerError) -> None:
+        want = job.want
+        del self._jobs[want.slot]
+        self.rows_on_order -= len(want.records)
+        if isinstance(outcome, DataServerError):
+            self._outlet.send_failed(Failed.of(outcome, want.id))
+            return
+        lanes = self._turns.lanes(self)
+        self.gauge.note_made(len(want.records), outcome.busy_s, lanes, len(outcome.bad))
+        made = dataclasses.replace(outcome, held_s=time.perf_counter() - job.arrived, lanes=lanes)
+        memory = job.memory if made.blocks else None
+        lasting = memory is not None and self.slots.keeps(want.slot, memory)
+        self._outlet.send_made(made, want.slot, memory, job.size, lasting)
+
+    def _cancel(self, slot: int) -> None:
+        if job := self._jobs.pop(slot, None):
+            self.rows_on_order -= len(job.want.records)
+            job.end(None)
+
+    def _check(self, want: Want) -> None:
+        length = self.plan.dataset.length
+        if not 0 <= want.slot < MAX_SLOTS or not 0 < len(want.records) == len(want.positions):
+            raise ProtocolError("a Want needs a slot, and as many positions as records")
+        if len(want.records) > MAX_ROWS:
+            raise LimitError(
+                f"a batch has {len(want.records):,} records; the limit is {MAX_ROWS:,}"
+            )
+        for records in (want.records, want.soon):
+            # As unsigned numbers, negative ones are beyond the end too.
+            if records is not None and len(records) and records.view("u8").max() >= length:
+                raise ProtocolError(f"a Want names a record outside 0 to {length - 1}")
+
+    def _announce(self, job: Job, soon: Indices) -> None:
+        with contain(job):
+            shelf = self._resources.store.shelf(
+                self.plan.blueprint.pixels, self.plan.dataset.length
+            )
+            soon = soon[shelf.places[soon] == 0] if shelf else soon
+            for read in self.plan.dataset.reads(soon) if len(soon) else ():
+                reader = self._resources.reader(read.source)
+                self.plan.hold()
+                reader.submit(Request(read.entries, None, 0, lambda _: self.plan.release()))

@@ -1,0 +1,96 @@
+"""A worker's side of the store: puts records on a shelf, and views those that are there.
+
+An entry is a list of values. Its arrays lie after a small header, and are viewed in place.
+"""
+
+import os
+import pickle
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dataserver.engine.work import ShelfAccess, Shelved, indices
+
+_LENGTH = struct.Struct("<I")
+_ALIGNMENT = 16
+
+
+class Mapped(NamedTuple):
+    content: Any
+    descriptor: int | None
+
+
+class OpenShelf:
+    """Lasts for one task. The daemon learns of new entries only once the task has succeeded."""
+
+    def __init__(self, access: ShelfAccess, memory: Mapped) -> None:
+        self.places: list[int] = indices(access.places).tolist()
+        self._content = memory.content.data.toreadonly()
+        self._descriptor = memory.descriptor
+        self._start, self._stop = access.free
+        self._end = self._start
+        self._added: dict[int, int] = {}
+        self._lacking = 0
+
+    def has_room(self, size: int) -> bool:
+        if self._end + size > self._stop:
+            self._lacking += size
+            return False
+        return True
+
+    def get(self, place: int) -> list[Any]:
+        content = self._content
+        (length,) = _LENGTH.unpack_from(content, place)
+        header = place + _LENGTH.size
+        body = _aligned(header + length)
+        return [
+            np.ndarray(shape, value, content, body + offset, strides) if offset >= 0 else value
+            for value, shape, strides, offset in pickle.loads(content[header : header + length])
+        ]
+
+    def put(self, record: int, values: Sequence[Any]) -> None:
+        header, arrays, size = [], [], 0
+        for value in values:
+            if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+                stored, strides = _compact(value)
+                header.append((value.dtype.str, value.shape, strides, size))
+                arrays += [
+                    stored.reshape(-1).view(np.uint8).data,
+                    bytes(-stored.nbytes % _ALIGNMENT),
+                ]
+                size += _aligned(stored.nbytes)
+            else:
+                header.append((value, (), (), -1))
+        head = pickle.dumps(header)
+        head = (_LENGTH.pack(len(head)) + head).ljust(_aligned(_LENGTH.size + len(head)), b"\0")
+        size += len(head)
+        if record in self._added or not self.has_room(size):
+            return
+        assert self._descriptor is not None
+        try:
+            # Quicker than faulting the pages in, and a shortage of them is an error, not a signal.
+            written = os.pwritev(self._descriptor, [head, *arrays], self._end)
+        except OSError:
+            return
+        if written == size:
+            self._added[record] = self._end
+        self._end += size
+
+    def result(self) -> Shelved:
+        filled = self._end - self._start
+        return Shelved(list(self._added), list(self._added.values()), filled, self._lacking)
+
+
+def _aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
+
+
+def _compact(array: Any) -> tuple[Any, tuple[int, ...]]:
+    """Contiguous, with one channel for a grey image that repeats it; and the strides of a view."""
+    if array.ndim == 3 and not array.strides[2]:
+        grey = np.ascontiguousarray(array[..., :1])
+        return grey, (*grey.strides[:2], 0)
+    stored = np.asarray(array, order="C")
+    return stored, stored.strides

@@ -1,0 +1,111 @@
+"""Shares the workers fairly: between users first, and then between each user's loaders."""
+
+import time
+from typing import TYPE_CHECKING
+
+from dataserver.engine.resources import Resources
+from dataserver_client.errors import DataServerError
+
+if TYPE_CHECKING:
+    from dataserver.engine.session import Session
+
+# One who has paused may catch up this much, which covers the gap between two of its Wants.
+_CREDIT_S = 0.1
+_ACTIVE_S = 2.0
+
+
+class _User:
+    def __init__(self) -> None:
+        self.sessions: set[Session] = set()
+        self.worked_s = 0.0
+        self.turn_s = 0.0  # the `worked_s` of the session whose turn it was last
+
+
+class Turns:
+    """Whoever has had the least of the workers' time goes next."""
+
+    def __init__(self, resources: Resources) -> None:
+        self.admitting: set[Session] = set()
+        self._resources = resources
+        self._users: dict[str, _User] = {}
+        self._runnable: dict[Session, _User] = {}
+        self._turn_s = 0.0
+        self._active: list[Session] = []
+        resources.loop.ticks.append(self._count_active)
+
+    def sessions(self) -> list["Session"]:
+        return [session for user in self._users.values() for session in user.sessions]
+
+    def join(self, session: "Session") -> None:
+        self._users.setdefault(session.user, _User()).sessions.add(session)
+
+    def leave(self, session: "Session") -> None:
+        """What it has begun for others goes on."""
+        user = self._users[session.user]
+        user.sessions.remove(session)
+        if not user.sessions:
+            del self._users[session.user]
+
+    def share(self, session: "Session") -> float:
+        user = self._users.get(session.user)
+        return 1 / len(self._users) / len(user.sessions) if user else 0.0
+
+    def lanes(self, session: "Session") -> dict[str, float]:
+        """Its part of the threads and processes of each stage."""
+        sources = session.plan.holding.sources
+        others = [other for other in self._active if other is not session]
+        workers = self._resources.settings.workers / (len(others) + 1)
+        readers = sum(source.readers for source in sources) or 1
+        alongside = sum(other.plan.holding.sources == sources for other in others)
+        return {"read": readers / (alongside + 1), "decode": workers, "transform": workers}
+
+    def wake(self, session: "Session") -> None:
+        user = self._runnable[session] = self._users.get(session.user) or _User()
+        user.worked_s = max(user.worked_s, self._turn_s - _CREDIT_S)
+        session.worked_s = max(session.worked_s, user.turn_s - _CREDIT_S)
+
+    def advance(self) -> None:
+        """Begin all that can be begun."""
+        self._resources.library.calls.dispatch()
+        self._dispatch()
+        if self.admitting:
+            self._admit()
+            self._dispatch()
+        waiting = sum(len(session.ready) for session in self._runnable)
+        self._resources.pool.grow(waiting + len(self._resources.library.calls.waiting))
+
+    def _admit(self) -> None:
+        for session in sorted(self.admitting, key=lambda session: session.worked_s):
+            for job in list(session.waiting):
+                if job.ended or job.admit():
+                    del session.waiting[job]
+                elif session.has_enough_ready():
+                    break
+            if not session.waiting:
+                self.admitting.discard(session)
+
+    def _dispatch(self) -> None:
+        pool = self._resources.pool
+        while self._runnable and ((worker := pool.free_worker()) or pool.failure):
+            session, user = min(
+                self._runnable.items(), key=lambda pair: (pair[1].worked_s, pair[0].worked_s)
+            )
+            # A job that is behind its twin gets the twin's turns, so that they come to share.
+            twins = session.sharing.twins.get(session, ())
+            chosen = next((t for t in twins if t.ready and t.ready[0].job.behind), session)
+            task = chosen.ready.popleft()
+            if not chosen.ready:
+                del self._runnable[chosen]
+            if worker is None:
+                task.job.end(DataServerError(pool.failure))
+            if worker is None or task.job.ended:
+                task.drop()
+                continue
+            self._turn_s, user.turn_s = user.worked_s, session.worked_s
+            user.worked_s += task.cost_s()
+            session.worked_s += task.cost_s()
+            task.run(worker)
+
+    def _count_active(self) -> None:
+        since = time.monotonic() - _ACTIVE_S
+        self._active = [session for session in self.sessions() if session.gauge.active_at > since]

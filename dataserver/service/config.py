@@ -1,0 +1,137 @@
+"""Reads what `dataserver serve` is given: NAME=PATH pairs, TOML files and prototxt files."""
+
+import codecs
+import os
+import re
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from dataserver.engine.settings import Settings
+from dataserver.service.listening import Access
+from dataserver.service.standalone import Config
+from dataserver_client.checks import byte_count
+from dataserver_client.connection.endpoints import resolve
+from dataserver_client.errors import UsageError, unknown_name
+from dataserver_client.spec import DatasetSpec
+from dataserver_client.transforms import revive
+
+_Bytes = Annotated[int, BeforeValidator(lambda value: byte_count("it", value))]
+_Endpoints = Annotated[list[str], BeforeValidator(lambda x: [x] if isinstance(x, str) else x)]
+_PAIR = re.compile(r"([^=/]+)=(.*)", re.DOTALL)
+
+
+class _File(BaseModel):
+    """A config file's top level. What is left out keeps the default of Settings or Access."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    listen: _Endpoints = Field(["local"], min_length=1)
+    insecure: bool = False
+    group: str | None = None
+    workers: int | None = Field(None, ge=1, le=1024)
+    memory: _Bytes | None = Field(None, ge=1 << 20)
+    pixel_cache: _Bytes | None = None
+    max_clients: int | None = Field(None, ge=1)
+    max_batch_bytes: _Bytes | None = Field(None, ge=1)
+    max_record_bytes: _Bytes | None = Field(None, ge=1)
+    task_timeout: float | None = Field(None, gt=0)
+    read_timeout: float | None = Field(None, gt=0)
+    datasets: dict[str, Any] = {}
+
+
+def load_config(arguments: Sequence[str], flags: Mapping[str, Any]) -> Config:
+    """`flags` that are not None override the files."""
+    datasets: dict[str, DatasetSpec] = {}
+    chosen: dict[str, Any] = {}
+    folders = []
+    for argument in arguments:
+        if argument.lower().endswith(".toml") and not _is_pair(argument):
+            path = Path(argument).absolute()
+            own = _checked(_read_toml(path), str(path))
+            found = {n: _spec(n, table, path) for n, table in own.pop("datasets", {}).items()}
+            if "listen" in own:
+                own["listen"] = [_anchored(endpoint, path.parent) for endpoint in own["listen"]]
+            chosen |= own
+            folders.append(str(path.parent))
+        else:
+            found = _named(argument)
+        for name in found.keys() & datasets:
+            raise UsageError(f"two datasets are named {name!r}. Give each a name, as NAME=PATH")
+        datasets |= found
+    if not datasets:
+        raise UsageError("name a dataset as NAME=PATH, or in a config file's [datasets.NAME] table")
+    chosen |= _checked({k: v for k, v in flags.items() if v is not None}, "the command line")
+    listen = tuple(dict.fromkeys(map(resolve, chosen.pop("listen", ["local"]))))
+    access = Access(**{name: chosen.pop(name) for name in vars(Access()) if name in chosen})
+    return Config(datasets, listen, access, Settings(**chosen, python_paths=tuple(folders)))
+
+
+def _is_pair(argument: str) -> bool:
+    return bool(_PAIR.fullmatch(argument)) and not os.path.exists(argument)
+
+
+def _named(argument: str) -> dict[str, DatasetSpec]:
+    if _is_pair(argument):
+        name, _, path = argument.partition("=")
+        return {name: DatasetSpec(path).anchored(os.getcwd())}
+    from dataserver.datasets import prototxt
+
+    file = Path(argument).expanduser().absolute()
+    if file.is_file() and prototxt.is_prototxt(file):
+        return prototxt.datasets_of(file)
+    return {Path(os.path.normpath(file)).name: DatasetSpec(file)}
+
+
+def _anchored(endpoint: str, folder: Path) -> str:
+    path = endpoint.removeprefix("ipc://")
+    is_path = "://" not in path and (path != endpoint or "/" in path or path.endswith(".sock"))
+    return str(folder / os.path.expanduser(path)) if is_path else endpoint
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read the config file {path}: {error.strerror}") from None
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = content.decode("cp1252", "replace")
+    try:
+        return tomllib.loads(re.sub(r"\r\n?", "\n", text))
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(
+            f"{path} is not valid TOML: {error}. Text needs straight quotes around it, and a path "
+            "with backslashes needs single ones"
+        ) from None
+
+
+def _checked(table: Mapping[str, Any], where: str) -> dict[str, Any]:
+    try:
+        return _File.model_validate(table).model_dump(exclude_unset=True)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+    key = str(error["loc"][0])
+    if error["type"] == "extra_forbidden":
+        raise UsageError(f"{where}: {unknown_name('key', key, _File.model_fields)}")
+    problem = error["msg"].removeprefix("Value error, ").replace("Input", "it")
+    raise UsageError(f"{where}: `{key}` is {table[key]!r}, but {problem.split(', not ')[0]}")
+
+
+def _spec(name: str, table: Any, file: Path) -> DatasetSpec:
+    try:
+        if not isinstance(table, dict | str):
+            raise UsageError(f'it must be a table of settings such as path = "...", not {table!r}')
+        for key in {"listen", "workers", "memory", "pixel_cache"} & set(table):
+            raise UsageError(f"`{key}` is the daemon's; move it above the first [datasets...] line")
+        spec = DatasetSpec(table) if isinstance(table, str) else DatasetSpec(**table)
+        for transform in spec.transforms:
+            revive(transform)
+    except UsageError as error:
+        raise UsageError(f"{file}, dataset {name!r}: {error}") from None
+    return spec.anchored(str(file.parent))

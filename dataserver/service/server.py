@@ -1,0 +1,239 @@
+"""Answers clients: turns their messages into calls on the engine."""
+
+import functools
+import logging
+import os
+import signal
+import time
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import zmq
+
+from dataserver.engine.engine import Engine, Order
+from dataserver.engine.loop import Loop
+from dataserver.engine.session import Session
+from dataserver.service.connection import Connection, Frames, send
+from dataserver.service.listening import Listener
+from dataserver.service.peers import Peer, Peers
+from dataserver.service.status import Ledger
+from dataserver_client.connection.link import has_input
+from dataserver_client.errors import AccessError, DataServerError, LimitError, ProtocolError
+from dataserver_client.protocol import messages as m
+from dataserver_client.spec import DatasetSpec
+
+log = logging.getLogger("dataserver")
+
+_MESSAGES_AT_ONCE = 64
+_IDLE_S = 1800.0  # then a remote client is forgotten; it opens again if it is still there
+
+
+class Host(Protocol):
+    """What differs between a standalone daemon and an embedded one."""
+
+    trusted: bool  # clients may bring their own Python
+
+    def spec(self, connection: Connection) -> Callable[[], DatasetSpec]: ...
+
+    def opened(self, connection: Connection, session: Session) -> None: ...
+
+    def wanting(self, connection: Connection) -> None:
+        """Raises to refuse the Want."""
+
+    def closed(self, connection: Connection) -> None: ...
+
+    def datasets(self) -> dict[str, dict[str, object]]: ...
+
+
+class Server:
+    def __init__(
+        self, loop: Loop, engine: Engine, listeners: Sequence[Listener], host: Host
+    ) -> None:
+        self.listeners = listeners
+        self.connections: dict[tuple[Listener, bytes], Connection] = {}
+        self.ledger = Ledger(engine)
+        self._loop = loop
+        self._engine = engine
+        self._host = host
+        self._frames = Frames()
+        self._lost: list[Connection] = []
+        self._suspect_until = 0.0
+        self.peers = {
+            listener: Peers(loop, listener.side, engine.resources.budget)
+            for listener in listeners
+            if listener.side
+        }
+        for listener in listeners:
+            loop.watch(listener.router.fileno(), lambda: None)  # the chore does the reading
+        loop.chores.append(self._work)
+        loop.ticks.append(self._check_remote_clients)
+
+    def run(self) -> None:
+        """Until `stop`, SIGTERM or Ctrl-C."""
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: self._loop.post(self._loop.stop))
+        self._loop.run()
+
+    def status(self) -> dict[str, object]:
+        endpoints = [listener.endpoint for listener in self.listeners]
+        return self.ledger.status(endpoints, self._host.datasets(), self.connections.values())
+
+    def _work(self) -> bool:
+        if self._frames:
+            self._frames.release_sent()
+            if self._engine.turns.admitting:
+                self._loop.hurry()
+        for listener in self.listeners:
+            self._receive(listener)
+        self._engine.turns.advance()
+        lost, self._lost = self._lost, []
+        for connection in lost:
+            self._close(connection)
+        # ZeroMQ's descriptor announces only changes, and sending may have swallowed one.
+        return bool(lost) or any(has_input(listener.router) for listener in self.listeners)
+
+    def _receive(self, listener: Listener) -> None:
+        router = listener.router
+        for _ in range(_MESSAGES_AT_ONCE):
+            if not has_input(router):
+                return
+            identity = router.recv()
+            head = frame = router.recv(copy=False)
+            while frame.more:
+                frame = router.recv(copy=False)
+            try:
+                if frame is not head:
+                    raise ProtocolError("a request has more than one frame")
+                self._handle(listener, identity, m.decode_request(head.buffer), head)
+            except Exception as error:
+                if not isinstance(error, DataServerError):
+                    log.exception("a request failed")
+                    error = DataServerError(f"the daemon failed: {error!r}. Its log has more")
+                self._refuse(listener, identity, error)
+
+    def _handle(
+        self, listener: Listener, identity: bytes, request: m.Request, frame: zmq.Frame
+    ) -> None:
+        connection = self.connections.get((listener, identity))
+        if isinstance(request, m.Status):
+            send(listener, identity, m.Report(self.status()))
+        elif isinstance(request, m.Stop):
+            self._stop(listener, identity, request)
+        elif isinstance(request, m.Open):
+            if connection:
+                raise ProtocolError("this connection is open already")
+            self._open(listener, identity, request, frame)
+        elif connection is None:
+            if not isinstance(request, m.Close):
+                send(listener, identity, m.Forgotten())
+        else:
+            connection.heard_at = time.monotonic()
+            self._continue(connection, request)
+
+    def _continue(self, connection: Connection, request: m.Want | m.Ping | m.Close) -> None:
+        session = connection.session
+        if isinstance(request, m.Close):
+            self._close(connection)
+        elif isinstance(request, m.Ping):
+            name, library = connection.opening.dataset, self._engine.resources.library
+            opening = library.progress.get(name) or m.Alive(f"opening {name}")
+            connection.send(session.doing() if session else opening)
+        elif session is None:
+            raise ProtocolError("a Want came before the dataset was open")
+        else:
+            self._host.wanting(connection)
+            session.want(request)
+
+    def _open(self, listener: Listener, identity: bytes, request: m.Open, frame: zmq.Frame) -> None:
+        resources = self._engine.resources
+        if request.version != m.VERSION:
+            raise ProtocolError(
+                f"the client speaks version {request.version} of the protocol, and this daemon "
+                f"version {m.VERSION}. Upgrade the older of the two"
+            )
+        most = resources.settings.max_clients
+        if max(len(self.connections), resources.library.opening) >= most:
+            raise LimitError(
+                f"the daemon has {most} clients, which is its `max_clients`. Close some loaders, "
+                "or raise that setting"
+            )
+        peer = self._peer(listener, request.token)
+        if listener.path and peer is None and (request.token or self._host.trusted):
+            send(listener, identity, m.Forgotten())  # it was meant for a daemon before this one
+            return
+        address = "local" if listener.path else str(frame.get("Peer-Address"))
+        connection = Connection(
+            listener, identity, request, peer, address, self._frames, self._lost.append
+        )
+        self.connections[listener, identity] = connection
+        if peer:
+            peer.on_gone = functools.partial(self._close, connection)
+        spec = self._host.spec(connection)
+        order = Order(request.dataset, spec, request.recipe, self._host.trusted, connection.user)
+
+        def on_error(error: DataServerError) -> None:
+            if not connection.closed:
+                self._refuse(listener, identity, error)
+
+        self._engine.open(order, connection, functools.partial(self._opened, connection), on_error)
+
+    def _opened(self, connection: Connection, session: Session, opened: m.Opened) -> None:
+        if connection.closed:
+            session.close()
+            return
+        connection.session = session
+        self._host.opened(connection, session)
+        try:
+            connection.send(opened)
+        except (TypeError, ValueError, OverflowError) as error:
+            refusal = DataServerError(f"the dataset's description cannot be sent: {error}")
+            self._refuse(connection.listener, connection.identity, refusal)
+
+    def _peer(self, listener: Listener, token: bytes | None) -> Peer | None:
+        return self.peers[listener].claim(token) if token and listener in self.peers else None
+
+    def _stop(self, listener: Listener, identity: bytes, request: m.Stop) -> None:
+        peer = self._peer(listener, request.token)
+        if peer is None or peer.uid not in (0, os.getuid()):
+            raise AccessError(
+                "only the daemon's owner can stop it, through its local socket or with SIGTERM"
+            )
+        send(listener, identity, m.Report({"pid": os.getpid()}))
+        self._loop.stop()
+
+    def _refuse(self, listener: Listener, identity: bytes, error: DataServerError) -> None:
+        send(listener, identity, m.Failed.of(error))
+        if connection := self.connections.get((listener, identity)):
+            # The client closes its own end. Closing ours first might overtake the message.
+            if connection.peer:
+                connection.peer.on_gone, connection.peer.arrived = None, time.monotonic()
+                connection.peer.token, connection.peer = b"", None
+            self._close(connection)
+
+    def _close(self, connection: Connection) -> None:
+        if connection.closed:
+            return
+        connection.closed = True
+        del self.connections[connection.listener, connection.identity]
+        if connection.peer:
+            self.peers[connection.listener].drop(connection.peer)
+        self._host.closed(connection)
+        session, connection.session = connection.session, None
+        if session:
+            self.ledger.retire(session.gauge)
+            session.close()
+
+    def _check_remote_clients(self) -> None:
+        """ZeroMQ says that a client has gone, but not which. Sending to each shows that."""
+        now = time.monotonic()
+        for monitor in [listener.monitor for listener in self.listeners if listener.monitor]:
+            while has_input(monitor):
+                monitor.recv_multipart()
+                self._suspect_until = now + 0.25
+        for connection in [c for c in self.connections.values() if c.peer is None]:
+            if now - connection.heard_at > _IDLE_S:
+                self._close(connection)
+            elif 0 < self._suspect_until < now:
+                connection.send(m.Alive())
+        if self._suspect_until < now:
+            self._suspect_until = 0.0
