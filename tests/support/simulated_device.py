@@ -75,6 +75,9 @@ class DeviceArray:
         self._device, self._values = device, values
         self.shape, self.dtype = values.shape, dtype
 
+    def __len__(self):
+        return len(self._values)
+
     def __getitem__(self, rows):
         return DeviceArray(self._device, self._values[rows], self.dtype)
 
