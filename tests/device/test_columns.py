@@ -5,6 +5,7 @@ import pytest
 
 from dataserver_client import levels
 from dataserver_client.errors import ProtocolError, UsageError
+from dataserver_client.nesting import BFLOAT16, DICT, MARKED, SCALAR, Link, Place, name_of
 from dataserver_client.schedules.base import State
 from dataserver_client.schema import Field
 from dataserver_client.transforms import Normalize
@@ -81,6 +82,19 @@ def test_bits_of_bfloat16_get_their_type_back(simulated, moved, read):
     result = moved({"image": bits, "label": bits}, simulated, schema=schema)
     assert (result["image"].dtype, result["label"].dtype) == ("bfloat16", "uint16")
     assert_same(read(result["image"]), bits)
+
+
+def test_a_python_samples_marks_are_honoured(simulated, moved, read):
+    bits, number = np.arange(8, dtype=np.uint16), np.array(3)
+    name = name_of(Place((Link(DICT, 0, "x"),), BFLOAT16))
+    result = moved({name: bits, "y": [[MARKED, bits, BFLOAT16], bits, [SCALAR, number]]}, simulated)
+    marked, plain, scalar = result["y"]
+    assert (result[name].dtype, marked[1].dtype, plain.dtype) == (BFLOAT16, BFLOAT16, "uint16")
+    assert_same(read(marked[1]), bits)
+    assert scalar[1] is number
+    simulated.output = "cupy"
+    with pytest.raises(UsageError, match='output="torch"'):
+        moved({name: bits}, simulated)
 
 
 def test_bfloat16_needs_torch(simulated, moved):

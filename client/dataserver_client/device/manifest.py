@@ -10,6 +10,7 @@ import numpy as np
 from dataserver_client import levels
 from dataserver_client.device.pinning import address_of
 from dataserver_client.errors import ProtocolError, UsageError
+from dataserver_client.nesting import BFLOAT16, MARKED, PLAIN, SCALAR, place_of
 from dataserver_client.protocol.messages import Opened
 from dataserver_client.schema import Array, Bytes, Columns, Field
 from dataserver_client.transforms import Normalize, revive
@@ -75,11 +76,11 @@ class Cargo:
         return 0 <= address_of(array) - address_of(self.pinned) <= self.pinned.size - array.nbytes
 
 
-def replaced(column: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    """The column with `change` applied to each `kind` in it, however deep in lists."""
+def fulfilled(column: Any, make: Callable[[Result], Any]) -> Any:
+    """The column with each Result made, however deep in lists."""
     if isinstance(column, list):
-        return [replaced(item, kind, change) for item in column]
-    return change(column) if isinstance(column, kind) else column
+        return [fulfilled(item, make) for item in column]
+    return make(column) if isinstance(column, Result) else column
 
 
 class Manifests:
@@ -93,9 +94,9 @@ class Manifests:
         if closing is not None and not isinstance(closing, Normalize):
             raise ProtocolError(f"the daemon left {closing} to the device, which cannot run it")
         self._closing = closing
-        dtypes = [field.dtype for field in opened.schema] + ([closing.dtype] if closing else [])
-        if output != "torch" and "bfloat16" in dtypes:
-            raise UsageError('CuPy has no bfloat16. Use output="torch", or float16')
+        self._output = output
+        if closing and closing.dtype == BFLOAT16:
+            self._allow_bfloat16()
 
     def draw_up(self, columns: Columns, pinned: Bytes | None) -> tuple[Columns, Cargo]:
         """The columns with a Result for each array that moves, and what to send for them."""
@@ -107,15 +108,34 @@ class Manifests:
         while owner and owner not in self._fields:
             owner = owner.rpartition("/")[0]
         field = self._fields.get(owner)
-        return replaced(column, np.ndarray, lambda array: self._result(array, field, cargo))
+        mark = place_of(name).mark or (field.dtype if field else "")
+        return self._cell(column, mark, field, cargo)
 
-    def _result(self, array: Array, field: Field | None, cargo: Cargo) -> Result | Array:
+    def _cell(self, cell: Any, mark: str, field: Field | None, cargo: Cargo) -> Any:
+        match cell:
+            case np.ndarray():
+                return self._result(cell, mark, field, cargo)
+            case [int(tag), np.ndarray() as array, str(own)] if tag == MARKED:
+                return [tag, self._result(array, own or mark, field, cargo), own]
+            case list([int(tag), _]) if tag in (PLAIN, SCALAR):  # these stand for host objects
+                return cell
+            case list():
+                return [self._cell(item, mark, field, cargo) for item in cell]
+        return cell
+
+    def _result(self, array: Array, mark: str, field: Field | None, cargo: Cargo) -> Result | Array:
         if array.dtype.kind not in "biufc" or array.dtype.char in "gG":  # no GPU has long doubles
             return array
         if self._closing and field and field.kind == "image":
             return self._normalized(array, field, self._closing, cargo)
-        as_bits = field is not None and field.dtype == "bfloat16" and array.dtype == np.uint16
-        return Result(array.shape, "bfloat16" if as_bits else array.dtype.name, cargo.add(array))
+        if mark != BFLOAT16 or array.dtype != np.uint16:
+            return Result(array.shape, array.dtype.name, cargo.add(array))
+        self._allow_bfloat16()
+        return Result(array.shape, BFLOAT16, cargo.add(array))
+
+    def _allow_bfloat16(self) -> None:
+        if self._output != "torch":
+            raise UsageError('CuPy has no bfloat16. Use output="torch", or float16')
 
     def _normalized(self, array: Array, field: Field, closing: Normalize, cargo: Cargo) -> Result:
         if not array.size:

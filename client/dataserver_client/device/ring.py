@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dataserver_client.device.base import Device, Stream
-from dataserver_client.device.manifest import Cargo, Result, replaced
+from dataserver_client.device.manifest import Cargo, Result, fulfilled
 from dataserver_client.device.pinning import pinned_block
 from dataserver_client.device.transfer import Transfer, await_event
 from dataserver_client.schema import Bytes, Columns
@@ -55,7 +55,7 @@ class Buffer:
         self.transfer.precede(stream)
         try:
             return {
-                name: replaced(column, Result, lambda result: self._make(result, stream))
+                name: fulfilled(column, lambda result: self._make(result, stream))
                 for name, column in columns.items()
             }
         finally:
