@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from dataserver_client.errors import UsageError, unknown_name
+from dataserver_client.errors import UsageError
 from dataserver_client.nesting import (
     BFLOAT16,
     FIELDS,
     NO_TENSOR,
+    OPENING,
     STORED,
     Node,
     batch_type,
@@ -24,7 +25,12 @@ from dataserver_client.schema import Columns
 _NO_BFLOAT16 = 'NumPy and CuPy have no bfloat16. Use output="torch", or float16'
 _NUMBERS = (int, float, np.number, np.bool_)
 
-_tree_of = functools.lru_cache(16)(tree_of)
+
+@functools.lru_cache(16)
+def _tree_of(names: tuple[str, ...]) -> Node:
+    """A field of our own, where it was asked for, stands in for a sample's member of that name."""
+    ours = tuple(name + OPENING for name in ("record", "key", "range") if name in names)
+    return tree_of(name for name in names if not name.startswith(ours))
 
 
 def import_torch() -> Any:
@@ -59,6 +65,7 @@ class Shaper:
     def __call__(self, columns: Columns) -> Any:
         """None for a Python dataset's batch of which no record is left."""
         tree = _tree_of(tuple(name for name, column in columns.items() if _is_present(column)))
+        has_rows = any(map(len, columns.values()))
 
         def build(node: Node) -> Any:
             return node.build(lambda name: self._leaf(name, columns), self._trusted, self._tuples)
@@ -71,10 +78,10 @@ class Shaper:
             names = (*(name for name in self._names if name in members), *added)
         elif self._names and (members.keys() <= set(self._names)):
             names = self._names
-            for name in set(names) - members.keys():
-                raise UsageError(unknown_name("field", name, members))
         else:
             return build(tree)
+        for name in set(names) - members.keys() if has_rows else ():
+            raise UsageError(f"the dataset's samples have no field {name!r}")
         if not names:
             return None
         return batch_type(names)._make(build(members[x]) if x in members else [] for x in names)

@@ -1,6 +1,7 @@
 """A map-style dataset: how one is known, fingerprinted and packed for the workers."""
 
 import hashlib
+import itertools
 import os
 import pickle
 from collections.abc import Iterator, Mapping
@@ -32,10 +33,14 @@ class Shipped:
     code: Code
     buffers: tuple[Bytes, ...] = ()
     summary: Summary | None = None
+    writable: tuple[bool, ...] = ()  # each buffer, in the trainer
 
     def load(self) -> Any:
-        # A tensor over read-only memory crashes on a write, so only a private mapping is shared.
-        return self.code.load([x if x.flags.writeable else x.copy() for x in self.buffers])
+        # A dataset may write to what it could write to: that needs a private mapping, or a copy.
+        pairs = zip(self.buffers, self.writable, strict=True)
+        return self.code.load(
+            [x.copy() if was and not x.flags.writeable else x for x, was in pairs]
+        )
 
 
 def is_dataset(value: object) -> bool:
@@ -59,7 +64,7 @@ def ship_dataset(value: Any) -> Shipped:
         return small
 
     code = ship(value, aside=stays_inside)
-    return Shipped(code, tuple(buffers), summary)
+    return Shipped(code, tuple(buffers), summary, tuple(x.flags.writeable for x in buffers))
 
 
 def summarize(dataset: Any) -> Summary:
@@ -98,11 +103,11 @@ def _tables(value: Any, length: int, depth: int, seen: set[int]) -> Iterator[obj
     elif _is_array(value):
         if tuple(value.shape[:1]) == (length,):
             yield _gist(value, 1)
-    elif isinstance(value, list | tuple | range):
+    elif type(value) in (list, tuple, range):  # a subclass may read a record when indexed
         if len(value) == length:
             yield [_gist(value[index], 3) for index in _spread(length, _SAMPLES)]
         inner = list(value) if len(value) <= _FEW else []
-    elif isinstance(value, dict):
+    elif type(value) is dict:
         inner = list(value.values()) if len(value) <= _FEW else []
     elif is_dataset(value) and not type(value).__module__.startswith("h5py"):
         try:
@@ -138,7 +143,7 @@ def _gist(value: Any, depth: int) -> object:
     if depth and isinstance(value, dict):
         value = [value[key] for key in sorted(list(value)[:_FEW], key=str)]
     if depth and isinstance(value, list | tuple):
-        return [_gist(item, depth - 1) for item in value[:_FEW]]
+        return [_gist(item, depth - 1) for item in itertools.islice(value, _FEW)]
     return None
 
 

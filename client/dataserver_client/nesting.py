@@ -22,7 +22,7 @@ FIELDS, ALONE, DICT, TUPLE, NAMED, LIST, VIEWS = "F=DTNLV"
 BFLOAT16 = "bfloat16"  # its uint16 are the bits of these
 NO_TENSOR = "ndarray"  # a collate_fn made it an array, not a tensor
 
-_OPENING = "/[["
+OPENING = "/[["  # between a field and the rest of a name
 
 
 class Link(NamedTuple):
@@ -55,7 +55,7 @@ def name_of(place: Place) -> str:
 
 @functools.lru_cache(4096)
 def place_of(name: str) -> Place:
-    start = name.find(_OPENING)
+    start = name.find(OPENING)
     if start < 0:
         return Place((Link(STORED, 0, name),))
     try:

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import io
+import marshal
 import os
 import pickle
 import pkgutil
@@ -75,16 +76,18 @@ def ship(value: object, label: str = "", aside: Callable[[Any], bool] | None = N
     import cloudpickle
 
     label = label or label_of(value)
-    reducers = Reducers()
+    reducers, importable = Reducers(), functools.cache(_importable)
     classes: dict[type, str] = {}
     by_value = set(cloudpickle.list_registry_pickle_by_value())
     lent: list[types.ModuleType] = []
 
     def reduce(item: Any) -> Any:
-        if not isinstance(item, type | types.FunctionType):
+        if isinstance(item, types.CodeType):  # cloudpickle drops the file that a traceback names
+            return marshal.loads, (marshal.dumps(item),)
+        if not isinstance(item, type | types.FunctionType | types.ModuleType):
             return reducers(item)
-        name = item.__module__
-        if not _importable(name) and name not in by_value and name in sys.modules:
+        name = item.__name__ if isinstance(item, types.ModuleType) else item.__module__
+        if not importable(name) and name not in by_value and name in sys.modules:
             by_value.add(name)
             cloudpickle.register_pickle_by_value(sys.modules[name])
             lent.append(sys.modules[name])
@@ -147,7 +150,6 @@ def _pickler() -> Any:
     return Pickler
 
 
-@functools.cache
 def _importable(name: str | None) -> bool:
     """Whether importing this name afresh gives the module that this process has under it."""
     module = sys.modules.get(name or "")

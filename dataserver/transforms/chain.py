@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from dataserver.transforms import fetching  # noqa: F401  (it registers its step)
 from dataserver.transforms.pictures import find_pictures
 from dataserver.transforms.placing import FIXED, PLACERS
-from dataserver.transforms.python import refuse_bfloat16
+from dataserver.transforms.python import BFLOAT16_LAST, refuse_bfloat16
 from dataserver.transforms.steps import Move, Path, Room, Rows, Step, scratch, step_for
 from dataserver.transforms.views import Branch
 from dataserver_client import transforms as T
-from dataserver_client.nesting import BFLOAT16, name_of, place_of
+from dataserver_client.errors import UsageError
+from dataserver_client.nesting import BFLOAT16, OPENING, name_of, place_of
 
 
 def numbered(
@@ -27,6 +28,8 @@ def fixed_count(transforms: Sequence[T.Transform]) -> int:
 
 
 def compile_steps(transforms: Sequence[tuple[Path, T.Transform]]) -> list[Step]:
+    if any(isinstance(step, T.Normalize) and step.dtype == BFLOAT16 for _, step in transforms[:-1]):
+        raise UsageError(BFLOAT16_LAST)
     steps: list[Step] = []
     for moves, group in itertools.groupby(transforms, lambda pair: type(pair[1]) in PLACERS):
         if moves:
@@ -55,12 +58,11 @@ class _Prepare:
 
     def __call__(self, rows: Rows, room: Room) -> None:
         find_pictures(rows, type(self.transform).__name__)
-        if not isinstance(self.transform, T.Normalize):
-            return
+        makes_bfloat16 = getattr(self.transform, "dtype", None) == BFLOAT16
         for name in rows.named("image"):
             refuse_bfloat16(name)
             # The schema gives the dtype of a plain field. Any other column's name must.
-            if self.transform.dtype == BFLOAT16 and (self.within_views or "/" in name):
+            if makes_bfloat16 and (self.within_views or OPENING in name):
                 marked = name_of(place_of(name)._replace(mark=BFLOAT16))
                 rows.columns[marked], rows.kinds[marked] = rows.columns.pop(name), "image"
 

@@ -16,6 +16,7 @@ from dataserver.transforms.rendering import sizes_of
 from dataserver.transforms.samples import (
     Cells,
     Links,
+    Stacked,
     as_array,
     column_of,
     is_pil,
@@ -83,12 +84,14 @@ def _is_planar(array: Array) -> bool:
 
 def _pictures(values: Sequence[Any], kind: Kind, as_stored: bool) -> Column:
     with blaming_record():  # Pillow decodes only now
-        return [ArrayImage(_pixels(value, as_stored and kind == "image")) for value in values]
+        return [ArrayImage(_pixels(value, kind, as_stored)) for value in values]
 
 
-def _pixels(value: Any, in_color: bool) -> Array:
+def _pixels(value: Any, kind: Kind = "mask", as_stored: bool = False) -> Array:
     if is_pil(value):
-        if in_color and value.mode not in _DIRECT_MODES:
+        if kind == "image" and value.mode == "1":
+            value = value.convert("L")
+        elif kind == "image" and as_stored and value.mode not in _DIRECT_MODES:
             value = value.convert("RGB")
         pixels = np.asarray(value)
         pixels = pixels.astype(np.uint8) if value.mode == "1" else pixels
@@ -105,14 +108,14 @@ def find_pictures(rows: Rows, transform: str) -> None:
     found = {
         name: column.values
         for name, column in rows.columns.items()
-        if isinstance(column, Cells) and rows.kinds[name] == "array"
+        if isinstance(column, Cells | Stacked) and rows.kinds[name] == "array"
     }
     if not found:
         return
     if any(not values for values in found.values()):
         raise collated_already(transform)
     arrays = {
-        name: [_pixels(value, False) for value in values]
+        name: [_pixels(value) for value in values]
         for name, values in found.items()
         if all(is_tensor(x) or isinstance(x, np.ndarray) for x in values)
         and all(as_array(x) is not None and x.ndim in (2, 3) and 0 not in x.shape for x in values)

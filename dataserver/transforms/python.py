@@ -15,7 +15,7 @@ from dataserver.transforms.pictures import (
     put_values,
 )
 from dataserver.transforms.rendering import images_of, whole_pixels
-from dataserver.transforms.samples import Cells, Links, is_tensor, leaves
+from dataserver.transforms.samples import Cells, Links, Stacked, is_tensor, leaves
 from dataserver.transforms.steps import Path, Room, Rows, Step, step_for
 from dataserver_client import transforms as T
 from dataserver_client.errors import UsageError
@@ -31,6 +31,8 @@ from dataserver_client.nesting import (
 )
 from dataserver_client.schema import Kind
 from dataserver_client.translating import is_albumentations
+
+BFLOAT16_LAST = "no transform can read bfloat16 images. If one makes them, put it last"
 
 
 class _Apply:
@@ -132,7 +134,7 @@ def _pixels(rows: Rows, name: str) -> list[Any]:
 
 def refuse_bfloat16(name: str) -> None:
     if place_of(name).mark == BFLOAT16:
-        raise UsageError("a transform that makes bfloat16 images must be the last one")
+        raise UsageError(BFLOAT16_LAST)
 
 
 def _values(rows: Rows, name: str) -> Sequence[Any]:
@@ -141,10 +143,12 @@ def _values(rows: Rows, name: str) -> Sequence[Any]:
     if kind in ("image", "mask"):
         flat = kind == "mask"
         return [x[..., 0] if flat and x.shape[2] == 1 else x for x in _pixels(rows, name)]
+    if isinstance(column, Cells | Stacked):
+        return column.values
     if isinstance(column, np.ndarray):
         native = column.ndim == 1 and column.dtype.name in ("int64", "float64", "bool")
         return column.tolist() if native else list(column)
-    return column.values if isinstance(column, Cells) else column
+    return column
 
 
 def _copied(value: Any) -> Any:

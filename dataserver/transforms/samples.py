@@ -21,6 +21,8 @@ _PLAIN_KINDS = "biufcSUMm"
 _SCALARS: dict[type, Any] = {bool: np.bool_, int: np.int64, float: np.float64, complex: complex}
 _PLAIN_TYPES = {bool, int, float, str, bytes, type(None)}
 _MAX_DEPTH = 32
+# Up to this size, one more copy of a tensor costs less than converting it on its own.
+_STACKED_BYTES = 16 << 10
 
 
 class Cells(list[Any]):
@@ -29,6 +31,12 @@ class Cells(list[Any]):
     def __init__(self, cells: Iterable[Any], values: Sequence[Any]) -> None:
         super().__init__(cells)
         self.values = values
+
+
+class Stacked(np.ndarray[Any, Any]):
+    """The same, as one array."""
+
+    values: Sequence[Any]
 
 
 def is_tensor(value: object) -> bool:
@@ -141,10 +149,29 @@ def column_of(links: Links, values: Sequence[Any]) -> tuple[Place, Column]:
             return Place(links), np.array(values, _SCALARS.get(kind))
         except OverflowError:
             pass
+    if len(kinds) == 1 and (stacked := _stacked(values)) is not None:
+        return Place(links, mark_of(values[0])), stacked
     marks = set(map(mark_of, values)) if len(kinds) > 1 or is_tensor(values[0]) else {""}
     if len(marks) > 1:
         raise disagreement(links)
     return Place(links, marks.pop()), Cells(map(_row_cell, values), values)
+
+
+def _stacked(values: Sequence[Any]) -> Stacked | None:
+    first = values[0]
+    if not is_tensor(first) or as_array(first) is None or first.nbytes > _STACKED_BYTES:
+        return None
+    if len({value.dtype for value in values}) > 1:
+        return None
+    try:
+        block = as_array(sys.modules["torch"].stack(values))
+    except RuntimeError:  # their shapes differ
+        return None
+    if block is None:
+        return None
+    stacked = block.view(Stacked)
+    stacked.values = values
+    return stacked
 
 
 def collated_column(links: Links, value: Any) -> tuple[Place, Column]:

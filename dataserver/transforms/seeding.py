@@ -23,7 +23,7 @@ def _torch(torch: Any) -> Seeder:
 
 
 def _opencv(cv2: Any) -> Seeder:
-    cv2.setNumThreads(0)
+    cv2.setNumThreads(1)
     return lambda seed: cv2.setRNGSeed(seed >> 16 & 0x7FFFFFFF)
 
 
@@ -84,7 +84,8 @@ class Generators:
         spec: Any = importlib.machinery.PathFinder.find_spec(name) if name in _LIBRARIES else None
         if spec is None or not isinstance(spec.loader, importlib.machinery.SourceFileLoader):
             return None
-        spec.loader.exec_module = functools.partial(self._import, name, spec.loader.exec_module)
+        loader: Any = spec.loader
+        loader.exec_module = functools.partial(self._import, name, loader.exec_module)
         return spec
 
     def _import(self, name: str, execute: Callable[[Any], None], module: Any) -> None:

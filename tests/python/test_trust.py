@@ -1,0 +1,95 @@
+"""What is opaque to the daemon, and what a trainer takes from it."""
+
+import pickle
+import sys
+
+import pytest
+
+from dataserver.datasets.catalog import open_dataset
+from dataserver.sources.registry import Opener
+from dataserver.transforms.samples import column_of
+from dataserver_client import AccessError, DatasetSpec, UsageError
+from dataserver_client import transforms as T
+from dataserver_client.batches import Shaper
+from dataserver_client.nesting import ALONE, Link, name_of
+from dataserver_client.origins import find_origin
+from dataserver_client.protocol.messages import Opened
+from dataserver_client.protocol.packing import pack, unpack
+from dataserver_client.translating import routes
+
+
+class Tripwire:
+    """Unpickling one makes a folder."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return type(self.path).mkdir, (self.path,)
+
+    def __call__(self, value):
+        return value
+
+
+def test_reviving_runs_nothing_and_shows_python_at_any_depth(tmp_path):
+    for fn in (Tripwire(tmp_path / "ran"), "this:s"):
+        views = T.Views([T.Resize(4)], [T.Views([T.Python(fn)])])
+        revived = T.revive(unpack(pack(T.describe(views))))
+        assert revived == views and revived.runs_python
+    assert not (tmp_path / "ran").exists() and "this" not in sys.modules
+    assert not T.Views(["RandomHorizontalFlip"], []).runs_python
+
+
+def test_the_daemon_opens_a_dataset_without_loading_it(tmp_path):
+    wire = Tripwire(tmp_path / "ran")
+    spec = DatasetSpec(python=[wire, wire], collate_fn=wire, transforms=[wire])
+    spec = pickle.loads(pickle.dumps(find_origin(spec, None, {}).spec))
+    assert open_dataset(spec, Opener()).length == 2
+    assert not (tmp_path / "ran").exists()
+
+
+def test_only_a_trusted_daemon_s_pickles_are_opened(tmp_path):
+    place, column = column_of((Link(ALONE, 0, "value"),), [Tripwire(tmp_path / "ran")])
+    columns, opened = unpack(pack({name_of(place): column})), Opened(1, (), "")
+    with pytest.raises(AccessError, match="holds a Tripwire"):
+        Shaper(opened, "numpy", False)(columns)
+    assert not (tmp_path / "ran").exists()
+    Shaper(opened, "numpy", True)(columns)
+    assert (tmp_path / "ran").exists()
+
+
+def test_routes_name_every_step():
+    assert routes([abs, round, T.Views([T.Resize(2)])]) == [
+        {"name": "abs", "route": "python"},
+        {"name": "round", "route": "python"},
+        {
+            "name": "Views",
+            "route": "built-in",
+            "views": [[{"name": "Resize", "route": "built-in"}]],
+        },
+    ]
+
+
+def nested_views(depth):
+    description = "RandomHorizontalFlip"
+    for _ in range(depth):
+        description = {"name": "Views", "views": [[description]]}
+    return description
+
+
+@pytest.mark.parametrize(
+    "description",
+    [
+        {"name": "Python", "fn": "no colon"},
+        {"name": "Python", "fn": 3},
+        {"name": "Python", "fn": "a:b", "input": "image"},
+        {"name": "Views", "views": []},
+        {"name": "Views", "views": 3},
+        {"name": "Views", "views": [[3]]},
+        {"name": "_Fetch"},
+        nested_views(330),
+    ],
+)
+def test_wrong_descriptions_are_refused(description):
+    with pytest.raises(UsageError):
+        T.revive(description)

@@ -1,0 +1,130 @@
+"""A translated Compose gives what torchvision gives."""
+
+import numpy as np
+import pytest
+from PIL import Image
+from torchvision import transforms as v1
+from torchvision.transforms import InterpolationMode, v2
+
+import torch
+from dataserver_client import Loader, UsageError
+from dataserver_client import transforms as T
+from dataserver_client.translating import routes
+from support.data import write_folder
+
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = write_folder(tmp_path_factory.mktemp("pictures"), 8)
+    with Loader(folder, workers=1, timeout=60) as loader:  # keeps the daemon for the whole file
+        len(loader)
+        yield folder
+
+
+def served(folder, transforms, **arguments):
+    with Loader(
+        folder, 8, transforms=transforms, output="torch", timeout=60, **arguments
+    ) as loader:
+        return next(iter(loader)).image
+
+
+def spelled(transforms):
+    """Built-in steps by name, and Python ones in brackets."""
+    names = (
+        x["name"] if x["route"] == "built-in" else f"[{x['name']}]" for x in routes(transforms)
+    )
+    return " ".join(names)
+
+
+class Upturned(v1.Resize):
+    def forward(self, image):
+        return super().forward(image).rotate(180)
+
+
+def both(tv):
+    square, finish = tv.Resize((32, 40)), [tv.ToTensor(), tv.Normalize(MEAN, STD)]
+    return [
+        ([tv.Resize(40), tv.CenterCrop(33), *finish], "Resize CenterCrop Normalize"),
+        ([square, tv.ToTensor()], "Resize Normalize"),
+        ([square, tv.PILToTensor(), tv.ConvertImageDtype(torch.float32)], "Resize Normalize"),
+        ([tv.Resize((90, 21), InterpolationMode.BICUBIC), tv.PILToTensor()], "Resize"),
+        ([tv.Resize((21, 90), InterpolationMode.NEAREST), tv.PILToTensor()], "Resize"),
+        ([tv.Resize((21, 90), InterpolationMode.LANCZOS), *finish], "[Resize] Normalize"),
+        ([tv.CenterCrop(60), *finish], "[CenterCrop] Normalize"),
+        ([tv.Resize(40, max_size=41), tv.CenterCrop(40), *finish], "Resize [CenterCrop] Normalize"),
+        (
+            [square, tv.RandomCrop((38, 44), (1, 2, 3, 4), fill=9), tv.PILToTensor()],
+            "Resize RandomCrop",
+        ),
+        (
+            [tv.Grayscale(), tv.Compose([square, tv.RandomVerticalFlip(1)]), tv.ToTensor()],
+            "[Grayscale] Resize RandomVerticalFlip Normalize",
+        ),
+        (
+            [Upturned((9, 9)), tv.RandomHorizontalFlip(1), tv.PILToTensor()],
+            "[Upturned] [RandomHorizontalFlip] [PILToTensor]",
+        ),
+        ([tv.ToTensor(), square, finish[1]], "Normalize [Resize] Normalize"),
+        (
+            [square, *finish, tv.RandomHorizontalFlip(1), tv.Normalize([1.0], [2.0])],
+            "Resize Normalize RandomHorizontalFlip Normalize",
+        ),
+        ([square, tv.ToTensor(), tv.Lambda(torch.flatten)], "Resize Normalize [Lambda]"),
+    ]
+
+
+SCALE = v2.ToDtype(torch.float32, scale=True)
+SMALL = v2.Resize((9, 8))
+CASES = [
+    *((v1, *case) for case in both(v1)),
+    *((v2, *case) for case in both(v2)),
+    (v1, [np.array, v1.ToTensor(), v1.CenterCrop(9)], "[array] Normalize [CenterCrop]"),
+    (v1, [Upturned((9, 9)), v1.CenterCrop(4), v1.ToTensor()], "[Upturned] [CenterCrop] Normalize"),
+    (v2, [SMALL, v2.ToImage(), SCALE, v2.Normalize(MEAN, STD)], "Resize Normalize"),
+    (v2, [v2.ToImage(), SMALL, SCALE, v2.ToPureTensor()], "[Resize] Normalize"),
+    (v2, [SMALL, v2.ToImage(), v2.ToDtype(torch.float32)], "Resize [ToDtype]"),
+    (v2, [SMALL, v2.ToImage(), v2.ToDtype(torch.bfloat16, scale=True)], "Resize [ToDtype]"),
+]
+
+
+@pytest.mark.parametrize(("library", "steps", "route"), CASES)
+def test_the_result_is_torchvision_s(folder, library, steps, route):
+    compose = library.Compose(steps)
+    assert spelled(compose) == route
+    expected = torch.stack([compose(Image.open(file)) for file in sorted(folder.glob("*/*"))])
+    tolerance = 1e-6 if library is v2 else 0  # v2 multiplies by 1/255 where v1 divides
+    torch.testing.assert_close(served(folder, compose), expected, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("tv", [v1, v2])
+def test_a_training_pipeline_replays(folder, tv):
+    compose = tv.Compose(
+        [
+            tv.RandomResizedCrop(24),
+            tv.RandomApply([tv.ColorJitter(0.4, 0.4)], 0.8),
+            tv.RandomHorizontalFlip(),
+            tv.ToTensor(),
+            tv.Normalize(MEAN, STD),
+            tv.RandomErasing(1),
+        ]
+    )
+    route = "RandomResizedCrop [RandomApply] RandomHorizontalFlip Normalize [RandomErasing]"
+    assert spelled(compose) == route
+    images = served(folder, compose)
+    assert (images == 0).flatten(1).any(1).all()
+    assert torch.equal(served(folder, compose, layout="NHWC"), images.permute(0, 2, 3, 1))
+    assert not torch.equal(served(folder, compose, seed=1), images)
+
+
+def test_a_built_in_normalize_may_follow_a_tensor(folder):
+    steps = [T.Resize((8, 9)), T.Python(v1.ToTensor()), T.Normalize(MEAN, STD, dtype="bfloat16")]
+    expected = served(folder, [steps[0], T.Normalize(MEAN, STD)]).bfloat16()
+    torch.testing.assert_close(served(folder, steps), expected, atol=0, rtol=0)
+    for views in ([T.Views(steps)], [T.Views(steps[:2]), steps[2]]):
+        torch.testing.assert_close(served(folder, views), [expected], atol=0, rtol=0)
+    with pytest.raises(UsageError, match="put it last"):
+        served(folder, [*steps, T.Python(np.sqrt, "numpy")])
+    with pytest.raises(UsageError, match="no bfloat16"):
+        next(iter(Loader(folder, transforms=[T.Views(steps)], timeout=60)))
