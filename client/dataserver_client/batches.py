@@ -66,6 +66,8 @@ class Shaper:
         """None for a Python dataset's batch of which no record is left."""
         tree = _tree_of(tuple(name for name, column in columns.items() if _is_present(column)))
         has_rows = any(map(len, columns.values()))
+        if not has_rows:  # what is left of a nested form would depend on earlier batches
+            tree = _tree_of(tuple(name for name in columns if OPENING not in name))
 
         def build(node: Node) -> Any:
             return node.build(lambda name: self._leaf(name, columns), self._trusted, self._tuples)

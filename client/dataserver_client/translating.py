@@ -8,10 +8,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from dataserver_client import transforms as T
+from dataserver_client.checks import byte_text
 from dataserver_client.errors import UsageError
+from dataserver_client.protocol.messages import MAX_REQUEST_BYTES
 from dataserver_client.shipping import label_of, ship
 
 _JOINT = " > "
+_MAX_CODE_BYTES = MAX_REQUEST_BYTES * 9 // 10
 _FLIPS = ("RandomHorizontalFlip", "RandomVerticalFlip")
 # These give back the type and dtype that they were given.
 _TYPE_KEEPING = {
@@ -32,7 +35,20 @@ def transform_list(transforms: Any) -> tuple[T.Transform, ...]:
     translation = _Translation()
     for number, step in enumerate(steps):
         translation.add(step, steps[number + 1 :] if callable(step) else ())
-    return translation.finished()
+    found = translation.finished()
+    # The daemon's socket drops a larger request without a word.
+    if (size := _code_bytes(found)) > _MAX_CODE_BYTES:
+        raise UsageError(
+            f"the Python transforms hold {byte_text(size)}, and the limit is "
+            f"{byte_text(_MAX_CODE_BYTES)}. Have them load their data on first use"
+        )
+    return found
+
+
+def _code_bytes(transforms: Sequence[T.Transform]) -> int:
+    inner = (view for each in transforms if isinstance(each, T.Views) for view in each.views)
+    own = sum(len(each.fn.pickled) for each in transforms if isinstance(each, T.Python))
+    return own + sum(map(_code_bytes, inner))
 
 
 def routes(transforms: Any) -> list[dict[str, Any]]:

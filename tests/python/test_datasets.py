@@ -142,6 +142,7 @@ def test_an_exception_arrives_with_its_traceback_and_key(batches):
     with pytest.raises(BadRecordError, match=r"(?s)5.*TypeError.*in fails_at_five"):
         batches(made(fails_at_five))
     assert batches(made(fails_at_five), on_error="skip")[1].tolist() == [4, 6, 7]
+    assert batches(made(lambda n: (fails_at_five(n), "text")), 1, on_error="skip")[5] is None
 
 
 def test_a_collate_fn_gets_the_whole_batch_and_decides_its_form(batches):

@@ -89,6 +89,12 @@ def test_a_spec_may_hold_python_transforms(batches, folder):
     assert batches(spec)[0].image.shape == (4, 1, 16, 16)
 
 
+def test_transforms_too_large_to_send_are_refused(folder):
+    step = T.Python(lambda image, table=bytes(40 << 20): image)
+    with pytest.raises(UsageError, match="load their data on first use"):
+        Loader(folder, transforms=[step, T.Views([step])])
+
+
 def test_an_exception_names_the_file_and_the_line(batches, folder):
     def choosy(image):
         assert image.width != 48 + 3 * 7, "not this one"
