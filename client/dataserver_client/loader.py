@@ -15,10 +15,13 @@ from dataserver_client import states
 from dataserver_client.batches import Shaper
 from dataserver_client.checks import whole
 from dataserver_client.connection.servers import Servers
+from dataserver_client.courses.base import Course, Setup
+from dataserver_client.courses.queueing import Queued
+from dataserver_client.courses.ready import Ready
 from dataserver_client.epochs import Epochs, Pass
 from dataserver_client.errors import BadRecordError, UsageError
 from dataserver_client.feeding.fetcher import Fetcher
-from dataserver_client.feeding.prefetcher import Feed, Prefetcher
+from dataserver_client.feeding.prefetcher import Feed
 from dataserver_client.feeding.tolerance import OnError, Tolerance
 from dataserver_client.options import Options, split_settings
 from dataserver_client.origins import find_origin
@@ -74,6 +77,7 @@ class Loader:
         rank: int | None = None,
         world_size: int | None = None,
         last: Last | None = None,
+        queue: str | None = None,
         prefetch: int = 4,
         device: Any = None,
         output: Literal["numpy", "cupy", "torch"] | None = None,
@@ -93,6 +97,7 @@ class Loader:
         self._tolerance = Tolerance(self._origin.name, on_error, self._options.max_bad_records)
         self._opened: Opened | None = None
         self._settled: Ranks | None = None
+        self._chosen: Course | None = None
         self._closed = False
         self._forget_process()
 
@@ -125,7 +130,7 @@ class Loader:
         """The position that the trainer has reached, as small plain JSON data."""
         opened = self._describe()
         position = self._epochs.position(self._schedule())
-        return states.save(position, self._seed, opened.fingerprint, self._options.order(opened))
+        return states.save(position, self._seed, opened.fingerprint, self._order())
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Go on from a saved position, on any number of ranks and with any batch size."""
@@ -137,9 +142,7 @@ class Loader:
             )
         before, self._seed = self._seed, seed
         try:
-            opened = self._describe()
-            order = self._options.order(opened)
-            states.verify(saved, self._origin.name, opened.fingerprint, order)
+            states.verify(saved, self._origin.name, self._describe().fingerprint, self._order())
         except BaseException:
             self._seed = before
             raise
@@ -192,11 +195,30 @@ class Loader:
         return self._opened
 
     def _schedule(self) -> Schedule:
-        opened = self._describe()
-        key = (self._ranks(), self._seed)
+        setup = self._setup()
+        key = (setup.ranks, setup.seed)
         if self._scheduled is None or self._scheduled[0] != key:
-            self._scheduled = (key, self._options.schedule(opened, *key))
+            self._scheduled = (key, self._course().schedule(setup))
         return self._scheduled[1]
+
+    def _setup(self) -> Setup:
+        return Setup(self._options, self._describe(), self._ranks(), self._seed, self._meter)
+
+    def _course(self) -> Course:
+        if self._chosen is None:
+            if self._options.queue:
+                self._chosen = Queued(self._options.queue)
+            else:
+                self._chosen = (
+                    Ready() if self._describe().defaults.get("mix") == "ready" else Course()
+                )
+        return self._chosen
+
+    def _order(self) -> dict[str, Any]:
+        return self._course().order(self._setup())
+
+    def _new_shaper(self) -> Shaper:
+        return Shaper(self._describe(), self._options.output, self._options.server is None)
 
     def _connect(self) -> _Connection:
         if self._closed:
@@ -251,30 +273,25 @@ class Loader:
     def _feed(self) -> Feed:
         connection = self._connect()
         if connection.feed is None:
-            opened, options = self._describe(), self._options
-            self._shaper = Shaper(opened, options.output, options.server is None)
+            self._shaper = self._new_shaper()
             fetcher = Fetcher(connection.servers, self._meter, self._tolerance, self._seed)
-            connection.feed = Prefetcher(fetcher, self._schedule(), options.prefetch)
-            if options.device:
-                from dataserver_client import device
-
-                target = device.open_device(options.device, options.output)
-                connection.feed = device.DeviceFeed(
-                    connection.feed, target, opened, options.layout, self._meter
-                )
+            connection.feed = self._course().feed(self._setup(), self._schedule(), fetcher)
         return connection.feed
 
-    def _take(self, current: Pass) -> Any:
+    def _take(self, current: Pass) -> tuple[Any] | None:
         began = time.perf_counter()
         with self._guarded():
             batch, after = self._feed().take(current.state)
         assert self._shaper is not None and self._opened is not None
+        if not batch.exists:
+            self._epochs.advance(current, after)
+            return None
         for record, bad in batch.bad:
             self._tolerance.charge(record, bad, self._opened.length)
         shaped = self._shaper(batch.columns)
         self._epochs.advance(current, after)
         self._meter.delivered(batch.rows, time.perf_counter() - began)
-        return shaped
+        return (shaped,)
 
 
 class _Batches(Iterator[Any]):
@@ -297,14 +314,16 @@ class _Batches(Iterator[Any]):
             # Asking again for a batch with a bad record would only raise again.
             self._refused = False
             loader._epochs.advance(current, loader._schedule().step(current.state)[1])
-        if current.finished:
-            loader._epochs.exhaust(current)
-            raise StopIteration
-        try:
-            return loader._take(current)
-        except BadRecordError:
-            self._refused = True
-            raise
+        while not current.finished:
+            try:
+                taken = loader._take(current)
+            except BadRecordError:
+                self._refused = True
+                raise
+            if taken:
+                return taken[0]
+        loader._epochs.exhaust(current)
+        raise StopIteration
 
 
 class _EpochSetter:

@@ -7,16 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from dataserver_client import states
 from dataserver_client.checks import byte_count, choice, whole
 from dataserver_client.errors import UsageError, unknown_name
 from dataserver_client.feeding.slots import MAX_HELD
 from dataserver_client.feeding.tolerance import OnError
 from dataserver_client.protocol.messages import MAX_SLOTS, Opened, Recipe
-from dataserver_client.ranks import Ranks
-from dataserver_client.schedules.base import Schedule
-from dataserver_client.schedules.choosing import choose_order, subset
-from dataserver_client.schedules.dealing import Dealt, Last
+from dataserver_client.schedules.dealing import Last
 from dataserver_client.schema import Color
 from dataserver_client.spec import DatasetSpec
 from dataserver_client.transforms import describe
@@ -66,6 +62,7 @@ class Options:
     rank: int | None
     world_size: int | None
     last: Last | None
+    queue: str | None
     prefetch: int
     device: Any
     output: Any
@@ -98,6 +95,17 @@ class Options:
         if self.transforms is not None:
             self.transforms = transform_list(self.transforms)
         self._check_device()
+        if self.queue is not None:
+            self._check_queue()
+
+    def _check_queue(self) -> None:
+        if not isinstance(self.queue, str) or not self.queue:
+            raise UsageError(f"queue must be a name, not {self.queue!r}")
+        if isinstance(self.server, list | tuple) and len(self.server) > 1:
+            raise UsageError("a queue lives in one daemon, so name only one server")
+        if (self.world_size or 1) > 1:
+            raise UsageError("a queue takes the place of ranks; leave out rank and world_size")
+        self.rank, self.world_size = 0, 1
 
     def _check_device(self) -> None:
         self.device = None if self.device is None or str(self.device) == "cpu" else str(self.device)
@@ -117,20 +125,6 @@ class Options:
         transforms = None if self.transforms is None else tuple(map(describe, self.transforms))
         on_device = self.device is not None
         return Recipe(self.fields, transforms, self.color, self.layout, seed, on_device)
-
-    def schedule(self, opened: Opened, ranks: Ranks, seed: int) -> Schedule:
-        shuffle, batch_size, last = (
-            self.resolved(name, opened) for name in ("shuffle", "batch_size", "last")
-        )
-        order, records = choose_order(opened, subset(self.records, opened.length), shuffle, seed)
-        return Dealt(order, records, batch_size, *ranks, last)
-
-    def order(self, opened: Opened) -> dict[str, Any]:
-        """What, besides the data and the seed, decides which record stands at a position."""
-        return {
-            "shuffle": self.resolved("shuffle", opened),
-            "records": states.digest(subset(self.records, opened.length)),
-        }
 
 
 def split_settings(settings: Mapping[str, Any]) -> Mapping[str, Any]:

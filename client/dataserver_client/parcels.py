@@ -35,8 +35,8 @@ def wrap(value: object) -> int:
 
 
 def unwrap(descriptor: int) -> Any:
-    """Unpickles, so it runs code: only for a file from one's own job. Arrays are read-only."""
-    content = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
+    """Unpickles, so it runs code: only for a file from one's own job. Writes stay private."""
+    content = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
     (count,) = _COUNT.unpack_from(content)
     position, parts = _COUNT.size * (count + 1), []
     for size in struct.unpack_from(f"<{count}q", content, _COUNT.size):

@@ -51,6 +51,8 @@ def open_dataset(spec: DatasetSpec, opener: Opener) -> Dataset:
             f"`size` chooses among a StyleGAN2 database's sizes, but {path} is {dataset.format!r}; "
             "leave it out, and use the Resize transform to resize"
         )
+    if (spec.select or spec.axis is not None) and dataset.format not in arrays.FORMATS:
+        raise UsageError(f"`select` and `axis` are for arrays, but {path} is {dataset.format!r}")
     for source in opener.sources:
         source.readers = max(source.readers, spec.readers)
     return dataset
@@ -59,12 +61,9 @@ def open_dataset(spec: DatasetSpec, opener: Opener) -> Dataset:
 def _checked_path(spec: DatasetSpec) -> Path:
     if not isinstance(spec.path, str) or not spec.path or "\0" in spec.path:
         raise UsageError(f"a dataset needs a path, not {spec.path!r}")
-    if spec.format is not None and spec.format not in FORMATS:
-        raise UsageError(unknown_name("format", spec.format, FORMATS))
-    if spec.stored_color not in ("rgb", "bgr"):
-        raise UsageError(unknown_name("stored_color", spec.stored_color, ["rgb", "bgr"]))
-    if not isinstance(spec.readers, int) or spec.readers < 1:
-        raise UsageError(f"readers must be a whole number of at least 1, not {spec.readers!r}")
+    named = [name for name, candidate in FORMATS.items() if not candidate.setting]
+    if spec.format is not None and spec.format not in named:
+        raise UsageError(unknown_name("format", spec.format, named))
     return Path(os.path.expanduser(spec.path)).absolute()
 
 
@@ -87,8 +86,8 @@ def _recognise(target: Target) -> Format:
     if target.path.suffix.lower() in (".txt", ".csv", ".tsv", ".lst"):
         seen += ", and its first lines name no image files"
     raise DatasetError(
-        f"{target.path} is not an LMDB, a LevelDB, a folder of images or a list of image files: "
-        f"it holds {seen}. Name one of those instead"
+        f"{target.path} is not an LMDB, a LevelDB, a folder of images or a list of image files, "
+        f"nor an HDF5, NumPy or prototxt file: it holds {seen}. Name one of those instead"
     )
 
 

@@ -90,7 +90,9 @@ def draw_up(
         dataset.length,
         fields,
         dataset.fingerprint,
-        hashlib.sha256(pack([defaults, [describe(t) for t in configured]])).hexdigest()[:16],
+        hashlib.sha256(pack([defaults, [describe(t, code=False) for t in configured]])).hexdigest()[
+            :16
+        ],
         tuple(dataset.part_lengths),
         _record_bytes(dataset),
         defaults,
@@ -176,9 +178,11 @@ def _record_bytes(dataset: Dataset) -> int:
 
 
 def _notes(name: str, schema: Sequence[Field], recipe: Recipe, dataset: Dataset) -> tuple[str, ...]:
+    own = [*dataset.facts.get("notes", ()), *dataset.facts.get("warnings", ())]
     if recipe.color or dataset.format != "caffe" or all(f.color != "bgr" for f in schema):
-        return ()
+        return tuple(own)
     return (
+        *own,
         f'{name} holds raw Datums, which come as stored: Caffe writes BGR. Pass color="rgb" to '
         'convert them, or color="bgr" to keep them and silence this note',
     )

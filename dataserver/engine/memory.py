@@ -49,10 +49,11 @@ class Budget:
 
     def has_lasting_room(self, size: int) -> bool:
         """What stays allocated leaves a reserve, through which any client can still be served."""
-        return self.spare - size >= self.total // 8 and self.descriptors > 16
+        return self.spare - size >= max(self.total // 8, size) and self.descriptors > 16
 
     def has_passing_room(self, size: int) -> bool:
-        return self.spare >= size and self.descriptors > 0
+        """Input memory grows unasked, so it must not be what keeps a batch from being made."""
+        return self.spare + self.used["input"] >= size and self.descriptors > 0
 
     def note_refusal(self) -> None:
         self._refused_at = time.monotonic()

@@ -17,8 +17,9 @@ from dataserver.sources.base import Packed
 from dataserver.transforms import chain
 from dataserver.transforms.color import recolor_column
 from dataserver.transforms.rendering import Clock
-from dataserver.transforms.steps import Move, Rows, scratch
-from dataserver_client.schema import Array, Color, Field
+from dataserver.transforms.steps import Move, Room, Rows, scratch
+from dataserver_client.errors import UsageError, unknown_name
+from dataserver_client.schema import Array, Color, Columns, Field
 from dataserver_client.transforms import Transform
 
 # Keys the draws of a dataset's own leading transforms apart from those of the loader's.
@@ -75,21 +76,18 @@ class Pipeline:
                 marking.attach(
                     rows.columns, records[wanted], np.array(marks.places)[wanted].tolist()
                 )
-        self._prepare(rows)
+        slot = memories[work.slot].content if work.slot else None
+        writer = Writer(work, slot, 1 if program.collated else len(records), program.channels_first)
+        # With nothing after them, the leading steps write straight into the slot.
+        self._prepare(rows, scratch if self._all or program.color else writer.room)
         cacheable_bytes = self._cacheable_bytes(rows) if work.measure else 0
         if pixels:
             if self._fixed.transforms and rows.columns:
                 self._fixed(rows, _interleaved)
             rows.columns = through_cache(rows.columns, records, self._kinds, pixels, rows.clock)
-        slot = memories[work.slot].content if work.slot else None
-        writer = Writer(work, slot, 1 if program.collated else len(records), program.channels_first)
         chain.run(self._rest if pixels else self._all, rows, writer.room)
         if program.fields is not None:
-            rows.columns = {
-                name: column
-                for name, column in rows.columns.items()
-                if name in program.fields or name.partition("/")[0] in program.fields
-            }
+            rows.columns = _chosen(rows.columns, program.fields)
         forms, loose = writer.write(rows, self._ragged)
         if marking:
             marking.keep()
@@ -119,8 +117,8 @@ class Pipeline:
         rows.columns = columns
         rows.clock.decode_s += time.perf_counter() - began
 
-    def _prepare(self, rows: Rows) -> None:
-        chain.run(self._leading, rows, scratch)
+    def _prepare(self, rows: Rows, room: Room) -> None:
+        chain.run(self._leading, rows, room)
         color = self._program.color
         if color:
             stored = {field.name: field.color for field in self._program.schema}
@@ -131,6 +129,14 @@ class Pipeline:
         channels = 1 if self._program.color == "gray" else 3
         stages = self._fixed.stages(rows).values()
         return channels * sum(int(each[-1].window[:, 2:].prod(axis=1).sum()) for each in stages)
+
+
+def _chosen(columns: Columns, fields: frozenset[str]) -> Columns:
+    """A nested field's columns are named after it, up to a slash."""
+    owners = {name: name if name in fields else name.partition("/")[0] for name in columns}
+    for missing in fields - {*owners.values(), "record", "key"}:
+        raise UsageError(unknown_name("field", missing, dict.fromkeys(owners.values())))
+    return {name: column for name, column in columns.items() if owners[name] in fields}
 
 
 def _interleaved(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

@@ -51,6 +51,7 @@ class Slots:
             self._resources.store.drop_idle()
         greedy = self._beyond_share(size)
         if budget.has_lasting_room(size) and not (greedy and budget.pressed):
+            self._refused_since = None
             memory = self._lasting[slot] = Memory(budget, "slots", size)
             return memory.hold()
         if not greedy:
@@ -83,9 +84,8 @@ class Slots:
             return
         budget.note_refusal()
         self._refused_since = self._refused_since or now
-        hopeless = size > budget.spare + budget.used["slots"] + budget.used["shared"]
+        hopeless = size > budget.total - budget.used["pixels"] - budget.used["marks"]
         if hopeless or now - self._refused_since > _PATIENCE_S:
-            self._refused_since = None
             raise LimitError(
                 f"a batch takes {byte_text(size)}, but only {byte_text(max(budget.spare, 0))} of "
                 f"the daemon's {byte_text(budget.total)} and {max(budget.descriptors, 0)} of its "

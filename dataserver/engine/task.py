@@ -114,7 +114,8 @@ class Task:
         job, resources = self.job, self.job.resources
         size = sum(size for *_, size in self._reads or ())
         most = min(resources.settings.max_record_bytes, resources.budget.total // 2)
-        if size > min(_LARGE_INPUT_BYTES, most) and len(self._rows) > 1 and not job.plan.collated:
+        large = min(_LARGE_INPUT_BYTES, resources.budget.total // 32, most)
+        if size > large and len(self._rows) > 1 and not job.plan.collated:
             parts = job.split(self._rows, 2)
             if len(parts) > 1:
                 job.unread.popleft()

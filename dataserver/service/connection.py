@@ -9,7 +9,7 @@ import zmq
 from dataserver.engine.memory import Memory
 from dataserver.engine.session import Session
 from dataserver.service.listening import Listener
-from dataserver.service.peers import Peer, user_name
+from dataserver.service.peers import Peer
 from dataserver_client.protocol.messages import Failed, Made, Open, Reply, encode
 
 _MORE, _LAST = int(zmq.SNDMORE | zmq.NOBLOCK), int(zmq.NOBLOCK)
@@ -58,7 +58,7 @@ class Connection:
         identity: bytes,
         opening: Open,
         peer: Peer | None,
-        address: str,
+        user: str,
         frames: Frames,
         on_lost: Callable[["Connection"], None],
     ) -> None:
@@ -66,7 +66,7 @@ class Connection:
         self.identity = identity
         self.opening = opening
         self.peer = peer
-        self.user = user_name(peer.uid) if peer else address
+        self.user = user
         self.session: Session | None = None
         self.closed = False
         self.heard_at = time.monotonic()

@@ -15,7 +15,8 @@ from dataserver.engine.loop import Loop
 from dataserver.engine.session import Session
 from dataserver.service.connection import Connection, Frames, send
 from dataserver.service.listening import Listener
-from dataserver.service.peers import Peer, Peers
+from dataserver.service.peers import Peer, Peers, user_name
+from dataserver.service.queues import Queues
 from dataserver.service.status import Ledger
 from dataserver_client.connection.link import has_input
 from dataserver_client.errors import AccessError, DataServerError, LimitError, ProtocolError
@@ -56,6 +57,8 @@ class Server:
         self._engine = engine
         self._host = host
         self._frames = Frames()
+        self._queues = Queues()
+        self._remote_members: set[tuple[Listener, bytes]] = set()
         self._lost: list[Connection] = []
         self._suspect_until = 0.0
         self.peers = {
@@ -123,8 +126,14 @@ class Server:
             if connection:
                 raise ProtocolError("this connection is open already")
             self._open(listener, identity, request, frame)
+        elif isinstance(request, m.Join):
+            self._join(listener, identity, request, frame)
+        elif isinstance(request, m.Claim | m.Take):
+            send(listener, identity, self._queues.answer((listener, identity), request))
         elif connection is None:
-            if not isinstance(request, m.Close):
+            if isinstance(request, m.Close):
+                self._leave((listener, identity))
+            else:
                 send(listener, identity, m.Forgotten())
         else:
             connection.heard_at = time.monotonic()
@@ -161,9 +170,9 @@ class Server:
         if listener.path and peer is None and (request.token or self._host.trusted):
             send(listener, identity, m.Forgotten())  # it was meant for a daemon before this one
             return
-        address = "local" if listener.path else str(frame.get("Peer-Address"))
+        user = _user(listener, peer, frame)
         connection = Connection(
-            listener, identity, request, peer, address, self._frames, self._lost.append
+            listener, identity, request, peer, user, self._frames, self._lost.append
         )
         self.connections[listener, identity] = connection
         if peer:
@@ -188,6 +197,21 @@ class Server:
         except (TypeError, ValueError, OverflowError) as error:
             refusal = DataServerError(f"the dataset's description cannot be sent: {error}")
             self._refuse(connection.listener, connection.identity, refusal)
+
+    def _join(self, listener: Listener, identity: bytes, request: m.Join, frame: zmq.Frame) -> None:
+        member, peer = (listener, identity), self._peer(listener, request.token)
+        if len(self._queues.members) >= self._engine.resources.settings.max_clients:
+            raise LimitError("the daemon's queues have `max_clients` members; raise that setting")
+        turn = self._queues.join(member, _user(listener, peer, frame), request)
+        if peer:
+            peer.on_gone = functools.partial(self._leave, member)
+        else:
+            self._remote_members.add(member)
+        send(listener, identity, turn)
+
+    def _leave(self, member: tuple[Listener, bytes]) -> None:
+        self._remote_members.discard(member)
+        self._queues.leave(member)
 
     def _peer(self, listener: Listener, token: bytes | None) -> Peer | None:
         return self.peers[listener].claim(token) if token and listener in self.peers else None
@@ -235,5 +259,13 @@ class Server:
                 self._close(connection)
             elif 0 < self._suspect_until < now:
                 connection.send(m.Alive())
-        if self._suspect_until < now:
+        if 0 < self._suspect_until < now:
+            for member in [each for each in self._remote_members if not send(*each, m.Alive())]:
+                self._leave(member)
             self._suspect_until = 0.0
+
+
+def _user(listener: Listener, peer: Peer | None, frame: zmq.Frame) -> str:
+    if peer:
+        return user_name(peer.uid)
+    return "local" if listener.path else str(frame.get("Peer-Address"))

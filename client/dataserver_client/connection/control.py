@@ -1,12 +1,13 @@
-"""Asks a daemon one question, such as its status."""
+"""Asks a daemon questions, one at a time, such as its status."""
 
+import dataclasses
 import time
 
 import zmq
 
 from dataserver_client.connection.link import Link
 from dataserver_client.errors import UnavailableError
-from dataserver_client.protocol.messages import Failed, Reply, Request, Stop
+from dataserver_client.protocol.messages import Alive, Failed, Join, Reply, Request, Stop
 
 
 def no_daemon(endpoint: str, reason: object) -> UnavailableError:
@@ -16,20 +17,43 @@ def no_daemon(endpoint: str, reason: object) -> UnavailableError:
     )
 
 
+class Line:
+    """A connection that is never made again. After any exception, close it."""
+
+    def __init__(self, endpoint: str, timeout_s: float) -> None:
+        self._endpoint = endpoint
+        self._timeout_s = timeout_s
+        try:
+            self._link = Link(endpoint)
+        except ConnectionError as error:
+            raise no_daemon(endpoint, error) from None
+
+    def ask(self, request: Request) -> Reply:
+        link, deadline = self._link, time.monotonic() + self._timeout_s
+        if isinstance(request, Stop | Join):
+            request = dataclasses.replace(request, token=link.token)
+        try:
+            link.send(request)
+            while (left_s := deadline - time.monotonic()) > 0:
+                answered = zmq.select(link.pollables()[:1], [], [], min(left_s, 0.1))[0]
+                for reply, _ in link.receive():
+                    if isinstance(reply, Failed):
+                        raise reply.error()
+                    if not isinstance(reply, Alive):
+                        return reply
+                if not answered:
+                    link.check()
+        except ConnectionError as error:
+            raise no_daemon(self._endpoint, error) from None
+        raise no_daemon(self._endpoint, f"nothing for {self._timeout_s:g} s")
+
+    def close(self) -> None:
+        self._link.close()
+
+
 def ask(endpoint: str, request: Request, timeout_s: float = 5.0) -> Reply:
-    deadline = time.monotonic() + timeout_s
+    line = Line(endpoint, timeout_s)
     try:
-        link = Link(endpoint)
-    except ConnectionError as error:
-        raise no_daemon(endpoint, error) from None
-    try:
-        link.send(Stop(link.token) if isinstance(request, Stop) else request)
-        while (left_s := deadline - time.monotonic()) > 0:
-            zmq.select(link.pollables()[:1], [], [], min(left_s, 0.1))
-            for reply, _ in link.receive():
-                if isinstance(reply, Failed):
-                    raise reply.error()
-                return reply
-        raise no_daemon(endpoint, f"nothing for {timeout_s:g} s")
+        return line.ask(request)
     finally:
-        link.close()
+        line.close()

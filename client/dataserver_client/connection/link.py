@@ -12,10 +12,12 @@ from typing import cast
 import numpy as np
 import zmq
 
+from dataserver_client.checks import byte_text
 from dataserver_client.connection.endpoints import slot_socket_path, socket_path
 from dataserver_client.errors import AccessError, LimitError, ProtocolError
 from dataserver_client.memory import map_shared
 from dataserver_client.protocol.messages import (
+    MAX_REQUEST_BYTES,
     MAX_SLOTS,
     TOKEN_BYTES,
     Close,
@@ -91,8 +93,14 @@ class Link:
         return [self._socket] if watch is None else [self._socket, watch]
 
     def send(self, request: Request) -> None:
+        content = encode(request)
+        if len(content) > MAX_REQUEST_BYTES:  # the daemon would cut the connection without a word
+            raise LimitError(
+                f"a request takes {byte_text(len(content))}, and the limit is "
+                f"{byte_text(MAX_REQUEST_BYTES)}. Use smaller batches or transforms"
+            )
         try:
-            self._socket.send(encode(request), zmq.NOBLOCK)
+            self._socket.send(content, zmq.NOBLOCK)
         except zmq.Again:
             raise ConnectionError("it has stopped reading") from None
 

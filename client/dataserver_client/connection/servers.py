@@ -59,6 +59,7 @@ class Servers:
         attachment: int | None = None,
     ) -> None:
         self._servers = [_Server(endpoint) for endpoint in endpoints]
+        self.endpoints = endpoints
         self._opening = opening
         self._timeout_s = timeout_s
         self._starter = starter

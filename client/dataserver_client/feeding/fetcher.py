@@ -25,6 +25,13 @@ class HostBatch(NamedTuple):
     bad: list[tuple[int, BadRow]]  # by record: not yet charged to the loader's Tolerance
     # The slot that the large columns are views of, and all of its memory; None if they are copies.
     slot: tuple[int, Bytes] | None = None
+    claim: tuple[int, int] | None = None  # its lane and unit, if it comes first-come
+    exists: bool = True
+
+    @classmethod
+    def none(cls) -> "HostBatch":
+        """For a pass whose end could not be foreseen."""
+        return cls({}, 0, [], exists=False)
 
 
 @dataclass(eq=False)
@@ -112,6 +119,7 @@ class Fetcher:
         assert ticket.answer is not None
         want, made, memory, shared = ticket.answer
         if isinstance(made, Failed):
+            self._slots.give_back(want.slot)
             raise made.error()
         records, slot = want.records, None
         rows = 1 if self._collated else len(records)

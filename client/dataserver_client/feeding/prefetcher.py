@@ -14,7 +14,7 @@ class Cancelled(DataServerError):
 
 
 class Feed(Protocol):
-    """Use from one thread. After any exception, close it and make another."""
+    """Use from one thread. `take` works again after a DataServerError; `close` may be repeated."""
 
     def take(
         self, state: State, cancelled: Callable[[], bool] | None = None

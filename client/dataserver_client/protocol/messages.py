@@ -83,6 +83,43 @@ class Stop:
 
 
 @dataclass(frozen=True)
+class Join:
+    """Makes this connection a member of a queue. It, Claim and Take are answered with a Turn."""
+
+    queue: str
+    terms: str  # a digest of all that the members must agree on
+    daemon: str = ""  # the one that this loader joined before, if any
+    token: bytes | None = None
+
+
+@dataclass(frozen=True)
+class Claim:
+    """Asks which unit of a lane to prefetch."""
+
+    lane: int
+    limit: int | None = None  # how many units the lane has
+    dry: bool = False  # it has nothing else to do, so another's claim will do
+    afresh: bool = False  # only give up all earlier claims
+
+
+@dataclass(frozen=True)
+class Take:
+    """Asks to hand a claimed unit to the trainer, as one of an epoch's steps."""
+
+    lane: int
+    unit: int
+    epoch: int
+    steps: int
+
+
+@dataclass(frozen=True)
+class Turn:
+    number: int | None = None  # the unit claimed, or the step taken; None if there is none
+    over: bool = False  # the epoch has had all its steps
+    daemon: str = ""
+
+
+@dataclass(frozen=True)
 class Opened:
     length: int
     schema: tuple[Field, ...]  # of the fields that a batch will have, in order
@@ -169,8 +206,8 @@ class Report:
     status: dict[str, Any]
 
 
-Request: TypeAlias = Open | Want | Ping | Close | Status | Stop
-Reply: TypeAlias = Opened | Made | Failed | Alive | Forgotten | Report
+Request: TypeAlias = Open | Want | Ping | Close | Status | Stop | Join | Claim | Take
+Reply: TypeAlias = Opened | Made | Failed | Alive | Forgotten | Report | Turn
 
 _REQUESTS = {kind.__name__: kind for kind in get_args(Request)}
 _REPLIES = {kind.__name__: kind for kind in get_args(Reply)}
