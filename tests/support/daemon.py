@@ -36,7 +36,7 @@ def eventually(condition, seconds=20):
 
 
 class Daemon:
-    """`dataserver serve ARGUMENTS` on a socket of its own, and with `tcp` on a loopback port too."""
+    """`dataserver serve ARGUMENTS` on a socket of its own, and with `tcp` on loopback too."""
 
     def __init__(self, *arguments, tcp=False, env=None, command=COMMAND, **options):
         self.folder = Path(
