@@ -1,6 +1,7 @@
 """The `dataserver` command. Exit status 0, 1 for a failure, 2 for wrong usage."""
 
 import sys
+from typing import Annotated
 
 import typer
 
@@ -22,6 +23,30 @@ app = typer.Typer(
 )
 for command in (serve, status, stop, pack, mean):
     app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import PackageNotFoundError, version
+
+        from dataserver_client.protocol.messages import VERSION
+
+        try:
+            release = version("dataserver")
+        except PackageNotFoundError:
+            release = "(not installed)"
+        typer.echo(f"dataserver {release}, protocol {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

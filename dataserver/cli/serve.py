@@ -31,6 +31,10 @@ def serve(
     pixel_cache: Annotated[
         str | None, typer.Option(metavar="SIZE", help="For decoded images; 0 turns it off.")
     ] = None,
+    http: Annotated[
+        str | None,
+        typer.Option(metavar="[HOST:]PORT", help="Answer /health and /metrics; on loopback."),
+    ] = None,
     insecure: Annotated[
         bool, typer.Option("--insecure", help="Allow TCP beyond loopback without keys.")
     ] = False,
@@ -44,6 +48,7 @@ def serve(
         "workers": workers,
         "memory": memory,
         "pixel_cache": pixel_cache,
+        "http": http,
         "insecure": insecure or None,
     }
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.INFO)

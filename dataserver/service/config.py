@@ -21,7 +21,15 @@ from dataserver_client.transforms import revive
 
 _Bytes = Annotated[int, BeforeValidator(lambda value: byte_count("it", value))]
 _Endpoints = Annotated[list[str], BeforeValidator(lambda x: [x] if isinstance(x, str) else x)]
+_ADDRESS = re.compile(r"(?:(\[[0-9a-fA-F:.]+\]|[\w.*-]+)?:)?(\d{1,5})")
 _PAIR = re.compile(r"([^=/]+)=(.*)", re.DOTALL)
+
+
+def _address(value: object) -> tuple[str, int]:
+    match = _ADDRESS.fullmatch(str(value).removeprefix("http://"))
+    if not match or int(match[2]) >= 1 << 16:
+        raise ValueError('it must be a port such as 9100, or "HOST:PORT"')
+    return (match[1] or "127.0.0.1").replace("*", "0.0.0.0").strip("[]"), int(match[2])
 
 
 class _File(BaseModel):
@@ -30,6 +38,7 @@ class _File(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
     listen: _Endpoints = Field(["local"], min_length=1)
+    http: Annotated[tuple[str, int], BeforeValidator(_address)] | None = None
     insecure: bool = False
     group: str | None = None
     workers: int | None = Field(None, ge=1, le=1024)
@@ -67,7 +76,8 @@ def load_config(arguments: Sequence[str], flags: Mapping[str, Any]) -> Config:
     chosen |= _checked({k: v for k, v in flags.items() if v is not None}, "the command line")
     listen = tuple(dict.fromkeys(map(resolve, chosen.pop("listen", ["local"]))))
     access = Access(**{name: chosen.pop(name) for name in vars(Access()) if name in chosen})
-    return Config(datasets, listen, access, Settings(**chosen, python_paths=tuple(folders)))
+    http = chosen.pop("http", None)
+    return Config(datasets, listen, access, Settings(**chosen, python_paths=tuple(folders)), http)
 
 
 def _is_pair(argument: str) -> bool:

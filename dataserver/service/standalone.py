@@ -30,6 +30,7 @@ class Config:
     listen: tuple[str, ...]
     access: Access = field(default_factory=Access)
     settings: Settings = field(default_factory=Settings)
+    http: tuple[str, int] | None = None
 
 
 class _Configured:
@@ -119,8 +120,15 @@ def serve(config: Config) -> None:
         engine = Engine(loop, config.settings)
         stack.callback(engine.resources.close)
         host = _Configured(loop, engine, config.datasets)
+        server = Server(loop, engine, listeners, host)
+        if config.http:
+            from dataserver.service.http import Port
+
+            port = stack.enter_context(Port(*config.http, loop))
+            stack.enter_context(port.answering(server.status))
+            log.info("health and metrics on %s", port.url)
         log.info("listening on %s", ", ".join(listener.endpoint for listener in listeners))
-        Server(loop, engine, listeners, host).run()
+        server.run()
     if len(host.failures) == len(config.datasets):
         first, *others = host.failures.values()
         raise DatasetError("none of the datasets can be served") if others else first

@@ -1,0 +1,110 @@
+"""The opt-in HTTP port: /health and /metrics."""
+
+import contextlib
+import socket
+import socketserver
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from http.server import BaseHTTPRequestHandler
+from typing import Any
+
+from dataserver.engine.loop import Loop
+from dataserver_client.errors import UnavailableError
+
+_ANSWER_S = 2.0
+_MOST_AT_ONCE = 16  # so that idle connections cannot use up threads and descriptors
+_TEXT = "text/plain; charset=utf-8"
+_METRICS = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class Port(socketserver.ThreadingTCPServer):
+    """Binds when it is made, and answers while `answering`."""
+
+    allow_reuse_address = True
+    daemon_threads = True
+    request_queue_size = 64
+
+    def __init__(self, host: str, port: int, loop: Loop) -> None:
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self._loop = loop
+        self._status: Callable[[], dict[str, Any]] = dict
+        self._requests: list[Any] = []
+        try:
+            super().__init__((host, port), _Handler)
+        except OSError as error:
+            raise UnavailableError(
+                f"cannot answer HTTP on {host}:{port}: {error.strerror}. Choose another --http"
+            ) from None
+        self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.server_address[1]}"
+
+    @contextlib.contextmanager
+    def answering(self, status: Callable[[], dict[str, Any]]) -> Iterator[None]:
+        self._status = status
+        threading.Thread(target=self.serve_forever, args=[0.1], name="http", daemon=True).start()
+        try:
+            yield
+        finally:
+            self.shutdown()
+
+    def status(self) -> dict[str, Any]:
+        """As the event loop gives it. Raises TimeoutError if that is stuck."""
+        answer: Future[dict[str, Any]] = Future()
+
+        def look() -> None:
+            if answer.set_running_or_notify_cancel():
+                try:
+                    answer.set_result(self._status())
+                except Exception as error:
+                    answer.set_exception(error)
+
+        self._loop.post(look)
+        try:
+            return answer.result(_ANSWER_S)
+        finally:
+            answer.cancel()
+
+    def verify_request(self, request: Any, client_address: Any) -> bool:
+        self._requests = [each for each in self._requests if each.fileno() >= 0] + [request]
+        if len(self._requests) > _MOST_AT_ONCE:
+            with contextlib.suppress(OSError):
+                self._requests.pop(0).shutdown(socket.SHUT_RDWR)
+        return True
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: Port
+    timeout = 5.0
+
+    def handle(self) -> None:
+        with contextlib.suppress(OSError):  # the other end has gone
+            super().handle()
+
+    def do_GET(self) -> None:
+        code, kind, body = self._page(self.path.partition("?")[0])
+        self.send_response(code)
+        self.send_header("Content-Type", kind)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def _page(self, path: str) -> tuple[int, str, bytes]:
+        if path not in ("/health", "/metrics"):
+            return 404, _TEXT, b"try /health or /metrics\n"
+        try:
+            status = self.server.status()
+        except TimeoutError:
+            return 503, _TEXT, b"the event loop does not answer\n"
+        if path == "/metrics":
+            from dataserver.service.metrics import exposition
+
+            return 200, _METRICS, exposition(status)
+        if any(row["state"] == "ready" for row in status["datasets"].values()):
+            return 200, _TEXT, b"ok\n"
+        return 503, _TEXT, b"no dataset is open yet\n"
+
+    def log_message(self, *_: Any) -> None:
+        """A line for each scrape would drown the log."""
