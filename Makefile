@@ -1,0 +1,57 @@
+# Each target sets up what it needs, in virtual environments inside this folder.
+
+PYTHON ?= $(shell for p in python3 python python3.14 python3.13 python3.12 python3.11; do \
+	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
+SEED ?= 1
+BUILT := pyproject.toml setup.py $(wildcard dataserver/native/src/*)
+SLOW := torch faults container cluster
+
+# $(call environment,FOLDER,EXTRAS,MORE ARGUMENTS FOR PIP)
+define environment
+	@test -n "$(PYTHON)" || { echo "Python 3.11 or later is needed; name it with PYTHON=" >&2; exit 1; }
+	test -x $(1)/bin/pip || $(PYTHON) -m venv $(1)
+	$(1)/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[$(2)]' $(3)
+	@touch $@
+endef
+
+.PHONY: demo test lint test-faults test-torch test-gpu test-container test-cluster fuzz soak bench clean
+
+demo: .venv/ready
+	.venv/bin/python examples/demo.py $(if $(DATA),"$(DATA)")
+
+test: .venv/ready
+	.venv/bin/python -m pytest -q $(addprefix --ignore=tests/,$(SLOW))
+
+lint: .venv/lint-ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+test-faults: .venv/ready
+	.venv/bin/python -m pytest -q tests/faults
+
+test-torch: .venv-torch/ready
+	.venv-torch/bin/python -m pytest -q tests/torch tests/device
+
+test-gpu: .venv-torch/ready
+	DATASERVER_TEST_GPU=1 .venv-torch/bin/python -m pytest -q tests/device tests/clustered
+	.venv-torch/bin/python benchmarks/device.py
+
+fuzz: .venv/ready
+	.venv/bin/python tests/fuzz/run.py --seconds $(or $(DURATION),60) --seed $(SEED)
+
+soak: .venv/ready
+	.venv/bin/python tests/soak/run.py --seconds $(or $(DURATION),1200) --seed $(SEED)
+
+clean:
+	rm -rf .venv* build dist *.egg-info dataserver/native/*.so
+
+.venv/ready: $(BUILT)
+	$(call environment,.venv,test)
+
+.venv/lint-ready: .venv/ready
+	$(call environment,.venv,lint)
+
+.venv-torch/ready: $(BUILT) tests/torch/requirements.txt
+	$(call environment,.venv-torch,test,-r tests/torch/requirements.txt)
