@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from dataserver.cli.progress import progress_bar
 from dataserver_client.spec import DatasetSpec
 
 
@@ -26,25 +27,11 @@ def mean(
     ] = None,
 ) -> None:
     """Write the mean image (channels first, BGR), and print the mean of each channel."""
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
     from dataserver.datasets.averaging import write_mean
 
     spec = DatasetSpec(path, root=root, phase=phase, stage=stage or None)
-    console = Console(stderr=True)
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task("opening", total=None)
-        image, records = write_mean(
-            spec,
-            out,
-            lambda what, done, total: bar.update(
-                task, description=what, completed=done, total=total
-            ),
-        )
+    with progress_bar() as progress:
+        image, records = write_mean(spec, out, progress)
     shape = "x".join(map(str, image.shape))
     typer.echo(f"Wrote the {shape} mean of {records:,} records to {out}")
     for value in image.mean(axis=(1, 2)):

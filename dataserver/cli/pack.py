@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from dataserver.cli.progress import progress_bar
 from dataserver_client.errors import UsageError
 from dataserver_client.spec import DatasetSpec
 
@@ -34,18 +35,10 @@ def pack(
     ] = False,
 ) -> None:
     """Pack images into a Caffe-compatible LMDB, by default with their original bytes."""
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
     from dataserver.datasets import packing
 
     size = _parse_size(resize)
-    console = Console(stderr=True)
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task("opening", total=None)
+    with progress_bar() as progress:
         result = packing.pack(
             DatasetSpec(source, root=root),
             out,
@@ -54,9 +47,7 @@ def pack(
             shuffle=shuffle,
             quality=quality,
             skip_bad=skip_bad,
-            progress=lambda what, done, total: bar.update(
-                task, description=what, completed=done, total=total
-            ),
+            progress=progress,
         )
     for problem in result.skipped:
         typer.echo(f"skipped {problem}", err=True)

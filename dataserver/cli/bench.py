@@ -1,0 +1,190 @@
+"""`dataserver bench`: runs a loader flat out, and says which stage holds it back."""
+
+import json
+import math
+import os
+import time
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any
+
+import typer
+
+from dataserver.cli import choosing
+from dataserver_client.connection.progress import printable
+from dataserver_client.errors import (
+    DatasetError,
+    LimitError,
+    ProtocolError,
+    UnavailableError,
+    UsageError,
+)
+from dataserver_client.spec import DatasetSpec
+from dataserver_client.stats import table
+
+_CROP = 224
+_CACHES = {
+    "pixels": "the pixel cache spared decoding",
+    "marks": "kept JPEG marks allowed crop-only decoding",
+    "shared": "batches were shared with another job",
+}
+
+
+def bench(
+    target: Annotated[
+        str,
+        typer.Argument(metavar="PATH_OR_NAME", help="A dataset, or the name of one of a daemon's."),
+    ],
+    server: Annotated[
+        str | None, typer.Option(metavar="ENDPOINT", help="The daemon that serves that name.")
+    ] = None,
+    seconds: Annotated[float, typer.Option(metavar="S", help="How long to run.")] = 5.0,
+    batch_size: Annotated[int, typer.Option(metavar="N", help="Records a batch.")] = 64,
+    workers: choosing.WorkersOption = None,
+    shuffle: Annotated[str, typer.Option(metavar="yes|no|blocks", help="The order.")] = "yes",
+    crop: Annotated[
+        int | None, typer.Option(metavar="N", help="Use RandomResizedCrop(N) and a flip.")
+    ] = None,
+    pixel_cache: Annotated[
+        str | None, typer.Option(metavar="SIZE|auto", help="For decoded images; off by default.")
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(metavar="cuda[:N]", help="Copy the batches to a GPU too.")
+    ] = None,
+    as_json: choosing.JsonOption = False,
+    dataset: choosing.DatasetOption = None,
+    format: choosing.FormatOption = None,
+    root: choosing.RootOption = None,
+    phase: choosing.PhaseOption = None,
+    stage: choosing.StageOption = None,
+    assignments: choosing.SetOption = None,
+) -> None:
+    """Run a loader flat out, and show each stage's rate and load, and the bottleneck."""
+    orders = {"yes": True, "no": False, "blocks": "blocks"}
+    if shuffle not in orders:
+        raise UsageError(f"--shuffle takes yes, no or blocks, not {shuffle!r}")
+    if not 0 < seconds < math.inf:
+        raise UsageError(f"--seconds must be a number above 0, not {seconds}")
+    settings = choosing.settings_of(assignments, format=format, root=root, phase=phase, stage=stage)
+    options = {"batch_size": batch_size, "shuffle": orders[shuffle], "device": device}
+    data: DatasetSpec | str = target
+    if server is None and not _is_local_name(target):
+        data = choosing.only_one(choosing.choose(target, dataset, settings), target)
+        cache = None if pixel_cache == "auto" else pixel_cache or 0
+        options |= {"workers": workers, "pixel_cache": cache}
+    elif settings or dataset or workers is not None or pixel_cache is not None:
+        raise UsageError(
+            f"{target} is a running daemon's dataset, so its settings, --workers and --pixel-cache "
+            "are that daemon's. Leave them out, or name a path"
+        )
+    else:
+        options["server"] = server or "local"
+    with choosing.no_warnings():
+        try:
+            report = _measure(data, options, crop, seconds)
+        except (UsageError, LimitError) as error:
+            if crop is not None or "one size" not in str(error):
+                raise
+            report = _measure(data, options, _CROP, seconds)
+            report["recipe"]["transforms"] += ", since the images differ in size"
+    report = {"dataset": target, **report}
+    typer.echo(json.dumps(report) if as_json else "\n".join(map(printable, _lines(report))))
+
+
+def _is_local_name(target: str) -> bool:
+    if not target or os.sep in target or os.path.lexists(os.path.expanduser(target)):
+        return False
+    try:
+        _status("local")
+    except UnavailableError:
+        raise DatasetError(
+            f"{target} is no file or folder, and no local daemon runs that could serve that name. "
+            "Check the path, or name the daemon with --server"
+        ) from None
+    return True
+
+
+def _status(server: str | None) -> dict[str, Any]:
+    from dataserver_client.connection.control import ask
+    from dataserver_client.connection.embedded import job_endpoint
+    from dataserver_client.connection.endpoints import resolve
+    from dataserver_client.protocol.messages import Report, Status
+
+    reply = ask(resolve(server) if server else job_endpoint(), Status())
+    if not isinstance(reply, Report):
+        raise ProtocolError(f"the daemon answered with {type(reply).__name__}, not a status")
+    return reply.status
+
+
+def _measure(
+    data: DatasetSpec | str, options: Mapping[str, Any], crop: int | None, seconds: float
+) -> dict[str, Any]:
+    from dataserver_client import transforms as T
+    from dataserver_client.loader import Loader
+
+    steps = None if crop is None else [T.RandomResizedCrop(crop), T.RandomHorizontalFlip()]
+    alone: dict[str, Any] = {"rank": 0, "world_size": 1, "last": "wrap"}
+    tolerant: dict[str, Any] = {"on_error": "skip", "max_bad_records": 1 << 62}
+    with Loader(data, transforms=steps, **alone, **tolerant, **options) as loader:
+        len(loader)  # opens the dataset
+        before = _status(options.get("server"))
+        batches = _for_ever(loader)
+        next(batches)  # starting up is not timed
+        deadline = time.monotonic() + seconds
+        for _ in batches:
+            if time.monotonic() >= deadline:
+                break
+        stats, after = loader.stats(), _status(options.get("server"))
+    if not stats["records"]:
+        raise DatasetError(
+            "record {record} (key '{key}'): {reason}. No other could be served either; list them "
+            "with `dataserver inspect --check`".format(**stats["bad_records"][0])
+        )
+    served = after["datasets"]
+    length = (served[data] if isinstance(data, str) else next(iter(served.values())))["records"]
+    own = "the dataset's own, if any"
+    if isinstance(data, DatasetSpec):
+        own = ", ".join(type(step).__name__ for step in data.transforms) or "none added"
+    return {
+        **stats,
+        "recipe": {
+            "batch_size": options["batch_size"],
+            "shuffle": options["shuffle"],
+            "transforms": f"RandomResizedCrop({crop}), RandomHorizontalFlip" if steps else own,
+        },
+        "workers": after["workers"]["limit"],
+        "native": after["native"],
+        "passes": (stats["records"] + stats["skipped"]) / length,
+        "cache_hits": {
+            name: cache["hits"] - before["caches"][name]["hits"]
+            for name, cache in after["caches"].items()
+        },
+    }
+
+
+def _for_ever(loader: Any) -> Iterator[Any]:
+    while True:
+        yield from loader
+
+
+def _lines(report: Mapping[str, Any]) -> Iterator[str]:
+    recipe, passes = report["recipe"], report["passes"]
+    order = {True: "shuffled", False: "in order", "blocks": "shuffled in blocks"}[recipe["shuffle"]]
+    yield (
+        f"{report['dataset']}: {report['records']:,} records in {report['elapsed_s']:.1f} s, "
+        f"{order}, in batches of {recipe['batch_size']}, with up to {report['workers']} workers"
+    )
+    yield f"Transforms: {recipe['transforms']}"
+    if passes > 1:
+        yield f"Page cache: warm if the data fits, after the first of {passes:,.1f} passes"
+    else:
+        yield "Page cache: warm only if the data was read lately; this run read nothing twice"
+    hits = [
+        f"{_CACHES.get(name, name)} {n:,} times" for name, n in report["cache_hits"].items() if n
+    ]
+    yield f"Daemon's caches: {'warm; ' + ', and '.join(hits) if hits else 'no hits'}"
+    if report["native"] == "python":
+        yield "The C extension is not in use, so this is the slower Python path"
+    if report["skipped"]:
+        yield f"Bad records were skipped {report['skipped']:,} times; `inspect --check` lists them"
+    yield ""
+    yield from table(report).splitlines()

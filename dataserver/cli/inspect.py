@@ -1,0 +1,127 @@
+"""`dataserver inspect`: what a dataset is, which of its records are bad, and how it looks."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from dataserver.cli import choosing
+from dataserver.cli.progress import progress_bar
+from dataserver_client.connection.progress import printable
+from dataserver_client.errors import DataServerError, UsageError
+from dataserver_client.spec import DatasetSpec
+
+
+@dataclass(frozen=True)
+class _Request:
+    check: bool
+    workers: int | None
+    preview: Path | None
+    by: str | None
+    planning: Mapping[str, Any]
+
+
+def inspect(
+    path: Annotated[
+        str, typer.Argument(metavar="PATH", help="A dataset, a config file or a Caffe net.")
+    ],
+    as_json: choosing.JsonOption = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="Decode every record, and list the bad ones.")
+    ] = False,
+    preview: Annotated[
+        Path | None, typer.Option(metavar="SHEET.png", help="Draw what a trainer would get.")
+    ] = None,
+    dataset: choosing.DatasetOption = None,
+    format: choosing.FormatOption = None,
+    root: choosing.RootOption = None,
+    phase: choosing.PhaseOption = None,
+    stage: choosing.StageOption = None,
+    assignments: choosing.SetOption = None,
+    workers: choosing.WorkersOption = None,
+    world_size: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Preview a plan of this many stripes.")
+    ] = None,
+    count: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="The plan's batches in each stripe.")
+    ] = None,
+    method: Annotated[
+        str | None, typer.Option(metavar="NAME", help="compact, spread, stripes or random.")
+    ] = None,
+    by: Annotated[
+        str | None, typer.Option(metavar="FIELD", help="The field that holds the positions.")
+    ] = None,
+) -> None:
+    """Say what a dataset is. It can also check every record, and draw some."""
+    given = {"world_size": world_size, "count": count, "method": method}
+    planning = {name: value for name, value in given.items() if value is not None}
+    if (planning or by) and preview is None:
+        raise UsageError("--world-size, --count, --method and --by draw a plan; add --preview FILE")
+    request = _Request(check, workers, preview, by, planning)
+    settings = choosing.settings_of(assignments, format=format, root=root, phase=phase, stage=stage)
+    chosen = choosing.choose(path, dataset, settings)
+    if isinstance(chosen, dict) and preview is None:
+        reports = {name: _report_or_error(spec, request) for name, spec in chosen.items()}
+        whole: dict[str, Any] = {"datasets": reports}
+        lines = [line for name, one in reports.items() for line in ("", f"[{name}]", *_lines(one))]
+        del lines[0]
+    else:
+        whole = _report(choosing.only_one(chosen, path), request)
+        reports, lines = {path: whole}, list(_lines(whole))
+    typer.echo(json.dumps(whole, default=str) if as_json else "\n".join(map(printable, lines)))
+    if any("error" in report or report.get("bad_records") for report in reports.values()):
+        raise typer.Exit(1)
+
+
+def _report_or_error(spec: DatasetSpec, request: _Request) -> dict[str, Any]:
+    try:
+        return _report(spec, request)
+    except DataServerError as error:
+        return {"error": str(error)}
+
+
+def _report(spec: DatasetSpec, request: _Request) -> dict[str, Any]:
+    from dataserver.cli.describing import description_of
+    from dataserver.datasets.catalog import open_dataset
+    from dataserver.sources.registry import Opener
+
+    with choosing.no_warnings(), progress_bar() as progress, Opener(progress=progress) as opener:
+        dataset = open_dataset(spec, opener)
+        report = description_of(spec, dataset)
+        if request.preview is not None:
+            from dataserver.cli import previewing
+
+            progress("drawing", 0, None)
+            with previewing.picture_file(request.preview, spec, opener.sources) as file:
+                if request.planning or request.by:
+                    shown = previewing.write_plan(spec, dataset, file, request.by, request.planning)
+                else:
+                    shown = previewing.write_sheet(spec, dataset, file)
+            report["preview"] = {"path": str(request.preview), "shows": shown}
+        if request.check:
+            from dataserver.cli.checking import find_bad_records
+
+            progress("checking", 0, dataset.length)
+            report["bad_records"] = find_bad_records(
+                spec, dataset.length, request.workers, progress
+            )
+    return report
+
+
+def _lines(report: Mapping[str, Any]) -> Iterator[str]:
+    from dataserver.cli.describing import lines_of
+
+    if "error" in report:
+        yield from f"error: {report['error']}".splitlines()
+        return
+    yield from lines_of(report)
+    if "preview" in report:
+        yield from ("", "Drew {shows} in {path}".format(**report["preview"]))
+    if "bad_records" in report:
+        yield ""
+        for bad in report["bad_records"]:
+            yield "record {record} (key '{key}'): {reason}".format(**bad)
+        yield f"Checked {report['records']:,} records: {len(report['bad_records']) or 'none'} bad"
