@@ -5,6 +5,9 @@ from typing import Annotated
 
 import typer
 
+from dataserver.cli.bench import bench
+from dataserver.cli.inspect import inspect
+from dataserver.cli.keys import keys
 from dataserver.cli.mean import mean
 from dataserver.cli.pack import pack
 from dataserver.cli.serve import serve
@@ -21,7 +24,7 @@ app = typer.Typer(
     no_args_is_help=True,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (serve, status, stop, pack, mean):
+for command in (serve, status, stop, keys, inspect, pack, mean, bench):
     app.command()(command)
 
 

@@ -1,9 +1,15 @@
 """`dataserver serve`: the daemon."""
 
 import logging
+from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from dataserver_client.checks import choice
+from dataserver_client.errors import DataServerError, UsageError
+
+log = logging.getLogger("dataserver")
 
 
 def serve(
@@ -35,13 +41,26 @@ def serve(
         str | None,
         typer.Option(metavar="[HOST:]PORT", help="Answer /health and /metrics; on loopback."),
     ] = None,
+    allow: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=KEY", help="Encrypt TCP, and admit this key. May be repeated."),
+    ] = None,
+    group: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Open the local socket to this group.")
+    ] = None,
     insecure: Annotated[
         bool, typer.Option("--insecure", help="Allow TCP beyond loopback without keys.")
     ] = False,
+    detach: Annotated[
+        bool, typer.Option("--detach", help="Go into the background once it is ready.")
+    ] = False,
+    log_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Add the log to this file.")
+    ] = None,
+    log_format: Annotated[str, typer.Option(metavar="plain|json")] = "plain",
 ) -> None:
     """Serve datasets to trainers until stopped."""
-    from dataserver.service import standalone
-    from dataserver.service.config import load_config
+    from dataserver.service import logs, supervision
 
     flags = {
         "listen": listen or None,
@@ -49,7 +68,38 @@ def serve(
         "memory": memory,
         "pixel_cache": pixel_cache,
         "http": http,
+        "allow": _keys_by_name(allow) if allow else None,
+        "group": group,
         "insecure": insecure or None,
     }
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.INFO)
-    standalone.serve(load_config(datasets, flags))
+    as_json = choice("log format", log_format, ("plain", "json")) == "json"
+    if detach and log_file is None:
+        from platformdirs import user_log_path
+
+        log_file = user_log_path("dataserver") / "dataserver.log"
+        typer.echo(f"The log is {log_file}", err=True)
+    release_parent = supervision.detach() if detach else lambda: None
+    output = logs.Log(as_json, log_file)
+
+    def on_ready() -> None:
+        output.stop_echoing()
+        release_parent()
+
+    try:
+        from dataserver.service import standalone
+        from dataserver.service.config import load_config
+
+        standalone.serve(load_config(datasets, flags), on_ready)
+    except Exception as error:
+        if not as_json and not log_file:
+            raise
+        log.error("%s", error, exc_info=not isinstance(error, DataServerError))
+        raise typer.Exit(2 if isinstance(error, UsageError) else 1) from None
+
+
+def _keys_by_name(pairs: list[str]) -> dict[str, str]:
+    keys: dict[str, str] = {}
+    for name, _, key in (pair.rpartition("=") for pair in pairs):
+        if not name or keys.setdefault(name, key) != key:
+            raise UsageError("--allow takes NAME=KEY, and each NAME once")
+    return keys

@@ -14,7 +14,7 @@ from dataserver_client.errors import ProtocolError, UnavailableError
 from dataserver_client.stats import table
 
 ServerOption = Annotated[
-    str, typer.Option(metavar="ENDPOINT", help="local, ipc:///path or tcp://HOST:PORT.")
+    str, typer.Option(metavar="ENDPOINT", help="local, ipc:///path or tcp://[KEY@]HOST:PORT.")
 ]
 
 _EXTENSION = {
@@ -40,7 +40,7 @@ def status(
             time.sleep(1.0)
             text = show(_ask(endpoint))
         except UnavailableError as error:  # it may be restarting
-            text = json.dumps({"error": str(error)}) if as_json else str(error)
+            text = json.dumps({"error": str(error)}) if as_json else printable(str(error))
         except KeyboardInterrupt:
             return
         typer.echo(
@@ -61,11 +61,14 @@ def _ask(endpoint: str) -> dict[str, Any]:
 def _lines(state: Mapping[str, Any]) -> Iterator[str]:
     workers, memory = state["workers"], dict(state["memory"])
     budget = memory.pop("budget")
-    yield f"Daemon {state['pid']} on {', '.join(state['endpoints'])}, up {state['uptime_s']:,.0f} s"
+    daemon = f"Daemon {state['pid']}" if state["pid"] else "Another user's daemon"
+    yield f"{daemon} on {', '.join(state['endpoints'])}, up {state['uptime_s']:,.0f} s"
     yield (
-        f"Workers: {len(workers['pids'])} of at most {workers['limit']}, {workers['replaced']} "
+        f"Workers: {workers['running']} of at most {workers['limit']}, {workers['replaced']} "
         f"replaced, using {_EXTENSION[state['native']]}"
     )
+    if workers["failure"]:
+        yield f"No worker can be started: {workers['failure']}"
     yield f"Memory: {byte_text(sum(memory.values()))} of {byte_text(budget)}"
     yield from _columns(
         ("dataset", "records", "format", "path"),

@@ -1,6 +1,7 @@
 """`dataserver stop`: ends a daemon."""
 
 import os
+import socket
 import time
 
 import typer
@@ -8,20 +9,32 @@ import typer
 from dataserver.cli.status import ServerOption
 from dataserver_client.errors import UnavailableError
 
-_PATIENCE_S = 10.0
+_PATIENCE_S = 30.0
 
 
 def stop(server: ServerOption = "local") -> None:
-    """Stop a daemon, and wait until its endpoint is free."""
-    from dataserver_client.connection import endpoints
+    """Stop a daemon, and wait until its endpoints are free."""
+    from dataserver_client.connection import notes
     from dataserver_client.connection.control import ask
+    from dataserver_client.connection.endpoints import resolve
     from dataserver_client.protocol.messages import Stop
 
-    endpoint = endpoints.resolve(server)
+    endpoint = resolve(server)
+    note = notes.note_of(endpoint)
     ask(endpoint, Stop())
-    path, deadline = endpoints.socket_path(endpoint), time.monotonic() + _PATIENCE_S
-    while path and os.path.exists(endpoints.lock_path(path)):
+    deadline = time.monotonic() + _PATIENCE_S
+    while note in notes.living() if note else _is_taken(endpoint):
         if time.monotonic() > deadline:
             raise UnavailableError(f"the daemon at {endpoint} agreed to stop, but is still there")
         time.sleep(0.02)
     typer.echo(f"Stopped the daemon at {endpoint}")
+
+
+def _is_taken(endpoint: str) -> bool:
+    from dataserver_client.connection import endpoints
+
+    if tcp := endpoints.tcp_parts(endpoint):
+        with socket.socket(tcp.family) as probe:
+            probe.settimeout(1.0)
+            return probe.connect_ex((tcp.host, tcp.port)) == 0
+    return os.path.exists(endpoints.lock_path(endpoints.socket_path(endpoint) or ""))

@@ -11,16 +11,19 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from dataserver.engine.settings import Settings
-from dataserver.service.listening import Access
+from dataserver.service.access import Access
+from dataserver.service.listening import is_private
 from dataserver.service.standalone import Config
 from dataserver_client.checks import byte_count
-from dataserver_client.connection.endpoints import resolve
+from dataserver_client.connection.endpoints import resolve, socket_path, tcp_parts
+from dataserver_client.connection.keys import public_key
 from dataserver_client.errors import UsageError, unknown_name
 from dataserver_client.spec import DatasetSpec
 from dataserver_client.transforms import revive
 
 _Bytes = Annotated[int, BeforeValidator(lambda value: byte_count("it", value))]
 _Endpoints = Annotated[list[str], BeforeValidator(lambda x: [x] if isinstance(x, str) else x)]
+_Group = Annotated[str, BeforeValidator(lambda x: str(x) if type(x) is int else x)]
 _ADDRESS = re.compile(r"(?:(\[[0-9a-fA-F:.]+\]|[\w.*-]+)?:)?(\d{1,5})")
 _PAIR = re.compile(r"([^=/]+)=(.*)", re.DOTALL)
 
@@ -40,7 +43,8 @@ class _File(BaseModel):
     listen: _Endpoints = Field(["local"], min_length=1)
     http: Annotated[tuple[str, int], BeforeValidator(_address)] | None = None
     insecure: bool = False
-    group: str | None = None
+    group: _Group | None = None
+    allow: dict[str, Any] | None = None
     workers: int | None = Field(None, ge=1, le=1024)
     memory: _Bytes | None = Field(None, ge=1 << 20)
     pixel_cache: _Bytes | None = None
@@ -64,7 +68,7 @@ def load_config(arguments: Sequence[str], flags: Mapping[str, Any]) -> Config:
             found = {n: _spec(n, table, path) for n, table in own.pop("datasets", {}).items()}
             if "listen" in own:
                 own["listen"] = [_anchored(endpoint, path.parent) for endpoint in own["listen"]]
-            chosen |= own
+            _merge(chosen, own, str(path))
             folders.append(str(path.parent))
         else:
             found = _named(argument)
@@ -73,11 +77,45 @@ def load_config(arguments: Sequence[str], flags: Mapping[str, Any]) -> Config:
         datasets |= found
     if not datasets:
         raise UsageError("name a dataset as NAME=PATH, or in a config file's [datasets.NAME] table")
-    chosen |= _checked({k: v for k, v in flags.items() if v is not None}, "the command line")
+    given = {key: value for key, value in flags.items() if value is not None}
+    _merge(chosen, _checked(given, "the command line"), "the command line")
     listen = tuple(dict.fromkeys(map(resolve, chosen.pop("listen", ["local"]))))
     access = Access(**{name: chosen.pop(name) for name in vars(Access()) if name in chosen})
+    _check_together(listen, access)
     http = chosen.pop("http", None)
     return Config(datasets, listen, access, Settings(**chosen, python_paths=tuple(folders)), http)
+
+
+def _merge(chosen: dict[str, Any], later: dict[str, Any], where: str) -> None:
+    """Later settings replace earlier ones, but allowed keys add up."""
+    if "allow" in later:
+        names = chosen.setdefault("allow", {})
+        for name, text in later.pop("allow").items():
+            try:
+                key = public_key(str(text))
+            except UsageError as error:
+                problem = _misplaced(name, "[allow]") if name in _File.model_fields else error
+                raise UsageError(f"{where}, allow {name!r}: {problem}") from None
+            if names.setdefault(key, name) != name:
+                raise UsageError(
+                    f"{where}: {names[key]!r} and {name!r} have the same key. Keep one of them"
+                )
+    chosen |= later
+
+
+def _misplaced(key: str, table: str) -> str:
+    return f"`{key}` is the daemon's; move it above the first {table} line"
+
+
+def _check_together(listen: Sequence[str], access: Access) -> None:
+    for tcp in filter(None, map(tcp_parts, listen)):
+        if tcp.key:
+            raise UsageError(f"listen on {tcp.address}: only clients put the key in the endpoint")
+    if access.group is not None and all(map(is_private, filter(None, map(socket_path, listen)))):
+        raise UsageError(
+            "`group` needs a socket that the group can reach, and the default one is in a private "
+            'folder. Add one, such as listen = ["local", "/srv/dataserver/server.sock"]'
+        )
 
 
 def _is_pair(argument: str) -> bool:
@@ -137,8 +175,8 @@ def _spec(name: str, table: Any, file: Path) -> DatasetSpec:
     try:
         if not isinstance(table, dict | str):
             raise UsageError(f'it must be a table of settings such as path = "...", not {table!r}')
-        for key in {"listen", "workers", "memory", "pixel_cache"} & set(table):
-            raise UsageError(f"`{key}` is the daemon's; move it above the first [datasets...] line")
+        for key in _File.model_fields.keys() & set(table):
+            raise UsageError(_misplaced(key, "[datasets...]"))
         spec = DatasetSpec(table) if isinstance(table, str) else DatasetSpec(**table)
         for transform in spec.transforms:
             revive(transform)

@@ -102,6 +102,8 @@ class _Handler(BaseHTTPRequestHandler):
             from dataserver.service.metrics import exposition
 
             return 200, _METRICS, exposition(status)
+        if status["workers"]["failure"]:
+            return 503, _TEXT, b"no worker can be started\n"
         if any(row["state"] == "ready" for row in status["datasets"].values()):
             return 200, _TEXT, b"ok\n"
         return 503, _TEXT, b"no dataset is open yet\n"

@@ -2,24 +2,22 @@
 
 import contextlib
 import ipaddress
+import logging
 import os
 import socket
 import stat
-from dataclasses import dataclass
+from pathlib import Path
 
 import zmq
 
+from dataserver.service.access import Access, Keyring
 from dataserver_client.connection import endpoints
-from dataserver_client.errors import UnavailableError, UsageError
+from dataserver_client.errors import AccessError, UnavailableError, UsageError
 from dataserver_client.protocol.messages import MAX_REQUEST_BYTES, MAX_SLOTS
 
+__all__ = ["Access", "Listener"]
 
-@dataclass(frozen=True)
-class Access:
-    """Who may connect, besides the daemon's owner on its local socket and anyone on loopback."""
-
-    insecure: bool = False
-    group: str | None = None
+log = logging.getLogger("dataserver")
 
 
 class Listener:
@@ -31,9 +29,11 @@ class Listener:
         endpoint: str,
         access: Access,
         lock: int | None = None,
+        keyring: Keyring | None = None,
     ) -> None:
         self.endpoint = endpoint
         self.path = endpoints.socket_path(endpoint)
+        self.keyring = None if self.path else keyring
         self.side: socket.socket | None = None
         self.monitor: zmq.Socket[bytes] | None = None
         self._lock = lock
@@ -44,10 +44,10 @@ class Listener:
         router.maxmsgsize = MAX_REQUEST_BYTES
         router.sndhwm, router.rcvhwm = 4 * MAX_SLOTS, 16
         try:
-            if self.path:
+            if tcp := endpoints.tcp_parts(endpoint):
+                self._bind_tcp(tcp, access)
+            elif self.path:
                 self._bind_locally(self.path, access)
-            else:
-                self._bind_tcp(access)
         except (OSError, zmq.ZMQError) as error:
             self.close()
             raise UnavailableError(
@@ -81,28 +81,37 @@ class Listener:
             self.side.bind(paths[1])
         finally:
             os.umask(mask)
-        if access.group is not None:
+        if access.group is not None and not is_private(path):
             _open_to_group(paths, access.group)
         self.side.listen(1024)
         self.side.setblocking(False)
 
-    def _bind_tcp(self, access: Access) -> None:
-        host, _, port = self.endpoint.removeprefix("tcp://").rpartition(":")
-        name = "0.0.0.0" if host == "*" else host.strip("[]")
-        family = socket.AF_INET6 if ":" in name else socket.AF_INET
-        address = ipaddress.ip_address(socket.getaddrinfo(name, None, family)[0][4][0])
-        if not address.is_loopback and not access.insecure:
+    def _bind_tcp(self, tcp: endpoints.Tcp, access: Access) -> None:
+        name = "0.0.0.0" if tcp.host == "*" else tcp.host
+        address = ipaddress.ip_address(socket.getaddrinfo(name, None, tcp.family)[0][4][0])
+        if not address.is_loopback and not self.keyring and not access.insecure:
             raise UsageError(
-                f"{self.endpoint} would let anyone on the network read the data. Pass --insecure "
-                "to allow that, or listen on 127.0.0.1"
+                f"{self.endpoint} would let anyone on the network read the data. Name who may with "
+                "--allow NAME=KEY (see `dataserver keys`), pass --insecure, or listen on 127.0.0.1"
             )
         router = self.router
         router.ipv6 = address.version == 6
         # So that a client whose host has vanished is dropped within about two minutes.
         router.tcp_keepalive, router.tcp_keepalive_idle, router.tcp_keepalive_intvl = 1, 30, 10
         self.monitor = router.get_monitor_socket(zmq.EVENT_DISCONNECTED)
-        router.bind(f"tcp://{f'[{address}]' if router.ipv6 else address}:{port}")
-        self.endpoint = router.getsockopt_string(zmq.LAST_ENDPOINT)
+        if self.keyring:
+            router.curve_server, router.curve_secretkey = True, self.keyring.own.secret
+        router.bind(endpoints.Tcp(str(address), tcp.port).address)
+        port = int(router.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+        key = self.keyring.own.public if self.keyring else None
+        self.endpoint = endpoints.Tcp(str(address), port, key).endpoint
+
+    def advertised(self) -> str:
+        """The endpoint for clients, who cannot connect to "every address"."""
+        tcp = endpoints.tcp_parts(self.endpoint)
+        if tcp and tcp.host in ("0.0.0.0", "::"):
+            return tcp._replace(host=socket.gethostname()).endpoint
+        return self.endpoint
 
     def close(self) -> None:
         if self.monitor is not None:
@@ -118,12 +127,25 @@ class Listener:
             os.close(self._lock)
 
 
-def _open_to_group(paths: tuple[str, ...], group: str) -> None:
-    import shutil
+def is_private(path: str) -> bool:
+    """Whether a socket is in the runtime folder, which no group can enter."""
+    try:
+        return Path(path).parent == endpoints.runtime_folder()
+    except (OSError, AccessError):
+        return False
 
-    for path in paths:
-        try:
-            shutil.chown(path, group=int(group) if group.isdecimal() else group)
-        except (LookupError, PermissionError):
-            raise UsageError(f"`group` is {group!r}, which is not one of this user's") from None
-        os.chmod(path, 0o660)
+
+def _open_to_group(paths: tuple[str, ...], group: str) -> None:
+    import grp
+
+    try:
+        number = int(group) if group.isdecimal() else grp.getgrnam(group).gr_gid
+        for path in paths:
+            os.chown(path, -1, number)
+            os.chmod(path, 0o660)
+    except (KeyError, OverflowError, ValueError, PermissionError):
+        raise UsageError(f"`group` is {group!r}, which is not one of this user's") from None
+    for folder in Path(paths[0]).resolve().parents:
+        status = folder.stat()
+        if not status.st_mode & (stat.S_IXGRP if status.st_gid == number else stat.S_IXOTH):
+            log.warning("group %s cannot reach the socket unless it may enter %s", group, folder)

@@ -3,27 +3,29 @@
 import functools
 import logging
 import os
-import signal
 import time
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import zmq
 
 from dataserver.engine.engine import Engine, Order
 from dataserver.engine.loop import Loop
 from dataserver.engine.session import Session
+from dataserver.service.access import Caller, Examiner, local_caller
 from dataserver.service.connection import Connection, Frames, send
 from dataserver.service.listening import Listener
-from dataserver.service.peers import Peer, Peers, user_name
+from dataserver.service.peers import Peer, Peers
 from dataserver.service.queues import Queues
-from dataserver.service.status import Ledger
+from dataserver.service.status import Ledger, for_guest
+from dataserver.service.supervision import stop_on_signals
 from dataserver_client.connection.link import has_input
 from dataserver_client.errors import AccessError, DataServerError, LimitError, ProtocolError
 from dataserver_client.protocol import messages as m
 from dataserver_client.spec import DatasetSpec
 
 log = logging.getLogger("dataserver")
+client_log = logging.getLogger("dataserver.clients")
 
 _MESSAGES_AT_ONCE = 64
 _IDLE_S = 1800.0  # then a remote client is forgotten; it opens again if it is still there
@@ -48,7 +50,13 @@ class Host(Protocol):
 
 class Server:
     def __init__(
-        self, loop: Loop, engine: Engine, listeners: Sequence[Listener], host: Host
+        self,
+        loop: Loop,
+        engine: Engine,
+        listeners: Sequence[Listener],
+        host: Host,
+        examiner: Examiner | None = None,
+        connection_class: type[Connection] = Connection,
     ) -> None:
         self.listeners = listeners
         self.connections: dict[tuple[Listener, bytes], Connection] = {}
@@ -56,6 +64,8 @@ class Server:
         self._loop = loop
         self._engine = engine
         self._host = host
+        self._examiner = examiner
+        self._connection_class = connection_class
         self._frames = Frames()
         self._queues = Queues()
         self._remote_members: set[tuple[Listener, bytes]] = set()
@@ -72,12 +82,11 @@ class Server:
         loop.ticks.append(self._check_remote_clients)
 
     def run(self) -> None:
-        """Until `stop`, SIGTERM or Ctrl-C."""
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: self._loop.post(self._loop.stop))
+        """Until `stop` or a signal."""
+        stop_on_signals(self._loop)
         self._loop.run()
 
-    def status(self) -> dict[str, object]:
+    def status(self) -> dict[str, Any]:
         endpoints = [listener.endpoint for listener in self.listeners]
         return self.ledger.status(endpoints, self._host.datasets(), self.connections.values())
 
@@ -118,10 +127,8 @@ class Server:
         self, listener: Listener, identity: bytes, request: m.Request, frame: zmq.Frame
     ) -> None:
         connection = self.connections.get((listener, identity))
-        if isinstance(request, m.Status):
-            send(listener, identity, m.Report(self.status()))
-        elif isinstance(request, m.Stop):
-            self._stop(listener, identity, request)
+        if isinstance(request, m.Status | m.Stop):
+            send(listener, identity, self._control(listener, identity, request, frame))
         elif isinstance(request, m.Open):
             if connection:
                 raise ProtocolError("this connection is open already")
@@ -170,8 +177,8 @@ class Server:
         if listener.path and peer is None and (request.token or self._host.trusted):
             send(listener, identity, m.Forgotten())  # it was meant for a daemon before this one
             return
-        user = _user(listener, peer, frame)
-        connection = Connection(
+        user = _caller(listener, peer, frame).user
+        connection = self._connection_class(
             listener, identity, request, peer, user, self._frames, self._lost.append
         )
         self.connections[listener, identity] = connection
@@ -202,7 +209,7 @@ class Server:
         member, peer = (listener, identity), self._peer(listener, request.token)
         if len(self._queues.members) >= self._engine.resources.settings.max_clients:
             raise LimitError("the daemon's queues have `max_clients` members; raise that setting")
-        turn = self._queues.join(member, _user(listener, peer, frame), request)
+        turn = self._queues.join(member, _caller(listener, peer, frame).user, request)
         if peer:
             peer.on_gone = functools.partial(self._leave, member)
         else:
@@ -216,16 +223,28 @@ class Server:
     def _peer(self, listener: Listener, token: bytes | None) -> Peer | None:
         return self.peers[listener].claim(token) if token and listener in self.peers else None
 
-    def _stop(self, listener: Listener, identity: bytes, request: m.Stop) -> None:
-        peer = self._peer(listener, request.token)
-        if peer is None or peer.uid not in (0, os.getuid()):
+    def _control(
+        self, listener: Listener, identity: bytes, request: m.Status | m.Stop, frame: zmq.Frame
+    ) -> m.Reply:
+        user, owner = _caller(listener, self._peer(listener, request.token), frame)
+        if not owner and request.proof is not None and self._examiner:
+            challenge = self._examiner.challenge(listener.endpoint, identity)
+            if not request.proof:
+                return m.Challenge(challenge)
+            owner = self._examiner.passes(challenge, request.proof)
+        if isinstance(request, m.Status):
+            status = self.status()
+            return m.Report(status if owner else for_guest(status, user, listener.endpoint))
+        if not owner:
             raise AccessError(
-                "only the daemon's owner can stop it, through its local socket or with SIGTERM"
+                "only the daemon's owner can stop it: on its own host, with its own key, or with "
+                "SIGTERM"
             )
-        send(listener, identity, m.Report({"pid": os.getpid()}))
         self._loop.stop()
+        return m.Report({"pid": os.getpid()})
 
     def _refuse(self, listener: Listener, identity: bytes, error: DataServerError) -> None:
+        client_log.info("refused a request: %.500s", error)
         send(listener, identity, m.Failed.of(error))
         if connection := self.connections.get((listener, identity)):
             # The client closes its own end. Closing ours first might overtake the message.
@@ -265,7 +284,9 @@ class Server:
             self._suspect_until = 0.0
 
 
-def _user(listener: Listener, peer: Peer | None, frame: zmq.Frame) -> str:
-    if peer:
-        return user_name(peer.uid)
-    return "local" if listener.path else str(frame.get("Peer-Address"))
+def _caller(listener: Listener, peer: Peer | None, frame: zmq.Frame) -> Caller:
+    if listener.path:
+        return local_caller(peer)
+    if listener.keyring:
+        return listener.keyring.caller(frame)
+    return Caller(str(frame.get("Peer-Address")))

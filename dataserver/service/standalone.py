@@ -4,6 +4,8 @@ import contextlib
 import functools
 import logging
 import math
+import os
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -14,14 +16,27 @@ from dataserver.engine.library import Holding
 from dataserver.engine.loop import Loop
 from dataserver.engine.session import Session
 from dataserver.engine.settings import Settings
+from dataserver.service import journal
+from dataserver.service.access import Access, Examiner, Keyring
 from dataserver.service.connection import Connection
-from dataserver.service.listening import Access, Listener
+from dataserver.service.listening import Listener
 from dataserver.service.server import Server
+from dataserver.service.supervision import Systemd, stop_on_signals
+from dataserver_client.connection import keys
+from dataserver_client.connection.notes import Note
 from dataserver_client.connection.progress import ProgressLine
-from dataserver_client.errors import DataServerError, DatasetError, UsageError, unknown_name
+from dataserver_client.errors import (
+    AccessError,
+    DataServerError,
+    DatasetError,
+    UsageError,
+    unknown_name,
+)
 from dataserver_client.spec import DatasetSpec
 
 log = logging.getLogger("dataserver")
+
+_SETTLING_S = 2.0  # once one dataset is open, so long the others may hold up readiness
 
 
 @dataclass(frozen=True)
@@ -43,6 +58,7 @@ class _Configured:
         self._specs = specs
         self._open: dict[str, Holding] = {}
         self._bar = ProgressLine()
+        self._first_open_at = math.inf
         loop.ticks.append(self._show_progress)
         for name, spec in specs.items():  # now, so that indexes are built and mistakes are shown
             self._library.open(
@@ -53,6 +69,12 @@ class _Configured:
                 functools.partial(self._failed, name),
             )
 
+    def is_ready(self) -> bool:
+        settled = len(self._open) + len(self.failures) >= len(self._specs)
+        return bool(self._open) and (
+            settled or time.monotonic() > self._first_open_at + _SETTLING_S
+        )
+
     def spec(self, connection: Connection) -> Callable[[], DatasetSpec]:
         name = connection.opening.dataset
         if name not in self._specs:
@@ -61,12 +83,16 @@ class _Configured:
 
     def opened(self, connection: Connection, session: Session) -> None:
         self._keep(connection.opening.dataset, session.plan.holding)
+        journal.note(connection, "open", "opened %(dataset)s")
 
     def wanting(self, connection: Connection) -> None:
         pass
 
     def closed(self, connection: Connection) -> None:
-        pass
+        if session := connection.session:
+            totals = session.gauge.totals
+            text = "left %(dataset)s after %(batches)d batches, with %(bad)d bad records"
+            journal.note(connection, "close", text, batches=totals["batches"], bad=totals["bad"])
 
     def datasets(self) -> dict[str, dict[str, object]]:
         return {
@@ -84,6 +110,7 @@ class _Configured:
     def _keep(self, name: str, holding: Holding) -> None:
         self._library.keep(name, holding, math.inf)
         self._open[name] = holding
+        self._first_open_at = min(self._first_open_at, time.monotonic())
         self.failures.pop(name, None)
 
     def _first_opened(self, name: str, holding: Holding, _: None) -> None:
@@ -108,27 +135,67 @@ def _itself(spec: DatasetSpec) -> DatasetSpec:
     return spec
 
 
-def serve(config: Config) -> None:
+def _own_keys() -> keys.KeyPair:
+    file = keys.key_file()
+    if keys.create(file):
+        log.info("made a key pair in %s", file)
+    pair = keys.load(file)
+    if keys.is_exposed(file):
+        log.warning("others can read the secret key in %s", file)
+    return pair
+
+
+def _listen(config: Config, loop: Loop, stack: contextlib.ExitStack) -> list[Listener]:
+    context = stack.enter_context(zmq.Context())
+    keyring = None
+    if config.access.allow is not None and any(e.startswith("tcp://") for e in config.listen):
+        keyring = Keyring(context, loop, _own_keys(), config.access.allow)
+        stack.callback(keyring.close)
+    listeners = []
+    for endpoint in config.listen:
+        listeners.append(Listener(context, endpoint, config.access, keyring=keyring))
+        stack.callback(listeners[-1].close)
+    return listeners
+
+
+def serve(config: Config, on_ready: Callable[[], None] = lambda: None) -> None:
     """Returns when stopped. Raises if it cannot listen, or if no dataset can be served."""
-    loop = Loop()
-    with contextlib.ExitStack() as stack:
-        context = stack.enter_context(zmq.Context())
-        listeners = []
-        for endpoint in config.listen:
-            listeners.append(Listener(context, endpoint, config.access))
-            stack.callback(listeners[-1].close)
+    loop, systemd, throttle = Loop(), Systemd(), journal.Throttle()
+    stop_on_signals(loop)
+    journal.log.addFilter(throttle)
+    loop.ticks += [systemd.beat, throttle.tick]
+    # The note goes last of all, so that `stop` can wait for that.
+    with contextlib.ExitStack() as last, contextlib.ExitStack() as stack:
+        listeners = _listen(config, loop, stack)
+        note = Note([listener.endpoint for listener in listeners])
+        with contextlib.suppress(OSError, AccessError):  # a container may have nowhere to write
+            last.enter_context(note.kept())
         engine = Engine(loop, config.settings)
         stack.callback(engine.resources.close)
         host = _Configured(loop, engine, config.datasets)
-        server = Server(loop, engine, listeners, host)
+        server = Server(loop, engine, listeners, host, Examiner(note), journal.WatchedConnection)
         if config.http:
             from dataserver.service.http import Port
 
             port = stack.enter_context(Port(*config.http, loop))
             stack.enter_context(port.answering(server.status))
             log.info("health and metrics on %s", port.url)
-        log.info("listening on %s", ", ".join(listener.endpoint for listener in listeners))
+        log.info("listening on %s", ", ".join(listener.advertised() for listener in listeners))
+
+        announced = False
+
+        def announce() -> None:
+            nonlocal announced
+            if not announced and host.is_ready():
+                announced = True
+                log.info("ready, as process %d", os.getpid())
+                systemd.tell("READY=1")
+                on_ready()
+
+        loop.ticks.append(announce)
         server.run()
+        systemd.tell("STOPPING=1")
+        throttle.flush()
     if len(host.failures) == len(config.datasets):
         first, *others = host.failures.values()
         raise DatasetError("none of the datasets can be served") if others else first

@@ -53,7 +53,9 @@ class Ledger:
             "workers": {
                 "limit": resources.settings.workers,
                 "pids": [worker.process.pid for worker in resources.pool.workers],
+                "running": len(resources.pool.workers),
                 "replaced": resources.pool.replaced,
+                "failure": resources.pool.failure,
             },
             "memory": {"budget": resources.budget.total, **resources.budget.used},
             "caches": {
@@ -79,6 +81,23 @@ class Ledger:
             for source in sorted(resources.library.sources(), key=lambda source: str(source.path))
             for reader in [resources.readers.get(source)]
         ]
+
+
+def for_guest(status: Mapping[str, Any], user: str, endpoint: str) -> dict[str, Any]:
+    """The same keys, but no path, process or other user."""
+    workers = status["workers"]
+    return {
+        **status,
+        "pid": None,
+        "endpoints": [endpoint],
+        "datasets": {
+            name: {key: row[key] for key in ("state", "format", "records") if key in row}
+            for name, row in status["datasets"].items()
+        },
+        "sources": [],
+        "clients": [row for row in status["clients"] if row["user"] == user],
+        "workers": {**workers, "pids": [], "failure": workers["failure"] and "see its log"},
+    }
 
 
 def _client(connection: Connection) -> dict[str, Any]:

@@ -1,19 +1,34 @@
 """Asks a daemon questions, one at a time, such as its status."""
 
 import dataclasses
+import re
 import time
 
 import zmq
 
+from dataserver_client.connection.endpoints import tcp_parts
 from dataserver_client.connection.link import Link
+from dataserver_client.connection.notes import living, note_of
 from dataserver_client.errors import UnavailableError
-from dataserver_client.protocol.messages import Alive, Failed, Join, Reply, Request, Stop
+from dataserver_client.protocol.messages import (
+    Alive,
+    Challenge,
+    Failed,
+    Join,
+    Reply,
+    Request,
+    Status,
+    Stop,
+)
 
 
 def no_daemon(endpoint: str, reason: object) -> UnavailableError:
+    others = [note.endpoints[0] for note in living() if endpoint not in note.endpoints]
+    hint = f". You have a daemon at {', and at '.join(others)}" if others else ""
+    listen = re.sub(r"tcp://\w+@", "tcp://", endpoint)
     return UnavailableError(
         f"no daemon answers at {endpoint} ({reason}). Start one with `dataserver serve "
-        f"NAME=PATH --listen {endpoint}`, or check the endpoint"
+        f"NAME=PATH --listen {listen}`, or check the endpoint{hint}"
     )
 
 
@@ -30,7 +45,7 @@ class Line:
 
     def ask(self, request: Request) -> Reply:
         link, deadline = self._link, time.monotonic() + self._timeout_s
-        if isinstance(request, Stop | Join):
+        if isinstance(request, Status | Stop | Join):
             request = dataclasses.replace(request, token=link.token)
         try:
             link.send(request)
@@ -52,8 +67,18 @@ class Line:
 
 
 def ask(endpoint: str, request: Request, timeout_s: float = 5.0) -> Reply:
+    """As the daemon's owner, if this user is that."""
     line = Line(endpoint, timeout_s)
     try:
+        if (
+            isinstance(request, Status | Stop)
+            and tcp_parts(endpoint)
+            and (note := note_of(endpoint))
+        ):
+            reply = line.ask(dataclasses.replace(request, proof=b""))
+            if not isinstance(reply, Challenge):
+                return reply
+            request = dataclasses.replace(request, proof=note.proof(reply.nonce))
         return line.ask(request)
     finally:
         line.close()

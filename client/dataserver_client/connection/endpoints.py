@@ -3,15 +3,48 @@
 import fcntl
 import os
 import re
+import socket
 import stat
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
+from dataserver_client.connection.keys import key_text, public_key
 from dataserver_client.errors import AccessError, UsageError
 
 _SLOT_SUFFIX = ".slots"
 _MAX_PATH_BYTES = 103 - len(_SLOT_SUFFIX)  # the shortest limit of any system, that of macOS
-_HOST_AND_PORT = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.*-]+):(\d{1,5})")
+_TCP = re.compile(r"(?:tcp://)?(?:([^@/]*)@)?(\[[0-9a-fA-F:.]+\]|[\w.*-]+):(\d{1,5})")
+
+
+class Tcp(NamedTuple):
+    host: str
+    port: int
+    key: bytes | None = None  # the daemon's public key
+
+    @property
+    def family(self) -> socket.AddressFamily:
+        return socket.AF_INET6 if ":" in self.host else socket.AF_INET
+
+    @property
+    def address(self) -> str:
+        """As ZeroMQ takes it."""
+        return f"tcp://{f'[{self.host}]' if ':' in self.host else self.host}:{self.port}"
+
+    @property
+    def endpoint(self) -> str:
+        return self.address.replace("//", f"//{key_text(self.key)}@") if self.key else self.address
+
+
+def tcp_parts(endpoint: str) -> Tcp | None:
+    match = _TCP.fullmatch(endpoint)
+    if not match or int(match[3]) >= 1 << 16:
+        return None
+    try:
+        key = None if match[1] is None else public_key(match[1])
+    except UsageError as error:
+        raise UsageError(f"the daemon's key must come before @{match[2]}, and {error}") from None
+    return Tcp(match[2].strip("[]"), int(match[3]), key)
 
 
 def runtime_folder() -> Path:
@@ -32,13 +65,12 @@ def runtime_folder() -> Path:
 
 
 def resolve(endpoint: str | os.PathLike[str]) -> str:
-    """The ZeroMQ address for "local", a socket's path, ipc://PATH or [tcp://]HOST:PORT."""
+    """The one spelling of "local", a socket's path, ipc://PATH or [tcp://][KEY@]HOST:PORT."""
     text = os.fspath(endpoint) if isinstance(endpoint, str | os.PathLike) else ""
     if text == "local":
         text = str(runtime_folder() / "server.sock")
-    match = _HOST_AND_PORT.fullmatch(text.removeprefix("tcp://"))
-    if match and int(match[2]) < 1 << 16:
-        return f"tcp://{match[0]}"
+    if tcp := tcp_parts(text):
+        return tcp.endpoint
     path = text.removeprefix("ipc://")
     if "://" in path or not (path != text or "/" in path or path.endswith(".sock")) or not path:
         raise UsageError(

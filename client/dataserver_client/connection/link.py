@@ -13,7 +13,8 @@ import numpy as np
 import zmq
 
 from dataserver_client.checks import byte_text
-from dataserver_client.connection.endpoints import slot_socket_path, socket_path
+from dataserver_client.connection.endpoints import slot_socket_path, socket_path, tcp_parts
+from dataserver_client.connection.handshake import FAILURES, Handshake, next_event
 from dataserver_client.errors import AccessError, LimitError, ProtocolError
 from dataserver_client.memory import map_shared
 from dataserver_client.protocol.messages import (
@@ -46,7 +47,10 @@ def has_input(channel: "zmq.Socket[bytes]") -> bool:
 
 
 class Link:
-    """Raises ConnectionError, here and in any method, when the daemon is gone."""
+    """Raises ConnectionError, here and in any method, when the daemon is gone.
+
+    Raises AccessError when it refuses this client.
+    """
 
     def __init__(self, endpoint: str, attachment: int | None = None) -> None:
         self.token: bytes | None = None
@@ -54,17 +58,20 @@ class Link:
         self._side: socket.socket | None = None
         self._monitor: zmq.Socket[bytes] | None = None
         self._memories: dict[int, tuple[int, Bytes]] = {}
-        path = socket_path(endpoint)
-        if path:
+        self._ending: Exception | None = None
+        tcp = tcp_parts(endpoint)
+        self._handshake = Handshake(tcp) if tcp else None
+        if path := socket_path(endpoint):
             self._join(path, attachment)
         self._socket = _context(self._process).socket(zmq.DEALER)
         self._socket.linger = 0
         self._socket.sndhwm = self._socket.rcvhwm = 4 * MAX_SLOTS
-        self._socket.ipv6 = "[" in endpoint
-        if not path:
-            self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         try:
-            self._socket.connect(endpoint)
+            if self._handshake:
+                self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | FAILURES)
+                self._handshake.connect(self._socket)
+            else:
+                self._socket.connect(endpoint)
         except zmq.ZMQError as error:
             self.close()
             raise ConnectionError(str(error)) from None
@@ -102,6 +109,7 @@ class Link:
         try:
             self._socket.send(content, zmq.NOBLOCK)
         except zmq.Again:
+            self.check()  # a failed handshake also ends sending
             raise ConnectionError("it has stopped reading") from None
 
     def receive(self) -> Iterator[tuple[Reply, Bytes | None]]:
@@ -120,8 +128,13 @@ class Link:
     def check(self) -> None:
         """Notice that the daemon has gone."""
         self._take_slots()
-        if self._monitor is not None and self._monitor.poll(0):
-            raise ConnectionError("the connection was closed")
+        if self._handshake and self._monitor and not self._ending and self._monitor.poll(0):
+            event = next_event(self._monitor)
+            self._ending = ConnectionError("the connection was closed")
+            if event & FAILURES:
+                self._ending = self._handshake.refusal(self._socket.context, event) or self._ending
+        if self._ending:
+            raise type(self._ending)(*self._ending.args)
 
     def memory(self, slot: int, made: Made) -> Bytes:
         if self._memories.get(slot, (None,))[0] != made.memory:
@@ -161,11 +174,11 @@ class Link:
         if self._process != os.getpid() or self._socket.closed:
             return
         if self._monitor is not None:
-            with contextlib.suppress(ConnectionError):
-                self.send(Close())
+            with contextlib.suppress(zmq.Again):
+                self._socket.send(encode(Close()), zmq.NOBLOCK)
             self._socket.disable_monitor()
             self._monitor.close(linger=0)
-        self._socket.close(linger=0 if self._side else 100)
+        self._socket.close(linger=0 if self._side or self._ending else 100)
 
 
 def _close_inherited_links() -> None:

@@ -74,12 +74,16 @@ class Close:
 
 @dataclass(frozen=True)
 class Status:
-    pass
+    """The daemon's owner is told more than others are."""
+
+    token: bytes | None = None  # also sent on the slot socket, which tells the daemon who asks
+    proof: bytes | None = None  # empty to ask for a Challenge, and then the answer to it
 
 
 @dataclass(frozen=True)
 class Stop:
-    token: bytes | None = None  # also sent on the slot socket, which tells the daemon who asks
+    token: bytes | None = None
+    proof: bytes | None = None
 
 
 @dataclass(frozen=True)
@@ -202,12 +206,19 @@ class Forgotten:
 
 
 @dataclass(frozen=True)
+class Challenge:
+    """The owner answers with this nonce's HMAC under the secret in the daemon's private note."""
+
+    nonce: bytes
+
+
+@dataclass(frozen=True)
 class Report:
     status: dict[str, Any]
 
 
 Request: TypeAlias = Open | Want | Ping | Close | Status | Stop | Join | Claim | Take
-Reply: TypeAlias = Opened | Made | Failed | Alive | Forgotten | Report | Turn
+Reply: TypeAlias = Opened | Made | Failed | Alive | Forgotten | Report | Turn | Challenge
 
 _REQUESTS = {kind.__name__: kind for kind in get_args(Request)}
 _REPLIES = {kind.__name__: kind for kind in get_args(Reply)}

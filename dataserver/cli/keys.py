@@ -1,0 +1,30 @@
+"""`dataserver keys`: this user's key pair, for TCP."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dataserver_client.connection.progress import printable
+
+
+def keys(
+    file: Annotated[
+        Path | None,
+        typer.Argument(
+            metavar="[FILE]",
+            help="By default $DATASERVER_KEY, or else ~/.config/dataserver/id.key_secret.",
+        ),
+    ] = None,
+) -> None:
+    """Print your public key, after making a key pair if you have none."""
+    from dataserver_client.connection.keys import create, is_exposed, key_file, key_text, load
+
+    file = file or key_file()
+    if create(file):
+        made = f"Made {file}; keep it private. Give the public key below to the daemon's owner."
+        typer.echo(printable(made), err=True)
+    pair = load(file)
+    if is_exposed(file):
+        typer.echo(printable(f"Others can read your secret key. Run: chmod 600 {file}"), err=True)
+    typer.echo(key_text(pair.public))
