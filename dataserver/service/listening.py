@@ -98,6 +98,7 @@ class Listener:
         router.ipv6 = address.version == 6
         # So that a client whose host has vanished is dropped within about two minutes.
         router.tcp_keepalive, router.tcp_keepalive_idle, router.tcp_keepalive_intvl = 1, 30, 10
+        router.tcp_maxrt = 120_000  # keep-alives do not run while a batch is in flight
         self.monitor = router.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         if self.keyring:
             router.curve_server, router.curve_secretkey = True, self.keyring.own.secret
@@ -128,9 +129,10 @@ class Listener:
 
 
 def is_private(path: str) -> bool:
-    """Whether a socket is in the runtime folder, which no group can enter."""
+    """Whether a socket is in the runtime folder, and no group can enter that."""
     try:
-        return Path(path).parent == endpoints.runtime_folder()
+        folder = endpoints.runtime_folder()
+        return Path(path).parent == folder and not folder.stat().st_mode & 0o011
     except (OSError, AccessError):
         return False
 

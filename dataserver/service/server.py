@@ -98,7 +98,7 @@ class Server:
         for listener in self.listeners:
             self._receive(listener)
         self._engine.turns.advance()
-        lost, self._lost = self._lost, []
+        lost, self._lost[:] = self._lost[:], []  # connections hold this very list
         for connection in lost:
             self._close(connection)
         # ZeroMQ's descriptor announces only changes, and sending may have swallowed one.
