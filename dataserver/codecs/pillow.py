@@ -14,6 +14,7 @@ from dataserver_client.errors import BadRecordError
 from dataserver_client.schema import Array, Bytes
 
 _ORIENTATION, _BITS_PER_SAMPLE = 0x112, 0x102
+_JPEG_FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 
 # Pillow refuses at twice this. That leaves the verdict on real images to open_image's own limit,
 # and still guards the readers that allocate while they open a file.
@@ -69,11 +70,25 @@ class PillowImage:
         except (BadRecordError, MemoryError):
             raise
         except PIL.UnidentifiedImageError:
+            if self.format == "JPEG" and (bits := _jpeg_precision(self.data)) in (12, 16):
+                raise BadRecordError(
+                    f"the JPEG image has {bits}-bit samples; save it with 8 bits, or as a PNG"
+                ) from None
             raise BadRecordError(
                 f"the {self.format} image has a damaged header, or is of an unusual kind"
             ) from None
         except Exception as error:  # each of Pillow's readers fails in its own way
             raise BadRecordError(f"the {self.format} image cannot be decoded: {error}") from None
+
+
+def _jpeg_precision(data: Bytes) -> int | None:
+    """The bits a sample, if whole segments lead up to a frame header."""
+    content, at = data.data, 2
+    while at + 4 < len(content) and content[at] == 0xFF:
+        if content[at + 1] in _JPEG_FRAMES:
+            return content[at + 4]
+        at += 2 + int.from_bytes(content[at + 2 : at + 4])
+    return None
 
 
 def _eight_bit(image: PIL.Image.Image) -> Array:
