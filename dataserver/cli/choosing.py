@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import os
-import sys
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -81,24 +80,25 @@ def choose(
     """One dataset, or by name all those of a config file or of a net that has several."""
     from dataserver.datasets import prototxt
 
-    _look_for_python_in([os.getcwd()])
+    folders: tuple[str, ...] = (os.getcwd(),)
     own = DatasetSpec(path, **settings).anchored(os.getcwd())
     found: Mapping[str, DatasetSpec] = {}
     if path.lower().endswith(".toml"):
         from dataserver.service.config import load_config
 
         config = load_config([str(own.path)], {})
-        _look_for_python_in(config.settings.python_paths)
+        folders = (*config.settings.python_paths, *folders)
         found = config.datasets
     elif not (own.phase or own.stage or own.format) and prototxt.is_prototxt(path):
-        found = prototxt.datasets_of(path)
-        found = found if len(found) > 1 or name else {}
+        found = prototxt.datasets_of(path) if name or prototxt.needs_choice(path) else {}
     if not found:
         if name is not None:
             raise UsageError(f"{path} is one dataset already; leave out --dataset")
-        return _revived(own)
+        return _ready(own, folders)
     changes = {setting: getattr(own, setting) for setting in settings}
-    specs = {key: _revived(dataclasses.replace(spec, **changes)) for key, spec in found.items()}
+    specs = {
+        key: _ready(dataclasses.replace(spec, **changes), folders) for key, spec in found.items()
+    }
     if name is not None and name not in specs:
         raise UsageError(f"{path}: {unknown_name('dataset', name, specs)}")
     return specs if name is None else specs[name]
@@ -134,12 +134,24 @@ def no_warnings() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _revived(spec: DatasetSpec) -> DatasetSpec:
+def _ready(spec: DatasetSpec, folders: tuple[str, ...]) -> DatasetSpec:
+    """With its transforms checked, and the Python that it names looked for in these folders."""
+    from dataserver_client.map_style import Shipped
+    from dataserver_client.shipping import code_of
     from dataserver_client.transforms import revive
 
-    return dataclasses.replace(spec, transforms=tuple(map(revive, spec.transforms)))
+    def located(what: str, name: object) -> Any:
+        return name and dataclasses.replace(code_of(what, name), search=folders)
 
+    def walk(part: Any) -> Any:
+        if isinstance(part, Mapping):
+            return {k: located(k, x) if k == "fn" else walk(x) for k, x in part.items()}
+        return list(map(walk, part)) if isinstance(part, list | tuple) else part
 
-def _look_for_python_in(folders: Sequence[str]) -> None:
-    # At the end, so that a stray file there shadows no library.
-    sys.path += [folder for folder in folders if folder not in sys.path]
+    return dataclasses.replace(
+        spec,
+        python=spec.python and Shipped(located("python", spec.python)),
+        decoder=located("decoder", spec.decoder),
+        collate_fn=located("collate_fn", spec.collate_fn),
+        transforms=tuple(map(revive, walk(spec.transforms))),
+    )

@@ -47,7 +47,7 @@ def cell_of(
                 text += f" ({classes[int(text)]})"
             cell.captions.append(f"{name}: {text}")
         else:
-            cell.captions.append(f"{name}: {value[:80] if isinstance(value, bytes) else value}")
+            cell.captions.append(f"{name}: {(value[:80] if isinstance(value, bytes) else value)!s}")
     return Cell(title, cell.tiles[:_MOST_PICTURES], cell.captions[:_MOST_CAPTIONS])
 
 
@@ -81,7 +81,7 @@ def _tile(name: str, pixels: Array, field: Field | None) -> Tile:
     elif pixels.dtype != np.uint8:
         what = "magnitude" if pixels.dtype.kind == "c" else "value"
         pixels = _stretched(pixels)
-        remarks.append(f"Each {name} is scaled from its least {what} to its greatest.")
+        remarks.append(f"{name} is scaled from each record's least {what} to its greatest.")
     picture = Image.fromarray(np.ascontiguousarray(np.broadcast_to(pixels, (height, width, 3))))
     scale = _SIDE / max(width, height)
     size = max(round(width * scale), 1), max(round(height * scale), 1)

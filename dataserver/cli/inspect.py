@@ -124,4 +124,5 @@ def _lines(report: Mapping[str, Any]) -> Iterator[str]:
         yield ""
         for bad in report["bad_records"]:
             yield "record {record} (key '{key}'): {reason}".format(**bad)
-        yield f"Checked {report['records']:,} records: {len(report['bad_records']) or 'none'} bad"
+        checked = f"{report['records']:,} record{'s' * (report['records'] > 1)}"
+        yield f"Checked {checked}: {len(report['bad_records']) or 'none'} bad"

@@ -38,7 +38,8 @@ def write_sheet(spec: DatasetSpec, dataset: Dataset, out: Path) -> str:
     classes = dataset.facts.get("classes", ())
     cells = []
     # One record a batch, since their sizes may differ.
-    with in_order(spec, 1, records=records, layout="NHWC", transforms=steps or None) as loader:
+    spec = dataclasses.replace(spec, transforms=tuple(steps))
+    with in_order(spec, 1, records=records, layout="NHWC") as loader:
         batches = iter(loader)
         for record, key in zip(records.tolist(), dataset.keys(records), strict=True):
             title = key if key == str(record) else f"{record}: {key}"

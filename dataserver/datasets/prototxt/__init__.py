@@ -17,7 +17,7 @@ from dataserver.datasets.target import Format, Target
 from dataserver_client.errors import DatasetError, UsageError
 from dataserver_client.spec import DatasetSpec
 
-__all__ = ["FORMATS", "datasets_of", "is_prototxt", "open_untransformed"]
+__all__ = ["FORMATS", "datasets_of", "is_prototxt", "needs_choice", "open_untransformed"]
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +57,11 @@ def datasets_of(path: str | os.PathLike[str]) -> dict[str, DatasetSpec]:
     if not specs:
         raise DatasetError(f"no phase or stage keeps a data layer of {path}; check their rules")
     return specs
+
+
+def needs_choice(path: str | os.PathLike[str]) -> bool:
+    """Whether a net has several data layers, so that a phase or stage must say which."""
+    return Net(Path(os.path.expanduser(path)).absolute()).layer_count > 1
 
 
 def open_untransformed(target: Target) -> Dataset:

@@ -74,6 +74,7 @@ class Net:
         nets = {id(net): net for nets in self._nets.values() for net in nets}.values()
         inputs = [layer for net in nets for layer in _inputs(net)]
         self._served = [layer for layer in inputs if layer.type in SERVED]
+        self.layer_count = len(self._served)
         self._stages = sorted(set(_stages_in(self._file)))
         if self._served:
             return
