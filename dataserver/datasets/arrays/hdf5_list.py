@@ -3,6 +3,7 @@
 import codecs
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -55,7 +56,10 @@ def listed_files(target: Target) -> list[Path]:
 def _bases(target: Target) -> list[Path]:
     if target.spec.root is not None:
         return [Path(target.spec.root).expanduser().absolute()]
-    return list(dict.fromkeys([target.path.parent, target.path.resolve().parent, Path.cwd()]))
+    bases = [target.path.parent, target.path.resolve().parent]
+    with suppress(FileNotFoundError):  # a daemon can outlive the folder that it was started in
+        bases.append(Path.cwd())
+    return list(dict.fromkeys(bases))
 
 
 def _has_suffix(line: str) -> bool:
