@@ -20,12 +20,14 @@ from dataserver_client.errors import (
 if TYPE_CHECKING:
     from dataserver_client import transforms
     from dataserver_client.buffering import buffered
+    from dataserver_client.clustered import Clustered
     from dataserver_client.loader import Loader
     from dataserver_client.planning import plan_batches
     from dataserver_client.spec import DatasetSpec
 
 # Imported at first use, so that a worker, which needs none of these, starts sooner.
 _HOMES = {
+    "Clustered": "clustered",
     "DatasetSpec": "spec",
     "Loader": "loader",
     "buffered": "buffering",
@@ -35,6 +37,7 @@ _HOMES = {
 __all__ = [
     "AccessError",
     "BadRecordError",
+    "Clustered",
     "DataChangedError",
     "DataServerError",
     "DatasetError",

@@ -9,11 +9,12 @@ import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from dataserver_client import states
 from dataserver_client.batches import Shaper
 from dataserver_client.checks import whole
+from dataserver_client.clustered import Clustered
 from dataserver_client.connection.servers import Servers
 from dataserver_client.courses.base import Course, Setup
 from dataserver_client.courses.queueing import Queued
@@ -21,6 +22,7 @@ from dataserver_client.courses.ready import Ready
 from dataserver_client.epochs import Epochs, Pass
 from dataserver_client.errors import BadRecordError, UsageError
 from dataserver_client.feeding.fetcher import Fetcher
+from dataserver_client.feeding.positions import LEAVE_IT_OUT
 from dataserver_client.feeding.prefetcher import Feed
 from dataserver_client.feeding.tolerance import OnError, Tolerance
 from dataserver_client.options import Options, split_settings
@@ -31,9 +33,13 @@ from dataserver_client.ranks import Ranks, find_ranks, local_size
 from dataserver_client.schedules.base import Schedule, State
 from dataserver_client.schedules.choosing import Shuffle
 from dataserver_client.schedules.dealing import Last
+from dataserver_client.schedules.planned import Planned
 from dataserver_client.schema import Color
 from dataserver_client.stats import Meter
 from dataserver_client.translating import routes
+
+if TYPE_CHECKING:
+    from dataserver_client.planning import Plan
 
 log = logging.getLogger("dataserver")
 
@@ -67,6 +73,8 @@ class Loader:
         batch_size: int | None = None,
         *,
         server: str | Sequence[str] | None = None,
+        batches: Clustered | None = None,
+        resident: bool = False,
         shuffle: Shuffle | None = None,
         seed: int | None = None,
         records: Any = None,
@@ -109,7 +117,15 @@ class Loader:
         return self._schedule().steps(State(0))
 
     @property
+    def plan(self) -> "Plan | None":
+        """With `batches`, this rank's records and their ranges."""
+        schedule = self._schedule() if self._options.batches else None
+        return schedule.plan if isinstance(schedule, Planned) else None
+
+    @property
     def batch_size(self) -> int:
+        if plan := self.plan:
+            return len(plan.ranges[0])
         return self._options.resolved("batch_size", self._describe())  # type: ignore[no-any-return]
 
     @property
@@ -158,6 +174,8 @@ class Loader:
         self._closed = True
         self._meter.pause()
         self._disconnect()
+        if release := getattr(self._chosen, "release", None):
+            release()
 
     def __enter__(self) -> Self:
         return self
@@ -192,7 +210,7 @@ class Loader:
             with self._guarded():
                 self._connect()
         assert self._opened is not None
-        return self._opened
+        return self._options.as_delivered(self._opened)
 
     def _schedule(self) -> Schedule:
         setup = self._setup()
@@ -206,7 +224,11 @@ class Loader:
 
     def _course(self) -> Course:
         if self._chosen is None:
-            if self._options.queue:
+            if self._options.batches:
+                from dataserver_client.courses.clustered import Striped
+
+                self._chosen = Striped(self._options.batches, self._origin)
+            elif self._options.queue:
                 self._chosen = Queued(self._options.queue)
             else:
                 self._chosen = (
@@ -230,7 +252,8 @@ class Loader:
         self._disconnect()
         options, (rank, world_size) = self._options, wanted[1]
         recipe = options.recipe(self._seed)
-        kin = pack((self._origin.name, options.batch_size, options.shuffle, world_size))
+        sizes = repr(options.batches or options.batch_size)
+        kin = pack((self._origin.name, sizes, options.shuffle, world_size))
         member = Member(
             rank,
             world_size,
@@ -287,6 +310,8 @@ class Loader:
             self._epochs.advance(current, after)
             return None
         for record, bad in batch.bad:
+            if self._options.batches:
+                raise self._tolerance.error(record, bad, LEAVE_IT_OUT)
             self._tolerance.charge(record, bad, self._opened.length)
         shaped = self._shaper(batch.columns)
         self._epochs.advance(current, after)

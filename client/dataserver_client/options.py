@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from dataserver_client.checks import byte_count, choice, whole
+from dataserver_client.clustered import Clustered
 from dataserver_client.errors import UsageError, unknown_name
 from dataserver_client.feeding.slots import MAX_HELD
 from dataserver_client.feeding.tolerance import OnError
 from dataserver_client.protocol.messages import MAX_SLOTS, Opened, Recipe
 from dataserver_client.schedules.dealing import Last
-from dataserver_client.schema import Color
+from dataserver_client.schema import Color, Field
 from dataserver_client.spec import DatasetSpec
 from dataserver_client.transforms import describe
 from dataserver_client.translating import transform_list
@@ -35,6 +36,7 @@ _CHOICES = {
     "last": get_args(Last),
     "output": ("numpy", "cupy", "torch"),
     "on_error": get_args(OnError),
+    "resident": (False, True),
 }
 # What people who know torch's DataLoader will type.
 _KNOWN_AS = {
@@ -52,6 +54,8 @@ class Options:
 
     server: Any
     batch_size: int | None
+    batches: Clustered | None
+    resident: bool
     shuffle: Any
     seed: int | None
     records: Any
@@ -95,8 +99,31 @@ class Options:
         if self.transforms is not None:
             self.transforms = transform_list(self.transforms)
         self._check_device()
+        if self.batches is not None:
+            self._check_batches()
+        elif self.resident:
+            raise UsageError("resident=True keeps a rank's stripe, so it needs batches=Clustered()")
         if self.queue is not None:
             self._check_queue()
+
+    def _check_batches(self) -> None:
+        if not isinstance(self.batches, Clustered):
+            raise UsageError(
+                f'batches must be like Clustered(by="position", count=5), not {self.batches!r}'
+            )
+        for name in ("batch_size", "last", "queue"):
+            if getattr(self, name) is not None:
+                raise UsageError(
+                    f"batches= decides which records make each rank's batches; leave out {name}"
+                )
+        if self.shuffle == "blocks":
+            raise UsageError('with batches=, use shuffle=True, not "blocks": the batches are fixed')
+        if self.on_error != "raise":
+            raise UsageError(
+                f'with on_error="{self.on_error}", a batch would no longer match its range of the '
+                "plan. Find the bad records with `dataserver inspect --check`, and leave them out "
+                "with `records`"
+            )
 
     def _check_queue(self) -> None:
         if not isinstance(self.queue, str) or not self.queue:
@@ -123,8 +150,22 @@ class Options:
 
     def recipe(self, seed: int) -> Recipe:
         transforms = None if self.transforms is None else tuple(map(describe, self.transforms))
-        on_device = self.device is not None
-        return Recipe(self.fields, transforms, self.color, self.layout, seed, on_device)
+        on_device = self.device is not None and not self.resident
+        fields = self.fields
+        if self.batches and self.wants_range:
+            fields = tuple(name for name in fields if name != "range") or (self.batches.by,)
+        return Recipe(fields, transforms, self.color, self.layout, seed, on_device)
+
+    @property
+    def wants_range(self) -> bool:
+        """Whether to add the field "range", of which the daemon knows nothing."""
+        return self.batches is not None and "range" in (self.fields or ())
+
+    def as_delivered(self, opened: Opened) -> Opened:
+        if not self.wants_range:
+            return opened
+        known = {field.name: field for field in (*opened.schema, Field("range", "text", "range"))}
+        return dataclasses.replace(opened, schema=tuple(known[name] for name in self.fields))
 
 
 def split_settings(settings: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dataserver_client import levels
-from dataserver_client.device.pinning import address_of
+from dataserver_client.device.pinning import lies_within, movable
 from dataserver_client.errors import ProtocolError, UsageError
 from dataserver_client.nesting import BFLOAT16, MARKED, PLAIN, SCALAR, place_of
 from dataserver_client.protocol.messages import Opened
@@ -52,7 +52,7 @@ class Cargo:
 
     def add(self, array: Array) -> Piece:
         piece = Piece(array.nbytes)
-        (self.direct if self._lies_pinned(array) else self.staged).append((piece, array))
+        (self.direct if lies_within(array, self.pinned) else self.staged).append((piece, array))
         return piece
 
     def place(self) -> tuple[int, int]:
@@ -69,11 +69,6 @@ class Cargo:
         for piece, array in self.staged:
             native = array.dtype.newbyteorder("=")
             np.ndarray(array.shape, native, staging, piece.offset)[...] = array
-
-    def _lies_pinned(self, array: Array) -> bool:
-        if self.pinned is None or not array.flags.c_contiguous or not array.dtype.isnative:
-            return False
-        return 0 <= address_of(array) - address_of(self.pinned) <= self.pinned.size - array.nbytes
 
 
 def fulfilled(column: Any, make: Callable[[Result], Any]) -> Any:
@@ -124,7 +119,7 @@ class Manifests:
         return cell
 
     def _result(self, array: Array, mark: str, field: Field | None, cargo: Cargo) -> Result | Array:
-        if array.dtype.kind not in "biufc" or array.dtype.char in "gG":  # no GPU has long doubles
+        if not movable(array):
             return array
         if self._closing and field and field.kind == "image":
             return self._normalized(array, field, self._closing, cargo)

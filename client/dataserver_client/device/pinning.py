@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import weakref
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ from dataserver_client.schema import Array, Bytes
 
 log = logging.getLogger("dataserver")
 
+_ALIGNMENT = 256
+
 
 class _PinnedOwner(Owner):
     pass
@@ -22,6 +25,20 @@ class _PinnedOwner(Owner):
 
 def address_of(array: Array) -> int:
     return int(array.__array_interface__["data"][0])
+
+
+def movable(column: object) -> bool:
+    """Whether it is an array of numbers that a GPU has, which long doubles are not."""
+    if not isinstance(column, np.ndarray):
+        return False
+    return column.dtype.kind in "biufc" and column.dtype.char not in "gG"
+
+
+def lies_within(array: Array, block: Bytes | None) -> bool:
+    """Whether the array can be copied to a device straight from the block."""
+    if block is None or not array.flags.c_contiguous or not array.dtype.isnative:
+        return False
+    return 0 <= address_of(array) - address_of(block) <= block.size - array.nbytes
 
 
 def pinned_block(device: Device, size: int) -> Bytes:
@@ -32,6 +49,17 @@ def pinned_block(device: Device, size: int) -> Bytes:
     owner = _PinnedOwner(interface)
     weakref.finalize(owner, _free_block, device, address, os.getpid()).atexit = False
     return np.asarray(owner)
+
+
+def pinned_copies(device: Device, arrays: Mapping[str, Array]) -> tuple[dict[str, Array], Bytes]:
+    """The arrays, one after another in a new pinned block, and that block."""
+    sizes = [array.nbytes + -array.nbytes % _ALIGNMENT for array in arrays.values()]
+    block, copies, offset = pinned_block(device, sum(sizes)), {}, 0
+    for (name, array), size in zip(arrays.items(), sizes, strict=True):
+        copies[name] = np.ndarray(array.shape, array.dtype.newbyteorder("="), block, offset)
+        copies[name][...] = array
+        offset += size
+    return copies, block
 
 
 def _free_block(device: Device, address: int, process: int) -> None:

@@ -1,0 +1,31 @@
+"""Describes batches that are clusters of positions."""
+
+from dataclasses import dataclass
+
+from dataserver_client.checks import choice, whole
+from dataserver_client.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Clustered:
+    """For `Loader(batches=)`: one stripe a rank, in `count` batches, as `plan_batches` makes them.
+
+    `by` names the field that holds each record's position.
+    """
+
+    by: str = "position"
+    count: int = 1
+    method: str = "compact"
+    axis: int = 0
+
+    def __post_init__(self) -> None:
+        from dataserver_client.planning import METHODS
+
+        if not isinstance(self.by, str) or not self.by:
+            raise UsageError(
+                f'by must name a field, such as "position", not a {type(self.by).__name__}. For '
+                "an array of your own, add it to the data or call plan_batches"
+            )
+        choice("method", self.method, METHODS)
+        object.__setattr__(self, "count", whole("count", self.count, 1))
+        object.__setattr__(self, "axis", whole("axis", self.axis, -(1 << 16), 1 << 16))
