@@ -44,7 +44,7 @@ class Daemons:
         ray = _connected_ray()
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        words = list(map(os.fspath, arguments))
+        words = [os.fspath(argument) for argument in arguments]
         if "--detach" in words:
             raise UsageError("leave out --detach: Ray can restart only a daemon that it watches")
         port = whole("port", port, 1, 65535)
