@@ -1,0 +1,1 @@
+"""Measures dataserver beside other loaders. Run `python -m benchmarks --help`."""

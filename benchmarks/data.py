@@ -1,0 +1,208 @@
+"""The suite's datasets. Each is made at first use and kept. No two records are the same."""
+
+import functools
+import hashlib
+import io
+import itertools
+import os
+import shutil
+import sys
+
+import lmdb
+import numpy as np
+from PIL import Image
+
+CLASSES = 100
+_NET = """layer {{
+  name: "data" type: "Data" top: "data" top: "label" include {{ phase: TRAIN }}
+  transform_param {{ crop_size: 227 mirror: true {mean} }}
+  data_param {{ source: "{source}" backend: LMDB batch_size: 64 }}
+}}
+"""
+
+
+def _message(name, **fields):
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+    file = descriptor_pb2.FileDescriptorProto(name=name)
+    message = file.message_type.add(name=name)
+    for field, (number, kind) in fields.items():
+        label = "LABEL_REPEATED" if kind == "FLOAT" else "LABEL_OPTIONAL"
+        message.field.add(name=field, number=number, type=f"TYPE_{kind}", label=label)
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName(name))
+
+
+def _numbers(first, *names):
+    return {name: (number, "INT32") for number, name in enumerate(names, first)}
+
+
+Datum = _message(
+    "Datum",
+    **_numbers(1, "channels", "height", "width"),
+    data=(4, "BYTES"),
+    label=(5, "INT32"),
+    encoded=(7, "BOOL"),
+)
+_Blob = _message("Blob", **_numbers(1, "num", "channels", "height", "width"), data=(5, "FLOAT"))
+
+
+def key(record):
+    return b"%08d" % record
+
+
+def _jpeg(pixels, **options):
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "jpeg", **options)
+    return file.getvalue()
+
+
+def _generated_photo(seed):
+    """Detail at every scale, with about the size and sampling of ImageNet's photographs."""
+    random = np.random.default_rng(seed)
+    size = (500, 375) if seed % 3 else (375, 500)
+    pixels = np.full((size[1], size[0], 3), 128.0)
+    for cells, strength, channels in ((4, 90, 3), (16, 40, 3), (64, 25, 3), (256, 22, 1)):
+        noise = random.integers(0, 256, (cells, cells, channels), np.uint8).squeeze()
+        layer = np.atleast_3d(Image.fromarray(noise).resize(size, Image.Resampling.BICUBIC))
+        pixels += (layer / 128 - 1) * strength
+    return _jpeg(pixels.clip(0, 255).astype(np.uint8), quality=95, subsampling=0 if seed % 4 else 2)
+
+
+def _write_lmdb(path, count, fields):
+    """Sorted by class. `fields(record)` gives the rest of a Datum."""
+    with lmdb.open(str(path), map_size=1 << 36, sync=False) as database:
+        for first in range(0, count, 1000):
+            items = (
+                (key(n), Datum(label=n * CLASSES // count, **fields(n)).SerializeToString())
+                for n in range(first, min(first + 1000, count))
+            )
+            with database.begin(write=True) as transaction:
+                transaction.cursor().putmulti(items, append=True)
+
+
+def _kept(make):
+    """Turns `make(self, path)` into a method that gives the finished dataset's path."""
+
+    @functools.wraps(make)
+    def path_of(self):
+        path = self.folder / make.__name__
+        if not path.exists():
+            print(f"(making {path})", file=sys.stderr)
+            unfinished = path.with_suffix(".unfinished")
+            shutil.rmtree(unfinished, ignore_errors=True)
+            unfinished.mkdir(parents=True)
+            make(self, unfinished)
+            os.sync()  # or the kernel would write it out during a trial
+            unfinished.rename(path)
+        return path
+
+    return path_of
+
+
+class Data:
+    def __init__(self, cache, photo_folder, quick):
+        self._quick = quick
+        self._files = []
+        self.origin = "generated, since --data names no folder of real ones"
+        if photo_folder:
+            found = (p for p in photo_folder.rglob("*") if p.suffix.lower() in (".jpg", ".jpeg"))
+            self._files = sorted(found)[:2000]
+            if not self._files:
+                sys.exit(f"{photo_folder} holds no .jpg or .jpeg file")
+            mean_size = np.mean([file.stat().st_size for file in self._files])
+            self.origin = f"{len(self._files)} files of {mean_size / 1000:.0f} kB on average"
+        identity = [quick, *((file.name, file.stat().st_size) for file in self._files)]
+        self.folder = cache.resolve() / hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
+
+    def _count(self, full, quick):
+        return quick if self._quick else full
+
+    @functools.cached_property
+    def _originals(self):
+        if self._files:
+            return [file.read_bytes() for file in self._files]
+        return list(map(_generated_photo, range(self._count(500, 8))))
+
+    def _photo(self, record):
+        """A comment makes each copy another file, and leaves the work of decoding it as it was."""
+        original = self._originals[record % len(self._originals)]
+        return original[:2] + b"\xff\xfe\x00\x0a" + key(record) + original[2:]
+
+    @functools.cached_property
+    def _squares(self):
+        images = (Image.open(io.BytesIO(photo)).convert("RGB") for photo in self._originals)
+        return [np.asarray(image.resize((256, 256))) for image in images]
+
+    def _square(self, record):
+        turn, original = divmod(record, len(self._squares))
+        return np.roll(self._squares[original], divmod(turn, 256), (0, 1))
+
+    def _write_raw(self, path, count, first=0):
+        def fields(record):
+            planes = self._square(first + record).transpose(2, 0, 1)[::-1]
+            return {"channels": 3, "height": 256, "width": 256, "data": planes.tobytes()}
+
+        _write_lmdb(path, count, fields)
+
+    def _write_small(self, path, count, side):
+        random = np.random.default_rng(count)
+        blocks = (random.integers(0, 256, (4096, side**2), np.uint8) for _ in itertools.count())
+        rows = itertools.chain.from_iterable(blocks)
+        shape = {"channels": 1, "height": side, "width": side}
+        _write_lmdb(path, count, lambda _: {**shape, "data": next(rows).tobytes()})
+
+    @_kept
+    def photo_folder(self, path):
+        for record in range(self._count(6400, 1280)):
+            folder = path / f"{record % CLASSES:03}"
+            folder.mkdir(exist_ok=True)
+            (folder / f"{record}.jpg").write_bytes(self._photo(record))
+
+    @_kept
+    def photo_lmdb(self, path):
+        count = self._count(25_600, 5120)
+        _write_lmdb(path, count, lambda n: {"data": self._photo(n), "encoded": True})
+
+    @_kept
+    def raw_256(self, path):
+        self._write_raw(path, self._count(20_480, 1024))
+
+    @_kept
+    def jpeg_256(self, path):
+        count = self._count(20_480, 1024)
+        _write_lmdb(
+            path, count, lambda n: {"data": _jpeg(self._square(n), quality=95), "encoded": True}
+        )
+
+    @_kept
+    def first_disk(self, path):
+        self._write_raw(path, self._count(2048, 128))
+
+    @_kept
+    def second_disk(self, path):
+        self._write_raw(path, self._count(2048, 128), first=2048)
+
+    @_kept
+    def digits(self, path):
+        self._write_small(path, self._count(1_500_000, 20_000), 28)
+
+    @_kept
+    def million(self, path):
+        self._write_small(path, self._count(1_000_000, 10_000), 8)
+
+    @_kept
+    def ten_million(self, path):
+        self._write_small(path, self._count(10_000_000, 100_000), 8)
+
+    @_kept
+    def nets(self, path):
+        """Data layers on raw_256: plain.prototxt, and mean.prototxt with a mean image."""
+        mean = np.mean(self._squares, axis=0).transpose(2, 0, 1)[::-1].ravel().tolist()
+        blob = _Blob(num=1, channels=3, height=256, width=256, data=mean)
+        (path / "mean.binaryproto").write_bytes(blob.SerializeToString())
+        mean_file = f'mean_file: "{self.folder / "nets" / "mean.binaryproto"}"'
+        for name, setting in (("plain", ""), ("mean", mean_file)):
+            text = _NET.format(source=self.raw_256(), mean=setting)
+            (path / f"{name}.prototxt").write_text(text)

@@ -1,0 +1,14 @@
+"""Every row, by group. A group's trials take turns, round after round."""
+
+from benchmarks.rows import cold, datums, disks, drop_in, photos, scale, trainer
+
+GROUPS = {
+    "photos": photos.ROWS,
+    "drop-in": drop_in.ROWS,
+    "datums": datums.ROWS,
+    "scale": scale.ROWS,
+    "trainer": trainer.ROWS,
+    "cold": cold.ROWS,
+    "disks": disks.ROWS,
+}
+SCRIPTS = ("planning", "stripes")
