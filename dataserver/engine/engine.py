@@ -1,6 +1,7 @@
 """The engine as the service sees it: datasets are opened, and give sessions."""
 
 import os
+import time
 from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,18 +9,20 @@ from typing import NamedTuple
 from dataserver.engine.blueprint import Blueprint, draw_up
 from dataserver.engine.library import Holding
 from dataserver.engine.loop import Loop
-from dataserver.engine.memory import numbers
+from dataserver.engine.memory import PASSING_DESCRIPTORS, numbers
 from dataserver.engine.plan import Plan
 from dataserver.engine.pool import Parcel
 from dataserver.engine.resources import Resources
-from dataserver.engine.session import Outlet, Session
+from dataserver.engine.session import DESCRIPTORS, Outlet, Session
 from dataserver.engine.settings import Settings
 from dataserver.engine.sharing import Sharing
 from dataserver.engine.turns import Turns
 from dataserver_client import parcels
-from dataserver_client.errors import DataServerError, ReadError
+from dataserver_client.errors import DataServerError, LimitError, ReadError
 from dataserver_client.protocol.messages import Opened, Recipe
 from dataserver_client.spec import DatasetSpec
+
+_VERIFY_EVERY_S = 1.0
 
 
 class Order(NamedTuple):
@@ -38,7 +41,8 @@ class Engine:
         self.turns = Turns(self.resources)
         self.shared: Counter[str] = Counter()  # lookups and hits of shared batches
         self._plans: dict[str, tuple[Plan, Sharing]] = {}
-        loop.ticks.append(self._give_up_on_storage)
+        self._verified_at = 0.0
+        loop.ticks += [self._give_up_on_storage, self._verify]
 
     def open(
         self,
@@ -58,7 +62,21 @@ class Engine:
             session = Session(self.resources, self.turns, plan, sharing, outlet, order.user)
             on_opened(session, prepared[0].opened)
 
-        self.resources.library.open(order.name, order.spec, prepare, begin, on_error)
+        budget, library = self.resources.budget, self.resources.library
+        spare = budget.descriptors + budget.files["slots"] - DESCRIPTORS * library.opening
+
+        def spec() -> DatasetSpec:
+            settled = order.spec()  # first, since it lets go of what the client has sent
+            if spare < PASSING_DESCRIPTORS // 2:
+                raise LimitError(
+                    f"the daemon's {self.resources.descriptor_limit} descriptors allow no more "
+                    "clients. Close some loaders, or raise its `ulimit -n`"
+                )
+            return settled
+
+        if budget.descriptors < PASSING_DESCRIPTORS:
+            self.turns.reclaim()
+        library.open(order.name, spec, prepare, begin, on_error)
 
     def _plan(self, holding: Holding, blueprint: Blueprint, program: int) -> tuple[Plan, Sharing]:
         key = blueprint.key
@@ -69,6 +87,12 @@ class Engine:
             plan = Plan(self.resources, blueprint, holding, parcel, lambda: self._plans.pop(key))
             self._plans[key] = plan, Sharing(self.resources, self.shared)
         return self._plans[key]
+
+    def _verify(self) -> None:
+        if time.monotonic() - self._verified_at > _VERIFY_EVERY_S:
+            self._verified_at = time.monotonic()
+            for session in self.turns.sessions():
+                session.verify()
 
     def _give_up_on_storage(self) -> None:
         limit_s = self.resources.settings.read_timeout

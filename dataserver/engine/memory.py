@@ -19,6 +19,7 @@ Use: TypeAlias = Literal["slots", "input", "pixels", "marks", "shared"]
 # Allocating holds up the loop, so the pages beyond this come as the workers write them.
 _ALLOCATED_AHEAD = 256 << 20
 _PRESSURE_LASTS_S = 2.0
+PASSING_DESCRIPTORS = 16
 
 numbers = itertools.count(1)  # for all that is sent to workers
 
@@ -30,6 +31,7 @@ class Budget:
         self.total = total
         self.used: Counter[Use] = Counter()
         self.descriptors = descriptors  # how many more may be opened
+        self.files: Counter[Use] = Counter()
         self.on_freed: Callable[[int], None] = lambda number: None
         self._refused_at = -_PRESSURE_LASTS_S
 
@@ -49,7 +51,8 @@ class Budget:
 
     def has_lasting_room(self, size: int) -> bool:
         """What stays allocated leaves a reserve, through which any client can still be served."""
-        return self.spare - size >= max(self.total // 8, size) and self.descriptors > 16
+        has_bytes = self.spare - size >= max(self.total // 8, size)
+        return has_bytes and self.descriptors > PASSING_DESCRIPTORS
 
     def has_passing_room(self, size: int) -> bool:
         """Input memory grows unasked, so it must not be what keeps a batch from being made."""
@@ -81,6 +84,7 @@ class Memory:
                 "Lower `memory`, `prefetch` or `batch_size`, or raise `ulimit -n`"
             ) from None
         budget.descriptors -= 1
+        budget.files[use] += 1
         self.charge(0 if sparse else size)
 
     @functools.cached_property
@@ -102,6 +106,7 @@ class Memory:
             vars(self).pop("content", None)
             self.charge(-self.charged)
             self._budget.descriptors += 1
+            self._budget.files[self._use] -= 1
             self._budget.on_freed(self.number)
 
 

@@ -25,6 +25,8 @@ _QUEUED = 2  # one in hand and one waiting, so that a worker never waits for the
 _GROW_AFTER_S = 0.02
 _START_S = 60.0
 _FAILED_STARTS = 3
+_RETRY_START_S = 2.0
+_STOPPED_S = 1.0  # a worker that a signal has stopped is not waited for any longer
 _LIBRARY_THREADS = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "OPENCV_FOR", "RAYON", "BLOSC")
 
 
@@ -72,6 +74,14 @@ class Worker:
         self.warm: set[int] = set()
         self.forget: list[int] = []
         self.stuck = False
+        self.stopped = False
+
+    def is_stopped(self) -> bool:
+        with contextlib.suppress(ChildProcessError, AttributeError):  # macOS has no waitid
+            return bool(
+                os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT)
+            )
+        return False
 
     def hand_over(self, memories: Sequence[Memory] = (), program: Parcel | None = None) -> None:
         new = {memory.number: memory for memory in memories if memory.number not in self.known}
@@ -98,6 +108,7 @@ class Pool:
         self._dying: list[Worker] = []
         self._failed_starts = 0
         self._short_since: float | None = None
+        self._watched_at = self._started_at = time.monotonic()
         loop.ticks.append(self._watch)
         loop.chores.append(self._reap)
         self._start()
@@ -161,6 +172,7 @@ class Pool:
                 worker.process.wait(1.0)
 
     def _start(self) -> None:
+        self._started_at = time.monotonic()
         try:
             worker = Worker(self._settings.python_paths)
         except OSError as error:
@@ -193,15 +205,22 @@ class Pool:
 
     def _watch(self) -> None:
         now = time.monotonic()
+        away_s, self._watched_at = now - self._watched_at, now
+        if self.failure and not self.workers and now - self._started_at > _RETRY_START_S:
+            self._start()  # errands fail at once meanwhile, so none waits and `grow` starts none
         for worker in list(self.workers):
+            if away_s > _STOPPED_S:  # the daemon stood still, and its workers perhaps with it
+                worker.since = min(worker.since + away_s, now)
+            if (worker.errands or not worker.ready) and now - worker.since > _STOPPED_S:
+                worker.stopped = worker.is_stopped()
             patience_s = float("inf") if worker.ready else _START_S
             if worker.errands:
                 errand, program = worker.errands[0]
                 patience_s = errand.patience_s(program in worker.warm)
             if now - worker.since > patience_s:
-                self._hear(worker)  # the daemon itself may have been the one that stood still
+                self._hear(worker)
                 worker.stuck = now - worker.since > patience_s
-            if worker.stuck or worker.process.poll() is not None:
+            if worker.stuck or worker.stopped or worker.process.poll() is not None:
                 self._end(worker)
             elif worker.forget and not worker.errands:
                 try:
@@ -229,7 +248,8 @@ class Pool:
             log.warning("worker %d %s", worker.process.pid, loss.cause)
             if worker.ready:
                 self.replaced += 1
-                self._start()
+                if len(self.workers) < self._settings.workers:  # `grow` may have been quicker
+                    self._start()
             elif not loss.killed:
                 self._failed_start(f"it {loss.cause}")
             for number, (errand, _) in enumerate(worker.errands):
@@ -239,6 +259,8 @@ class Pool:
 
 def _loss(worker: Worker) -> Loss:
     status = worker.process.returncode
+    if worker.stopped:
+        return Loss("was stopped by a signal", killed=True)
     if worker.stuck:
         return Loss(f"was stuck for {time.monotonic() - worker.since:.0f} s", stuck=True)
     if status >= 0:

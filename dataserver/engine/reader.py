@@ -1,7 +1,6 @@
 """The thread that reads one database, and the input memory that it reads into."""
 
 import bisect
-import contextlib
 import functools
 import logging
 import queue
@@ -15,7 +14,7 @@ import numpy as np
 from dataserver.engine.loop import Loop
 from dataserver.engine.memory import Budget, Memory
 from dataserver.sources.base import Source
-from dataserver_client.errors import DataServerError, ReadError
+from dataserver_client.errors import DataChangedError, DataServerError, ReadError
 from dataserver_client.schema import Bytes, Indices
 
 log = logging.getLogger("dataserver")
@@ -32,6 +31,7 @@ class Request:
     starts: Indices | None  # in the input memory; None to announce the entries, not read them
     size: int
     on_done: Callable[["Request"], None]  # called on the loop
+    verify: bool = False  # in place of announcing them, see that they are unchanged
     busy_s: float = 0.0
     error: DataServerError | None = None
 
@@ -50,6 +50,7 @@ class Reader:
         self._requests: queue.SimpleQueue[tuple[Request, Bytes] | None] = queue.SimpleQueue()
         self._unanswered = 0
         self._answered_at = 0.0
+        self._needed = 0  # by a large read, for which the others make way
 
     @property
     def idle(self) -> bool:
@@ -62,16 +63,21 @@ class Reader:
     def reserve(self, size: int) -> int | None:
         """The lowest free place, which is likeliest to be in the CPU's cache; None if full."""
         size += ALIGNMENT - size % ALIGNMENT
-        if size > self.memory.size and self.idle:
-            larger = Memory(self._budget, "input", 2 * size, sparse=True)
-            self.memory.release()
-            self.memory = larger
+        if self.idle:
+            needed, self._needed = max(size, self._needed), 0
+            if needed > self.memory.size:
+                larger = Memory(self._budget, "input", 2 * needed, sparse=True)
+                self.memory.release()
+                self.memory = larger
+        elif self._needed:
+            return None
         start = 0
         for taken, taken_until in self._extents:
             if taken - start >= size:
                 break
             start = taken_until
         if start + size > self.memory.size:
+            self._needed = size if 2 * size > self.memory.size else 0
             return None
         bisect.insort(self._extents, (start, start + size))
         self.memory.charge(max(start + size - self.memory.charged, 0))
@@ -118,12 +124,10 @@ class Reader:
         began = time.perf_counter()
         reads = [request for request in requests if request.starts is not None]
         if len(reads) < 2 or not self._read_together(reads, into):
-            for request in reads:
-                request.error = self._read_patiently(request, into)
+            self._read_patiently(reads, into)
         for request in requests:
             if request.starts is None:
-                with contextlib.suppress(OSError, DataServerError):  # the read itself will tell
-                    self.source.advise(request.entries)
+                self._look_at(request)
         busy_s = time.perf_counter() - began
         weights = [request.size + 1 for request in reads]
         for request, weight in zip(reads, weights, strict=True):
@@ -139,21 +143,34 @@ class Reader:
             return False
         return True
 
-    def _read_patiently(self, request: Request, into: Bytes) -> DataServerError | None:
+    def _read_patiently(self, reads: list[Request], into: Bytes) -> None:
+        """All that fail share each pause, so a broken disk is reported after seconds."""
+        for pause_s in (*_RETRY_PAUSES_S, None):
+            reads = [request for request in reads if not self._try(request, into)]
+            if not reads or pause_s is None:
+                return
+            log.warning("reading %s failed; trying again", self.source.path)
+            time.sleep(pause_s)
+
+    def _try(self, request: Request, into: Bytes) -> bool:
+        """False if it is worth trying again."""
         assert request.starts is not None
-        pauses_s = list(_RETRY_PAUSES_S)
-        while True:
-            try:
-                self.source.read(request.entries, into, request.starts)
-            except DataServerError as error:
-                return error
-            except Exception as error:
-                if not pauses_s or not isinstance(error, OSError):
-                    return ReadError(
-                        f"reading {self.source.path} keeps failing: {error}. Check the disk or "
-                        "the mount"
-                    )
-                log.warning("reading %s failed (%s); trying again", self.source.path, error)
-                time.sleep(pauses_s.pop(0))
-            else:
-                return None
+        request.error = None
+        try:
+            self.source.read(request.entries, into, request.starts)
+        except DataServerError as error:
+            request.error = type(error)(*error.args)  # without the frames, which hold `into`
+        except Exception as error:
+            request.error = ReadError(
+                f"reading {self.source.path} keeps failing: {error}. Check the disk or the mount"
+            )
+            return not isinstance(error, OSError)
+        return True
+
+    def _look_at(self, request: Request) -> None:
+        try:
+            (self.source.verify if request.verify else self.source.advise)(request.entries)
+        except DataChangedError as error:
+            request.error = DataChangedError(*error.args)
+        except Exception:
+            log.debug("%s did not answer a hint; a read will tell", self.source.path, exc_info=True)

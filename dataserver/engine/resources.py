@@ -12,14 +12,16 @@ from dataserver.engine.settings import Settings
 from dataserver.engine.store import Store
 from dataserver.sources.base import Source
 
-_OWN_DESCRIPTORS = 72  # for sockets, workers and databases
+_OWN_DESCRIPTORS = 64  # for listening sockets, databases and the files that are being read
 
 
 class Resources:
     def __init__(self, loop: Loop, settings: Settings) -> None:
         self.loop = loop
         self.settings = settings
-        self.budget = Budget(settings.memory, machine.raise_descriptor_limit() - _OWN_DESCRIPTORS)
+        self.descriptor_limit = machine.raise_descriptor_limit()
+        own = min(_OWN_DESCRIPTORS + settings.workers, self.descriptor_limit // 2)
+        self.budget = Budget(settings.memory, self.descriptor_limit - own)
         self.pool = Pool(loop, settings)
         self.library = Library(loop, self.pool)
         self.store = Store(self.budget, settings)

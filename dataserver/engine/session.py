@@ -1,5 +1,6 @@
 """One loader's dealings with the engine."""
 
+import contextlib
 import dataclasses
 import time
 from collections import deque
@@ -20,6 +21,9 @@ from dataserver_client.protocol.messages import MAX_ROWS, MAX_SLOTS, Alive, Fail
 from dataserver_client.schema import Indices
 
 _SLOW_DISK_S = 2.0
+_MAX_ROWS_ON_ORDER = 16 * MAX_ROWS
+_VERIFIED_ROWS = 256
+DESCRIPTORS = 2  # its ZeroMQ connection, and its recipe's program
 
 
 class Outlet(Protocol):
@@ -47,7 +51,7 @@ class Session:
         self.sharing = sharing
         self.user = user
         self.gauge = Gauge()
-        self.slots = Slots(resources, lambda: turns.share(self))
+        self.slots = Slots(resources, lambda: turns.share(self), turns.reclaim)
         self.rows_on_order = 0
         self.waiting: dict[Job, None] = {}  # for memory, or for their turn to read
         self.ready: deque[Task] = deque()  # for a worker
@@ -56,6 +60,9 @@ class Session:
         self._turns = turns
         self._outlet = outlet
         self._jobs: dict[int, Job] = {}
+        self._unverified: Indices | None = None  # the latest Want's records
+        self._changed: DataServerError | None = None
+        resources.budget.descriptors -= DESCRIPTORS
         turns.join(self)
         sharing.join(self)
 
@@ -71,6 +78,7 @@ class Session:
             self._outlet.send_failed(Failed.of(error, want.id))
             return
         self.rows_on_order += len(want.records)
+        self._unverified = want.records
         if want.soon is not None and len(want.soon):
             self._announce(job, want.soon)
 
@@ -80,6 +88,13 @@ class Session:
             if reader and reader.silent_s() > _SLOW_DISK_S:
                 return Alive(f"waiting for the storage of {source.path}")
         return Alive()
+
+    def verify(self) -> None:
+        """Reading notices a changed database, but records that are cached are not read."""
+        records, self._unverified = self._unverified, None
+        if records is not None and self._resources.store.has(self.plan.blueprint.pixels):
+            with contextlib.suppress(DataServerError):  # a shortage; the next Want is verified
+                self._hint(records[:_VERIFIED_ROWS], verify=True)
 
     def fail_all(self, error: DataServerError) -> None:
         for job in list(self._jobs.values()):
@@ -91,6 +106,7 @@ class Session:
         self.sharing.leave(self)
         self._turns.leave(self)
         self.slots.close()
+        self._resources.budget.descriptors += DESCRIPTORS
         self.plan.release()
 
     def admit_later(self, job: Job) -> None:
@@ -130,11 +146,18 @@ class Session:
 
     def _check(self, want: Want) -> None:
         length = self.plan.dataset.length
+        if self._changed:
+            raise self._changed.with_traceback(None)
         if not 0 <= want.slot < MAX_SLOTS or not 0 < len(want.records) == len(want.positions):
             raise ProtocolError("a Want needs a slot, and as many positions as records")
         if len(want.records) > MAX_ROWS:
             raise LimitError(
                 f"a batch has {len(want.records):,} records; the limit is {MAX_ROWS:,}"
+            )
+        if (rows := self.rows_on_order + len(want.records)) > _MAX_ROWS_ON_ORDER:
+            raise LimitError(
+                f"a loader has {rows:,} records on order; the limit is {_MAX_ROWS_ON_ORDER:,}. "
+                "Lower prefetch or batch_size"
             )
         for records in (want.records, want.soon):
             # As unsigned numbers, negative ones are beyond the end too.
@@ -147,7 +170,15 @@ class Session:
                 self.plan.blueprint.pixels, self.plan.dataset.length
             )
             soon = soon[shelf.places[soon] == 0] if shelf else soon
-            for read in self.plan.dataset.reads(soon) if len(soon) else ():
-                reader = self._resources.reader(read.source)
+            self._hint(soon[:MAX_ROWS], verify=False)
+
+    def _hint(self, records: Indices, verify: bool) -> None:
+        for read in self.plan.dataset.reads(records) if len(records) else ():
+            reader = self._resources.reader(read.source)
+            if reader.silent_s() < _SLOW_DISK_S:  # or they would pile up
+                reader.submit(Request(read.entries, None, 0, self._on_hinted, verify))
                 self.plan.hold()
-                reader.submit(Request(read.entries, None, 0, lambda _: self.plan.release()))
+
+    def _on_hinted(self, request: Request) -> None:
+        self._changed = self._changed or request.error
+        self.plan.release()

@@ -140,6 +140,7 @@ class Sharing:
     def _memory(self, size: int) -> Memory | None:
         budget = self._resources.budget
         full = budget.used["shared"] + size > min(_KEPT_BYTES, budget.total // 8)
+        full = full or budget.files["shared"] >= self._resources.descriptor_limit // 16
         full = full or budget.cache_room < size or not budget.has_lasting_room(size)
         while True:
             for memory in [memory for memory in self._spare if memory.holders == 1]:

@@ -126,6 +126,9 @@ class Store:
                 return None
         return self._shelves[key]
 
+    def has(self, key: ShelfKey | None) -> bool:
+        return key in self._shelves
+
     def wants_measure(self, key: ShelfKey | None) -> bool:
         if key is None or self._settings.pixel_cache is not None:
             return False

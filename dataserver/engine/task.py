@@ -80,11 +80,14 @@ class Task:
         needs = dict.fromkeys(readers, 0)
         for reader, (*_, size) in zip(readers, self._reads, strict=True):
             needs[reader] += size
-        for reader, size in needs.items():
-            if (start := reader.reserve(size)) is None:
+        try:
+            for reader, size in needs.items():
+                if (start := reader.reserve(size)) is None:
+                    return False
+                self._extents[reader] = start
+        finally:
+            if len(self._extents) < len(needs):
                 self._free_input()
-                return False
-            self._extents[reader] = start
         job.unread.popleft()
         job.enter()
         self._unanswered, free = len(readers), dict(self._extents)
@@ -237,7 +240,7 @@ class Task:
 
     def _condemn(self, reason: str) -> None:
         if self.job.plan.collated:
-            keys = ", ".join(self.job.plan.dataset.keys(self._records[:8]))
+            keys = ", ".join(map(repr, self.job.plan.dataset.keys(self._records[:8])))
             raise BadRecordError(f"the batch that begins with the records {keys}: {reason}")
         self.job.plan.fatal[int(self._records[0])] = reason
         self._narrow_down(reason)

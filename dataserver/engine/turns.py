@@ -50,6 +50,10 @@ class Turns:
         user = self._users.get(session.user)
         return 1 / len(self._users) / len(user.sessions) if user else 0.0
 
+    def reclaim(self) -> None:
+        for session in self.sessions():
+            session.slots.trim()
+
     def lanes(self, session: "Session") -> dict[str, float]:
         """Its part of the threads and processes of each stage."""
         sources = session.plan.holding.sources
@@ -75,7 +79,7 @@ class Turns:
         self._resources.pool.grow(waiting + len(self._resources.library.calls.waiting))
 
     def _admit(self) -> None:
-        for session in sorted(self.admitting, key=lambda session: session.worked_s):
+        for session in sorted(self.admitting, key=self._standing):
             for job in list(session.waiting):
                 if job.ended or job.admit():
                     del session.waiting[job]
@@ -83,6 +87,10 @@ class Turns:
                     break
             if not session.waiting:
                 self.admitting.discard(session)
+
+    def _standing(self, session: "Session") -> tuple[float, float]:
+        user = self._users.get(session.user)
+        return user.worked_s if user else 0.0, session.worked_s
 
     def _dispatch(self) -> None:
         pool = self._resources.pool

@@ -41,30 +41,38 @@ def read_files(
     sizes: Indices,
     into: Bytes,
     starts: Indices,
+    times: Indices | None = None,
 ) -> int:
     """Put the whole file whose path is at `names[name_starts[i]:]` at `into[starts[i]:]`.
 
     A path ends at a NUL, and is absolute or relative to `directory_fd`. Returns -1, or the first
-    i whose file is missing, is not a regular file or is not `sizes[i]` long. Other failures
-    raise OSError with the path.
+    i whose file is missing, is not a regular file, is not `sizes[i]` long, or was not last
+    modified at `times[i]` nanoseconds. Other failures raise OSError with the path.
     """
     name_starts, sizes, starts = _columns(name_starts, sizes, starts)
+    times = None if times is None else _columns(times, sizes)[0]
     if extension.compiled:
         changed: int = extension.compiled.read_files(
-            directory_fd, names, name_starts, sizes, into, starts
+            directory_fd, names, name_starts, sizes, into, starts, times
         )
         return changed
     view = _target(into, sizes, starts)
     paths = [_path_at(names, start) for start in name_starts.tolist()]
     for i, (size, start) in enumerate(zip(sizes.tolist(), starts.tolist(), strict=True)):
         try:
-            if not _read_file(directory_fd, paths[i], view[start : start + size]):
+            modified = None if times is None else int(times[i])
+            if not _read_file(directory_fd, paths[i], view[start : start + size], modified):
                 return i
         except OSError as error:
             if error.errno in (errno.ENOENT, errno.ENOTDIR):
                 return i
             raise OSError(error.errno, error.strerror, os.fsdecode(paths[i])) from None
     return -1
+
+
+def modified_at(status: os.stat_result) -> int:
+    """Nanoseconds, wrapped round into an int64."""
+    return (status.st_mtime_ns + 2**63) % 2**64 - 2**63
 
 
 def _columns(*columns: Indices) -> list[Indices]:
@@ -116,11 +124,13 @@ def _path_at(names: Bytes, start: int) -> bytes:
     raise ValueError("a name lies outside the names or lacks its NUL")
 
 
-def _read_file(directory_fd: int, path: bytes, view: memoryview) -> bool:
+def _read_file(directory_fd: int, path: bytes, view: memoryview, modified: int | None) -> bool:
     # Without O_NONBLOCK, opening a FIFO would wait for a writer.
     fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=directory_fd)
     try:
-        status = os.fstat(fd)
-        return stat.S_ISREG(status.st_mode) and status.st_size == len(view) and _fill(fd, view, 0)
+        if not stat.S_ISREG(os.fstat(fd).st_mode) or not _fill(fd, view, 0):
+            return False
+        status = os.fstat(fd)  # after the read, so that a write in the middle of it shows too
+        return status.st_size == len(view) and modified in (None, modified_at(status))
     finally:
         os.close(fd)

@@ -9,6 +9,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import zmq
 
@@ -21,6 +22,7 @@ from dataserver.service.fellows import Fellows
 from dataserver.service.listening import Access, Listener
 from dataserver.service.server import Server
 from dataserver_client import parcels
+from dataserver_client.connection.embedded import remove_if_dead
 from dataserver_client.errors import UsageError
 from dataserver_client.spec import DatasetSpec
 
@@ -112,6 +114,8 @@ def main() -> None:
     path, lock = sys.argv[1], int(sys.argv[2])
     os.set_inheritable(lock, False)
     logging.basicConfig(format="dataserver: %(message)s")
+    for other in Path(path).parent.glob("job-*.sock.lock"):  # of jobs that were killed outright
+        remove_if_dead(str(other.with_suffix("")))
     loop = Loop()
     with contextlib.ExitStack() as stack:
         listener = Listener(stack.enter_context(zmq.Context()), f"ipc://{path}", Access(), lock)

@@ -15,7 +15,6 @@ from dataserver_client.protocol.messages import TOKEN_BYTES
 
 _CREDENTIALS = struct.Struct("iII")
 _UNCLAIMED_S = 60.0
-_DESCRIPTORS = 3  # its two sockets, and its recipe's program
 
 
 @functools.cache
@@ -77,7 +76,7 @@ class Peers:
         self._all.remove(peer)
         self._loop.unwatch(peer.socket.fileno())
         peer.socket.close()
-        self._budget.descriptors += _DESCRIPTORS
+        self._budget.descriptors += 1
         if peer.attachment is not None:
             os.close(peer.attachment)
             peer.attachment = None
@@ -107,7 +106,7 @@ class Peers:
             connection.setblocking(False)
             peer = Peer(connection)
             self._all.add(peer)
-            self._budget.descriptors -= _DESCRIPTORS
+            self._budget.descriptors -= 1
             self._loop.watch(connection.fileno(), functools.partial(self._hear, peer))
 
     def _hear(self, peer: Peer) -> None:

@@ -11,6 +11,8 @@ from dataserver_client.protocol.messages import MAX_SLOTS, Claim, Join, Take, Tu
 
 _ABANDONED_S = 600.0  # so long an unfinished epoch waits for a trainer to be started again
 _MAX_LANES = 1 << 20
+_MAX_NAME = 1000
+_MAX_QUEUES = 10_000
 
 
 @dataclass
@@ -37,7 +39,10 @@ class _Queue:
         if request.afresh:
             self.give_up_claims(member)
             return Turn()
-        lane = self.lanes.setdefault(request.lane, _Lane())
+        lane = self.lanes.get(request.lane) or _Lane()
+        if len(self.lanes) > _MAX_LANES or len(lane.claims) > 2 * MAX_SLOTS * len(self.members):
+            raise LimitError("a loader claims far more steps of its queue than it takes")
+        self.lanes[request.lane] = lane
         unit = next((unit for unit, owners in lane.claims.items() if not owners), None)
         if unit is None and (request.limit is None or lane.next < request.limit):
             unit, lane.next = lane.next, lane.next + 1
@@ -45,8 +50,6 @@ class _Queue:
             # The latest of another's claims is the one that it would have come to last.
             others = [unit for unit, owners in lane.claims.items() if member not in owners]
             unit = min(others, key=lambda unit: (len(lane.claims[unit]), -unit), default=None)
-        if len(self.lanes) > _MAX_LANES or len(lane.claims) > 2 * MAX_SLOTS * len(self.members):
-            raise LimitError("a loader claims far more steps of its queue than it takes")
         if unit is not None:
             lane.claims.setdefault(unit, set()).add(member)
         return Turn(unit)
@@ -77,9 +80,17 @@ class Queues:
             raise UnavailableError("the daemon has been restarted")
         if member in self.members:
             raise ProtocolError("this connection has joined a queue already")
+        if (length := max(len(request.queue), len(request.terms))) > _MAX_NAME:
+            raise LimitError(
+                f"a queue's name has {length:,} characters; the limit is {_MAX_NAME:,}"
+            )
         self._forget_the_deserted()
         key = user, request.queue
         queue = self._queues.get(key)
+        if queue is None and len(self._queues) >= _MAX_QUEUES:
+            raise LimitError(
+                f"the daemon has {_MAX_QUEUES:,} unfinished queues, which is its limit"
+            )
         if queue is None or (not queue.members and queue.terms != request.terms):
             queue = self._queues[key] = _Queue(request.terms)
         if queue.terms != request.terms:

@@ -46,6 +46,10 @@ class Source(ABC):
     def advise(self, entries: Indices) -> None:  # noqa: B027
         """These entries will be read soon. Runs on the reader thread, and may do nothing."""
 
+    def verify(self, entries: Indices) -> None:
+        """Raise as `read` would, for entries that a cache is serving. It may look at only some."""
+        fetch(self, entries[:1])
+
     @abstractmethod
     def changed(self) -> bool:
         """Whether the database at `path` is no longer the one that was opened. Quick."""

@@ -11,16 +11,19 @@ from pathlib import Path
 import numpy as np
 
 from dataserver import native
+from dataserver.native.reading import modified_at
 from dataserver.sources.advice import will_need_file
 from dataserver.sources.base import Progress
 from dataserver.sources.index import Chunk, Index, Notes, Strings, load_index
 from dataserver.sources.indexed import IndexedSource, spread
+from dataserver_client.connection.progress import printable
 from dataserver_client.errors import DataChangedError
 from dataserver_client.schema import Array, Bytes, Indices
 
 CHECKED_AT_OPEN = 100_000
 _SAMPLED = 1000
 _MISSING = -1
+_INDEX_VERSION = 2
 _CLOCK_TICK_S = 0.02
 
 
@@ -33,6 +36,8 @@ class Listing:
         self.columns: dict[str, Array] = {}  # such as labels: kept, and in the fingerprint
         self.notes: Notes = {}  # kept, but not in the fingerprint
         self._sizes, self._times = array("q"), array("q")
+        # Reads check this alone: a chmod or a new hard link must not end a running epoch.
+        self._modified = array("q")
         self._watched: list[bytes] = []
         self._watched_times = array("q")
 
@@ -40,6 +45,7 @@ class Listing:
         self.names.append(os.fsencode(name))
         self._sizes.append(status.st_size)
         self._times.append(_time(status))
+        self._modified.append(modified_at(status))
 
     def watch(self, path: str | Path) -> None:
         """Call before reading a folder or list: any later change to it outdates the listing."""
@@ -54,6 +60,7 @@ class Listing:
             "keys": Strings.of(self.names),
             "sizes": np.array(self._sizes, np.int64),
             "times": np.array(self._times, np.int64),
+            "modified": np.array(self._modified, np.int64),
             "watched": Strings.of(self._watched),
             "watched_times": np.array(self._watched_times, np.int64),
             **self.columns,
@@ -89,7 +96,7 @@ class FilesSource(IndexedSource):
     ) -> None:
         self.path, self.base = path, base
         self._base_inode = base.stat().st_ino
-        name, stamp = ("files", path, base, *variant), self._base_inode
+        name, stamp = ("files", path, base, *variant), (self._base_inode, _INDEX_VERSION)
         index = load_index(name, stamp)
         if index is None or self._differs(index, thorough=True):
             self._listing = Listing(base)
@@ -113,11 +120,23 @@ class FilesSource(IndexedSource):
         try:
             if os.fstat(folder).st_ino != self._base_inode:
                 raise self._changed(self.base)
-            wrong = native.read_files(folder, names, name_starts, self.sizes(entries), into, starts)
+            sizes, times = self.sizes(entries), self.index.take("modified", entries)
+            wrong = native.read_files(folder, names, name_starts, sizes, into, starts, times)
         finally:
             os.close(folder)
         if wrong >= 0:
             raise self._changed(self.base / os.fsdecode(self.keys(entries[wrong : wrong + 1])[0]))
+
+    def verify(self, entries: Indices) -> None:
+        expected = zip(self.sizes(entries), self.index.take("modified", entries), strict=True)
+        for name, state in zip(self.keys(entries), expected, strict=True):
+            path = self.base / os.fsdecode(name)
+            try:
+                status = path.stat()
+            except (FileNotFoundError, NotADirectoryError):
+                raise self._changed(path) from None
+            if (status.st_size, modified_at(status)) != state:
+                raise self._changed(path)
 
     def advise(self, entries: Indices) -> None:
         base = os.fsencode(self.base)
@@ -127,8 +146,8 @@ class FilesSource(IndexedSource):
     def _changed(self, path: Path) -> DataChangedError:
         self.index.discard()
         return DataChangedError(
-            f"{path} was changed, replaced or removed while {self.path} was in use; "
-            "open the dataset again"
+            f"{printable(str(path))} was changed, replaced or removed while {self.path} was in "
+            "use; open the dataset again"
         )
 
     def changed(self) -> bool:

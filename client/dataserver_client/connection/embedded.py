@@ -1,5 +1,6 @@
 """Starts the daemon that a job's loaders share when they name no server."""
 
+import contextlib
 import hashlib
 import os
 import subprocess
@@ -7,7 +8,13 @@ import sys
 import threading
 from collections.abc import Sequence
 
-from dataserver_client.connection.endpoints import resolve, runtime_folder, try_lock
+from dataserver_client.connection.endpoints import (
+    lock_path,
+    resolve,
+    runtime_folder,
+    slot_socket_path,
+    try_lock,
+)
 from dataserver_client.errors import UnavailableError
 
 _first_importer = os.getpid()  # a forked child inherits it, and so joins its parent's job
@@ -39,6 +46,16 @@ def child_environment(paths: Sequence[str] = ()) -> dict[str, str]:
     return {**os.environ, "PYTHONPATH": os.pathsep.join(search)}
 
 
+def remove_if_dead(path: str) -> None:
+    """Remove the files that a daemon at `path` left when it was killed."""
+    with contextlib.suppress(OSError):
+        if os.path.exists(lock_path(path)) and (lock := try_lock(path)) is not None:
+            for file in (path, slot_socket_path(path), lock_path(path)):
+                with contextlib.suppress(OSError):
+                    os.unlink(file)
+            os.close(lock)
+
+
 class Starter:
     """Starts the daemon whenever none holds the job's socket, also after a crash."""
 
@@ -48,6 +65,9 @@ class Starter:
 
     def answered(self) -> None:
         self._starting = None
+
+    def close(self) -> None:
+        remove_if_dead(self._path)
 
     def start_if_absent(self) -> None:
         if self._starting and (status := self._starting.poll()) is not None:

@@ -17,17 +17,26 @@ from dataserver_client.connection.progress import ProgressLine
 from dataserver_client.errors import (
     DataChangedError,
     DataServerError,
-    ProtocolError,
     UnavailableError,
 )
 from dataserver_client.protocol.conversation import PING_EVERY_S, Conversation, Phase
-from dataserver_client.protocol.messages import Alive, Failed, Made, Open, Opened, Request, Want
+from dataserver_client.protocol.messages import (
+    Alive,
+    Failed,
+    Forgotten,
+    Made,
+    Open,
+    Opened,
+    Request,
+    Want,
+)
 from dataserver_client.schema import Bytes
 
 log = logging.getLogger("dataserver")
 
 _FIRST_CONTACT_S = 5.0  # long enough for a daemon that was started just before the trainer
 _RECONNECT_S = 120.0
+_FRUITLESS_CONNECTIONS = 10  # then it is these very Wants that bring the daemon down
 
 
 class Answer(NamedTuple):
@@ -45,6 +54,7 @@ class _Server:
         self.retry_at = 0.0
         self.trouble = "no answer"
         self.missed = False
+        self.served = False  # it has opened the dataset on this link
 
 
 class Servers:
@@ -68,6 +78,8 @@ class Servers:
         self._answers: list[Answer] = []
         self._contacted = False
         self._silent_s = 0.0  # spent waiting since any daemon last spoke
+        self._fruitless = 0  # connections lost with Wants on order since the last answer
+        self._watched_at = 0.0
         self._opened: Opened | None = None
         self._expected: Opened | None = None
 
@@ -96,13 +108,18 @@ class Servers:
         if wait and not heard:
             self._wait()
             self._receive()
-        elif len(self._servers) > 1:
-            self._connect(time.monotonic())
+        elif len(self._servers) > 1 and (now := time.monotonic()) > self._watched_at + PING_EVERY_S:
+            self._watched_at = now  # while some keep the trainer fed, others may come and go
+            for server in self._servers:
+                self._watch(server, now)
+            self._connect(now)
         answers, self._answers = self._answers, []
         return answers
 
     def close(self) -> None:
         self._progress.finish()
+        if self._starter:
+            self._starter.close()
         if self._attachment is not None:
             os.close(self._attachment)
             self._attachment = None
@@ -118,6 +135,9 @@ class Servers:
                 continue
             try:
                 for reply, body in server.link.receive():
+                    if isinstance(reply, Forgotten) and server.conversation.phase is Phase.OPENING:
+                        self._lose(server, "it takes no connection")  # this may go on for ever
+                        break
                     heard, self._contacted, self._silent_s = True, True, 0.0
                     resend = server.conversation.receive(reply, time.monotonic())
                     if isinstance(reply, Made | Failed):
@@ -148,20 +168,19 @@ class Servers:
                 server.link.unmap(want.slot)  # the daemon has taken its memory back
             self._answers.append(Answer(want, reply, body))
         del server.conversation.wants[want.id]
+        self._fruitless = 0
 
     def _on_opened(self, server: _Server, opened: Opened) -> None:
         self._progress.finish()
-        if opened.length < 1:
-            raise ProtocolError("the daemon opened a dataset of no records")
         if self._starter:
             self._starter.answered()
         expected = self._expected = self._expected or opened
-        if (opened.fingerprint, opened.settings) != (expected.fingerprint, expected.settings):
+        if _essence(opened) != _essence(expected):
             raise DataChangedError(
                 f"{server.endpoint} serves other data as {self._opening.dataset!r}, or gives it "
                 "other settings, than this loader began with. Restore it, or make a new Loader"
             )
-        self._opened = opened
+        self._opened, server.served = opened, True
         if server.missed:
             server.missed = False
             log.warning("dataserver: reconnected to %s", server.endpoint)
@@ -170,6 +189,11 @@ class Servers:
                 self._reassign(other)
 
     def _wait(self) -> None:
+        if self._fruitless >= _FRUITLESS_CONNECTIONS:
+            raise UnavailableError(
+                f"the daemon at {', '.join(self.endpoints)} was lost {self._fruitless} times in a "
+                "row before it had made a batch. Its log may say why; it may be short of memory"
+            )
         began = time.monotonic()
         self._connect(began)
         items = [x for server in self._servers if server.link for x in server.link.pollables()]
@@ -235,6 +259,8 @@ class Servers:
             return
         server.link.close()
         server.link = None
+        self._fruitless += server.served and bool(server.conversation.wants)
+        server.served = False
         server.conversation.lose()
         server.retry_at = time.monotonic() + (0.1 if trouble else 0.0)
         if trouble:
@@ -260,6 +286,10 @@ class Servers:
             f"the daemon at {endpoints} has not answered for {waited_s:g} s ({trouble}). Start "
             "it again, or give the Loader a longer `timeout`"
         )
+
+
+def _essence(opened: Opened) -> tuple[object, ...]:
+    return opened.fingerprint, opened.settings, opened.length, opened.schema
 
 
 def _busyness(server: _Server) -> tuple[bool, int]:

@@ -5,7 +5,9 @@ phase is OPEN, and not at all otherwise. So a new connection needs nothing but "
 """
 
 import dataclasses
+from collections.abc import Callable
 from enum import Enum, auto
+from typing import Any
 
 from dataserver_client.errors import ProtocolError
 from dataserver_client.protocol.messages import (
@@ -19,6 +21,7 @@ from dataserver_client.protocol.messages import (
     Request,
     Want,
 )
+from dataserver_client.protocol.packing import parser
 
 PING_EVERY_S = 0.25
 _FIRST_SILENCE_S = 5.0
@@ -36,6 +39,28 @@ _MOVES: dict[tuple[Phase, type], Phase] = {
     (Phase.OPEN, Made): Phase.OPEN,
     (Phase.OPEN, Forgotten): Phase.DOWN,
 }
+
+_DEFAULTS: dict[str, Callable[[Any], object]] = {
+    "batch_size": parser(int),
+    "world_size": parser(int),
+    "last": parser(str),
+    "mix": parser(str),
+    "weights": parser(tuple[float, ...]),
+    "shuffle": lambda value: value is True or value is False or parser(str)(value),
+}
+
+
+def _check(opened: Opened) -> None:
+    """What the types of its fields leave open."""
+    parts = opened.part_lengths or (opened.length,)
+    if not 0 < opened.length < 1 << 62 or min(parts) < 0 or sum(parts) != opened.length:
+        raise ProtocolError(f"the daemon opened a dataset of {opened.length} records, in {parts}")
+    for name, parse in _DEFAULTS.items():
+        if opened.defaults.get(name) is not None:
+            parse(opened.defaults[name])
+    weights = opened.defaults.get("weights") or ()
+    if opened.defaults.get("mix") == "weighted" and len(weights) != len(opened.part_lengths):
+        raise ProtocolError("the daemon opened a weighted mix without a weight for each source")
 
 
 class Conversation:
@@ -71,6 +96,8 @@ class Conversation:
             phase = _MOVES.get((self.phase, type(reply)))
             if phase is None:
                 raise ProtocolError(f"{type(reply).__name__} came while {self.phase.name}")
+            if isinstance(reply, Opened):
+                _check(reply)
             self.phase = phase
         elif isinstance(reply, Failed) and reply.id is None:
             self.phase = Phase.DOWN

@@ -14,6 +14,8 @@ from dataserver_client.errors import ProtocolError
 from dataserver_client.schema import Indices
 
 _ARRAY = 1
+_ARRAY_ITEMS = 128  # its dtype, its axes and its bytes
+_SMALL_ARRAY_BYTES = 64 << 10
 _Parser = Callable[[Any], Any]
 
 
@@ -23,11 +25,29 @@ def pack(value: object) -> bytes:
     return packed
 
 
-def unpack(data: Any) -> Any:
+def unpack(data: Any, most_items: int | None = None) -> Any:
+    """One byte can stand for a list of 56, so `most_items` bounds what a stranger can cost."""
+    limits = _limits(most_items) if most_items and len(data) > most_items else {}
     try:
-        return msgpack.unpackb(data, ext_hook=_from_extension, unicode_errors="surrogatepass")
+        return msgpack.unpackb(
+            data, ext_hook=_from_extension, unicode_errors="surrogatepass", **limits
+        )
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
         raise ProtocolError(f"a message cannot be read: {error!r}") from None
+
+
+def _limits(most_items: int) -> dict[str, Any]:
+    left = most_items
+
+    def count(items: Any) -> Any:
+        nonlocal left
+        left -= len(items) + 1
+        if left < 0:
+            raise ValueError(f"it has more than {most_items:,} items")
+        return items
+
+    lengths = {"max_array_len": most_items, "max_map_len": most_items}
+    return {"list_hook": count, "object_hook": count, **lengths}
 
 
 def plain_dtype(name: str) -> np.dtype[Any]:
@@ -55,7 +75,8 @@ def _to_plain(value: Any) -> object:
 def _from_extension(code: int, data: bytes) -> object:
     if code != _ARRAY:
         raise ValueError(f"unknown extension type {code}")
-    name, shape, content = msgpack.unpackb(data)
+    limits = _limits(_ARRAY_ITEMS) if len(data) > _SMALL_ARRAY_BYTES else {}
+    name, shape, content = msgpack.unpackb(data, **limits)
     return np.frombuffer(bytearray(memoryview(content)), plain_dtype(str(name))).reshape(shape)
 
 

@@ -7,7 +7,7 @@
 /* One call's buffers and memory. After a failure, with its exception set, the helpers below do
  * nothing, so a function asks for all that it needs and then looks at `failed` once. */
 typedef struct {
-    Py_buffer views[5];
+    Py_buffer views[6];
     int held;
     bool failed;
 } Call;

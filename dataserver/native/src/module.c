@@ -61,10 +61,10 @@ static PyObject *py_gather(PyObject *module, PyObject *arguments) {
 }
 
 static PyObject *py_read_files(PyObject *module, PyObject *arguments) {
-    PyObject *names_object, *objects[4];
+    PyObject *names_object, *objects[4], *times_object = Py_None;
     int directory, fault = 0;
-    if (!PyArg_ParseTuple(arguments, "iOOOOO", &directory, &names_object, objects, objects + 1,
-                          objects + 2, objects + 3))
+    if (!PyArg_ParseTuple(arguments, "iOOOOO|O", &directory, &names_object, objects, objects + 1,
+                          objects + 2, objects + 3, &times_object))
         return NULL;
     Call call = {0};
     Scratch scratch;
@@ -72,6 +72,13 @@ static PyObject *py_read_files(PyObject *module, PyObject *arguments) {
     Size count, culprit = 0;
     Span names = hold_bytes(&call, names_object, false);
     Entry *entries = hold_entries(&call, objects, &count, &scratch);
+    const int64_t *times = NULL;
+    if (!call.failed && times_object != Py_None) {
+        Span held = hold_bytes(&call, times_object, false);
+        require(&call, held.size == count * 8 && (!count || (uintptr_t)held.at % 8 == 0),
+                "the times must be aligned int64, one for each file");
+        times = (const int64_t *)held.at;
+    }
     for (Size i = 0; !call.failed && i < count; i++) {
         int64_t place = entries[i].place;
         require(&call, place < names.size && memchr(names.at + place, 0, names.size - place),
@@ -79,7 +86,8 @@ static PyObject *py_read_files(PyObject *module, PyObject *arguments) {
     }
     if (!call.failed) {
         Py_BEGIN_ALLOW_THREADS
-        fault = read_whole_files(directory, (const char *)names.at, entries, count, &culprit);
+        fault = read_whole_files(directory, (const char *)names.at, entries, times, count,
+                                 &culprit);
         Py_END_ALLOW_THREADS
     }
     if (fault && fault != DIFFERENT)

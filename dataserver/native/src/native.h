@@ -132,8 +132,8 @@ typedef struct {
 #define DIFFERENT (-1) /* the file is not as the caller described it */
 /* Reorders the entries. */
 int gather_entries(int fd, Entry *entries, Size count, Size *culprit);
-int read_whole_files(int directory, const char *names, const Entry *entries, Size count,
-                     Size *culprit);
+int read_whole_files(int directory, const char *names, const Entry *entries,
+                     const int64_t *times, Size count, Size *culprit);
 
 /* jpeg_walk.c and jpeg_splice.c trust nothing. A result lives in `scratch`; its `at` is NULL if
  * there is none. */

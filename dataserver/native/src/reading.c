@@ -151,6 +151,7 @@ typedef struct {
     Size indices[MOST_OPEN];
     Size opened, closed;
     const Entry *entries;
+    const int64_t *times;
     int fault;
     Size culprit;
 } Waiting;
@@ -168,12 +169,29 @@ static void plan_file(Run *run, const Entry *entry) {
     add_piece(run, entry->into, entry->size);
 }
 
+#ifdef __APPLE__
+#define st_mtim st_mtimespec
+#endif
+
+/* After the read, so that a write in the middle of it shows too. */
+static void close_file(Waiting *waiting, Size index, int fd, int fault) {
+    struct stat status;
+    if (fstat(fd, &status))
+        fault = errno;
+    else if (!S_ISREG(status.st_mode) || status.st_size != waiting->entries[index].size ||
+             (waiting->times &&
+              (uint64_t)status.st_mtim.tv_sec * 1000000000 + (uint64_t)status.st_mtim.tv_nsec !=
+                  (uint64_t)waiting->times[index]))
+        fault = DIFFERENT;
+    note_fault(waiting, index, fault);
+    close(fd);
+}
+
 static void finish_oldest(Waiting *waiting) {
     Size slot = waiting->closed++ % MOST_OPEN, index = waiting->indices[slot];
     Run run;
     plan_file(&run, waiting->entries + index);
-    note_fault(waiting, index, read_waiting(waiting->fds[slot], &run));
-    close(waiting->fds[slot]);
+    close_file(waiting, index, waiting->fds[slot], read_waiting(waiting->fds[slot], &run));
 }
 
 static int open_file(Waiting *waiting, int directory, const char *name) {
@@ -187,16 +205,9 @@ static int open_file(Waiting *waiting, int directory, const char *name) {
     }
 }
 
-static int check_file(int fd, int64_t size) {
-    struct stat status;
-    if (fstat(fd, &status))
-        return errno;
-    return S_ISREG(status.st_mode) && status.st_size == size ? 0 : DIFFERENT;
-}
-
-int read_whole_files(int directory, const char *names, const Entry *entries, Size count,
-                     Size *culprit) {
-    Waiting waiting = {.entries = entries};
+int read_whole_files(int directory, const char *names, const Entry *entries,
+                     const int64_t *times, Size count, Size *culprit) {
+    Waiting waiting = {.entries = entries, .times = times};
     bool supported = true;
     Run run;
     for (Size i = 0; i < count && !waiting.fault; i++) {
@@ -207,10 +218,9 @@ int read_whole_files(int directory, const char *names, const Entry *entries, Siz
             note_fault(&waiting, i, errno == ENOENT || errno == ENOTDIR ? DIFFERENT : errno);
             break;
         }
-        note_fault(&waiting, i, check_file(fd, entries[i].size));
         plan_file(&run, entries + i);
-        if (waiting.fault || read_cached(fd, &run, &supported)) {
-            close(fd);
+        if (read_cached(fd, &run, &supported)) {
+            close_file(&waiting, i, fd, 0);
             continue;
         }
         announce(fd, 0, entries[i].size);
