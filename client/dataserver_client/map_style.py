@@ -1,5 +1,7 @@
 """A map-style dataset: how one is known, fingerprinted and packed for the workers."""
 
+import abc
+import dataclasses
 import hashlib
 import itertools
 import os
@@ -34,6 +36,7 @@ class Shipped:
     buffers: tuple[Bytes, ...] = ()
     summary: Summary | None = None
     writable: tuple[bool, ...] = ()  # each buffer, in the trainer
+    batched: bool = False  # it is a Batched
 
     def load(self) -> Any:
         # A dataset may write to what it could write to: that needs a private mapping, or a copy.
@@ -41,6 +44,23 @@ class Shipped:
         return self.code.load(
             [x.copy() if was and not x.flags.writeable else x for x, was in pairs]
         )
+
+
+class Batched(abc.ABC):
+    """Stands for a dataset, and makes each batch of it whole, with one seed."""
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    def start(self) -> None:
+        """Called once in each worker."""
+
+    @abc.abstractmethod
+    def samples(self, records: list[int]) -> Any: ...
+
+    @abc.abstractmethod
+    def collate(self, samples: Any) -> Any: ...
 
 
 def is_dataset(value: object) -> bool:
@@ -55,6 +75,15 @@ def ship_dataset(value: Any) -> Shipped:
     if isinstance(value, str):
         return Shipped(code_of("python", value))
     summary = summarize(value) if is_dataset(value) or not callable(value) else None
+    return _shipped(value, label_of(value), summary)
+
+
+def ship_batched(batched: Batched, dataset: Any) -> Shipped:
+    shipped = _shipped(batched, label_of(dataset), summarize(dataset))
+    return dataclasses.replace(shipped, batched=True)
+
+
+def _shipped(value: Any, label: str, summary: Summary | None) -> Shipped:
     buffers: list[Bytes] = []
 
     def stays_inside(buffer: pickle.PickleBuffer) -> bool:
@@ -63,7 +92,7 @@ def ship_dataset(value: Any) -> Shipped:
             buffers.append(np.frombuffer(buffer.raw(), np.uint8))
         return small
 
-    code = ship(value, aside=stays_inside)
+    code = ship(value, label, stays_inside)
     return Shipped(code, tuple(buffers), summary, tuple(x.flags.writeable for x in buffers))
 
 
