@@ -28,7 +28,8 @@ def home():
     with tempfile.TemporaryDirectory() as folder:
         own = {"HOME": folder, "TMPDIR": folder, "XDG_CACHE_HOME": folder}
         environment = {**os.environ, **own}
-        del environment["DATASERVER_CACHE_DIR"]
+        for name in ("DATASERVER_CACHE_DIR", "DATASERVER_RUNTIME_DIR", "XDG_RUNTIME_DIR"):
+            environment.pop(name, None)
         yield {"cwd": folder, "env": environment, "text": True, "stdout": subprocess.PIPE}
         eventually(lambda: not processes_with(f"TMPDIR={folder}"))
         assert os.listdir(folder) == []
