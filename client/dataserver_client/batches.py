@@ -12,6 +12,7 @@ from dataserver_client.nesting import (
     FIELDS,
     NO_TENSOR,
     OPENING,
+    PLAIN,
     STORED,
     Node,
     batch_type,
@@ -145,6 +146,16 @@ class Shaper:
 def _is_present(column: Any) -> bool:
     """A slot that was laid out for an earlier batch can have columns that this one lacks."""
     return not (isinstance(column, list) and column and all(cell is None for cell in column))
+
+
+def as_block(column: Any) -> Any:
+    """The array that a column of lists of numbers becomes; any other column as it is."""
+    if not isinstance(column, list):
+        return column
+    if not all(isinstance(cell, list) and len(cell) == 2 and cell[0] == PLAIN for cell in column):
+        return column
+    block = _numbers([cell[1] for cell in column])
+    return column if block is None else block
 
 
 def _numbers(values: Sequence[Any]) -> Any:
