@@ -90,6 +90,14 @@ def test_writes_last_only_in_a_resident_stripe(scan, resident):
         assert set(np.diff(starts)) == {first[0].data.nbytes}
 
 
+def test_a_view_keeps_its_batch_from_being_reused(scan):
+    with Loader(scan, batches=Clustered(count=7), fields=FIELDS) as loader:
+        kept = [(x.range, x.data[1:].T) for _ in range(3) for x in loader if x.range.start % 2]
+    assert len(kept) > 5
+    for rows, view in kept:
+        assert_same(view.T, scan["data"][loader.plan.order[rows][1:]])
+
+
 def test_the_order_of_visits_never_changes(scan):
     """Saved states replay it."""
     for rank in (0, 1):

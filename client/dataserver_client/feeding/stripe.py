@@ -1,11 +1,11 @@
 """A rank's stripe on the host: fetched once as one block, or else batch by batch."""
 
-import copy
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from dataserver_client.errors import LimitError
+from dataserver_client.feeding.copies import Copies
 from dataserver_client.feeding.fetcher import Fetcher, HostBatch, Ticket
 from dataserver_client.feeding.prefetcher import Cancelled, Prefetcher
 from dataserver_client.schedules.base import State
@@ -45,6 +45,7 @@ class Stripe:
         self._piecemeal = Prefetcher(fetcher, schedule, depth)
         self._lends = lends
         self._settle = settle
+        self._copies = Copies()
         self._ticket: Ticket | None = None
 
     def take(
@@ -91,7 +92,9 @@ class Stripe:
         start = rows.start - sum(row.row < rows.start for _, row in block.bad)
         count = len(rows) - len(bad)
         columns = {name: column[start : start + count] for name, column in block.columns.items()}
-        columns = {name: x if self._lends(x) else copy.deepcopy(x) for name, x in columns.items()}
+        for name, column in columns.items():
+            if not self._lends(column):
+                columns[name] = self._copies.of(name, column)
         return HostBatch(columns, count, bad, block.slot)
 
     def close(self) -> None:
