@@ -1,5 +1,6 @@
 """`dataserver status`: what a daemon serves, to whom, and where the time goes."""
 
+import contextlib
 import json
 import sys
 import time
@@ -34,18 +35,17 @@ def status(
 
     endpoint = resolve(server)
     show = json.dumps if as_json else lambda state: "\n".join(map(printable, _lines(state)))
-    typer.echo(show(_ask(endpoint)))
-    while watch:
-        try:
+    text = show(_ask(endpoint))
+    gap = "" if as_json else "\x1b[H\x1b[J" if sys.stdout.isatty() else "\n"
+    with contextlib.suppress(KeyboardInterrupt):
+        typer.echo(text)
+        while watch:
             time.sleep(1.0)
-            text = show(_ask(endpoint))
-        except UnavailableError as error:  # it may be restarting
-            text = json.dumps({"error": str(error)}) if as_json else printable(str(error))
-        except KeyboardInterrupt:
-            return
-        typer.echo(
-            text if as_json else f"\x1b[H\x1b[J{text}" if sys.stdout.isatty() else f"\n{text}"
-        )
+            try:
+                text = show(_ask(endpoint))
+            except UnavailableError as error:  # it may be restarting
+                text = json.dumps({"error": str(error)}) if as_json else printable(str(error))
+            typer.echo(gap + text)
 
 
 def _ask(endpoint: str) -> dict[str, Any]:

@@ -150,13 +150,17 @@ def _read_toml(path: Path) -> dict[str, Any]:
         text = content.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError:
         text = content.decode("cp1252", "replace")
+    text = re.sub(r"\r\n?", "\n", text)
     try:
-        return tomllib.loads(re.sub(r"\r\n?", "\n", text))
+        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise UsageError(
-            f"{path} is not valid TOML: {error}. Text needs straight quotes around it, and a path "
-            "with backslashes needs single ones"
-        ) from None
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1] if place else ""
+        hint = "Text needs straight quotes around it, and a path with backslashes needs single ones"
+        if "\xa0" in line:
+            hint = "That line has a no-break space (\\xa0); type a plain one"
+        shown = f", in {line.strip()[:100]!r}" if line else ""
+        raise UsageError(f"{path} is not valid TOML: {error}{shown}. {hint}") from None
 
 
 def _checked(table: Mapping[str, Any], where: str) -> dict[str, Any]:
@@ -167,7 +171,11 @@ def _checked(table: Mapping[str, Any], where: str) -> dict[str, Any]:
     key = str(error["loc"][0])
     if error["type"] == "extra_forbidden":
         raise UsageError(f"{where}: {unknown_name('key', key, _File.model_fields)}")
+    if key == "allow":
+        raise UsageError(f'{where}: `allow` must be a table, [allow], of lines like NAME = "KEY"')
     problem = error["msg"].removeprefix("Value error, ").replace("Input", "it")
+    if error["type"] in ("int_type", "float_type", "bool_type") and isinstance(table[key], str):
+        problem += ", without quotes"
     raise UsageError(f"{where}: `{key}` is {table[key]!r}, but {problem.split(', not ')[0]}")
 
 
@@ -182,4 +190,10 @@ def _spec(name: str, table: Any, file: Path) -> DatasetSpec:
             revive(transform)
     except UsageError as error:
         raise UsageError(f"{file}, dataset {name!r}: {error}") from None
+    try:
+        os.fsencode(repr(spec))
+    except UnicodeEncodeError:
+        raise UsageError(
+            f"{file}, dataset {name!r}: this locale cannot spell its paths. Set PYTHONUTF8=1"
+        ) from None
     return spec.anchored(str(file.parent))

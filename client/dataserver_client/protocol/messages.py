@@ -12,6 +12,7 @@ TOKEN_BYTES = 16
 MAX_SLOTS = 1024
 MAX_ROWS = 1 << 20
 MAX_REQUEST_BYTES = 64 << 20
+_MAX_REQUEST_ITEMS = 1 << 20  # as Python's objects, they take far more room than on the wire
 
 
 @dataclass(frozen=True)
@@ -229,7 +230,7 @@ def encode(message: Request | Reply) -> bytes:
 
 
 def decode_request(data: Any) -> Request:
-    request: Request = _decode(data, _REQUESTS)
+    request: Request = _decode(data, _REQUESTS, _MAX_REQUEST_ITEMS)
     return request
 
 
@@ -238,8 +239,8 @@ def decode_reply(data: Any) -> Reply:
     return reply
 
 
-def _decode(data: Any, kinds: dict[str, type]) -> Any:
-    plain = parser(dict)(unpack(data))
+def _decode(data: Any, kinds: dict[str, type], most_items: int | None = None) -> Any:
+    plain = parser(dict)(unpack(data, most_items))
     name = parser(str)(plain.get("type"))
     if name not in kinds:
         raise ProtocolError(f"unknown message type {name[:40]!r}")
