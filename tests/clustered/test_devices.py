@@ -96,3 +96,10 @@ def test_on_a_real_gpu(cxi, scan, resident):
     with Loader(cxi, batches=FIVE, **options) as loader:
         for _ in range(20):
             assert set(check_epoch(loader, scan, read)) == set(loader.plan.ranges)
+
+
+def test_a_python_samples_lists_of_numbers_reach_the_device(gpus):
+    samples = [{"position": float(n), "box": [n, 2]} for n in range(4)]
+    with Loader(samples, batches=Clustered(), device="cuda:0") as loader:
+        (batch,) = loader
+        assert read(batch["box"]).tolist() == [[n, 2] for n in range(4)]

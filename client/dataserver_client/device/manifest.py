@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dataserver_client import levels
+from dataserver_client.batches import as_block
 from dataserver_client.device.pinning import lies_within, movable
 from dataserver_client.errors import ProtocolError, UsageError
 from dataserver_client.nesting import BFLOAT16, MARKED, PLAIN, SCALAR, place_of
@@ -90,6 +91,7 @@ class Manifests:
             raise ProtocolError(f"the daemon left {closing} to the device, which cannot run it")
         self._closing = closing
         self._output = output
+        self._collated = opened.collated
         if closing and closing.dtype == BFLOAT16:
             self._allow_bfloat16()
 
@@ -99,6 +101,8 @@ class Manifests:
         return {name: self._column(name, column, cargo) for name, column in columns.items()}, cargo
 
     def _column(self, name: str, column: Any, cargo: Cargo) -> Any:
+        if not self._collated:
+            column = as_block(column)  # or the Shaper would make it later, on the host
         owner = name
         while owner and owner not in self._fields:
             owner = owner.rpartition("/")[0]
