@@ -47,11 +47,17 @@ class Shaper:
 
     On the host, a tensor costs no copy. Only a `trusted` daemon's pickles are opened. `like_torch`
     follows torch's default_collate where that is odd: tuples become lists, lists of one length are
-    transposed, and a collate_fn's arrays stay arrays.
+    transposed, and a collate_fn's arrays stay arrays. `keeps_form` is for a course whose empty
+    batches have all their columns.
     """
 
     def __init__(
-        self, opened: Opened, output: str, trusted: bool = False, like_torch: bool = False
+        self,
+        opened: Opened,
+        output: str,
+        trusted: bool = False,
+        like_torch: bool = False,
+        keeps_form: bool = False,
     ) -> None:
         self._marks = {field.name: field.dtype for field in opened.schema}
         if output != "torch" and BFLOAT16 in self._marks.values():
@@ -60,13 +66,14 @@ class Shaper:
         self._collated = opened.collated
         self._trusted = trusted
         self._like_torch = like_torch
+        self._keeps_form = keeps_form
         self._tuples = list if like_torch and not opened.collated else tuple
         self._torch = import_torch() if output == "torch" else None
 
     def __call__(self, columns: Columns) -> Any:
         """None for a Python dataset's batch of which no record is left."""
         tree = _tree_of(tuple(name for name, column in columns.items() if _is_present(column)))
-        has_rows = any(map(len, columns.values()))
+        has_rows = self._keeps_form or any(map(len, columns.values()))
         if not has_rows:  # what is left of a nested form would depend on earlier batches
             tree = _tree_of(tuple(name for name in columns if OPENING not in name))
 

@@ -95,7 +95,7 @@ def test_fields_pick_from_a_sample(batches):
     assert batch._fields == ("y", "record", "x", "key")
     assert (-batch.y).tolist() == batch.record.tolist() == batch.x[1].tolist() == [4, 5, 6, 7]
     assert batch.key == ["4", "5", "6", "7"]
-    with pytest.raises(UsageError, match="no field 'w'"):
+    with pytest.raises(UsageError, match=r"unknown field 'w'.*x, y"):
         batches(dataset, fields=("y", "w"))
 
 

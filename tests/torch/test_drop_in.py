@@ -12,7 +12,7 @@ import pytest
 from torch.utils import data
 
 import torch
-from dataserver_client import BadRecordError, DataChangedError, UsageError
+from dataserver_client import BadRecordError, DataChangedError, DatasetError, UsageError
 from dataserver_client.torch import DataLoader
 
 pytestmark = pytest.mark.usefixtures("running_daemon")
@@ -295,6 +295,10 @@ def test_a_sampler_that_cannot_repeat_itself_is_reported():
     resumed.load_state_dict(loader.state_dict())
     with pytest.warns(UserWarning, match="has not repeated"):
         assert len(list(resumed)) == 2
+    with pytest.raises(UsageError, match="batch_size=33"):
+        DataLoader(Made(99), 11, sampler=Careless()).load_state_dict(loader.state_dict())
+    with pytest.raises(UsageError, match="on 4 ranks"):
+        resumed.load_state_dict({**loader.state_dict(), "drawn": [0, 4, 0]})
 
 
 def test_changes_between_passes_reach_the_workers():
@@ -330,11 +334,24 @@ def test_an_error_names_its_record_and_the_pass_goes_on():
         with pytest.raises(BadRecordError, match=r"(?s)record 3 .*ZeroDivisionError.*<lambda>"):
             next(batches)
         assert indices(batches) == [[4, 5]]
+    with pytest.raises(DatasetError, match="collate_fn raised RuntimeError"):
+        list(DataLoader(Made(4, torch.ones), 4))
 
 
 class Stream(data.IterableDataset):
     def __iter__(self):
         return iter(range(5))
+
+
+class Unsized:
+    def __getitem__(self, index):
+        return index
+
+
+def on_a_device():
+    dataset = Made(5)
+    dataset.table = torch.ones(5, device="meta")
+    return {"dataset": dataset}
 
 
 def unpicklable():
@@ -348,6 +365,8 @@ def unpicklable():
     [
         (lambda: {"dataset": Stream(), "batch_size": 2}, "IterableDataset"),
         (unpicklable, "cannot be sent"),
+        (lambda: {"dataset": Unsized(), "sampler": [4, 2]}, "no length"),
+        (on_a_device, "on a device"),
         (lambda: {"dataset": Made(5, sum), "sampler": iter([(1, 2), (3, 4)])}, "record numbers"),
         (lambda: {"dataset": np.arange(5), "sampler": [[1, 2]], "batch_size": None}, "numbers"),
     ],
