@@ -115,6 +115,10 @@ class _Keeper:
         name = endpoint.removeprefix("tcp://").translate(str.maketrans(":", "-", "[]"))
         self._local = f"ipc://{runtime_folder()}/ray-{name}.sock"
         self._stopping = False
+        # A daemon that never starts is not started again: the actor stays, to say why.
+        self._worth_restarting = threading.Event()
+        if _connected_ray().get_runtime_context().was_current_actor_reconstructed:
+            self._worth_restarting.set()
         self._last_words: deque[str] = deque(maxlen=10)
         prctl = getattr(ctypes.CDLL(None), "prctl", lambda *_: 0)
         listen = [f"--listen={endpoint}", f"--listen={self._local}"]
@@ -132,13 +136,14 @@ class _Keeper:
     def check(self) -> tuple[str | None, str | None]:
         """The daemon's endpoint with its key, once it is ready; or why it never will be."""
         if (code := self._daemon.poll()) is not None:
-            self._relay.join(_RESTART_PAUSE_S / 2)
+            self._relay.join(_STOP_S)
             return None, "".join(self._last_words).strip() or f"it ended with status {code}"
         with contextlib.suppress(UnavailableError):
             report = ask(self._local, Status())
             if isinstance(report, Report) and report.status["pid"] == self._daemon.pid:
                 rows = report.status["datasets"].values()
                 if all(row["state"] == "ready" for row in rows):
+                    self._worth_restarting.set()
                     return report.status["endpoints"][0], None
                 return None, "; ".join(row["error"] for row in rows if row["state"] == "failed")
         return None, None
@@ -158,7 +163,8 @@ class _Keeper:
 
     def _follow(self) -> None:
         self._daemon.wait()
-        time.sleep(_RESTART_PAUSE_S)  # lets `check` say why, and slows a loop of failures
+        self._worth_restarting.wait()
+        time.sleep(_RESTART_PAUSE_S)
         if not self._stopping:
             os._exit(1)
 

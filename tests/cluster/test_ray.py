@@ -148,3 +148,10 @@ def test_the_daemons_end_with_a_driver_that_dies(cluster, served):
     driver = subprocess.run([sys.executable, "-c", _DRIVER, cluster.address, served], timeout=90)
     assert driver.returncode == 42
     eventually(lambda: not daemons_alive(), 30)
+
+
+def test_the_daemons_end_with_their_object(cluster, served):
+    daemons = Daemons(served, "--insecure", resource="storage")
+    assert daemons_alive()
+    del daemons
+    eventually(lambda: not daemons_alive(), 30)
