@@ -90,5 +90,8 @@ class Connection:
             self.send(made)
         elif lasting and self.peer and self.peer.share(slot, memory):
             self.send(dataclasses.replace(made, memory=memory.number))
+        elif self.peer and self.peer.gone:
+            # A forked child may hold its ZeroMQ connection open, and would never read the frame.
+            self._on_lost(self)
         elif self.send(made, more=True):
             self._frames.send(self.listener, memory, size)

@@ -29,6 +29,7 @@ class Peer:
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         self.arrived = time.monotonic()
+        self.gone = False  # known a moment before the loop hears of it
         self.token: bytes | None = None
         self.attachment: int | None = None
         self.on_gone: Callable[[], None] | None = None
@@ -44,7 +45,8 @@ class Peer:
             notice = SLOT_NOTICE.pack(slot, memory.number, memory.size)
             try:
                 socket.send_fds(self.socket, [notice], [memory.descriptor])
-            except OSError:
+            except OSError as error:
+                self.gone = isinstance(error, ConnectionError)
                 return False
             self._sent[slot] = memory.number
         return True

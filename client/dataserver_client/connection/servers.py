@@ -86,6 +86,7 @@ class Servers:
     def open(self, earlier: Opened | None = None) -> Opened:
         """What the daemons serve. It must be the data of `earlier`, if given."""
         self._expected = earlier or self._expected
+        self._contacted |= earlier is not None
         while self._opened is None:
             self.pump(wait=True)
         return self._opened
