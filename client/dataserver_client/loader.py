@@ -174,8 +174,8 @@ class Loader:
         self._closed = True
         self._meter.pause()
         self._disconnect()
-        if release := getattr(self._chosen, "release", None):
-            release()
+        if self._chosen:
+            self._chosen.release()
 
     def __enter__(self) -> Self:
         return self
@@ -201,7 +201,8 @@ class Loader:
     def _ranks(self) -> Ranks:
         """Looked up afresh until the first pass begins, so a loader may be made before the job."""
         options = self._options
-        if self._opened and self._opened.defaults.get("world_size") and not options.world_size:
+        sharding = self._opened.defaults.get("sharding") if self._opened else None
+        if sharding == "never" or (sharding == "if asked" and not options.world_size):
             return Ranks(0, 1)
         return self._settled or find_ranks(options.rank, options.world_size)
 
@@ -230,17 +231,19 @@ class Loader:
                 self._chosen = Striped(self._options.batches, self._origin)
             elif self._options.queue:
                 self._chosen = Queued(self._options.queue)
+            elif self._describe().defaults.get("mix") == "ready":
+                self._chosen = Ready()
             else:
-                self._chosen = (
-                    Ready() if self._describe().defaults.get("mix") == "ready" else Course()
-                )
+                self._chosen = Course()
         return self._chosen
 
     def _order(self) -> dict[str, Any]:
         return self._course().order(self._setup())
 
     def _new_shaper(self) -> Shaper:
-        return Shaper(self._describe(), self._options.output, self._options.server is None)
+        options = self._options
+        trusted, planned = options.server is None, options.batches is not None
+        return Shaper(self._describe(), options.output, trusted, keeps_form=planned)
 
     def _connect(self) -> _Connection:
         if self._closed:

@@ -58,7 +58,7 @@ def code_of(what: str, value: Any) -> Code:
     if isinstance(value, str):
         module, _, name = value.partition(":")
         if all(part.isidentifier() for part in (*module.split("."), *name.split("."))):
-            return Code(value)
+            return Code(value, search=_search_path())
     elif callable(value):
         return ship(value)
     raise UsageError(f'{what} must be a callable, or its name as "module:name", not {value!r:.200}')
@@ -109,8 +109,11 @@ def ship(value: object, label: str = "", aside: Callable[[Any], bool] | None = N
         for module in lent:
             cloudpickle.unregister_pickle_by_value(module)
     _classes.update({key: kind for kind, key in classes.items()})
-    search = tuple(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
-    return Code(label, file.getvalue(), search, os.getcwd())
+    return Code(label, file.getvalue(), _search_path(), os.getcwd())
+
+
+def _search_path() -> tuple[str, ...]:
+    return tuple(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
 
 
 def class_key(kind: type) -> str:

@@ -210,3 +210,9 @@ def test_bad_descriptions_and_mixes(scan):
     mixed = DatasetSpec(sources=[{"arrays": scan}] * 2, mix="weighted", weights=[1, 2])
     with Loader(mixed, batches=FIVE) as loader, pytest.raises(UsageError, match="each record once"):
         len(loader)
+
+
+def test_an_empty_batch_keeps_the_form_of_the_fields_that_python_makes():
+    doubled = T.Python(lambda sample: {**sample, "twice": 2 * sample["position"]}, input="sample")
+    with Loader(make_scan(2), batches=Clustered(count=3), transforms=[doubled]) as loader:
+        assert [batch.twice.shape for batch in loader] == [(1, 2), (1, 2), (0, 2)]

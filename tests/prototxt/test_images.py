@@ -131,7 +131,7 @@ def test_list_lines_split_at_their_last_space(listed, content):
             "batch_size": 1,
             "last": "wrap",
             "shuffle": False,
-            "world_size": 1,
+            "sharding": "if asked",
         }
         assert "notes" not in dataset.facts
     assert tops["label"].tolist() == [3, -7]

@@ -72,8 +72,9 @@ def test_ranks_take_records_in_turn_across_the_wrap(net, ranks):
 def test_every_rank_reads_all_of_the_test_phase(net, monkeypatch):
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
-    got = batches(net, 4, phase="test", stage="val")
-    assert np.array_equal(np.concatenate([b.data for b in got]), IMAGES[np.arange(12) % 10] - MEAN)
+    for ranks in ({}, {"rank": 2, "world_size": 3}):
+        got = [b.data for b in batches(net, 4, phase="test", stage="val", **ranks)]
+        assert np.array_equal(np.concatenate(got), IMAGES[np.arange(12) % 10] - MEAN)
 
 
 def test_each_epoch_draws_anew_and_replays(net):

@@ -60,7 +60,7 @@ def test_only_training_is_sharded(tmp_path):
     net = write_net(tmp_path, layer(rules=TRAIN), layer(own="batch_size: 9", rules=TEST))
     with opened(net, phase="train") as train, opened(net, phase="test") as test:
         assert train.defaults == {"batch_size": 4, "last": "wrap", "shuffle": False}
-        assert test.defaults == {**train.defaults, "batch_size": 9, "world_size": 1}
+        assert test.defaults == {**train.defaults, "batch_size": 9, "sharding": "never"}
 
 
 @pytest.mark.parametrize(

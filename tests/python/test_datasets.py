@@ -259,3 +259,10 @@ def test_a_dict_is_served_as_arrays(batches):
 def test_mistakes_are_named(batches, data, arguments, error, words):
     with pytest.raises(error, match=words):
         batches(data, **arguments)
+
+
+def test_python_given_by_name_is_found_on_the_trainers_path(tmp_path, monkeypatch):
+    (tmp_path / "named_squares.py").write_text("def build():\n    return [0, 1, 4]\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with Loader(DatasetSpec(python="named_squares:build"), 3) as loader:
+        assert [batch.tolist() for batch in loader] == [[0, 1, 4]]

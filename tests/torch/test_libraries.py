@@ -18,7 +18,7 @@ from support.data import picture, write_folder
 from support.scripts import run_script
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it would call its makers' server
-os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["HF_DATASETS_OFFLINE"] = "1"
 
 
 @pytest.fixture(scope="module")

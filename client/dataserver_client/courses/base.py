@@ -59,5 +59,8 @@ class Course:
     def feed(self, setup: Setup, schedule: Schedule, fetcher: Fetcher) -> Feed:
         return setup.onto_device(Prefetcher(fetcher, schedule, setup.options.prefetch))
 
+    def release(self) -> None:
+        """Let go of whatever it keeps between connections."""
+
 
 Cancel = Callable[[], bool] | None

@@ -88,7 +88,7 @@ def _open(target: Target) -> Dataset:
         "batch_size": layer.batch_size,
         "last": "wrap",
         "shuffle": layer.shuffle,
-        **({} if layer.sharded else {"world_size": 1}),
+        **({"sharding": layer.sharding} if layer.sharding else {}),
     }
     dataset.facts = {
         "layer": layer.title,

@@ -46,8 +46,9 @@ class Layer:
     notes: tuple[str, ...]  # settings that have no effect, and other surprises
 
     @property
-    def sharded(self) -> bool:
-        return self.phase == "train" and self.type != "ImageData"
+    def sharding(self) -> str | None:
+        """None for the usual. Caffe shards no ImageData, but to train on one needs a way to."""
+        return "never" if self.phase == "test" else "if asked" if self.type == "ImageData" else None
 
 
 def read_layer(path: Path, spec: DatasetSpec) -> Layer:
