@@ -112,7 +112,7 @@ _TRAINER = """
 import sys
 from dataserver_client import Loader, transforms as T
 
-loader = Loader("photos", 16, server=sys.argv[1], transforms=[T.RandomResizedCrop(224)])
+loader = Loader("photos", 4, server=sys.argv[1], transforms=[T.RandomResizedCrop(224)])
 while True:
     for batch in loader:
         if sys.argv[2] == "idle":
@@ -120,27 +120,34 @@ while True:
 """
 
 
+@pytest.mark.timeout(300)
 def test_the_memory_of_vanished_clients_comes_back(network, start):
     """The kernel finds an idle client gone by keep-alives, and a busy one by retransmissions."""
-    daemon, host = start(), network.host()
-    daemon.host.set_tcp("keepalive_probes", 1)  # which shortens minutes to 40 s
-    daemon.host.set_tcp("retries2", 5)
+    daemons, host = {"idle": start(), "busy": start()}, network.host()
+
+    def clients():
+        return [client for daemon in daemons.values() for client in daemon.status()["clients"]]
+
+    def slots():
+        return [daemon.status()["memory"].get("slots", 0) for daemon in daemons.values()]
+
     trainers = [
         subprocess.Popen(
             [*host.prefix, sys.executable, "-c", _TRAINER, daemon.tcp, kind], stdin=subprocess.PIPE
         )
-        for kind in ("idle", "busy")
+        for kind, daemon in daemons.items()
     ]
     try:
-        eventually(lambda: sum(c["batches"] > 1 for c in daemon.status()["clients"]) == 2)
-        # By then the idle client has long had all that it asked for.
-        eventually(lambda: max(c["batches"] for c in daemon.status()["clients"]) > 60)
-        assert daemon.status()["memory"]["slots"] > 0
+        eventually(lambda: made(daemons["idle"]) > 1, 60)
+        # After this many more, the idle client has long had all that it asked for.
+        enough = made(daemons["busy"]) + 60
+        eventually(lambda: made(daemons["busy"]) > enough, 60)
+        assert all(slots())
         host.cut()
     finally:
         for trainer in trainers:
             trainer.kill()
             trainer.communicate(timeout=20)
-    assert len(daemon.status()["clients"]) == 2, "the cut let a goodbye through"
-    eventually(lambda: not daemon.status()["clients"], 70)
-    eventually(lambda: daemon.status()["memory"]["slots"] == 0)
+    assert len(clients()) == 2, "the cut let a goodbye through"
+    eventually(lambda: time.sleep(1) or not clients(), 150)
+    eventually(lambda: not any(slots()))

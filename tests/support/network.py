@@ -50,9 +50,6 @@ class Host:
     def restore(self):
         run("ip", "link", "set", self._port, "master", "switch")
 
-    def set_tcp(self, name, value):
-        run(*self.prefix, "sh", "-c", f"echo {value} > /proc/sys/net/ipv4/tcp_{name}")
-
     def close(self):
         run("ip", "link", "delete", self._port)
         self._holder.communicate(timeout=20)
