@@ -14,7 +14,8 @@ define environment
 	@touch $@
 endef
 
-.PHONY: demo test lint test-faults test-torch test-gpu test-container test-cluster fuzz soak bench clean
+.PHONY: demo test lint test-faults test-torch test-gpu test-container test-cluster
+.PHONY: fuzz soak bench bench-peers clean
 
 demo: .venv/ready
 	.venv/bin/python examples/demo.py $(if $(DATA),"$(DATA)")
@@ -37,12 +38,26 @@ test-torch: .venv-torch/ready
 test-gpu: .venv-torch/ready
 	DATASERVER_TEST_GPU=1 .venv-torch/bin/python -m pytest -q tests/device tests/clustered
 	.venv-torch/bin/python benchmarks/device.py
+	.venv-torch/bin/python benchmarks/stripes.py --device cuda
+
+test-container: .venv/deploy-ready
+	PYTHON=.venv/bin/python tests/container/run.sh -q
+
+test-cluster: .venv/deploy-ready
+	tests/support/isolated.sh .venv/bin/python -m pytest -q tests/cluster
 
 fuzz: .venv/ready
 	.venv/bin/python tests/fuzz/run.py --seconds $(or $(DURATION),60) --seed $(SEED)
 
 soak: .venv/ready
 	.venv/bin/python tests/soak/run.py --seconds $(or $(DURATION),1200) --seed $(SEED)
+
+# The peers are installed apart, by `make bench-peers`. One that is missing is reported as not run.
+bench: .venv/ready
+	.venv/bin/python -m benchmarks $(if $(DATA),--data "$(DATA)") $(ROWS)
+
+bench-peers:
+	benchmarks/install_peers.sh
 
 clean:
 	rm -rf .venv* build dist *.egg-info dataserver/native/*.so
@@ -52,6 +67,9 @@ clean:
 
 .venv/lint-ready: .venv/ready
 	$(call environment,.venv,lint)
+
+.venv/deploy-ready: .venv/ready tests/container/requirements.txt
+	$(call environment,.venv,ray,-r tests/container/requirements.txt)
 
 .venv-torch/ready: $(BUILT) tests/torch/requirements.txt
 	$(call environment,.venv-torch,test,-r tests/torch/requirements.txt)
