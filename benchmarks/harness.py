@@ -28,9 +28,11 @@ class Trial:
     """`function(seconds=..., **arguments)` in a new process. It returns a dict of measures.
 
     An argument that is a method of Data stands for its path. `needs` is a peer's module.
+    The data is in the page cache unless `cold`.
     """
 
-    def __init__(self, label, function, needs=None, **arguments):
+    def __init__(self, label, function, needs=None, cold=False, **arguments):
+        self.cold = cold
         self.label, self.function, self.needs, self.arguments = label, function, needs, arguments
 
     def __getitem__(self, measure):
@@ -89,11 +91,10 @@ def environment(data, scratch):
 def run_trial(trial, data, seconds):
     """Its measures, or None after printing why it failed."""
     arguments = {"seconds": seconds, **trial.arguments}
-    for name, value in arguments.items():
-        if callable(value):
-            arguments[name] = str(value(data))
-            page_cache.load(arguments[name])
-    with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
+    paths = {name: str(value(data)) for name, value in arguments.items() if callable(value)}
+    arguments |= paths
+    warm = [] if trial.cold else paths.values()
+    with page_cache.held(warm), tempfile.TemporaryDirectory(prefix="bench-") as scratch:
         result = Path(scratch, "result.json")
         call = [trial.function.__module__, trial.function.__name__, json.dumps(arguments), result]
         process = subprocess.Popen(

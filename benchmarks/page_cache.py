@@ -1,5 +1,6 @@
 """Puts the suite's own files into the kernel's page cache, or takes them out."""
 
+import contextlib
 import ctypes
 import mmap
 import os
@@ -8,12 +9,26 @@ from pathlib import Path
 import numpy as np
 
 
-def load(path):
-    with open(os.devnull, "wb") as nowhere:
-        for file in filter(Path.is_file, [Path(path), *Path(path).rglob("*")]):
-            with file.open("rb") as content:
-                while os.sendfile(nowhere.fileno(), content.fileno(), None, 1 << 30):
-                    pass
+@contextlib.contextmanager
+def held(paths):
+    """Locked in memory where that is allowed: some virtual machines drop idle pages in seconds."""
+    libc = ctypes.CDLL(None)
+    libc.mmap.restype = ctypes.c_ssize_t
+    libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64
+    libc.mlock.argtypes = libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
+    files = [file for path in map(Path, paths) for file in (path, *path.rglob("*"))]
+    with contextlib.ExitStack() as stack:
+        for file in filter(Path.is_file, files):
+            with file.open("rb") as opened:
+                size, flags = file.stat().st_size, mmap.MAP_SHARED | mmap.MAP_POPULATE
+                address = libc.mmap(None, size, mmap.PROT_READ, flags, opened.fileno(), 0)
+            if address != -1:
+                stack.callback(libc.munmap, address, size)
+                libc.mlock(address, size)
+                # There the first touch of a page is slow too, for whichever contender comes first.
+                content = np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+                content[:: mmap.PAGESIZE].max()
+        yield
 
 
 def evict(file):

@@ -60,6 +60,8 @@ def ffcv(seconds, folder):
     from ffcv.fields import decoders
     from ffcv.loader import Loader, OrderOption
 
+    from benchmarks import page_cache
+
     image = [
         decoders.RandomResizedCropRGBImageDecoder((224, 224)),
         transforms.RandomHorizontalFlip(),
@@ -67,10 +69,10 @@ def ffcv(seconds, folder):
         transforms.ToTorchImage(channels_last=False),
     ]
     pipelines = {"image": image, "label": [decoders.IntDecoder(), transforms.ToTensor()]}
-    loader = Loader(
-        _beton(Path(folder)), BATCH, WORKERS, order=OrderOption.RANDOM, pipelines=pipelines
-    )
-    return {"rate": rate(endless(loader), seconds)}
+    path = _beton(Path(folder))
+    with page_cache.held([path]):
+        loader = Loader(path, BATCH, WORKERS, order=OrderOption.RANDOM, pipelines=pipelines)
+        return {"rate": rate(endless(loader), seconds)}
 
 
 def _beton(folder):
@@ -78,8 +80,6 @@ def _beton(folder):
     from ffcv.fields import IntField, RGBImageField
     from ffcv.writer import DatasetWriter
     from PIL import Image
-
-    from benchmarks import page_cache
 
     class Unchanged(RGBImageField):
         def encode(self, destination, file, malloc):
@@ -97,7 +97,6 @@ def _beton(folder):
         writer.from_indexed_dataset([(f, int(f.parent.name)) for f in sorted(folder.glob("*/*"))])
         os.sync()
         os.rename(unfinished, path)
-    page_cache.load(path)
     return path
 
 

@@ -53,10 +53,10 @@ def gets(seconds, path, readahead):
 
 
 def _gets(label, readahead):
-    return Trial(label, gets, path=Data.photo_lmdb, readahead=readahead)["rate"]
+    return Trial(label, gets, cold=True, path=Data.photo_lmdb, readahead=readahead)["rate"]
 
 
-_ours = Trial("dataserver", served, path=Data.photo_lmdb)
+_ours = Trial("dataserver", served, cold=True, path=Data.photo_lmdb)
 _WHAT, _RECORDS = "Shuffled photographs from a cold LMDB", "records/s"
 
 ROWS = [

@@ -64,6 +64,7 @@ class Shaper:
             raise UsageError(_NO_BFLOAT16)
         self._names = tuple(self._marks)
         self._collated = opened.collated
+        self._plain = bool(self._names) and not self._collated  # most batches are just their blocks
         self._trusted = trusted
         self._like_torch = like_torch
         self._keeps_form = keeps_form
@@ -72,6 +73,12 @@ class Shaper:
 
     def __call__(self, columns: Columns) -> Any:
         """None for a Python dataset's batch of which no record is left."""
+        if self._plain and columns.keys() == self._marks.keys():
+            blocks = [columns[name] for name in self._names]
+            if list not in map(type, blocks):
+                if self._torch is not None:
+                    blocks = list(map(self._array, blocks, self._marks.values()))
+                return batch_type(self._names)._make(blocks)
         tree = _tree_of(tuple(name for name, column in columns.items() if _is_present(column)))
         has_rows = self._keeps_form or any(map(len, columns.values()))
         if not has_rows:  # what is left of a nested form would depend on earlier batches

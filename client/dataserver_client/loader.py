@@ -1,6 +1,5 @@
 """The trainer's view of a dataset: an iterable of batches."""
 
-import contextlib
 import hashlib
 import logging
 import os
@@ -208,7 +207,7 @@ class Loader:
 
     def _describe(self) -> Opened:
         if self._opened is None:
-            with self._guarded():
+            with self._lock:
                 self._connect()
         assert self._opened is not None
         return self._options.as_delivered(self._opened)
@@ -268,7 +267,11 @@ class Loader:
         servers = self._origin.connect(recipe, member, options.timeout)
         self._connection = connection = _Connection(*wanted, servers)
         self._finalizer = weakref.finalize(self, connection.close)
-        opened = servers.open(self._opened)
+        try:
+            opened = servers.open(self._opened)
+        except BaseException:
+            self._disconnect()
+            raise
         if self._opened is None:
             self._opened = opened
             for note in opened.notes:
@@ -280,16 +283,6 @@ class Loader:
             self._connection = None
             if self._finalizer:
                 self._finalizer()
-
-    @contextlib.contextmanager
-    def _guarded(self) -> Iterator[None]:
-        """Whatever is interrupted, the next call starts clean from the position reached."""
-        with self._lock:
-            try:
-                yield
-            except BaseException:
-                self._disconnect()
-                raise
 
     def _begin(self) -> Pass:
         self._describe()
@@ -306,8 +299,12 @@ class Loader:
 
     def _take(self, current: Pass) -> tuple[Any] | None:
         began = time.perf_counter()
-        with self._guarded():
-            batch, after = self._feed().take(current.state)
+        with self._lock:
+            try:
+                batch, after = self._feed().take(current.state)
+            except BaseException:  # so the next call starts clean from the position reached
+                self._disconnect()
+                raise
         assert self._shaper is not None and self._opened is not None
         if not batch.exists:
             self._epochs.advance(current, after)

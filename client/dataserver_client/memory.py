@@ -5,7 +5,8 @@ import mmap
 import os
 import tempfile
 import weakref
-from typing import Any
+from pickle import PickleBuffer
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,13 +17,14 @@ _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
+Views: TypeAlias = "weakref.ref[PickleBuffer]"
+
 
 class Owner:
     """The base of an array. It lives exactly as long as any view of that array does."""
 
-    def __init__(self, interface: dict[str, Any], keeps: object = None) -> None:
+    def __init__(self, interface: dict[str, Any]) -> None:
         self.__array_interface__ = interface
-        self._keeps = keeps
 
 
 def anonymous_file(name: str) -> int:
@@ -44,7 +46,7 @@ def map_shared(descriptor: int, size: int, populate: bool = False) -> Bytes:
     return np.asarray(owner)
 
 
-def lend(memory: Bytes) -> tuple[Bytes, "weakref.ref[Owner]"]:
+def lend(memory: Bytes) -> tuple[Bytes, Views]:
     """The same bytes, and a reference that dies with the last view of them."""
-    owner = Owner(memory.__array_interface__, memory)
-    return np.asarray(owner), weakref.ref(owner)
+    owner: Any = PickleBuffer(memory.data)  # the cheapest base that is no array
+    return np.ndarray(len(memory), np.uint8, owner), weakref.ref(owner)

@@ -41,6 +41,7 @@ class Engine:
         self.turns = Turns(self.resources)
         self.shared: Counter[str] = Counter()  # lookups and hits of shared batches
         self._plans: dict[str, tuple[Plan, Sharing]] = {}
+        self.opening = 0  # for clients, who may have left meanwhile
         self._verified_at = 0.0
         loop.ticks += [self._give_up_on_storage, self._verify]
 
@@ -58,12 +59,17 @@ class Engine:
             return blueprint, parcels.wrap(blueprint.program)
 
         def begin(holding: Holding, prepared: tuple[Blueprint, int]) -> None:
+            self.opening -= 1
             plan, sharing = self._plan(holding, *prepared)
             session = Session(self.resources, self.turns, plan, sharing, outlet, order.user)
             on_opened(session, prepared[0].opened)
 
+        def fail(error: DataServerError) -> None:
+            self.opening -= 1
+            on_error(error)
+
         budget, library = self.resources.budget, self.resources.library
-        spare = budget.descriptors + budget.files["slots"] - DESCRIPTORS * library.opening
+        spare = budget.descriptors + budget.files["slots"] - DESCRIPTORS * self.opening
 
         def spec() -> DatasetSpec:
             settled = order.spec()  # first, since it lets go of what the client has sent
@@ -76,7 +82,8 @@ class Engine:
 
         if budget.descriptors < PASSING_DESCRIPTORS:
             self.turns.reclaim()
-        library.open(order.name, spec, prepare, begin, on_error)
+        library.open(order.name, spec, prepare, begin, fail)
+        self.opening += 1
 
     def _plan(self, holding: Holding, blueprint: Blueprint, program: int) -> tuple[Plan, Sharing]:
         key = blueprint.key

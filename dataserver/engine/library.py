@@ -50,7 +50,6 @@ class Library:
     def __init__(self, loop: Loop, pool: Pool) -> None:
         self.holdings: set[Holding] = set()
         self.progress: dict[str, Alive] = {}  # of the datasets that are being opened
-        self.opening = 0
         self.calls = Calls(loop, pool)
         self._loop = loop
         self.registry = Registry()
@@ -70,7 +69,6 @@ class Library:
 
         `spec` and `then` run on the opening thread, and the others on the loop.
         """
-        self.opening += 1
         opener = _Opener(self, name)
 
         def succeed(holding: Holding, result: T) -> None:
@@ -79,7 +77,6 @@ class Library:
             holding.release()
 
         def finish(outcome: Callable[[], None]) -> None:
-            self.opening -= 1
             self.progress.pop(name, None)
             outcome()
 

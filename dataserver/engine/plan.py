@@ -13,9 +13,9 @@ from dataserver.engine.resources import Resources
 from dataserver.engine.work import Done, Forms
 from dataserver_client.protocol.messages import Block
 
-_TASK_S = 0.025  # long enough to be worth its messages, short enough to take turns
+_TASK_S = 0.08  # long enough to be worth its messages, short enough to take turns
 _LEAST_TASK_S = 0.003
-_TASK_BYTES = 4 << 20
+_TASK_BYTES = 8 << 20
 _FIRST_ROWS = 16
 _RELEARN_AFTER = 3
 _FIRST_PATIENCE_S = 10.0

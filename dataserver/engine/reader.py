@@ -21,6 +21,8 @@ log = logging.getLogger("dataserver")
 
 _INPUT_BYTES = 64 << 20
 _MERGED_BYTES = 32 << 20  # more would keep the first of the reads waiting too long
+# Quicker reads come from memory. Merging them would only make all batches move in lockstep.
+_SLOW_READ_S = 0.002
 _RETRY_PAUSES_S = (0.1, 0.5, 2.0)
 ALIGNMENT = 64
 
@@ -107,15 +109,19 @@ class Reader:
             request.on_done(request)
 
     def _serve(self) -> None:
+        slow = True
         while (first := self._requests.get()) is not None:
             requests, into, size = [first[0]], first[1], first[0].size
             # Several threads are there to have many reads under way, so each takes only one.
-            while self.threads == 1 and size < _MERGED_BYTES and not self._requests.empty():
+            merging = slow and self.threads == 1
+            while merging and size < _MERGED_BYTES and not self._requests.empty():
                 following = self._requests.get()
                 assert following is not None  # a reader is closed only when it is idle
                 requests.append(following[0])
                 size += following[0].size
             self._handle(requests, into)
+            if busy_s := requests[-1].busy_s:
+                slow = busy_s > _SLOW_READ_S
             self._loop.post(functools.partial(self._answer, requests))
             del first, requests, into
         self._requests.put(None)  # for the other threads

@@ -1,7 +1,6 @@
 """One loader's dealings with the engine."""
 
 import contextlib
-import dataclasses
 import time
 from collections import deque
 from typing import Protocol
@@ -134,10 +133,10 @@ class Session:
             return
         lanes = self._turns.lanes(self)
         self.gauge.note_made(len(want.records), outcome.busy_s, lanes, len(outcome.bad))
-        made = dataclasses.replace(outcome, held_s=time.perf_counter() - job.arrived, lanes=lanes)
-        memory = job.memory if made.blocks else None
+        outcome.held_s, outcome.lanes = time.perf_counter() - job.arrived, lanes
+        memory = job.memory if outcome.blocks else None
         lasting = memory is not None and self.slots.keeps(want.slot, memory)
-        self._outlet.send_made(made, want.slot, memory, job.size, lasting)
+        self._outlet.send_made(outcome, want.slot, memory, job.size, lasting)
 
     def _cancel(self, slot: int) -> None:
         if job := self._jobs.pop(slot, None):

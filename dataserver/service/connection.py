@@ -1,6 +1,5 @@
 """One client on one socket: its way back, and its session once it has one."""
 
-import dataclasses
 import time
 from collections.abc import Callable
 
@@ -89,7 +88,8 @@ class Connection:
         if memory is None:
             self.send(made)
         elif lasting and self.peer and self.peer.share(slot, memory):
-            self.send(dataclasses.replace(made, memory=memory.number))
+            made.memory = memory.number
+            self.send(made)
         elif self.peer and self.peer.gone:
             # A forked child may hold its ZeroMQ connection open, and would never read the frame.
             self._on_lost(self)

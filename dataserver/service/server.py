@@ -168,7 +168,7 @@ class Server:
                 f"version {m.VERSION}. Upgrade the older of the two"
             )
         most = resources.settings.max_clients
-        if max(len(self.connections), resources.library.opening) >= most:
+        if max(len(self.connections), self._engine.opening) >= most:
             raise LimitError(
                 f"the daemon has {most} clients, which is its `max_clients`. Close some loaders, "
                 "or raise that setting"

@@ -33,6 +33,8 @@ from dataserver_client.schema import Bytes
 # What comes with each descriptor on the slot socket: the slot, its memory's number and size.
 SLOT_NOTICE = struct.Struct("<qqq")
 
+_EVENTS, _READABLE, _NOBLOCK = zmq.EVENTS, zmq.POLLIN.value, zmq.NOBLOCK.value  # flags are slow
+
 _links: "weakref.WeakSet[Link]" = weakref.WeakSet()
 
 
@@ -43,7 +45,7 @@ def _context(process: int) -> "zmq.Context[zmq.Socket[bytes]]":
 
 
 def has_input(channel: "zmq.Socket[bytes]") -> bool:
-    return bool(cast(int, channel.getsockopt(zmq.EVENTS)) & zmq.POLLIN.value)
+    return bool(cast(int, channel.get(_EVENTS)) & _READABLE)
 
 
 class Link:
@@ -107,7 +109,7 @@ class Link:
                 f"{byte_text(MAX_REQUEST_BYTES)}. Use smaller batches or transforms"
             )
         try:
-            self._socket.send(content, zmq.NOBLOCK)
+            self._socket.send(content, _NOBLOCK)
         except zmq.Again:
             self.check()  # a failed handshake also ends sending
             raise ConnectionError("it has stopped reading") from None

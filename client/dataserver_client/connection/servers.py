@@ -36,6 +36,7 @@ log = logging.getLogger("dataserver")
 
 _FIRST_CONTACT_S = 5.0  # long enough for a daemon that was started just before the trainer
 _RECONNECT_S = 120.0
+_READABLE = zmq.POLLIN.value
 _FRUITLESS_CONNECTIONS = 10  # then it is these very Wants that bring the daemon down
 
 
@@ -201,7 +202,7 @@ class Servers:
         retry_at = min((s.retry_at for s in self._servers if s.link is None), default=math.inf)
         pause_s = max(min(PING_EVERY_S, retry_at - began), 0.001)
         if items:
-            ready = zmq.zmq_poll([(item, zmq.POLLIN) for item in items], int(pause_s * 1000))
+            ready = zmq.zmq_poll([(item, _READABLE) for item in items], int(pause_s * 1000))
             if len(self._servers) == 1 and [item for item, _ in ready] == items[:1]:
                 return  # the usual case: a batch, and nothing else
         else:

@@ -1,5 +1,6 @@
 """Puts a batch's columns together from the blocks in its slot and its loose rows."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,10 @@ from dataserver_client.schema import Array, Bytes, Column, Columns, Field, Indic
 
 # Smaller columns are copied out, so that keeping labels does not keep a slot.
 SMALL_BYTES = 16 << 10
+
+
+def is_large(block: Block, rows: int) -> bool:
+    return rows * math.prod(block.row_shape) * plain_dtype(block.dtype).itemsize > SMALL_BYTES
 
 
 def view(block: Block, rows: int, memory: Bytes | None) -> Array:

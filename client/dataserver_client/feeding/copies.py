@@ -1,14 +1,13 @@
 """Copies of columns, in memory that is used again once their last view is gone."""
 
 import copy
-import weakref
 from collections import defaultdict
 
 import numpy as np
 
 from dataserver_client.feeding.assembly import SMALL_BYTES
 from dataserver_client.feeding.slots import MAX_HELD
-from dataserver_client.memory import Owner, lend
+from dataserver_client.memory import Views, lend
 from dataserver_client.schema import Bytes, Column
 
 
@@ -16,7 +15,7 @@ class Copies:
     """Faulting in fresh pages for each batch would cost more than the copy itself."""
 
     def __init__(self) -> None:
-        self._lent: defaultdict[str, list[tuple[Bytes, weakref.ref[Owner]]]] = defaultdict(list)
+        self._lent: defaultdict[str, list[tuple[Bytes, Views]]] = defaultdict(list)
 
     def of(self, name: str, column: Column) -> Column:
         if not isinstance(column, np.ndarray) or column.nbytes <= SMALL_BYTES:

@@ -18,6 +18,8 @@ from dataserver_client.schedules.base import Step
 from dataserver_client.schema import Array, Bytes, Columns, Indices
 from dataserver_client.stats import Meter
 
+_REPORTED_WAIT_S = 0.005  # less is told to the daemon only now and then
+
 
 class HostBatch(NamedTuple):
     columns: Columns
@@ -76,16 +78,12 @@ class Fetcher:
         slot, forked = self._slots.take()
         if forked:
             self.servers.retire(slot)
-        before_s, self._reported_s = self._reported_s, self._meter.spent_s()
         want = Want(
-            next(self._ids),
-            step.records,
-            step.positions,
-            slot,
-            epoch=step.epoch,
-            soon=step.soon,
-            spent_s={k: v - before_s[k] for k, v in self._reported_s.items() if v > before_s[k]},
+            next(self._ids), step.records, step.positions, slot, False, step.epoch, step.soon
         )
+        if not want.id % 16 or self._meter.wait_s > self._reported_s["wait"] + _REPORTED_WAIT_S:
+            before_s, self._reported_s = self._reported_s, self._meter.spent_s()
+            want.spent_s = {name: s - before_s[name] for name, s in self._reported_s.items()}
         ticket = self._tickets[want.id] = Ticket(step, candidates, want, time.perf_counter())
         self.servers.ask(want)
         return ticket
@@ -121,14 +119,15 @@ class Fetcher:
         if isinstance(made, Failed):
             self._slots.give_back(want.slot)
             raise made.error()
-        records, slot = want.records, None
+        records = want.records
         rows = 1 if self._collated else len(records)
-        blocks = {block.name: assembly.view(block, rows, memory) for block in made.blocks}
-        if shared and memory is not None:
-            slot = self._detach(blocks, made, want, memory)
-        if slot is None:
+        blocks, leased = self._views(made, rows, want.slot, memory, shared)
+        if not leased:
             self._slots.give_back(want.slot)
+        slot = (want.slot, memory) if leased and memory is not None else None
         columns: Columns = dict(blocks)
+        if not (made.bad or made.loose or ticket.replaced or "record" in self._fields):
+            return HostBatch(columns, len(records), [], slot)
         if not all(0 <= bad.row < len(records) for bad in made.bad):
             raise ProtocolError("a bad row is outside its batch")
         missing = [] if self._collated else [bad.row for bad in made.bad]
@@ -143,18 +142,20 @@ class Fetcher:
             columns["record"] = np.delete(records, missing) if missing else records.copy()
         return HostBatch(columns, len(records) - len(bad), ticket.replaced + bad, slot)
 
-    def _detach(
-        self, blocks: dict[str, Array], made: Made, want: Want, memory: Bytes
-    ) -> tuple[int, Bytes] | None:
-        """Make each block safe from the slot's next use, by a lease or by a copy."""
-        large = [block for block in made.blocks if blocks[block.name].nbytes > assembly.SMALL_BYTES]
-        lent = self._slots.lease(want.slot, memory) if large else None
+    def _views(
+        self, made: Made, rows: int, slot: int, memory: Bytes | None, shared: bool
+    ) -> tuple[dict[str, Array], bool]:
+        """Blocks that are safe from the slot's next use, and whether that took a lease."""
+        blocks, lent = {}, None
         for block in made.blocks:
-            if lent is not None and block in large:
-                blocks[block.name] = assembly.view(block, len(blocks[block.name]), lent)
-            else:
-                blocks[block.name] = blocks[block.name].copy()
-        return None if lent is None else (want.slot, memory)
+            if shared and memory is not None and assembly.is_large(block, rows):
+                lent = self._slots.lease(slot, memory) if lent is None else lent
+                if lent is not None:
+                    blocks[block.name] = assembly.view(block, rows, lent)
+                    continue
+            view = assembly.view(block, rows, memory)
+            blocks[block.name] = view.copy() if shared else view
+        return blocks, lent is not None
 
     def _replace(self, ticket: Ticket, made: Made) -> bool:
         """Ask again, with stand-ins for the bad records."""

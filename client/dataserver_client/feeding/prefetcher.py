@@ -6,7 +6,9 @@ from typing import NamedTuple, Protocol
 
 from dataserver_client.errors import DataServerError, UsageError
 from dataserver_client.feeding.fetcher import Fetcher, HostBatch, Ticket
-from dataserver_client.schedules.base import Schedule, State
+from dataserver_client.schedules.base import Schedule, State, Step
+
+_STEPS_AHEAD, _ROWS_AHEAD = 15, 8192
 
 
 class Cancelled(DataServerError):
@@ -41,6 +43,9 @@ class Prefetcher:
         self._schedule = schedule
         self._depth = depth
         self._planned: deque[_Planned] = deque()
+        self._ahead: deque[tuple[State, tuple[Step, State]]] = deque()
+        self._reached: State | None = None
+        self._in_a_row = 0
 
     def take(
         self, state: State, cancelled: Callable[[], bool] | None = None
@@ -51,7 +56,8 @@ class Prefetcher:
             self._plan(state)
             self._fill(self._planned[-1].after)
         head = self._planned[0]
-        self._fetcher.pump(wait=False)
+        if head.ticket.answer is None:  # answers are cheaper to read several at a time
+            self._fetcher.pump(wait=False)
         while head.ticket.answer is None:
             if cancelled and cancelled():
                 raise Cancelled
@@ -71,11 +77,28 @@ class Prefetcher:
             state = self._plan(state)
 
     def _plan(self, state: State) -> State:
-        step, after = self._schedule.step(state)
+        step, after = self._step(state)
         self._planned.append(
             _Planned(state, self._fetcher.ask(step, self._schedule.candidates()), after)
         )
         return after
+
+    def _step(self, state: State) -> tuple[Step, State]:
+        """Worked out several at a time: after a training step, the CPU's caches are cold."""
+        ahead = self._ahead
+        if ahead and ahead[0][0] == state:
+            return ahead.popleft()[1]
+        ahead.clear()
+        first = latest = self._schedule.step(state)
+        self._in_a_row = self._in_a_row + 1 if state == self._reached else 0
+        for _ in range(
+            min(self._in_a_row, _STEPS_AHEAD, _ROWS_AHEAD // (len(first[0].records) + 1))
+        ):
+            if latest[1].epoch != state.epoch:
+                break
+            ahead.append((latest[1], latest := self._schedule.step(latest[1])))
+        self._reached = latest[1]
+        return first
 
     def close(self) -> None:
         self._planned.clear()

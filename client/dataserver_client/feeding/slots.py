@@ -4,7 +4,7 @@ import os
 import weakref
 from dataclasses import dataclass
 
-from dataserver_client.memory import Owner, lend
+from dataserver_client.memory import Views, lend
 from dataserver_client.schema import Bytes
 
 # A trainer usually holds the last batch while it takes the next. Beyond this it gets copies.
@@ -13,10 +13,10 @@ MAX_HELD = 4
 _all: "weakref.WeakSet[Slots]" = weakref.WeakSet()
 
 
-@dataclass
+@dataclass(eq=False)
 class _Lease:
     slot: int
-    views: "weakref.ref[Owner]"
+    views: Views
     forked: bool = False
 
 
@@ -40,7 +40,8 @@ class Slots:
 
     def lease(self, slot: int, memory: Bytes) -> Bytes | None:
         """The slot's memory, to make views of; None if the trainer holds too many already."""
-        self._reclaim()
+        if len(self._leases) >= MAX_HELD:
+            self._reclaim()
         if len(self._leases) >= MAX_HELD:
             return None
         lent, views = lend(memory)
@@ -48,9 +49,10 @@ class Slots:
         return lent
 
     def _reclaim(self) -> None:
-        for lease in [lease for lease in self._leases if lease.views() is None]:
-            self._leases.remove(lease)
-            self._free.append((lease.slot, lease.forked))
+        for lease in self._leases[:]:
+            if lease.views() is None:
+                self._leases.remove(lease)
+                self._free.append((lease.slot, lease.forked))
 
     def retire_held(self) -> None:
         for lease in list(self._leases):

@@ -1,10 +1,10 @@
 """Every message. Each is one msgpack map: "type", and the fields below."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Annotated, Any, Literal, TypeAlias, get_args
 
 from dataserver_client.errors import DataServerError, ProtocolError, error_named
-from dataserver_client.protocol.packing import pack, parser, unpack
+from dataserver_client.protocol.packing import RECURRING, pack, parser, unpack
 from dataserver_client.schema import Color, Field, Indices
 
 VERSION = 1
@@ -48,7 +48,7 @@ class Open:
     member: Member = Member()
 
 
-@dataclass(frozen=True)
+@dataclass  # not frozen, like Made: each batch has one, and freezing makes that slow
 class Want:
     """Asks for one batch. Naming a slot hands it back and cancels any Want that still has it."""
 
@@ -164,12 +164,12 @@ class BadRow:
     reason: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class Made:
     """A finished batch. Without shared memory, the slot's bytes follow as a second frame."""
 
     id: int
-    blocks: tuple[Block, ...] = ()
+    blocks: Annotated[tuple[Block, ...], RECURRING] = ()
     memory: int = 0  # the number under which the slot's descriptor was sent
     loose: tuple[Loose, ...] = ()
     bad: tuple[BadRow, ...] = ()
@@ -240,8 +240,8 @@ def decode_reply(data: Any) -> Reply:
 
 
 def _decode(data: Any, kinds: dict[str, type], most_items: int | None = None) -> Any:
-    plain = parser(dict)(unpack(data, most_items))
-    name = parser(str)(plain.get("type"))
-    if name not in kinds:
-        raise ProtocolError(f"unknown message type {name[:40]!r}")
+    plain = unpack(data, most_items)
+    name = plain.get("type") if type(plain) is dict else None
+    if type(name) is not str or name not in kinds:
+        raise ProtocolError(f"unknown message type {name!r:.40}")
     return parser(kinds[name])(plain)

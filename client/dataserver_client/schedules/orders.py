@@ -1,5 +1,6 @@
 """The orders in which an epoch can visit its records."""
 
+from itertools import pairwise
 from typing import Protocol
 
 import numpy as np
@@ -60,7 +61,7 @@ def items_at(order: Order, positions: Indices) -> Indices:
     items = np.empty_like(positions)
     by_position = np.argsort(positions, kind="stable")
     epochs, offsets = np.divmod(positions[by_position], order.length)
-    for epoch in dict.fromkeys(epochs.tolist()):
-        inside = epochs == epoch
-        items[by_position[inside]] = order.items(epoch, offsets[inside])
+    bounds = [0, *(np.flatnonzero(np.diff(epochs)) + 1).tolist(), len(epochs)]
+    for start, stop in pairwise(bounds):
+        items[by_position[start:stop]] = order.items(int(epochs[start]), offsets[start:stop])
     return items
