@@ -23,7 +23,7 @@ from dataserver_client.protocol.packing import pack
 class Lane(Protocol):
     """A session's queues, as its jobs see them."""
 
-    rows_on_order: int
+    def rows_to_spread(self) -> float: ...
 
     def admit_later(self, job: "Job") -> None: ...
 
@@ -104,7 +104,7 @@ class Job:
     def _cut(self, rows: Rows) -> list[Rows]:
         if self.plan.collated or not len(rows):
             return [rows] if len(rows) else []
-        count = math.ceil(len(rows) / self.plan.rows_per_task(self.lane.rows_on_order))
+        count = math.ceil(len(rows) / self.plan.rows_per_task(self.lane.rows_to_spread()))
         return self.split(rows, count)
 
     def split(self, rows: Rows, count: int) -> list[Rows]:

@@ -33,6 +33,13 @@ def available_memory() -> int:
     return available
 
 
+def give_way_to_trainers() -> None:
+    """The threads and workers started from now on get their share, but interrupt nobody for it."""
+    with contextlib.suppress(AttributeError, OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def raise_descriptor_limit() -> int:
     """Take what the system allows, and say how many that is."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

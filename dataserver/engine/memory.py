@@ -89,7 +89,7 @@ class Memory:
 
     @functools.cached_property
     def content(self) -> Bytes:
-        return map_shared(self.descriptor, self.size)
+        return map_shared(self.descriptor, self.size, populate=not self.sparse)
 
     def charge(self, size: int) -> None:
         self.charged += size

@@ -71,13 +71,13 @@ class Plan:
             size += (1 if self.collated else rows) * math.prod(shape) * np.dtype(dtype).itemsize
         return tuple(blocks), size
 
-    def rows_per_task(self, rows_on_order: int) -> int:
+    def rows_per_task(self, rows_to_spread: float) -> int:
         by_size = max(_TASK_BYTES // max(self.blueprint.opened.record_bytes, 1), 1)
         if self.row_s is None:
             costly = self.dataset.compressed or self.blueprint.runs_python
             return min(by_size, _FIRST_ROWS) if costly else by_size
         # With many workers and few batches on order, smaller tasks keep them all busy.
-        spread = rows_on_order / (2 * self._resources.settings.workers)
+        spread = rows_to_spread / (2 * self._resources.settings.workers)
         by_time = min(_TASK_S / self.row_s, max(_LEAST_TASK_S / self.row_s, spread))
         return max(min(by_size, math.ceil(by_time)), 1)
 

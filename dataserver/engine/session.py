@@ -117,6 +117,10 @@ class Session:
             self._turns.wake(self)
         self.ready.append(task)
 
+    def rows_to_spread(self) -> float:
+        """At the start fewer, so that the workers share the first batches and those come soon."""
+        return self.rows_on_order / (4 if self.gauge.totals["batches"] < 4 else 1)
+
     def has_enough_ready(self) -> bool:
         """Reading further ahead would only push its bytes out of the CPU's cache."""
         return len(self.ready) >= 2 * self._resources.settings.workers

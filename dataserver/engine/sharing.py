@@ -22,7 +22,7 @@ _Key: TypeAlias = tuple[bytes, bytes, int]
 
 _REMEMBERED = 512  # Wants of each session; a job that is further behind goes its own way
 _KEPT_BYTES = 2 << 30
-_LATECOMERS_S = 3.0  # the jobs of a sweep start one after another
+_LATECOMERS_S = 1.0  # the jobs of a sweep start one after another
 
 
 class _Kept:

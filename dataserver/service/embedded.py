@@ -13,6 +13,7 @@ from pathlib import Path
 
 import zmq
 
+from dataserver.engine import machine
 from dataserver.engine.engine import Engine
 from dataserver.engine.loop import Loop
 from dataserver.engine.session import Session
@@ -116,6 +117,7 @@ def main() -> None:
     logging.basicConfig(format="dataserver: %(message)s")
     for other in Path(path).parent.glob("job-*.sock.lock"):  # of jobs that were killed outright
         remove_if_dead(str(other.with_suffix("")))
+    machine.give_way_to_trainers()
     loop = Loop()
     with contextlib.ExitStack() as stack:
         listener = Listener(stack.enter_context(zmq.Context()), f"ipc://{path}", Access(), lock)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 import zmq
 
+from dataserver.engine import machine
 from dataserver.engine.engine import Engine
 from dataserver.engine.library import Holding
 from dataserver.engine.loop import Loop
@@ -160,6 +161,7 @@ def _listen(config: Config, loop: Loop, stack: contextlib.ExitStack) -> list[Lis
 
 def serve(config: Config, on_ready: Callable[[], None] = lambda: None) -> None:
     """Returns when stopped. Raises if it cannot listen, or if no dataset can be served."""
+    machine.give_way_to_trainers()
     loop, systemd, throttle = Loop(), Systemd(), journal.Throttle()
     stop_on_signals(loop)
     journal.log.addFilter(throttle)

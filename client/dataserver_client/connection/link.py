@@ -164,7 +164,7 @@ class Link:
                 slot, number, size = SLOT_NOTICE.unpack(notice)
                 if not 0 < size <= os.fstat(descriptors[0]).st_size:
                     raise ProtocolError("a slot is smaller than the daemon says")
-                self._memories[slot] = (number, map_shared(descriptors[0], size, populate=True))
+                self._memories[slot] = (number, map_shared(descriptors[0], size))
             finally:
                 for descriptor in descriptors:
                     os.close(descriptor)

@@ -1,6 +1,10 @@
 /* Turns pixels into floating-point levels, a line at a time. Arrays may be unaligned. */
 #include "native.h"
 
+#if HAVE_AVX2
+#include <immintrin.h>
+#endif
+
 static bool rows_adjoin(const Image *image) {
     return image->dy == image->width * image->dx && magnitude(image->dx) < magnitude(image->dc);
 }
@@ -76,15 +80,48 @@ INLINE void subtract_line(const uint8_t *from, Size from_step, const uint8_t *me
     }
 }
 
+/* A line of at least 8 bytes into adjoining floats. `step` is 1 or -1, for the source and, unless
+ * it is `constant`, for the mean. */
+typedef void (*ByteLine)(const uint8_t *from, Size step, const uint8_t *mean, bool constant,
+                         float scale, uint8_t *to, Size count);
+
+#if HAVE_AVX2
+AVX2 static void subtract_bytes_avx2(const uint8_t *from, Size step, const uint8_t *mean,
+                                     bool constant, float scale, uint8_t *to, Size count) {
+    const __m256i backwards = _mm256_setr_epi32(7, 6, 5, 4, 3, 2, 1, 0);
+    const __m256 factor = _mm256_set1_ps(scale), level = _mm256_set1_ps(float_at(mean));
+    for (Size next = 0; next < count; next += 8) {
+        Size x = next + 8 > count ? count - 8 : next, lowest = step > 0 ? x : -x - 7;
+        __m128i bytes = _mm_loadl_epi64((const __m128i_u *)(from + lowest));
+        __m256 less = constant ? level : _mm256_loadu_ps((const void *)(mean + 4 * lowest));
+        __m256 values = _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(bytes));
+        values = _mm256_mul_ps(_mm256_sub_ps(values, less), factor);
+        if (step < 0)
+            values = _mm256_permutevar8x32_ps(values, backwards);
+        _mm256_storeu_ps((void *)(to + 4 * x), values);
+    }
+}
+#endif
+
 /* Constant steps let the compiler vectorise the common layouts. */
 INLINE void subtract_image(const Image source, const Image mean, float scale, const Image target,
-                           Size item) {
+                           Size item, ByteLine quick) {
     bool packed = source.dx == item && target.dx == 4;
-    for (Size y = 0; y < target.height; y++) {
-        for (Size c = 0; c < target.channels; c++) {
+    if (magnitude(source.dx) != 1 || target.dx != 4 || target.width < 8 ||
+        (mean.dx && mean.dx != 4 * source.dx))
+        quick = NULL;
+    /* In the order of the target's memory, which the CPU can fetch ahead. */
+    bool planar = magnitude(target.dc) > magnitude(target.dy);
+    Size outer = planar ? target.channels : target.height;
+    Size inner = planar ? target.height : target.channels;
+    for (Size i = 0; i < outer; i++) {
+        for (Size k = 0; k < inner; k++) {
+            Size y = planar ? k : i, c = planar ? i : k;
             const uint8_t *from = line_of(&source, y, c), *less = line_of(&mean, y, c);
             uint8_t *to = line_of(&target, y, c);
-            if (packed && mean.dx == 4)
+            if (quick)
+                quick(from, source.dx, less, !mean.dx, scale, to, target.width);
+            else if (packed && mean.dx == 4)
                 subtract_line(from, item, less, 4, scale, to, 4, target.width, item);
             else if (packed && mean.dx == 0)
                 subtract_line(from, item, less, 0, scale, to, 4, target.width, item);
@@ -98,7 +135,7 @@ INLINE void subtract_image(const Image source, const Image mean, float scale, co
 }
 
 INLINE void subtract_batch(const Batch *source, const Batch *mean, float scale,
-                           const Batch *target) {
+                           const Batch *target, ByteLine quick) {
     for (Size i = 0; i < target->count; i++) {
         Image all[3] = {image_of(source, i), image_of(mean, i), image_of(target, i)};
         bool backwards = all[2].dx < 0, channels = true, rows = true;
@@ -115,21 +152,21 @@ INLINE void subtract_batch(const Batch *source, const Batch *mean, float scale,
                 join_rows(&all[k]);
         }
         if (source->item == 1)
-            subtract_image(all[0], all[1], scale, all[2], 1);
+            subtract_image(all[0], all[1], scale, all[2], 1, quick);
         else
-            subtract_image(all[0], all[1], scale, all[2], 4);
+            subtract_image(all[0], all[1], scale, all[2], 4, NULL);
     }
 }
 
 static void subtract_plain(const Batch *source, const Batch *mean, float scale,
                            const Batch *target) {
-    subtract_batch(source, mean, scale, target);
+    subtract_batch(source, mean, scale, target, NULL);
 }
 
 #if HAVE_AVX2
 AVX2 static void subtract_avx2(const Batch *source, const Batch *mean, float scale,
                                const Batch *target) {
-    subtract_batch(source, mean, scale, target);
+    subtract_batch(source, mean, scale, target, subtract_bytes_avx2);
 }
 #endif
 
