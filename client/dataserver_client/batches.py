@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from dataserver_client.errors import UsageError
-from dataserver_client.nesting import (
+from dataserver_client.protocol.messages import Opened
+from dataserver_client.schema import Columns
+from dataserver_client.usercode.nesting import (
     BFLOAT16,
     FIELDS,
     NO_TENSOR,
@@ -20,8 +22,6 @@ from dataserver_client.nesting import (
     tree_of,
     unwrap_cell,
 )
-from dataserver_client.protocol.messages import Opened
-from dataserver_client.schema import Columns
 
 _NO_BFLOAT16 = 'NumPy and CuPy have no bfloat16. Use output="torch", or float16'
 _NUMBERS = (int, float, np.number, np.bool_)

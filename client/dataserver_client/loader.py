@@ -35,7 +35,7 @@ from dataserver_client.schedules.dealing import Last
 from dataserver_client.schedules.planned import Planned
 from dataserver_client.schema import Color
 from dataserver_client.stats import Meter
-from dataserver_client.translating import routes
+from dataserver_client.usercode.translating import routes
 
 if TYPE_CHECKING:
     from dataserver_client.planning import Plan

@@ -17,7 +17,7 @@ from dataserver_client.schedules.dealing import Last
 from dataserver_client.schema import Color, Field
 from dataserver_client.spec import DatasetSpec
 from dataserver_client.transforms import describe
-from dataserver_client.translating import transform_list
+from dataserver_client.usercode.translating import transform_list
 
 _FALLBACKS = {"batch_size": 1, "shuffle": False, "last": "even"}
 _WHOLE_NUMBERS = {

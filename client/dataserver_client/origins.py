@@ -10,11 +10,11 @@ from dataserver_client.connection import endpoints
 from dataserver_client.connection.embedded import Starter, job_endpoint
 from dataserver_client.connection.servers import Servers
 from dataserver_client.errors import UsageError
-from dataserver_client.map_style import ship_dataset
 from dataserver_client.protocol.messages import Member, Open, Recipe
-from dataserver_client.shipping import code_of
 from dataserver_client.spec import DatasetSpec
-from dataserver_client.translating import transform_list
+from dataserver_client.usercode.map_style import ship_dataset
+from dataserver_client.usercode.shipping import code_of
+from dataserver_client.usercode.translating import transform_list
 
 
 @dataclasses.dataclass(frozen=True)

@@ -210,7 +210,7 @@ class Python(Transform):
 
     def __post_init__(self) -> None:
         from dataserver_client.protocol.packing import parser
-        from dataserver_client.shipping import Code, code_of
+        from dataserver_client.usercode.shipping import Code, code_of
 
         choice("Python's input", self.input, ("pil", "numpy", "tensor", "sample"))
         described = isinstance(self.fn, dict) and "pickled" in self.fn
@@ -233,7 +233,7 @@ class Views(Transform):
     views: tuple[tuple[Transform, ...], ...]
 
     def __init__(self, *each: Any, views: Sequence[Any] = ()) -> None:
-        from dataserver_client.translating import transform_list
+        from dataserver_client.usercode.translating import transform_list
 
         if not _is_series(views) or not 1 <= len(each) + len(views) <= _MAX_VIEWS:
             raise UsageError(f"Views takes from 1 to {_MAX_VIEWS} lists of transforms")

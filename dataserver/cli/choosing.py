@@ -136,9 +136,9 @@ def no_warnings() -> Iterator[None]:
 
 def _ready(spec: DatasetSpec, folders: tuple[str, ...]) -> DatasetSpec:
     """With its transforms checked, and the Python that it names looked for in these folders."""
-    from dataserver_client.map_style import Shipped
-    from dataserver_client.shipping import code_of
     from dataserver_client.transforms import revive
+    from dataserver_client.usercode.map_style import Shipped
+    from dataserver_client.usercode.shipping import code_of
 
     def located(what: str, name: object) -> Any:
         return name and dataclasses.replace(code_of(what, name), search=folders)

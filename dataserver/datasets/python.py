@@ -9,10 +9,10 @@ from dataserver.datasets.target import Format, Target, fingerprint_of
 from dataserver.sources.base import Packed, Read
 from dataserver.transforms.fetching import Fetch, examine
 from dataserver_client.errors import UsageError
-from dataserver_client.map_style import Shipped, ship_dataset
 from dataserver_client.schema import Columns, Indices
-from dataserver_client.shipping import Code, code_of
 from dataserver_client.spec import DatasetSpec
+from dataserver_client.usercode.map_style import Shipped, ship_dataset
+from dataserver_client.usercode.shipping import Code, code_of
 
 _SHARED_SETTINGS = ("format", "collate_fn", "transforms")
 

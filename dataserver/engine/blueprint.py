@@ -10,13 +10,13 @@ import numpy as np
 
 from dataserver import native
 from dataserver.datasets.base import Dataset
-from dataserver.engine.pipeline import Program
 from dataserver.engine.store import ShelfKey
-from dataserver.engine.work import Forms
+from dataserver.engine.worker.pipeline import Program
+from dataserver.engine.worker.work import Forms
 from dataserver.sources.base import Source
 from dataserver.sources.indexed import spread
 from dataserver.transforms.chain import fixed_count
-from dataserver.transforms.placing import PLACERS
+from dataserver.transforms.placing import FIXED, PLACERS
 from dataserver_client.errors import AccessError, UsageError, unknown_name
 from dataserver_client.protocol.messages import Opened, Recipe
 from dataserver_client.protocol.packing import pack
@@ -100,6 +100,7 @@ def draw_up(
         closing,
         dataset.collated,
         _notes(name, schema, recipe, dataset),
+        any(type(step) not in (*FIXED, Normalize) for step in (*dataset.leading, *transforms)),
     )
     sends_keys = "key" not in own and any(field.name == "key" for field in fields)
     cacheable = dataset.compressed and not dataset.leading and any(map(_is_spatial, schema))

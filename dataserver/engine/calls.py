@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from dataserver.engine.loop import Loop
 from dataserver.engine.memory import numbers
 from dataserver.engine.pool import Loss, Parcel, Pool
-from dataserver.engine.work import Call, Done, Raised, Returned
+from dataserver.engine.worker.work import Call, Done, Raised, Returned
 from dataserver_client import parcels
 from dataserver_client.errors import DatasetError, error_named
 

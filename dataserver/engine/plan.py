@@ -10,7 +10,7 @@ from dataserver.engine.blueprint import Blueprint
 from dataserver.engine.library import Holding
 from dataserver.engine.pool import Parcel
 from dataserver.engine.resources import Resources
-from dataserver.engine.work import Done, Forms
+from dataserver.engine.worker.work import Done, Forms
 from dataserver_client.protocol.messages import Block
 
 _TASK_S = 0.08  # long enough to be worth its messages, short enough to take turns

@@ -12,11 +12,11 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from dataserver.engine.channel import Channel
 from dataserver.engine.loop import Loop
 from dataserver.engine.memory import Memory
 from dataserver.engine.settings import Settings
-from dataserver.engine.work import Call, Done, Handover, Raised, Ready, Returned, Work
+from dataserver.engine.worker.channel import Channel
+from dataserver.engine.worker.work import Call, Done, Handover, Raised, Ready, Returned, Work
 from dataserver_client.connection.embedded import child_environment
 
 log = logging.getLogger("dataserver")

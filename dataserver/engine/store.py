@@ -11,7 +11,7 @@ import numpy as np
 
 from dataserver.engine.memory import Budget, Memory
 from dataserver.engine.settings import Settings
-from dataserver.engine.work import ShelfAccess, Shelved
+from dataserver.engine.worker.work import ShelfAccess, Shelved
 from dataserver_client.errors import LimitError
 from dataserver_client.schema import Indices
 

@@ -13,7 +13,7 @@ from dataserver.engine.memory import Memory
 from dataserver.engine.pool import Loss, Worker
 from dataserver.engine.reader import ALIGNMENT, Reader, Request
 from dataserver.engine.store import Grant, Shelf
-from dataserver.engine.work import Done, Raised, Returned, Work
+from dataserver.engine.worker.work import Done, Raised, Returned, Work
 from dataserver.sources.base import Read, lay_out
 from dataserver_client.checks import byte_text
 from dataserver_client.errors import BadRecordError, DataServerError, LimitError, error_named

@@ -8,8 +8,8 @@ from typing import Any
 from dataserver.transforms.seeding import generators
 from dataserver_client.errors import BadRecordError, DatasetError
 from dataserver_client.hashing import PYTHON, hashed
-from dataserver_client.lmdb_handles import share_environments
 from dataserver_client.schema import Indices
+from dataserver_client.usercode.lmdb_handles import share_environments
 
 # sys.exit() in a dataset is that record's failure, and no reason to lose the worker.
 _FAILURES = (Exception, SystemExit)

@@ -13,7 +13,7 @@ from dataserver.transforms.steps import Move, Path, Room, Rows, Step, scratch, s
 from dataserver.transforms.views import Branch
 from dataserver_client import transforms as T
 from dataserver_client.errors import UsageError
-from dataserver_client.nesting import BFLOAT16, OPENING, name_of, place_of
+from dataserver_client.usercode.nesting import BFLOAT16, OPENING, name_of, place_of
 
 
 def numbered(

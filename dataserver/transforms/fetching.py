@@ -16,10 +16,10 @@ from dataserver.transforms.pictures import put_values
 from dataserver.transforms.samples import collated_column, leaves
 from dataserver.transforms.steps import Path, Room, Rows, Step, step_for
 from dataserver_client.errors import BadRecordError, DataChangedError, DatasetError
-from dataserver_client.map_style import Batched, Shipped, Summary, is_dataset, summarize
-from dataserver_client.nesting import name_of
-from dataserver_client.shipping import Code
 from dataserver_client.transforms import Transform
+from dataserver_client.usercode.map_style import Batched, Shipped, Summary, is_dataset, summarize
+from dataserver_client.usercode.nesting import name_of
+from dataserver_client.usercode.shipping import Code
 
 _COLLATING, _EPOCH = 1, 2
 

@@ -25,8 +25,8 @@ from dataserver.transforms.samples import (
 )
 from dataserver.transforms.steps import Rows
 from dataserver_client.errors import UsageError
-from dataserver_client.nesting import Place, disagreement, name_of, place_of
 from dataserver_client.schema import Array, Column, Kind
+from dataserver_client.usercode.nesting import Place, disagreement, name_of, place_of
 
 _MAX_CHANNELS = 4
 _MASK_NAME = re.compile("mask|label|seg|annotation", re.IGNORECASE)

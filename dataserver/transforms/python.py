@@ -19,7 +19,8 @@ from dataserver.transforms.samples import Cells, Links, Stacked, is_tensor, leav
 from dataserver.transforms.steps import Path, Room, Rows, Step, step_for
 from dataserver_client import transforms as T
 from dataserver_client.errors import UsageError
-from dataserver_client.nesting import (
+from dataserver_client.schema import Kind
+from dataserver_client.usercode.nesting import (
     BFLOAT16,
     DICT,
     FIELDS,
@@ -29,8 +30,7 @@ from dataserver_client.nesting import (
     place_of,
     tree_of,
 )
-from dataserver_client.schema import Kind
-from dataserver_client.translating import is_albumentations
+from dataserver_client.usercode.translating import is_albumentations
 
 BFLOAT16_LAST = "no transform can read bfloat16 images. If one makes them, put it last"
 

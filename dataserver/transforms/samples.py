@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from dataserver_client import nesting
 from dataserver_client.errors import UsageError
-from dataserver_client.nesting import BFLOAT16, NO_TENSOR, Link, Place, disagreement
 from dataserver_client.schema import Array, Column
-from dataserver_client.shipping import class_key, ship_back
+from dataserver_client.usercode import nesting
+from dataserver_client.usercode.nesting import BFLOAT16, NO_TENSOR, Link, Place, disagreement
+from dataserver_client.usercode.shipping import class_key, ship_back
 
 Links = tuple[Link, ...]
 

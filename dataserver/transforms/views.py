@@ -12,8 +12,8 @@ from dataserver.transforms.python import refuse_bfloat16
 from dataserver.transforms.rendering import whole_pixels
 from dataserver.transforms.steps import Room, Rows
 from dataserver_client.errors import UsageError
-from dataserver_client.nesting import VIEWS, Link, Place, name_of, place_of
 from dataserver_client.schema import Array, Column
+from dataserver_client.usercode.nesting import VIEWS, Link, Place, name_of, place_of
 
 _MAX_COLUMNS = 1024
 

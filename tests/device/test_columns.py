@@ -5,10 +5,10 @@ import pytest
 
 from dataserver_client import levels
 from dataserver_client.errors import ProtocolError, UsageError
-from dataserver_client.nesting import BFLOAT16, DICT, MARKED, SCALAR, Link, Place, name_of
 from dataserver_client.schedules.base import State
 from dataserver_client.schema import Field
 from dataserver_client.transforms import Normalize
+from dataserver_client.usercode.nesting import BFLOAT16, DICT, MARKED, SCALAR, Link, Place, name_of
 from support.slot_feed import SlotFeed, numbered
 
 

@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 
-from dataserver_client.map_style import summarize
+from dataserver_client.usercode.map_style import summarize
 from support.scripts import run_script
 
 SCRIPT = """

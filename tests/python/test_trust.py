@@ -11,11 +11,11 @@ from dataserver.transforms.samples import column_of
 from dataserver_client import AccessError, DatasetSpec, UsageError
 from dataserver_client import transforms as T
 from dataserver_client.batches import Shaper
-from dataserver_client.nesting import ALONE, Link, name_of
 from dataserver_client.origins import find_origin
 from dataserver_client.protocol.messages import Opened
 from dataserver_client.protocol.packing import pack, unpack
-from dataserver_client.translating import routes
+from dataserver_client.usercode.nesting import ALONE, Link, name_of
+from dataserver_client.usercode.translating import routes
 
 
 class Tripwire:

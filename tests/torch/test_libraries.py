@@ -13,7 +13,7 @@ import torch
 from dataserver_client import Loader, UsageError
 from dataserver_client import transforms as T
 from dataserver_client.batches import Shaper
-from dataserver_client.map_style import summarize
+from dataserver_client.usercode.map_style import summarize
 from support.data import picture, write_folder
 from support.scripts import run_script
 

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dataserver_client import device, states
-from dataserver_client import transforms as T
 from dataserver_client.clustered import Clustered
 from dataserver_client.courses.base import Cancel, Course, Setup
 from dataserver_client.device.home import DeviceHome
@@ -33,14 +32,11 @@ from dataserver_client.schedules.choosing import subset
 from dataserver_client.schedules.planned import Planned
 from dataserver_client.schema import Array, Indices
 
-_WITHOUT_DRAWS = (T.Resize, T.CenterCrop, T.Normalize)
-
 
 class _Scan(NamedTuple):
     records: Indices  # ascending, so that a plan does not depend on how a subset was named
     positions: Array
     digests: dict[str, str]  # of both
-    settings: str  # as in Opened, but without any transforms of the config
 
 
 class Striped(Course):
@@ -93,27 +89,14 @@ class Striped(Course):
     def _kept_for(self, setup: Setup, schedule: Planned) -> Kept:
         key = (os.getpid(), setup.ranks, setup.seed)
         if key not in self._kept:
-            varying = self._what_varies(setup)
+            varying = setup.opened.draws  # which a stripe that is made once would freeze
             if varying and setup.options.resident:
                 raise UsageError(
-                    f"resident=True makes each batch once, but {varying} may give other values "
-                    "in each epoch. Leave out resident, or do that work in the trainer"
+                    "resident=True makes each batch once, but a random transform or Python may "
+                    "give other values in each epoch. Leave out resident, or do that work in the trainer"
                 )
             self._kept = {key: Kept(not varying and _fits_the_host(setup, len(schedule.order)))}
         return self._kept[key]
-
-    def _what_varies(self, setup: Setup) -> str | None:
-        """Whatever may draw random numbers, which a stripe that is made once would freeze."""
-        opened = setup.opened
-        for transform in setup.options.transforms or ():
-            if type(transform) not in _WITHOUT_DRAWS:
-                return f"the transform {type(transform).__name__}"
-        if not opened.schema or not all(field.dtype for field in opened.schema):
-            return "the dataset's Python"
-        is_caffe_layer = "batch_size" in opened.defaults
-        if is_caffe_layer or opened.settings != self._scanned(setup).settings:
-            return "the dataset's own transforms"
-        return None
 
     def _scanned(self, setup: Setup) -> _Scan:
         self._scan = self._scan or self._read_scan(setup)
@@ -141,7 +124,7 @@ class Striped(Course):
             "records": states.digest(records),
             "positions": hashlib.sha256(content).hexdigest()[:16],
         }
-        return _Scan(records, positions, digests, bare.settings)
+        return _Scan(records, positions, digests)
 
 
 def _fits_the_host(setup: Setup, rows: int) -> bool:

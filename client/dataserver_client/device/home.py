@@ -7,10 +7,10 @@ from dataserver_client.device.pinning import Pins, lies_within, movable, pinned_
 from dataserver_client.device.resident import Resident
 from dataserver_client.errors import DeviceError
 from dataserver_client.feeding.fetcher import HostBatch
-from dataserver_client.nesting import BFLOAT16
 from dataserver_client.protocol.messages import Opened
 from dataserver_client.schema import Array, Columns
 from dataserver_client.stats import Meter
+from dataserver_client.usercode.nesting import BFLOAT16
 
 
 class DeviceHome:

@@ -11,10 +11,10 @@ from dataserver_client import levels
 from dataserver_client.batches import as_block
 from dataserver_client.device.pinning import lies_within, movable
 from dataserver_client.errors import ProtocolError, UsageError
-from dataserver_client.nesting import BFLOAT16, MARKED, PLAIN, SCALAR, place_of
 from dataserver_client.protocol.messages import Opened
 from dataserver_client.schema import Array, Bytes, Columns, Field
 from dataserver_client.transforms import Normalize, revive
+from dataserver_client.usercode.nesting import BFLOAT16, MARKED, PLAIN, SCALAR, place_of
 
 _ALIGNMENT = 16
 

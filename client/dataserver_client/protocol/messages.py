@@ -137,6 +137,7 @@ class Opened:
     closing: dict[str, Any] | None = None  # the Normalize that is left to the client
     collated: bool = False  # a whole batch is one row
     notes: tuple[str, ...] = ()
+    draws: bool = True  # a record may come out differently at another position
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 from torch.utils import data
 
-from dataserver_client.shipping import label_of
 from dataserver_client.torch import samplers
 from dataserver_client.torch.driving import Driver
 from dataserver_client.torch.iterating import Iterated, NotIndices
+from dataserver_client.usercode.shipping import label_of
 
 _Sample_co = TypeVar("_Sample_co", covariant=True)
 _SIGNATURE = inspect.signature(data.DataLoader.__init__)

@@ -12,12 +12,12 @@ import torch
 from dataserver_client import states
 from dataserver_client.checks import whole
 from dataserver_client.errors import UsageError
-from dataserver_client.map_style import is_dataset
-from dataserver_client.shipping import label_of
 from dataserver_client.torch.iterating import Iterated
 from dataserver_client.torch.samplers import Announcing, sampler_of, sampling_of
 from dataserver_client.torch.serving import Served
 from dataserver_client.torch.watching import Stamp
+from dataserver_client.usercode.map_style import is_dataset
+from dataserver_client.usercode.shipping import label_of
 
 log = logging.getLogger("dataserver")
 

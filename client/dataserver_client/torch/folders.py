@@ -17,7 +17,7 @@ from dataserver_client.loader import Loader
 from dataserver_client.schema import Indices
 from dataserver_client.torch.samplers import as_indices
 from dataserver_client.transforms import Transform
-from dataserver_client.translating import transform_list
+from dataserver_client.usercode.translating import transform_list
 
 _KEYS_A_BATCH = 8192
 _EIGHT_BIT = (".jpg", ".jpeg", ".bmp", ".webp")

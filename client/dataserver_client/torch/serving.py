@@ -11,7 +11,6 @@ from dataserver_client.connection.endpoints import runtime_folder
 from dataserver_client.courses.base import Course
 from dataserver_client.feeding.slots import MAX_HELD
 from dataserver_client.loader import Loader, _Batches
-from dataserver_client.map_style import ship_batched
 from dataserver_client.protocol.messages import MAX_SLOTS, Opened
 from dataserver_client.ranks import find_ranks, local_size
 from dataserver_client.schedules.base import State
@@ -20,6 +19,7 @@ from dataserver_client.torch.folders import Unsure, folder_of
 from dataserver_client.torch.iterating import Iterated
 from dataserver_client.torch.samplers import Sampled, Sampling, sampler_of
 from dataserver_client.torch.working import Work
+from dataserver_client.usercode.map_style import ship_batched
 
 _LEAST_PREFETCH, _MOST_PREFETCH = 4, MAX_SLOTS - MAX_HELD - 2
 _MOST_WORKERS = 1024

@@ -14,7 +14,7 @@ from typing import Any
 from torch.utils.data._utils import worker as torch_worker
 
 import torch
-from dataserver_client.map_style import Batched
+from dataserver_client.usercode.map_style import Batched
 
 _NUMBER_BITS = 12
 # A forked worker would inherit these, and scripts commonly set them.

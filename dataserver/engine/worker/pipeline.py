@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from dataserver.datasets.base import Decoder
-from dataserver.engine.caching import through_cache
-from dataserver.engine.cropping import Marking
-from dataserver.engine.shelving import Mapped, OpenShelf
-from dataserver.engine.work import Done, Work, indices
-from dataserver.engine.writing import Writer
+from dataserver.engine.worker.caching import through_cache
+from dataserver.engine.worker.cropping import Marking
+from dataserver.engine.worker.shelving import Mapped, OpenShelf
+from dataserver.engine.worker.work import Done, Work, indices
+from dataserver.engine.worker.writing import Writer
 from dataserver.sources.base import Packed
 from dataserver.transforms import chain
 from dataserver.transforms.color import recolor_column

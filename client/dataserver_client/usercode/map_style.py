@@ -14,7 +14,7 @@ import numpy as np
 
 from dataserver_client.errors import UsageError
 from dataserver_client.schema import Bytes
-from dataserver_client.shipping import Code, code_of, label_of, ship
+from dataserver_client.usercode.shipping import Code, code_of, label_of, ship
 
 _SHARED_BYTES = 1 << 16
 _HASHED_BYTES = 1 << 22

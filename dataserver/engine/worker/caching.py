@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dataserver.codecs.base import ArrayImage
-from dataserver.engine.shelving import OpenShelf
+from dataserver.engine.worker.shelving import OpenShelf
 from dataserver.transforms.rendering import Clock, images_of, whole_pixels
 from dataserver_client.schema import Column, Columns, Indices, Kind
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dataserver.engine.work import ShelfAccess, Shelved, indices
+from dataserver.engine.worker.work import ShelfAccess, Shelved, indices
 
 _LENGTH = struct.Struct("<I")
 _ALIGNMENT = 16

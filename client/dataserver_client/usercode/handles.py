@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dataserver_client import lmdb_handles
+from dataserver_client.usercode import lmdb_handles
 
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 

@@ -9,10 +9,10 @@ import sys
 import traceback
 from typing import Any
 
-from dataserver.engine.channel import Channel
-from dataserver.engine.pipeline import Pipeline
-from dataserver.engine.shelving import Mapped
-from dataserver.engine.work import Call, Done, Handover, Raised, Ready, Returned, Work
+from dataserver.engine.worker.channel import Channel
+from dataserver.engine.worker.pipeline import Pipeline
+from dataserver.engine.worker.shelving import Mapped
+from dataserver.engine.worker.work import Call, Done, Handover, Raised, Ready, Returned, Work
 from dataserver_client import parcels
 from dataserver_client.errors import DataServerError, LimitError
 from dataserver_client.memory import map_shared

@@ -11,7 +11,7 @@ from dataserver_client import transforms as T
 from dataserver_client.checks import byte_text
 from dataserver_client.errors import UsageError
 from dataserver_client.protocol.messages import MAX_REQUEST_BYTES
-from dataserver_client.shipping import label_of, ship
+from dataserver_client.usercode.shipping import label_of, ship
 
 _JOINT = " > "
 _MAX_CODE_BYTES = MAX_REQUEST_BYTES * 9 // 10

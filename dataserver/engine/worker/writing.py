@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dataserver.engine.work import Forms, Work, indices
+from dataserver.engine.worker.work import Forms, Work, indices
 from dataserver.transforms.geometry import Geometry
 from dataserver.transforms.rendering import images_of, render, sizes_of, whole_pixels
 from dataserver.transforms.steps import Rows, scratch

@@ -7,7 +7,7 @@ import numpy as np
 from dataserver import native
 from dataserver.codecs.base import Box
 from dataserver.codecs.jpeg import JpegImage
-from dataserver.engine.shelving import OpenShelf
+from dataserver.engine.worker.shelving import OpenShelf
 from dataserver_client.schema import Array, Columns, Indices
 
 # Walking a scan costs half a decode. It is put off for a box that needs nearly all of it anyway.

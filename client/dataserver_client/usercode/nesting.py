@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from dataserver_client.errors import AccessError, ProtocolError, UsageError
-from dataserver_client.shipping import find_class
+from dataserver_client.usercode.shipping import find_class
 
 # A container's form starts with one of these.
 STORED = ""  # the fields that a dataset's schema lists

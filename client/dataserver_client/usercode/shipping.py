@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dataserver_client.errors import UsageError
-from dataserver_client.handles import Reducers
+from dataserver_client.usercode.handles import Reducers
 
 # Classes that travel by value, by their keys: as this process has them, and those that it received.
 _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
