@@ -93,7 +93,8 @@ class Striped(Course):
             if varying and setup.options.resident:
                 raise UsageError(
                     "resident=True makes each batch once, but a random transform or Python may "
-                    "give other values in each epoch. Leave out resident, or do that work in the trainer"
+                    "give other values in each epoch. Leave out resident, or do that work in "
+                    "the trainer"
                 )
             self._kept = {key: Kept(not varying and _fits_the_host(setup, len(schedule.order)))}
         return self._kept[key]
