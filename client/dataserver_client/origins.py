@@ -42,7 +42,7 @@ def find_origin(data: Any, server: Any, settings: Mapping[str, Any]) -> Served |
     if server is None:
         spec = _shipped(_spec_of(data, settings))
         name = spec.path or (spec.python.code.label if spec.python else "the dataset")
-        return Embedded(name, spec.anchored(os.getcwd()))
+        return Embedded(name, spec._anchored(os.getcwd()))
     if not isinstance(data, str):
         raise UsageError(
             f"with server=, name one of that daemon's datasets, not a {type(data).__name__}. "

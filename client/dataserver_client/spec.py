@@ -63,7 +63,7 @@ class DatasetSpec:
                 object.__setattr__(self, name, check(name, value) if check else value)
         self._check_together()
 
-    def given(self) -> list[str]:
+    def _given(self) -> list[str]:
         """The names of the settings that are not at their defaults."""
         values = ((field, getattr(self, field.name)) for field in fields(self))
         return [
@@ -72,7 +72,7 @@ class DatasetSpec:
             if value is not None and (field.default is None or value != field.default)
         ]
 
-    def anchored(self, folder: str) -> "DatasetSpec":
+    def _anchored(self, folder: str) -> "DatasetSpec":
         """With its relative paths, and those of its parts, starting at `folder`."""
         changes: dict[str, Any] = {}
         for name in ("path", "root", "zip", "sources"):
@@ -80,13 +80,13 @@ class DatasetSpec:
             if isinstance(value, str):
                 changes[name] = os.path.join(folder, os.path.expanduser(value))
             elif isinstance(value, Mapping):
-                changes[name] = {field: part.anchored(folder) for field, part in value.items()}
+                changes[name] = {field: part._anchored(folder) for field, part in value.items()}
             elif value is not None:
-                changes[name] = [part.anchored(folder) for part in value]
+                changes[name] = [part._anchored(folder) for part in value]
         return replace(self, **changes)
 
     def _check_together(self) -> None:
-        given = self.given()
+        given = self._given()
         for one in ("path", "python"):
             origins = [name for name in (one, "arrays", "zip", "sources") if name in given]
             if len(origins) > 1:

@@ -18,7 +18,6 @@ __all__ = [
     "RandomResizedCrop",
     "RandomVerticalFlip",
     "Resize",
-    "Transform",
     "Views",
 ]
 
@@ -38,7 +37,7 @@ class Transform:
             Transform._by_name[cls.__name__] = cls
 
     @property
-    def runs_python(self) -> bool:
+    def _runs_python(self) -> bool:
         """Whether it brings code of its own, which a standalone daemon takes from no client."""
         return False
 
@@ -217,7 +216,7 @@ class Python(Transform):
         self._settle(fn=code_of("Python's fn", parser(Code)(self.fn) if described else self.fn))
 
     @property
-    def runs_python(self) -> bool:
+    def _runs_python(self) -> bool:
         return True
 
     def _arguments(self, code: bool) -> dict[str, Any]:
@@ -240,8 +239,8 @@ class Views(Transform):
         self._settle(views=tuple(map(transform_list, (*each, *views))))
 
     @property
-    def runs_python(self) -> bool:
-        return any(transform.runs_python for view in self.views for transform in view)
+    def _runs_python(self) -> bool:
+        return any(transform._runs_python for view in self.views for transform in view)
 
     def _arguments(self, code: bool) -> dict[str, Any]:
         return {"views": [[describe(transform, code) for transform in view] for view in self.views]}

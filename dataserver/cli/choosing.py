@@ -81,7 +81,7 @@ def choose(
     from dataserver.datasets import prototxt
 
     folders: tuple[str, ...] = (os.getcwd(),)
-    own = DatasetSpec(path, **settings).anchored(os.getcwd())
+    own = DatasetSpec(path, **settings)._anchored(os.getcwd())
     found: Mapping[str, DatasetSpec] = {}
     if path.lower().endswith(".toml"):
         from dataserver.service.config import load_config

@@ -82,7 +82,7 @@ def _collate_of(spec: DatasetSpec) -> Code | None:
 def _allow_only(spec: DatasetSpec, setting: str, *others: str) -> None:
     if getattr(spec, setting) is None:
         raise UsageError(f'format = "{setting}" needs the setting `{setting}`')
-    for name in spec.given():
+    for name in spec._given():
         if name not in (setting, *others, *_SHARED_SETTINGS):
             raise UsageError(f"`{name}` does not apply to a dataset with `{setting}`; leave it out")
     if spec.format not in (None, setting, "raw"):

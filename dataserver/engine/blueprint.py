@@ -54,12 +54,12 @@ def draw_up(
     transforms = configured or dataset.transforms
     if recipe.transforms is not None:
         configured, transforms = (), tuple(map(revive, recipe.transforms))
-        if not trusted and any(transform.runs_python for transform in transforms):
+        if not trusted and any(transform._runs_python for transform in transforms):
             raise AccessError(
                 "a standalone daemon runs only the Python that its own config names. Put the "
                 "transform in the dataset's `transforms` there, or leave out server="
             )
-    runs_python = any(transform.runs_python for transform in (*dataset.leading, *transforms))
+    runs_python = any(transform._runs_python for transform in (*dataset.leading, *transforms))
     fields = _fields(name, dataset, recipe.fields, runs_python)
     own = {field.name for field in dataset.schema}
     needed = own if runs_python or dataset.leading else own & {field.name for field in fields}

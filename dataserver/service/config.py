@@ -125,7 +125,7 @@ def _is_pair(argument: str) -> bool:
 def _named(argument: str) -> dict[str, DatasetSpec]:
     if _is_pair(argument):
         name, _, path = argument.partition("=")
-        return {name: DatasetSpec(path).anchored(os.getcwd())}
+        return {name: DatasetSpec(path)._anchored(os.getcwd())}
     from dataserver.datasets import prototxt
 
     file = Path(argument).expanduser().absolute()
@@ -196,4 +196,4 @@ def _spec(name: str, table: Any, file: Path) -> DatasetSpec:
         raise UsageError(
             f"{file}, dataset {name!r}: this locale cannot spell its paths. Set PYTHONUTF8=1"
         ) from None
-    return spec.anchored(str(file.parent))
+    return spec._anchored(str(file.parent))

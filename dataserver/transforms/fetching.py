@@ -35,7 +35,7 @@ class _Fetch(Transform):
     length: int = 0
 
     @property
-    def runs_python(self) -> bool:
+    def _runs_python(self) -> bool:
         return True
 
 

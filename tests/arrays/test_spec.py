@@ -9,7 +9,7 @@ from dataserver_client import DatasetSpec, UsageError
 
 def test_parts_become_specs_and_are_anchored():
     spec = DatasetSpec(sources=["a", {"zip": {"x": Path("b"), "y": {"path": "/c", "root": "d"}}}])
-    first, second = pickle.loads(pickle.dumps(spec.anchored("/base"))).sources
+    first, second = pickle.loads(pickle.dumps(spec._anchored("/base"))).sources
     assert first == DatasetSpec("/base/a")
     assert second.zip == {"x": DatasetSpec("/base/b"), "y": DatasetSpec("/c", root="/base/d")}
 

@@ -35,9 +35,9 @@ def test_reviving_runs_nothing_and_shows_python_at_any_depth(tmp_path):
     for fn in (Tripwire(tmp_path / "ran"), "this:s"):
         views = T.Views([T.Resize(4)], [T.Views([T.Python(fn)])])
         revived = T.revive(unpack(pack(T.describe(views))))
-        assert revived == views and revived.runs_python
+        assert revived == views and revived._runs_python
     assert not (tmp_path / "ran").exists() and "this" not in sys.modules
-    assert not T.Views(["RandomHorizontalFlip"], []).runs_python
+    assert not T.Views(["RandomHorizontalFlip"], [])._runs_python
 
 
 def test_the_daemon_opens_a_dataset_without_loading_it(tmp_path):

@@ -55,7 +55,7 @@ def routes(transforms: Any) -> list[dict[str, Any]]:
     """Each step's name, and whether it runs as "built-in" or as "python"."""
     found: list[dict[str, Any]] = []
     for transform in transform_list(transforms):
-        route = "python" if transform.runs_python else "built-in"
+        route = "python" if transform._runs_python else "built-in"
         if isinstance(transform, T.Python):
             found += [{"name": name, "route": route} for name in transform.fn.label.split(_JOINT)]
         else:

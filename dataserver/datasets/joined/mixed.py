@@ -33,12 +33,12 @@ def open_mix(target: Target) -> Dataset:
     spec = target.spec
     if spec.sources is None:
         raise UsageError('format = "mix" takes `sources` in place of a path')
-    shared = {name: getattr(spec, name) for name in spec.given() if name not in _OWN_SETTINGS}
+    shared = {name: getattr(spec, name) for name in spec._given() if name not in _OWN_SETTINGS}
     if spec.format == "mix":
         del shared["format"]
     parts = []
     for number, part in enumerate(spec.sources):
-        inherited = {name: value for name, value in shared.items() if name not in part.given()}
+        inherited = {name: value for name, value in shared.items() if name not in part._given()}
         parts.append(open_part(target, f"sources[{number}]", replace(part, **inherited)))
     return Mixed(parts, spec.mix or ("weighted" if spec.weights else "concat"), spec.weights)
 

@@ -1,0 +1,67 @@
+"""Runs the manual's Python examples as they are printed, on generated data and with no GPU."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from dataserver_client import DatasetSpec, Loader
+from support.arrays import write_hdf5
+from support.data import picture, write_datums, write_folder
+from support.nets import layer, write_net
+from support.scans import make_scan, write_cxi
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+class Example(NamedTuple):
+    name: str
+    source: str
+
+    @property
+    def needs_torch(self):
+        return bool(re.search("torch|accelerator", re.sub("#.*", "", self.source)))
+
+    @property
+    def needs_cluster(self):
+        """tests/cluster and tests/container run what these show."""
+        return self.name.startswith("deploy")
+
+
+def examples():
+    return [
+        Example(f"{page.stem}-{number}", source)
+        for page in PAGES
+        for number, source in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
+    ]
+
+
+def write_files(folder):
+    """What the examples name."""
+    pixels = np.stack([picture(n, 32, 24) for n in range(40)])
+    write_datums(folder / "train_lmdb", pixels.transpose(0, 3, 1, 2), range(40))
+    write_folder(folder / "train", 12)
+    write_net(folder, layer("train_lmdb"), name="train_val.prototxt")
+    write_hdf5(folder / "cats.h5", {"test_set_x": pixels, "test_set_y": np.arange(40)})
+    write_cxi(folder / "scan.cxi", make_scan())
+
+
+def run(example, folder, **names):
+    """Every loader that it makes, and does not close, must also give a batch."""
+    loaders = []
+
+    def loader(*arguments, **options):
+        loaders.append(Loader(*arguments, **options))
+        return loaders[-1]
+
+    source = re.sub(r'"(/data/(?=\w)|(?=\w+\.(prototxt|h5|cxi)"))', f'"{folder}/', example.source)
+    source = re.sub(r'device=f?"cuda[^"]*"', "device=None", source)
+    source = source.replace("cupy.", "np.").replace(".get()", "")
+    source = re.sub(r"(import .*)\bLoader\b", r"\1Loader as _", source)
+    exec(source, {"Loader": loader, "DatasetSpec": DatasetSpec, "np": np, **names})
+    for each in loaders:
+        if not each._closed:
+            with each:
+                assert len(next(iter(each)))
