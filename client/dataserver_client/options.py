@@ -38,6 +38,7 @@ _CHOICES = {
     "on_error": get_args(OnError),
     "resident": (False, True),
 }
+_DROP_IN = "dataserver_client.torch.DataLoader, which takes all of torch's arguments"
 # What people who know torch's DataLoader will type.
 _KNOWN_AS = {
     "num_workers": "workers=",
@@ -45,6 +46,11 @@ _KNOWN_AS = {
     "transform": "transforms=",
     "prefetch_factor": "prefetch=",
     "pin_memory": 'device="cuda"',
+    "sampler": "shuffle= and records= (ranks need no sampler), or " + _DROP_IN,
+    "batch_sampler": _DROP_IN,
+    "worker_init_fn": _DROP_IN,
+    "generator": "seed=",
+    "persistent_workers": "none: workers always persist",
 }
 
 
@@ -175,7 +181,7 @@ def split_settings(settings: Mapping[str, Any]) -> Mapping[str, Any]:
         if name in _KNOWN_AS:
             raise UsageError(f"Loader has no argument {name!r}; use {_KNOWN_AS[name]}")
         if name not in known:
-            raise UsageError(unknown_name("Loader argument", name, Options.names()))
+            raise UsageError(unknown_name("Loader argument", name, [*Options.names(), *known]))
     return settings
 
 

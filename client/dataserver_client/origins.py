@@ -16,6 +16,8 @@ from dataserver_client.usercode.map_style import ship_dataset
 from dataserver_client.usercode.shipping import code_of
 from dataserver_client.usercode.translating import transform_list
 
+_FEW = 16
+
 
 @dataclasses.dataclass(frozen=True)
 class Served:
@@ -67,7 +69,25 @@ def _spec_of(data: Any, settings: Mapping[str, Any]) -> DatasetSpec:
         raise UsageError("a Loader needs data: a path, a dataset or a dict of arrays, not None")
     if type(data) is dict and all(isinstance(name, str) for name in data):
         return DatasetSpec(**{**settings, "arrays": data})
+    if type(data) in (tuple, list) and len(data) <= _FEW and "collate_fn" not in settings:
+        _refuse_parts(data)
     return DatasetSpec(**{**settings, "python": data})
+
+
+def _refuse_parts(data: Sequence[Any]) -> None:
+    """Any list is a dataset, but these would give a few records that nobody meant."""
+    otherwise = "If each is really one record, pass DatasetSpec(python=...)"
+    if data and all(map(_names_dataset, data)):
+        raise UsageError(f"give several datasets as DatasetSpec(sources=[...]). {otherwise}")
+    lengths = {tuple(getattr(part, "shape", ())[:1]) for part in data}
+    if type(data) is tuple and len(data) > 1 and len(lengths) == 1 and lengths != {()}:
+        raise UsageError(f'give several arrays as a dict, such as {{"x": x, "y": y}}. {otherwise}')
+
+
+def _names_dataset(value: Any) -> bool:
+    if isinstance(value, str | os.PathLike):
+        return os.path.isdir(value)
+    return isinstance(value, DatasetSpec)
 
 
 def _shipped(value: Any) -> Any:

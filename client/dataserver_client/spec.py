@@ -3,6 +3,7 @@
 import math
 import numbers
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import partial
@@ -121,6 +122,11 @@ def _path(name: str, value: object) -> str:
     if not isinstance(value, str) or not value or "\0" in value:
         hint = "; give several as `sources` or `zip`" if isinstance(value, list | tuple) else ""
         raise UsageError(f"{name} must name a file or folder, not {value!r}{hint}")
+    if re.match(r"\w{2,}://", value):
+        raise UsageError(
+            f"{name} must name a file or folder, not the URL {value}. Copy or mount the data "
+            "first. A daemon's endpoint goes in `server`"
+        )
     return value
 
 

@@ -4,7 +4,7 @@ import math
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from dataserver_client.checks import choice, whole
 from dataserver_client.errors import UsageError, unknown_name
@@ -24,6 +24,12 @@ __all__ = [
 _MAX_SIDE = 65_535
 _MAX_VIEWS = 64
 _PILLOW_FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic"}
+# What people who know torchvision will type.
+_KNOWN_AS = {
+    "Compose": "a plain list",
+    "Lambda": "Python(fn)",
+    "ToTensor": 'Normalize(), which divides by 255, and output="torch" in the Loader',
+}
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,9 @@ class Transform:
     def _interpolation(self, value: object) -> str:
         plain = getattr(value, "value", value)  # torchvision's and Pillow's enumerations
         name = _PILLOW_FILTERS.get(plain, plain) if isinstance(plain, int) else plain
+        if isinstance(name, int) and name > 5:  # beyond Pillow's numbers: meant as a width
+            kind = type(self).__name__
+            raise UsageError(f"{kind} takes two sides as one pair: {kind}((height, width))")
         return choice(self._named("interpolation"), name, tuple(_PILLOW_FILTERS.values()))
 
 
@@ -286,3 +295,12 @@ def revive(description: object) -> Transform:
 
 def _is_series(value: object) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+if not TYPE_CHECKING:  # a type checker would take every name to exist
+
+    def __getattr__(name: str) -> Any:
+        advice = _KNOWN_AS.get(name) or (
+            f"one of {', '.join(Transform._by_name)}, or put torchvision's own in the list"
+        )
+        raise AttributeError(f"{__name__} has no {name!r}; use {advice}")

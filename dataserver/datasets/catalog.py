@@ -96,6 +96,8 @@ def _absent(path: Path) -> str:
         return f"{path} is neither a file nor a folder; save its content to a file"
     if path.is_symlink():
         return f"{path} is a link to {path.readlink()}, which does not exist; check the link"
+    if "*" in path.name:
+        return f"{path} does not exist, and patterns are not expanded; name the folder or a list"
     beside = os.listdir(path.parent) if os.access(path.parent, os.R_OK | os.X_OK) else []
     nearest = get_close_matches(path.name, beside[:10_000], n=1, cutoff=0.8)
     return f"{path} does not exist; " + (

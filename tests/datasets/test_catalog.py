@@ -88,3 +88,8 @@ def test_opening_an_lmdb_imports_no_heavy_library(tmp_path):
     )
     path = write_datums(tmp_path / "db", IMAGES, [0, 1])
     assert subprocess.check_output([sys.executable, "-c", script, path], timeout=60) == b"[]\n"
+
+
+def test_a_pattern_is_not_expanded(tmp_path):
+    with pytest.raises(DatasetError, match="patterns are not expanded; name the folder"):
+        load(tmp_path / "*.jpg")

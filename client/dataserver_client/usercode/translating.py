@@ -92,7 +92,7 @@ class _Translation:
     def add(self, step: Any, later: Sequence[Any]) -> None:
         if not callable(step):
             self._add_ours(T.revive(step))
-        elif isinstance(step, type) and issubclass(step, T.Transform):
+        elif isinstance(step, type) and _is_transform_class(step):
             raise UsageError(f"{step.__name__} is a class. Write {step.__name__}(...)")
         elif is_albumentations(step):
             self._add_ours(T.Python(step, "sample"))
@@ -201,6 +201,11 @@ def _known_name(step: object) -> str:
     """Empty for a subclass, which may do anything."""
     kind = type(step)
     return kind.__name__ if kind.__module__.startswith("torchvision.transforms.") else ""
+
+
+def _is_transform_class(kind: type) -> bool:
+    libraries = ("torchvision.transforms.", "albumentations.")
+    return issubclass(kind, T.Transform) or kind.__module__.startswith(libraries)
 
 
 def _is_v2(step: object) -> bool:
