@@ -14,6 +14,8 @@ import numpy as np
 from dataserver_client.checks import choice, whole
 from dataserver_client.errors import UsageError, unknown_name
 
+_EACH_TRAINERS = ("batch_size", "shuffle", "seed", "color", "layout", "device", "records")
+
 
 @dataclass(frozen=True, init=False)
 class DatasetSpec:
@@ -57,6 +59,8 @@ class DatasetSpec:
         known = [field.name for field in fields(self)]
         for name, value in {"path": path, **settings}.items():
             if name not in known:
+                if name in _EACH_TRAINERS:
+                    raise UsageError(f"{name} is no dataset setting; give it to the Loader")
                 hint = "; `select` names the stored arrays to serve" if name == "fields" else ""
                 raise UsageError(unknown_name("dataset setting", name, known) + hint)
             if value is not None:

@@ -80,6 +80,9 @@ def choose(
     """One dataset, or by name all those of a config file or of a net that has several."""
     from dataserver.datasets import prototxt
 
+    unnamed = path.partition("=")[2]
+    if os.path.exists(unnamed) and not os.path.lexists(path):
+        raise UsageError(f"only `serve` takes NAME=PATH; give {unnamed} alone")
     folders: tuple[str, ...] = (os.getcwd(),)
     own = DatasetSpec(path, **settings)._anchored(os.getcwd())
     found: Mapping[str, DatasetSpec] = {}

@@ -125,6 +125,8 @@ def pack(
 
 
 def _refuse_existing(out: Path) -> None:
+    if out.is_dir() and not (out / "data.mdb").exists():  # never advise removing such a folder
+        raise UsageError(f"{out} exists already; name a new folder, such as {out / 'train_lmdb'}")
     if os.path.lexists(out):
         raise UsageError(f"{out} exists already; remove it, or choose another name")
 

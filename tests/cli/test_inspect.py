@@ -197,3 +197,8 @@ def test_preview_of_a_plan(cli, tmp_path):
     cli("inspect", file, "--preview", tmp_path / "found.png", *plan)
     draw_plan(scan, plan_batches(scan, 3, 4, "spread"), tmp_path / "expected.png")
     assert (tmp_path / "found.png").read_bytes() == (tmp_path / "expected.png").read_bytes()
+
+
+def test_a_name_as_serve_takes_it(cli, orange):
+    with pytest.raises(UsageError, match="only `serve` takes NAME=PATH"):
+        cli("inspect", f"train={orange}")

@@ -141,3 +141,8 @@ def test_labels_that_a_datum_cannot_hold(folder, out, label):
     (folder / "list").write_text(f"class_000/000000.jpg {label}\n")
     with pytest.raises(DatasetError, match="Datum"):
         run(folder / "list", out)
+
+
+def test_nobody_is_told_to_remove_a_folder_that_is_no_database(cli, tmp_path):
+    with pytest.raises(UsageError, match=r"name a new folder, such as .*train_lmdb"):
+        cli("pack", tmp_path / "pictures", tmp_path)
