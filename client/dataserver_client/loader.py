@@ -42,6 +42,17 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("dataserver")
 
+_LOADERS: "weakref.WeakSet[Loader]" = weakref.WeakSet()
+
+
+def _renew_locks() -> None:
+    """A thread that held one at a fork is not there to release it."""
+    for loader in _LOADERS:
+        loader._lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_locks)
+
 
 @dataclass
 class _Connection:
@@ -194,6 +205,7 @@ class Loader:
         self._connection: _Connection | None = None
         self._finalizer: weakref.finalize[[], Loader] | None = None
         self._lock = threading.RLock()
+        _LOADERS.add(self)
         self._scheduled: tuple[tuple[Ranks, int], Schedule] | None = None
         self._shaper: Shaper | None = None
 
@@ -299,12 +311,11 @@ class Loader:
 
     def _take(self, current: Pass) -> tuple[Any] | None:
         began = time.perf_counter()
-        with self._lock:
-            try:
-                batch, after = self._feed().take(current.state)
-            except BaseException:  # so the next call starts clean from the position reached
-                self._disconnect()
-                raise
+        try:
+            batch, after = self._feed().take(current.state)
+        except BaseException:  # so the next call starts clean from the position reached
+            self._disconnect()
+            raise
         assert self._shaper is not None and self._opened is not None
         if not batch.exists:
             self._epochs.advance(current, after)
@@ -332,22 +343,23 @@ class _Batches(Iterator[Any]):
 
     def __next__(self) -> Any:
         loader = self._loader
-        if self._pass is None:
-            self._pass = loader._begin()
-        current = self._pass
-        if self._refused:
-            # Asking again for a batch with a bad record would only raise again.
-            self._refused = False
-            loader._epochs.advance(current, loader._schedule().step(current.state)[1])
-        while not current.finished:
-            try:
-                taken = loader._take(current)
-            except BadRecordError:
-                self._refused = True
-                raise
-            if taken:
-                return taken[0]
-        loader._epochs.exhaust(current)
+        with loader._lock:  # threads that share this pass must not take the same step
+            if self._pass is None:
+                self._pass = loader._begin()
+            current = self._pass
+            if self._refused:
+                # Asking again for a batch with a bad record would only raise again.
+                self._refused = False
+                loader._epochs.advance(current, loader._schedule().step(current.state)[1])
+            while not current.finished:
+                try:
+                    taken = loader._take(current)
+                except BadRecordError:
+                    self._refused = True
+                    raise
+                if taken:
+                    return taken[0]
+            loader._epochs.exhaust(current)
         raise StopIteration
 
 

@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -378,3 +379,10 @@ def test_torch_does_what_the_daemon_cannot(arguments, reason):
     assert reason in loader.stats()["dataset"]["reason"]
     with pytest.warns(UserWarning, match="no position"):
         loader.load_state_dict(loader.state_dict())
+
+
+def test_threads_that_share_an_iterator_get_each_batch_once():
+    batches = iter(DataLoader(Made(40), 2))
+    with ThreadPoolExecutor(4) as pool:
+        shares = pool.map(lambda _: flat(batches), range(4), timeout=60)
+        assert sorted(index for share in shares for index in share) == list(range(40))

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import threading
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -82,6 +83,7 @@ class _Pass(Iterator[Any]):
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._loader = loader
         self._batches: Iterator[Any] | None = None
+        self._beginning = threading.Lock()
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -89,8 +91,10 @@ class _Pass(Iterator[Any]):
     def __next__(self) -> Any:
         loader = self._loader
         if self._batches is None:
-            begun = loader._driver.begin(loader)
-            self._batches = loader._torchs_pass() if begun is None else begun
+            with self._beginning:
+                if self._batches is None:  # another thread may have begun it meanwhile
+                    begun = loader._driver.begin(loader)
+                    self._batches = loader._torchs_pass() if begun is None else begun
         try:
             return next(self._batches)
         except NotIndices as found:
