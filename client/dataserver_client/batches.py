@@ -59,6 +59,7 @@ class Shaper:
         like_torch: bool = False,
         keeps_form: bool = False,
     ) -> None:
+        self._fields = {field.name: field for field in opened.schema}
         self._marks = {field.name: field.dtype for field in opened.schema}
         if output != "torch" and BFLOAT16 in self._marks.values():
             raise UsageError(_NO_BFLOAT16)
@@ -101,7 +102,18 @@ class Shaper:
             raise UsageError(f"the dataset's samples have no field {name!r}")
         if not names:
             return None
-        return batch_type(names)._make(build(members[x]) if x in members else [] for x in names)
+        return batch_type(names)._make(
+            build(members[name]) if name in members else self._without_rows(name) for name in names
+        )
+
+    def _without_rows(self, name: str) -> Any:
+        """From the schema: every record was skipped, and none yet has shown the field's form."""
+        field = self._fields[name]
+        shape = (0, 0, 0) if field.kind in ("image", "mask") else field.shape
+        if field.kind == "text" or shape is None or not field.dtype:
+            return []
+        dtype = np.int16 if field.dtype == BFLOAT16 else field.dtype
+        return self._array(np.empty((0, *shape), dtype), field.dtype)
 
     def _leaf(self, name: str, columns: Columns) -> Any:
         column, place = columns[name], place_of(name)

@@ -53,6 +53,17 @@ def test_skipping_leaves_out_only_the_bad_records(daemon, batch_size):
     np.testing.assert_array_equal([row for batch in batches for row in batch.image], whole.image)
 
 
+def test_a_first_batch_that_loses_every_record_still_has_arrays(daemon):
+    options = {
+        "fields": ("image", "label", "key"),
+        "transforms": [T.CenterCrop(5), T.Normalize(0, 1)],
+    }
+    with daemon.loader("flawed", 3, on_error="skip", records=BAD, **options) as loader:
+        ((images, labels, keys),) = loader
+    assert (len(images), images.ndim, images.dtype) == (0, 4, np.float32)
+    assert (labels.shape, labels.dtype, keys) == ((0,), np.int64, [])
+
+
 def test_replacing_always_takes_the_same_good_record(daemon):
     (labels,) = labels_of(daemon.loader("flawed", 40, on_error="replace"))
     assert [n for n, label in enumerate(labels) if n != label] == BAD
