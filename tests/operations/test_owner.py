@@ -66,6 +66,12 @@ def test_the_local_socket_admits_its_group_alone(numbers, shared):
         assert daemon.status()["pid"] == daemon.process.pid
 
 
+def test_both_local_sockets_are_private_whatever_the_umask(numbers):
+    with Daemon(f"n={numbers}", umask=0) as daemon:
+        sockets = [path for path in daemon.folder.iterdir() if path.is_socket()]
+        assert [stat.S_IMODE(path.stat().st_mode) for path in sockets] == [0o600] * 2
+
+
 def test_the_owner_stops_it_over_loopback_by_a_proof_that_works_once(numbers, short, monkeypatch):
     monkeypatch.setenv("DATASERVER_RUNTIME_DIR", str(short))
     with Daemon(f"n={numbers}", tcp=True) as daemon:

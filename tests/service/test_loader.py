@@ -66,6 +66,15 @@ def test_views_that_are_held_are_never_overwritten(daemon, data, transport):
         np.testing.assert_array_equal(view, data.pixels[labels, 0])
 
 
+def test_keeping_labels_keeps_no_slot_and_costs_no_copy_of_the_images(daemon):
+    with daemon.loader("raw", 8, records=slice(96)) as loader:
+        kept = []
+        for images, labels in loader:
+            assert not images.flags.owndata
+            kept.append(labels)
+    assert np.concatenate(kept).tolist() == list(range(96))
+
+
 def test_writing_into_a_batch_harms_no_other(daemon, data):
     with daemon.loader("raw", 8) as loader:
         for images, labels in (batch for _ in range(3) for batch in loader):
