@@ -1,14 +1,16 @@
 # Each target sets up what it needs, in virtual environments inside this folder.
 
+# The tests need h5py, plyvel and simplejpeg, which have no wheels beyond Python 3.14.
 PYTHON ?= $(shell for p in python3 python python3.14 python3.13 python3.12 python3.11; do \
-	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
+	$$p -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15))' 2>/dev/null \
+	&& echo $$p && break; done)
 SEED ?= 1
 BUILT := pyproject.toml setup.py $(wildcard dataserver/native/src/*)
 SLOW := torch faults container cluster
 
 # $(call environment,FOLDER,EXTRAS,MORE ARGUMENTS FOR PIP)
 define environment
-	@test -n "$(PYTHON)" || { echo "Python 3.11 or later is needed; name it with PYTHON=" >&2; exit 1; }
+	@test -n "$(PYTHON)" || { echo "Python 3.11 to 3.14 is needed; name it with PYTHON=" >&2; exit 1; }
 	test -x $(1)/bin/pip || $(PYTHON) -m venv $(1)
 	$(1)/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[$(2)]' $(3)
 	@touch $@

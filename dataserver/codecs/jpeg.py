@@ -1,10 +1,18 @@
 """The quick route for the JPEGs on which simplejpeg and Pillow agree."""
 
 import numpy as np
-from simplejpeg import decode_jpeg, decode_jpeg_header
 
 from dataserver.codecs.base import Box
 from dataserver_client.schema import Array, Bytes
+
+try:
+    from simplejpeg import decode_jpeg, decode_jpeg_header
+
+    QUICK = True
+except ImportError:  # its wheels lag behind new Pythons, and it is hard to build
+    QUICK = False
+
+SLOW_NOTICE = "simplejpeg is not installed, so JPEGs decode more slowly, through Pillow"
 
 # What to ask the decoder for, by the file's colour space. CMYK would differ from Pillow's.
 _OUTPUTS = {"YCbCr": "RGB", "RGB": "RGB", "Gray": "GRAY"}
@@ -38,6 +46,8 @@ class JpegImage:
 
 def open_jpeg(data: Bytes) -> JpegImage | None:
     """None for a file that is better left to Pillow."""
+    if not QUICK:
+        return None
     try:
         height, width, space, _ = decode_jpeg_header(data)
         return JpegImage(data, (width, height), _OUTPUTS[space])

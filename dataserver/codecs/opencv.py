@@ -1,10 +1,9 @@
 """Images as Caffe gets them from OpenCV: its channels, its grey and its resize."""
 
-import io
+from contextlib import AbstractContextManager
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
-from simplejpeg import decode_jpeg, decode_jpeg_header
 
 from dataserver.codecs.base import ArrayImage, Box, Image
 from dataserver.codecs.images import _Turned, all_pixels, open_image
@@ -40,7 +39,7 @@ class OpenCvImage:
             return self._rgb.pixels(box)[..., ::-1]
         if self.channels == 4:
             return np.dstack([self._rgb.pixels(box)[..., ::-1], self._plane(self._alpha(), box)])
-        if self._format == "JPEG" and self._jpeg_space() in ("YCbCr", None):
+        if self._format == "JPEG" and self._stores_luma():
             return self._plane(self._y_plane(), box)
         rgb = self._rgb.pixels(box)
         if not rgb.strides[2]:
@@ -61,39 +60,33 @@ class OpenCvImage:
         mixed = from_linear[(to_linear[rgb] @ _PNG_LUMA + (1 << 14)) >> 15]
         return np.where((rgb == rgb[..., :1]).all(axis=2), rgb[..., 0], mixed)
 
-    def _opened(self) -> Any:
-        """Only for a file that `open_image` has shown Pillow to accept."""
-        import PIL.Image
+    def _opened(self) -> AbstractContextManager[Any]:
+        from dataserver.codecs.pillow import PillowImage
 
-        return PIL.Image.open(io.BytesIO(self._data.data), formats=[self._format or ""])
+        return PillowImage(self._data).opened()
 
     def _plane(self, stored: Array, box: Box) -> Array:
         plane = ArrayImage(stored[..., None])
         return (plane if self._orientation == 1 else _Turned(plane, self._orientation)).pixels(box)
 
-    def _jpeg_space(self) -> str | None:
-        try:
-            return str(decode_jpeg_header(self._data)[2])
-        except (ValueError, KeyError):
-            return None
+    def _stores_luma(self) -> bool:
+        """Whether a JPEG is YCbCr, by libjpeg's rules."""
+        with self._opened() as image:
+            if image.mode != "RGB" or "jfif" in image.info:
+                return bool(image.mode == "RGB")
+            named_rgb = bytes(component[0] for component in image.layer) == b"RGB"
+            return bool(image.info.get("adobe_transform", not named_rgb))
 
     def _y_plane(self) -> Array:
-        try:
-            plane: Array = decode_jpeg(self._data, "GRAY")[..., 0]
-        except ValueError:
-            all_pixels(self._rgb)  # raises, with the reason, unless Pillow accepts the flaw
-            with self._opened() as image:
-                image.draft("L", None)
-                plane = np.asarray(image.convert("L"))
-        return plane
+        with self._opened() as image:
+            image.draft("L", None)
+            return np.asarray(image.convert("L"))
 
     def _alpha(self) -> Array:
         with self._opened() as image:
             return np.asarray(image.convert("RGBA"))[..., 3]
 
     def _native_channels(self) -> int:
-        if self._format == "JPEG" and (space := self._jpeg_space()):
-            return 1 if space == "Gray" else 3
         with self._opened() as image:
             deep_png = self._format == "PNG" and self._data[_PNG_DEPTH_AT] > 8
             if deep_png or image.mode[0] in "IF":

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 import zmq
 
+from dataserver.codecs import jpeg
 from dataserver.engine import machine
 from dataserver.engine.engine import Engine
 from dataserver.engine.library import Holding
@@ -182,6 +183,8 @@ def serve(config: Config, on_ready: Callable[[], None] = lambda: None) -> None:
             port = stack.enter_context(Port(*config.http, loop))
             stack.enter_context(port.answering(server.status))
             log.info("health and metrics on %s", port.url)
+        if not jpeg.QUICK:
+            log.warning(jpeg.SLOW_NOTICE)
         log.info("listening on %s", ", ".join(listener.advertised() for listener in listeners))
 
         announced = False

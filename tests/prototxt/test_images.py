@@ -73,6 +73,15 @@ def test_grey_of_a_jpeg_is_its_y_plane(stray):
     assert not np.array_equal(np.asarray(Image.open(io.BytesIO(file)).convert("L")), y[..., 0])
 
 
+@pytest.mark.parametrize(("mode", "options"), [("RGB", {"keep_rgb": True}), ("CMYK", {})])
+def test_grey_of_a_jpeg_with_no_y_plane_is_mixed_from_rgb(mode, options):
+    file = io.BytesIO()
+    Image.fromarray(RGB).convert(mode).save(file, "JPEG", **options)
+    rgb = np.asarray(Image.open(file).convert("RGB"))
+    grey = all_pixels(OpenCvImage(as_array(file.getvalue()), "gray"))
+    assert np.array_equal(grey[..., 0], (rgb @ [4899, 9617, 1868] + 8192) >> 14)
+
+
 def test_grey_of_other_files():
     def grey(kind, **options):
         red_green_blue = np.eye(3, dtype=np.uint8)[None] * 255

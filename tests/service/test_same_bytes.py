@@ -52,6 +52,14 @@ def test_over_shared_memory_and_tcp(daemon, expected):
     assert daemon.status()["caches"]["pixels"]["hits"]
 
 
+def test_without_simplejpeg(served, expected, tmp_path):
+    (tmp_path / "simplejpeg.py").write_text("raise ImportError")
+    with Daemon(*served, "--pixel-cache=0", env={"PYTHONPATH": str(tmp_path)}) as daemon:
+        assert three_epochs(daemon) == expected
+        assert not daemon.status()["caches"]["marks"]["hits"]
+        assert "through Pillow" in daemon.log
+
+
 def test_with_four_workers_and_crop_only_decoding(served, expected):
     with Daemon(*served, "--workers=4", "--pixel-cache=0") as daemon:
         assert three_epochs(daemon, prefetch=9) == expected
