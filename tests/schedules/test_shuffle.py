@@ -67,3 +67,12 @@ def test_draws_are_uniform_and_unrelated():
     for other in others:
         assert_uniform((draws[:, 0] * 32).astype(int) * 32 + (other * 32).astype(int), 1024)
     assert np.array_equal(uniforms(positions[[9, 4]], 2, 0, 2, 0), draws[[9, 4], :2])
+
+
+@pytest.mark.parametrize("length", [SORTED_UP_TO, 100_003])
+@pytest.mark.parametrize("step", [500, SORTED_UP_TO // 8 + 1, SORTED_UP_TO // 8 + 2, 50_000])
+def test_the_order_is_the_same_in_steps_of_any_size(length, step):
+    order, offsets = Shuffled(length, 5), np.arange(length)
+    for epoch in range(2):
+        steps = [order.items(epoch, offsets[at : at + step]) for at in range(0, length, step)]
+        assert np.array_equal(np.concatenate(steps), permuted(offsets, length, 5, epoch))
