@@ -17,6 +17,7 @@ _TASK_S = 0.08  # long enough to be worth its messages, short enough to take tur
 _LEAST_TASK_S = 0.003
 _TASK_BYTES = 8 << 20
 _FIRST_ROWS = 16
+_RAMP = 8
 _RELEARN_AFTER = 3
 _FIRST_PATIENCE_S = 10.0
 _ALIGNMENT = 256  # as a GPU's allocator aligns
@@ -44,6 +45,7 @@ class Plan:
         self._resources = resources
         self._on_closed = on_closed
         self._holders = 0
+        self._rows_timed = 0
         self._odd_forms: list[Forms] = []
         self._shelves = [key for key in (blueprint.pixels, blueprint.marks) if key]
         resources.store.in_use.update(self._shelves)
@@ -73,9 +75,11 @@ class Plan:
 
     def rows_per_task(self, rows_to_spread: float) -> int:
         by_size = max(_TASK_BYTES // max(self.blueprint.opened.record_bytes, 1), 1)
+        if self.dataset.compressed or self.blueprint.runs_python:
+            # Nothing is in stock at first, so all workers share each of the first batches.
+            by_size = min(by_size, max(_FIRST_ROWS, self._rows_timed // _RAMP))
         if self.row_s is None:
-            costly = self.dataset.compressed or self.blueprint.runs_python
-            return min(by_size, _FIRST_ROWS) if costly else by_size
+            return by_size
         # With many workers and few batches on order, smaller tasks keep them all busy.
         spread = rows_to_spread / (2 * self._resources.settings.workers)
         by_time = min(_TASK_S / self.row_s, max(_LEAST_TASK_S / self.row_s, spread))
@@ -83,6 +87,7 @@ class Plan:
 
     def learn(self, done: Done, rows: int, timed: bool) -> None:
         if timed:
+            self._rows_timed += rows
             row_s = max((done.decode_s + done.transform_s) / rows, 1e-8)
             self.row_s = row_s if self.row_s is None else 0.75 * self.row_s + 0.25 * row_s
         if done.forms is None or self._odd_forms[:1] != [done.forms]:
