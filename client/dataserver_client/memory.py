@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import sys
 import tempfile
 import weakref
 from pickle import PickleBuffer
@@ -16,6 +17,8 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+_MADV_POPULATE_WRITE = 23  # since Linux 5.14
 
 Views: TypeAlias = "weakref.ref[PickleBuffer]"
 
@@ -44,6 +47,15 @@ def map_shared(descriptor: int, size: int, populate: bool = False) -> Bytes:
     owner = Owner({"version": 3, "shape": (size,), "typestr": "|u1", "data": (address, False)})
     weakref.finalize(owner, _libc.munmap, address, size).atexit = False
     return np.asarray(owner)
+
+
+def populate(mapped: Bytes) -> bool:
+    """Give part of a mapping its pages. If that fails, a write to it might raise SIGBUS."""
+    address = mapped.ctypes.data
+    slack = address % mmap.PAGESIZE
+    return sys.platform == "linux" and not _libc.madvise(
+        address - slack, len(mapped) + slack, _MADV_POPULATE_WRITE
+    )
 
 
 def lend(memory: Bytes) -> tuple[Bytes, Views]:

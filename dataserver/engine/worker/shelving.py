@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dataserver.engine.worker.work import ShelfAccess, Shelved, indices
+from dataserver_client.memory import populate
 
 _LENGTH = struct.Struct("<I")
 _ALIGNMENT = 16
@@ -28,7 +29,7 @@ class OpenShelf:
     def __init__(self, access: ShelfAccess, memory: Mapped) -> None:
         self.places: list[int] = indices(access.places).tolist()
         self._content = memory.content.data.toreadonly()
-        self._descriptor = memory.descriptor
+        self._memory = memory
         self._start, self._stop = access.free
         self._end = self._start
         self._added: dict[int, int] = {}
@@ -68,15 +69,23 @@ class OpenShelf:
         size += len(head)
         if record in self._added or not self.has_room(size):
             return
-        assert self._descriptor is not None
-        try:
-            # Quicker than faulting the pages in, and a shortage of them is an error, not a signal.
-            written = os.pwritev(self._descriptor, [head, *arrays], self._end)
-        except OSError:
-            return
-        if written == size:
+        if self._write([head, *arrays], size):
             self._added[record] = self._end
         self._end += size
+
+    def _write(self, parts: list[Any], size: int) -> bool:
+        """False if memory is short."""
+        content, descriptor = self._memory
+        target = content[self._end : self._end + size]
+        if populate(target):
+            np.concatenate([np.frombuffer(part, np.uint8) for part in parts], out=target)
+            return True
+        assert descriptor is not None
+        try:
+            # Second best: a write locks the whole file, so the workers take turns.
+            return os.pwritev(descriptor, parts, self._end) == size
+        except OSError:
+            return False
 
     def result(self) -> Shelved:
         filled = self._end - self._start
