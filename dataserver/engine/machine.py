@@ -1,6 +1,7 @@
 """What this process may use of the machine. In a container, the cgroup decides."""
 
 import contextlib
+import ctypes
 import math
 import os
 import resource
@@ -9,6 +10,7 @@ from pathlib import Path
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _ENOUGH_DESCRIPTORS = 65_536
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def cores() -> int:
@@ -38,6 +40,14 @@ def give_way_to_trainers() -> None:
     with contextlib.suppress(AttributeError, OSError):
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def keep_freed_memory() -> None:
+    """By default each image or large message gets fresh pages from the kernel, and returns them."""
+    with contextlib.suppress(AttributeError):
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
 
 
 def raise_descriptor_limit() -> int:

@@ -118,6 +118,7 @@ def main() -> None:
     for other in Path(path).parent.glob("job-*.sock.lock"):  # of jobs that were killed outright
         remove_if_dead(str(other.with_suffix("")))
     machine.give_way_to_trainers()
+    machine.keep_freed_memory()
     loop = Loop()
     with contextlib.ExitStack() as stack:
         listener = Listener(stack.enter_context(zmq.Context()), f"ipc://{path}", Access(), lock)

@@ -163,6 +163,7 @@ def _listen(config: Config, loop: Loop, stack: contextlib.ExitStack) -> list[Lis
 def serve(config: Config, on_ready: Callable[[], None] = lambda: None) -> None:
     """Returns when stopped. Raises if it cannot listen, or if no dataset can be served."""
     machine.give_way_to_trainers()
+    machine.keep_freed_memory()
     loop, systemd, throttle = Loop(), Systemd(), journal.Throttle()
     stop_on_signals(loop)
     journal.log.addFilter(throttle)

@@ -9,6 +9,7 @@ import sys
 import traceback
 from typing import Any
 
+from dataserver.engine import machine
 from dataserver.engine.worker.channel import Channel
 from dataserver.engine.worker.pipeline import Pipeline
 from dataserver.engine.worker.shelving import Mapped
@@ -18,7 +19,6 @@ from dataserver_client.errors import DataServerError, LimitError
 from dataserver_client.memory import map_shared
 
 _PR_SET_PDEATHSIG = 1
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Worker:
@@ -74,12 +74,9 @@ class Worker:
 def main() -> None:
     descriptor, parent = map(int, sys.argv[1:])
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the daemon decides when its workers end
-    libc = ctypes.CDLL(None)
     with contextlib.suppress(AttributeError):
-        libc.prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
-        # By default each decoded image would get fresh pages from the kernel, and give them back.
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+    machine.keep_freed_memory()
     if os.getppid() != parent:
         return
     os.set_inheritable(descriptor, False)
