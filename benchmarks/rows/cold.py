@@ -32,9 +32,10 @@ def served(seconds, path):
         daemon.start_workers()
         with daemon.loader(shuffle=True, records=records, fields=["value"]) as loader:
             len(loader)  # opening may sample the database
-            return _read(
+            figures = _read(
                 path, lambda: (value for batch in loader for value in batch[0]), daemon.pid
             )
+            return {**figures, "read": loader.stats()["stages"]["read"]["rate"]}
 
 
 def gets(seconds, path, readahead):
@@ -57,10 +58,12 @@ def _gets(label, readahead):
 
 
 _ours = Trial("dataserver", served, cold=True, path=Data.photo_lmdb)
+_one_by_one = _gets("get after get", False)
 _WHAT, _RECORDS = "Shuffled photographs from a cold LMDB", "records/s"
 
 ROWS = [
-    Row("cold-reads", _WHAT, _RECORDS, _ours["rate"], _gets("get after get", False), at_least=5),
+    Row("cold-reads", _WHAT, _RECORDS, _ours["rate"], _one_by_one, at_least=5),
+    Row("cold-read-stage", f"{_WHAT}: the read stage alone", _RECORDS, _ours["read"], _one_by_one),
     Row("cold-readahead", _WHAT, _RECORDS, _ours["rate"], _gets("gets with readahead", True)),
     Row("cold-bytes", "Bytes fetched for each one served", "bytes", _ours["fetched"], at_most=1.5),
 ]

@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import statistics
 import time
+from collections import deque
 from pathlib import Path
 
 import numpy as np
@@ -41,15 +42,21 @@ def waiting(seconds, folder, holds_gil):
 
 
 def waiting_buffered(seconds, folder):
-    size, files = 8, itertools.cycle(sorted(Path(folder).glob("*/*")))
+    files, lately_s = itertools.cycle(sorted(Path(folder).glob("*/*"))), deque(maxlen=4)
 
     def batches():
         while True:
-            images = (Image.open(next(files)).convert("RGB") for _ in range(size))
-            yield [np.stack([image.resize((224, 224)) for image in images])]
+            began = time.perf_counter()
+            images = (Image.open(next(files)).convert("RGB") for _ in range(8))
+            batch = [np.stack([image.resize((224, 224)) for image in images])]
+            lately_s.append(time.perf_counter() - began)
+            yield batch
 
-    step_s = _STEP_OVER_PREPARATION * size / rate(batches(), seconds / 3)
-    return {"%": waits(buffered(batches(), 4), lambda: time.sleep(step_s), seconds)[1]}
+    def step():
+        """It follows the producer, since a shared machine's speed drifts by more than 1.5 times."""
+        time.sleep(_STEP_OVER_PREPARATION * statistics.fmean(lately_s.copy()))
+
+    return {"%": waits(buffered(batches(), 4), step, seconds)[1]}
 
 
 def start(seconds, folder):
