@@ -23,7 +23,7 @@ demo: .venv/ready
 	.venv/bin/python examples/demo.py $(if $(DATA),"$(DATA)")
 
 test: .venv/ready
-	.venv/bin/python -m pytest -q $(addprefix --ignore=tests/,$(SLOW))
+	.venv/bin/python -m pytest -q -n 2 --dist loadfile $(addprefix --ignore=tests/,$(SLOW))
 
 lint: .venv/lint-ready
 	.venv/bin/ruff check .

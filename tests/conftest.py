@@ -2,8 +2,11 @@ import os
 import tempfile
 from pathlib import Path
 
+import lmdb
 import pytest
 from hypothesis import HealthCheck, settings
+
+from dataserver_client.loader import _LOADERS
 
 settings.register_profile(
     "seeded",
@@ -22,6 +25,20 @@ def private_cache(tmp_path_factory):
     with tempfile.TemporaryDirectory(prefix="ds-", ignore_cleanup_errors=True) as sockets:
         os.environ["DATASERVER_RUNTIME_DIR"] = sockets  # pytest's own paths are too long for these
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def loaders_end_with_their_module():
+    """One that awaits the collector would still set the embedded daemon's workers and cache."""
+    yield
+    for loader in list(_LOADERS):
+        loader.close()
+
+
+@pytest.fixture(autouse=True)
+def own_lmdb_open(monkeypatch):
+    """A worker replaces it, and some tests run a worker's code in this process."""
+    monkeypatch.setattr(lmdb, "open", lmdb.open)
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,5 @@
 import collections
+import copy
 import dataclasses
 import os
 import random
@@ -196,6 +197,17 @@ def test_open_lmdb_handles_work(batches, tmp_path):
         dataset = Made(sample, environment=environment, named=named, transactions=transactions)
         rows = [column[3] for column in batches(dataset)[0]]
     assert rows == [b"\0\3", b"inner", b"\1\3", b"\2\3"]
+
+
+def test_a_worker_may_copy_an_lmdb_handle(batches, tmp_path):
+    path = str(write_values(tmp_path / "db", [bytes([x]) for x in range(8)]))
+
+    def sample(held, n):
+        with lmdb.open(path, readonly=True) as first:
+            second = copy.copy(first)
+        return second.begin().get(b"%08d" % n)[0]
+
+    assert batches(Made(sample))[1].tolist() == [4, 5, 6, 7]
 
 
 def test_open_files_of_other_kinds_work(batches, tmp_path):

@@ -1,7 +1,6 @@
 """Lets a dataset's LMDB handles cross to a worker, where py-lmdb allows one open of each file."""
 
 import contextlib
-import functools
 import hashlib
 import itertools
 import os
@@ -28,6 +27,10 @@ class Shared:
         if self._environment is None:
             raise sys.modules["lmdb"].Error("the environment is closed")
         return getattr(self._environment, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By default a copy begins empty, and `__getattr__` would call itself for ever."""
+        return Shared, (self._environment,)
 
     def close(self) -> None:
         self._environment = None
@@ -154,7 +157,6 @@ def _database(files: Sequence[str], wanted: str) -> Any:
     return _find(files, wanted)[1]
 
 
-@functools.cache
 def share_environments() -> None:
     """From now on, datasets in this process that open one file get one Environment."""
     import lmdb
