@@ -1,5 +1,6 @@
 """Trainers that share one cursor, and sources that are served as they become ready."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -117,8 +118,11 @@ def two_disks(tmp_path_factory):
 
 def test_a_ready_epoch_is_as_long_as_the_sources_together(two_disks):
     with Loader(two_disks, 16, shuffle=True) as loader:
-        seen = set()
-        for _ in range(4):
+        # These epochs take milliseconds, so a source that waits for a new worker can miss many.
+        seen, deadline = set(), time.monotonic() + 30
+        for epoch in itertools.count():
+            if epoch >= 4 and (len(seen) >= 200 or time.monotonic() > deadline):
+                break
             batches = list(loader)
             assert [len(batch.label) for batch in batches] == [16] * 12 + [8]
             for images, labels in batches:
@@ -133,7 +137,7 @@ def test_ready_sources_feed_a_queue(two_disks):
     start = threading.Barrier(3, timeout=60)
 
     def train(number):
-        with Loader(two_disks, 6, queue="disks", fields=("label",)) as loader:
+        with Loader(two_disks, 6, queue="disks", fields=("label",), workers=1) as loader:
             len(loader)
             for _ in range(2):
                 start.wait()
