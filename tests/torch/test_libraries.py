@@ -1,6 +1,7 @@
 """Other people's datasets and transforms, as they are."""
 
 import os
+from functools import partialmethod
 
 import numpy as np
 import pytest
@@ -71,7 +72,7 @@ def test_a_dataset_s_tensors_may_be_changed_in_place(folder):
 
 def test_a_shaper_can_follow_default_collate(folder, monkeypatch):
     dataset = [(n, {"ids": [n, 2], "names": ["a", "b"], "f": [{"x": 0.5}]}) for n in range(8)]
-    monkeypatch.setattr(Shaper.__init__, "__defaults__", (False, True))
+    monkeypatch.setattr(Shaper, "__init__", partialmethod(Shaper.__init__, like_torch=True))
     (found,), expected = batches(dataset), torch_data.default_collate(dataset)
     assert type(found) is list and found[1].pop("names") == [["a"] * 8, ["b"] * 8]
     del expected[1]["names"]
