@@ -98,7 +98,9 @@ class Listener:
         router.ipv6 = address.version == 6
         # So that a client whose host has vanished is dropped within about two minutes.
         router.tcp_keepalive, router.tcp_keepalive_idle, router.tcp_keepalive_intvl = 1, 30, 10
-        router.tcp_maxrt = 120_000  # keep-alives do not run while a batch is in flight
+        # Keep-alives do not run while a batch is in flight. A kernel may look at this limit only
+        # when it retransmits, which on a quick network is after about 52, 105 and 160 s.
+        router.tcp_maxrt = 90_000
         self.monitor = router.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         if self.keyring:
             router.curve_server, router.curve_secretkey = True, self.keyring.own.secret
