@@ -9,8 +9,9 @@ _OURS = {
     "cached": "dataserver, pixel cache",
     "later-epochs": "dataserver, later epochs",
     "first-epoch": "dataserver, first epoch",
+    "filling": "dataserver, filling the cache",
 }
-_PEERS = (*_OURS, "filling", "ffcv", "torchvision", "pillow")
+_PEERS = (*_OURS, "ffcv", "torchvision", "pillow")
 _TITLE = "Images a second: RandomResizedCrop(224) and flip, two workers"
 # Middle tones and no background, so that it reads on a light page and on a dark one.
 _INK, _OUR_BAR, _PEER_BAR = "#777e87", "#2f81f7", "#8c959f"
