@@ -4,11 +4,10 @@ import signal
 import subprocess
 import sys
 
-import plyvel
 import pytest
 
 from dataserver_client.errors import DatasetError
-from support.data import checksums, write_values
+from support.data import checksums, leveldb, write_values
 from support.reading import database, entries_of
 
 VALUES = [random.Random(n).randbytes(1000) for n in range(600)]
@@ -18,7 +17,7 @@ VALUES = [random.Random(n).randbytes(1000) for n in range(600)]
 def path(tmp_path):
     """A database with several tables and a log."""
     path = write_values(tmp_path / "db", VALUES[:500], "leveldb", write_buffer_size=1 << 16)
-    with plyvel.DB(str(path)) as writer:
+    with leveldb().DB(str(path)) as writer:
         writer.compact_range(start=b"0", stop=b"00000200")
     return write_values(path, VALUES, "leveldb", write_buffer_size=1 << 17)
 

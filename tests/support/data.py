@@ -1,7 +1,9 @@
 """Makes pictures, Caffe databases and image folders, without using the code under test."""
 
 import hashlib
+import importlib
 import io
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -62,12 +64,15 @@ def datum(image, label, encode=None, packed=False):
     return message.SerializeToString()
 
 
+def leveldb():
+    """The library that the `leveldb` extra installs on this Python."""
+    return importlib.import_module("plyvel" if sys.version_info < (3, 13) else "plyvel_next")
+
+
 def write_entries(path, entries, backend="lmdb", **options):
     """Write (key, value) pairs to a new or existing database."""
     if backend == "leveldb":
-        import plyvel
-
-        with plyvel.DB(str(path), create_if_missing=True, **options) as database:
+        with leveldb().DB(str(path), create_if_missing=True, **options) as database:
             for key, value in entries:
                 database.put(key, value)
     else:
