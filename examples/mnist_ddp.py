@@ -12,6 +12,7 @@ import os
 from pathlib import Path
 
 import torch.distributed as dist
+import torch.distributed.nn  # imported later, as the optimizer would, it keeps the group for good
 
 import torch
 from dataserver_client import Loader
@@ -81,5 +82,6 @@ if leads:
     weights = nn.utils.parameters_to_vector(network.parameters()).detach().numpy()
     print(f"accuracy {counts[0] / counts[1]:.4f} on {counts[1]} held out")
     print(f"weights {hashlib.sha256(weights.tobytes()).hexdigest()[:16]}")
+del model  # so that gloo's threads end with the group; at Python's exit they can abort it
 dist.barrier()
 dist.destroy_process_group()
