@@ -102,6 +102,7 @@ class Loader:
         on_error: OnError = "raise",
         max_bad_records: int | None = None,
         workers: int | None = None,
+        memory: int | str | None = None,
         pixel_cache: int | str | None = None,
         timeout: float | None = None,
         **settings: Any,
@@ -275,6 +276,7 @@ class Loader:
             hashlib.sha256(kin).hexdigest()[:16],
             options.workers,
             options.pixel_cache,
+            options.memory,
         )
         servers = self._origin.connect(recipe, member, options.timeout)
         self._connection = connection = _Connection(*wanted, servers)

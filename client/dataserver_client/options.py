@@ -20,6 +20,7 @@ from dataserver_client.transforms import describe
 from dataserver_client.usercode.translating import transform_list
 
 _FALLBACKS = {"batch_size": 1, "shuffle": False, "last": "even"}
+_LEAST_MEMORY = 1 << 20
 _WHOLE_NUMBERS = {
     "batch_size": (1, None),
     "seed": (-(1 << 63), (1 << 64) - 1),
@@ -79,6 +80,7 @@ class Options:
     on_error: OnError
     max_bad_records: int | None
     workers: int | None
+    memory: Any
     pixel_cache: Any
     timeout: float | None
 
@@ -94,6 +96,8 @@ class Options:
                 setattr(self, name, whole(name, value, *_WHOLE_NUMBERS[name]))
             elif name in _CHOICES:
                 choice(name, value, _CHOICES[name])
+        if self.memory is not None:
+            self._check_memory()
         if self.pixel_cache is not None:
             self.pixel_cache = byte_count("pixel_cache", self.pixel_cache)
         if self.timeout is not None and not (
@@ -111,6 +115,16 @@ class Options:
             raise UsageError("resident=True keeps a rank's stripe, so it needs batches=Clustered()")
         if self.queue is not None:
             self._check_queue()
+
+    def _check_memory(self) -> None:
+        if self.server is not None:
+            raise UsageError(
+                "with server=, memory belongs to that daemon. Set it in the daemon's config, or "
+                "with `dataserver serve --memory`"
+            )
+        given, self.memory = self.memory, byte_count("memory", self.memory)
+        if not _LEAST_MEMORY <= self.memory < 1 << 60:
+            raise UsageError(f'memory must be a size of at least 1 MiB, like "8GB", not {given!r}')
 
     def _check_batches(self) -> None:
         if not isinstance(self.batches, Clustered):

@@ -40,6 +40,10 @@ class Budget:
         return self.total - self.used.total()
 
     @property
+    def cached(self) -> int:
+        return self.used["pixels"] + self.used["marks"]
+
+    @property
     def cache_room(self) -> int:
         """Caches leave a quarter of the budget for batches."""
         return self.spare - self.total // 4

@@ -100,7 +100,7 @@ class Slots:
         if now - self._refused_at > _SAME_WAIT_S:
             self._refused_since = now
         self._refused_at = now
-        hopeless = size > budget.total - budget.used["pixels"] - budget.used["marks"]
+        hopeless = size > budget.total - budget.cached
         if hopeless or now - self._refused_since > _PATIENCE_S:
             raise LimitError(
                 f"a batch takes {byte_text(size)}, but only {byte_text(max(budget.spare, 0))} of "

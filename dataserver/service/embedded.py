@@ -96,7 +96,13 @@ class _Job:
         largest = max(size or 0 for size in caches)
         settings.pixel_cache = None if None in caches and not largest else largest
         # A large cache is worth most of the machine, but a batch must still find room.
-        budget.total = max(budget.total, min(largest * 3 // 2, self._defaults.memory * 8 // 5))
+        usual = self._defaults.memory
+        automatic = max(usual, min(largest * 3 // 2, usual * 8 // 5))
+        total = max(member.memory or 0 for member in members) or automatic
+        if budget.cached > total * 3 // 4:
+            self._resources.store.drop_idle()
+        # The caches that are being read stay, so the budget has to cover them.
+        budget.total = max(total, budget.cached * 4 // 3)
 
 
 def _is_running(process: int) -> bool:

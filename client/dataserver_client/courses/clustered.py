@@ -110,7 +110,9 @@ class Striped(Course):
         if mix := opened.defaults.get("mix"):
             raise UsageError(f'batches= serves each record once, so use mix="concat", not "{mix}"')
         records = np.sort(np.asarray(subset(options.records, opened.length), np.int64))
-        member = Member(workers=options.workers, pixel_cache=options.pixel_cache)
+        member = Member(
+            workers=options.workers, pixel_cache=options.pixel_cache, memory=options.memory
+        )
         recipe = Recipe(fields=(self._batches.by,), transforms=())
         with contextlib.closing(self._origin.connect(recipe, member, options.timeout)) as servers:
             bare = servers.open()

@@ -37,6 +37,7 @@ class Member:
     name: str = ""  # equal for the loaders of different ranks that belong together
     workers: int | None = None
     pixel_cache: int | None = None
+    memory: int | None = None
 
 
 @dataclass(frozen=True)
