@@ -40,7 +40,9 @@ class Embedded:
         return Servers([endpoint], opening, timeout_s, starter, parcels.wrap(self.spec))
 
 
-def find_origin(data: Any, server: Any, settings: Mapping[str, Any]) -> Served | Embedded:
+def find_origin(
+    data: Any, server: Any, settings: Mapping[str, Any], transforms: Sequence[Any] | None = None
+) -> Served | Embedded:
     if server is None:
         spec = _shipped(_spec_of(data, settings))
         name = spec.path or (spec.python.code.label if spec.python else "the dataset")
