@@ -2,9 +2,14 @@
 
 from collections.abc import Iterable
 
+from dataserver_client.escaping import escaped
+
 
 class DataServerError(Exception):
     """The base of all errors. A message names the cause and the way out."""
+
+    def __str__(self) -> str:
+        return escaped(super().__str__())
 
 
 class UsageError(DataServerError, ValueError):

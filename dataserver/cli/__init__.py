@@ -9,12 +9,13 @@ from dataserver.cli.bench import bench
 from dataserver.cli.inspect import inspect
 from dataserver.cli.keys import keys
 from dataserver.cli.mean import mean
+from dataserver.cli.output import echo
 from dataserver.cli.pack import pack
 from dataserver.cli.serve import serve
 from dataserver.cli.status import status
 from dataserver.cli.stop import stop
-from dataserver_client.connection.progress import printable
 from dataserver_client.errors import DataServerError, UsageError
+from dataserver_client.escaping import message_lines
 
 app = typer.Typer(
     help="Reads, decodes and streams training batches to per-GPU trainers.",
@@ -38,7 +39,7 @@ def _show_version(wanted: bool) -> None:
             release = version("dataserver")
         except PackageNotFoundError:
             release = "(not installed)"
-        typer.echo(f"dataserver {release}, protocol {VERSION}")
+        echo(f"dataserver {release}, protocol {VERSION}")
         raise typer.Exit
 
 
@@ -56,5 +57,5 @@ def main() -> None:
     try:
         app(prog_name="dataserver")
     except DataServerError as error:
-        typer.echo("\n".join(map(printable, f"dataserver: {error}".splitlines())), err=True)
+        echo(*message_lines(f"dataserver: {error}"), err=True)
         sys.exit(2 if isinstance(error, UsageError) else 1)

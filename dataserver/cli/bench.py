@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from dataserver.cli import choosing
-from dataserver_client.connection.progress import printable
+from dataserver.cli.output import echo
 from dataserver_client.errors import (
     DatasetError,
     LimitError,
@@ -87,7 +87,7 @@ def bench(
             report = _measure(data, options, _CROP, seconds)
             report["recipe"]["transforms"] += ", since the images differ in size"
     report = {"dataset": target, **report}
-    typer.echo(json.dumps(report) if as_json else "\n".join(map(printable, _lines(report))))
+    echo(*([json.dumps(report)] if as_json else _lines(report)))
 
 
 def _is_local_name(target: str) -> bool:

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from dataserver.cli import choosing
+from dataserver.cli.output import echo
 from dataserver.cli.progress import progress_bar
-from dataserver_client.connection.progress import printable
 from dataserver_client.errors import DataServerError, UsageError
 from dataserver_client.spec import DatasetSpec
 
@@ -71,7 +71,7 @@ def inspect(
     else:
         whole = _report(choosing.only_one(chosen, path), request)
         reports, lines = {path: whole}, list(_lines(whole))
-    typer.echo(json.dumps(whole, default=str) if as_json else "\n".join(map(printable, lines)))
+    echo(*([json.dumps(whole, default=str)] if as_json else lines))
     if any("error" in report or report.get("bad_records") for report in reports.values()):
         raise typer.Exit(1)
 

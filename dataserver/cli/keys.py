@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from dataserver_client.connection.progress import printable
+from dataserver.cli.output import echo
 
 
 def keys(
@@ -23,8 +23,8 @@ def keys(
     file = file or key_file()
     if create(file):
         made = f"Made {file}; keep it private. Give the public key below to the daemon's owner."
-        typer.echo(printable(made), err=True)
+        echo(made, err=True)
     pair = load(file)
     if is_exposed(file):
-        typer.echo(printable(f"Others can read your secret key. Run: chmod 600 {file}"), err=True)
-    typer.echo(key_text(pair.public))
+        echo(f"Others can read your secret key. Run: chmod 600 {file}", err=True)
+    echo(key_text(pair.public))

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from dataserver.cli.output import echo
 from dataserver.cli.progress import progress_bar
 from dataserver_client.spec import DatasetSpec
 
@@ -33,6 +34,6 @@ def mean(
     with progress_bar() as progress:
         image, records = write_mean(spec, out, progress)
     shape = "x".join(map(str, image.shape))
-    typer.echo(f"Wrote the {shape} mean of {records:,} records to {out}")
+    echo(f"Wrote the {shape} mean of {records:,} records to {out}")
     for value in image.mean(axis=(1, 2)):
-        typer.echo(f"mean_value: {value:.7g}")
+        echo(f"mean_value: {value:.7g}")

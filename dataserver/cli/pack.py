@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from dataserver.cli.output import echo
 from dataserver.cli.progress import progress_bar
 from dataserver_client.errors import UsageError
 from dataserver_client.spec import DatasetSpec
@@ -50,11 +51,9 @@ def pack(
             progress=progress,
         )
     for problem in result.skipped:
-        typer.echo(f"skipped {problem}", err=True)
+        echo(f"skipped {problem}", err=True)
     left_out = f", and skipped {len(result.skipped):,}" if result.skipped else ""
-    typer.echo(
-        f"Packed {result.records:,} records into {out} ({result.bytes / 1e6:,.1f} MB){left_out}"
-    )
+    echo(f"Packed {result.records:,} records into {out} ({result.bytes / 1e6:,.1f} MB){left_out}")
 
 
 def _parse_size(text: str | None) -> int | tuple[int, int] | None:

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from dataserver.cli.output import echo
 from dataserver_client.checks import choice
 from dataserver_client.errors import DataServerError, UsageError
 
@@ -77,7 +78,7 @@ def serve(
         from platformdirs import user_log_path
 
         log_file = user_log_path("dataserver") / "dataserver.log"
-        typer.echo(f"The log is {log_file}", err=True)
+        echo(f"The log is {log_file}", err=True)
     release_parent = supervision.detach() if detach else lambda: None
     output = logs.Log(as_json, log_file)
 

@@ -2,15 +2,14 @@
 
 import contextlib
 import json
-import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
 import typer
 
+from dataserver.cli.output import echo, new_page
 from dataserver_client.checks import byte_text
-from dataserver_client.connection.progress import printable
 from dataserver_client.errors import ProtocolError, UnavailableError
 from dataserver_client.stats import table
 
@@ -34,18 +33,19 @@ def status(
     from dataserver_client.connection.endpoints import resolve
 
     endpoint = resolve(server)
-    show = json.dumps if as_json else lambda state: "\n".join(map(printable, _lines(state)))
-    text = show(_ask(endpoint))
-    gap = "" if as_json else "\x1b[H\x1b[J" if sys.stdout.isatty() else "\n"
+    show = (lambda state: [json.dumps(state)]) if as_json else _lines
+    lines = list(show(_ask(endpoint)))
     with contextlib.suppress(KeyboardInterrupt):
-        typer.echo(text)
+        echo(*lines)
         while watch:
             time.sleep(1.0)
             try:
-                text = show(_ask(endpoint))
+                lines = list(show(_ask(endpoint)))
             except UnavailableError as error:  # it may be restarting
-                text = json.dumps({"error": str(error)}) if as_json else printable(str(error))
-            typer.echo(gap + text)
+                lines = [json.dumps({"error": str(error)}) if as_json else str(error)]
+            if not as_json:
+                new_page()
+            echo(*lines)
 
 
 def _ask(endpoint: str) -> dict[str, Any]:

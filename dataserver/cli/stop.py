@@ -4,8 +4,7 @@ import os
 import socket
 import time
 
-import typer
-
+from dataserver.cli.output import echo
 from dataserver.cli.status import ServerOption
 from dataserver_client.errors import UnavailableError
 
@@ -27,7 +26,7 @@ def stop(server: ServerOption = "local") -> None:
         if time.monotonic() > deadline:
             raise UnavailableError(f"the daemon at {endpoint} agreed to stop, but is still there")
         time.sleep(0.02)
-    typer.echo(f"Stopped the daemon at {endpoint}")
+    echo(f"Stopped the daemon at {endpoint}")
 
 
 def _is_taken(endpoint: str) -> bool:

@@ -17,7 +17,7 @@ from dataserver.sources.files import FilesSource, Listing
 from dataserver_client.errors import DatasetError
 from dataserver_client.schema import Indices
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("dataserver")
 
 # What archivers, file servers and file systems leave among people's own folders.
 _LITTER = {"__MACOSX", "__pycache__", "@eaDir", "lost+found"}

@@ -9,8 +9,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import TextIO
 
-from dataserver_client.connection.progress import printable
 from dataserver_client.errors import UsageError
+from dataserver_client.escaping import printable
 
 
 class Plain(logging.Formatter):

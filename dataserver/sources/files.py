@@ -16,7 +16,6 @@ from dataserver.sources.advice import will_need_file
 from dataserver.sources.base import Progress
 from dataserver.sources.index import Chunk, Index, Notes, Strings, load_index
 from dataserver.sources.indexed import IndexedSource, spread
-from dataserver_client.connection.progress import printable
 from dataserver_client.errors import DataChangedError
 from dataserver_client.schema import Array, Bytes, Indices
 
@@ -146,8 +145,8 @@ class FilesSource(IndexedSource):
     def _changed(self, path: Path) -> DataChangedError:
         self.index.discard()
         return DataChangedError(
-            f"{printable(str(path))} was changed, replaced or removed while {self.path} was in "
-            "use; open the dataset again"
+            f"{path} was changed, replaced or removed while {self.path} was in use; "
+            "open the dataset again"
         )
 
     def changed(self) -> bool:

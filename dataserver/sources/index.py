@@ -25,7 +25,7 @@ from dataserver.sources.scratch import Scratch, cache_folder
 from dataserver_client.errors import DataChangedError
 from dataserver_client.schema import Array, Bytes, Indices
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("dataserver")
 
 READ_WHOLE_BYTES = 8 << 20
 _VERSION = 1

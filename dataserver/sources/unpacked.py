@@ -13,7 +13,7 @@ from dataserver.sources.extents import CopyStore, Watch
 from dataserver.sources.scratch import Scratch, cache_folder
 from dataserver_client.errors import DatasetError
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("dataserver")
 
 Blocks = Callable[[], Iterable[bytes | memoryview]]
 

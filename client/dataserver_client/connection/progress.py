@@ -4,17 +4,13 @@ import logging
 import sys
 import time
 
+from dataserver_client.escaping import printable as printable
 from dataserver_client.protocol.messages import Alive
 
 log = logging.getLogger("dataserver")
 
 _BAR_WIDTH = 24
 _LOG_EVERY_S = 10.0
-
-
-def printable(text: str) -> str:
-    """Text from a database or a peer, with nothing that a terminal or a log would act on."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 class ProgressLine:

@@ -3,7 +3,6 @@
 import logging
 from typing import Any, Literal, TypeAlias
 
-from dataserver_client.connection.progress import printable
 from dataserver_client.errors import BadRecordError
 from dataserver_client.hashing import REPLACEMENT, key_of
 from dataserver_client.protocol.messages import BadRow
@@ -37,9 +36,9 @@ class Tolerance:
         self._listed: list[dict[str, Any]] = []
 
     def error(self, record: int, bad: BadRow, way_out: str) -> BadRecordError:
-        head, _, traceback = bad.reason.partition("\n")
-        message = f"{self._named(record, bad.key)}: {printable(head)}. {way_out}"
-        return BadRecordError("\n".join([message, *map(printable, traceback.splitlines())]))
+        head, newline, traceback = bad.reason.partition("\n")
+        named = self._named(record, bad.key)
+        return BadRecordError(f"{named}: {head}. {way_out}{newline}{traceback}")
 
     def charge(self, record: int, bad: BadRow, length: int) -> None:
         if self.policy == "raise":
@@ -63,7 +62,7 @@ class Tolerance:
             done = "skipped" if self.policy == "skip" else "replaced"
             rest = " (stats() lists any more)" if len(self._seen) == _LOGGED else ""
             named = self._named(record, bad.key)
-            log.warning("dataserver: %s %s: %s%s", done, named, printable(reason), rest)
+            log.warning("dataserver: %s %s: %s%s", done, named, reason, rest)
 
     def report(self) -> dict[str, Any]:
         return {
@@ -73,4 +72,4 @@ class Tolerance:
         }
 
     def _named(self, record: int, key: str) -> str:
-        return f"record {record} (key '{printable(key)}') of {self._dataset}"
+        return f"record {record} (key '{key}') of {self._dataset}"

@@ -10,7 +10,7 @@ from dataserver.datasets.arrays.stored import Stored
 from dataserver_client.errors import DatasetError, UsageError, unknown_name
 from dataserver_client.spec import DatasetSpec
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("dataserver")
 
 _LISTED = 12
 

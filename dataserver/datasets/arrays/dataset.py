@@ -23,7 +23,7 @@ from dataserver_client.checks import byte_text
 from dataserver_client.errors import BadRecordError, DatasetError
 from dataserver_client.schema import Column, Columns, Field, Indices
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("dataserver")
 
 _HASHED_BYTES = 32 << 20
 _LEAST_HASHED_BYTES = 64 << 10
