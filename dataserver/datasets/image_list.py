@@ -19,7 +19,7 @@ from dataserver.sources.index import Index
 from dataserver_client.errors import DatasetError
 from dataserver_client.schema import Array, Field, Indices
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("dataserver")
 
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _NUMBERS = re.compile(rf"{_NUMBER}(?:\s+{_NUMBER})*", re.ASCII)

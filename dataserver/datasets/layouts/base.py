@@ -16,7 +16,7 @@ from dataserver.sources.indexed import KeyValueSource, spread
 from dataserver_client.errors import DatasetError
 from dataserver_client.schema import Bytes, Columns, Field, Indices
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("dataserver")
 
 OTHER_WAYS = (
     'format = "raw" to get each key and value as bytes, or `decoder` to a Python function that '

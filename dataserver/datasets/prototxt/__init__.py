@@ -19,7 +19,7 @@ from dataserver_client.spec import DatasetSpec
 
 __all__ = ["FORMATS", "datasets_of", "is_prototxt", "needs_choice", "open_untransformed"]
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("dataserver")
 
 _COMMENT = re.compile(r"^[ \t]*#.*", re.MULTILINE)
 _SETTING = re.compile(r"\s*[A-Za-z_]\w*\s*[:{<]")
