@@ -131,7 +131,8 @@ class Shaper:
     def _stored(self, column: Any, mark: str) -> Any:
         if not isinstance(column, list):
             return self._array(column, mark)
-        if any(isinstance(cell, list) for cell in column):  # a Python transform's doing
+        # A Python transform's values start with a tag. Rows of stored text are plain lists.
+        if any(isinstance(cell, list) and cell and type(cell[0]) is int for cell in column):
             return self._listed(column, mark)
         return [self._array(cell, mark) for cell in column]
 
