@@ -14,6 +14,7 @@ from dataserver.transforms.views import Branch
 from dataserver_client import transforms as T
 from dataserver_client.errors import UsageError
 from dataserver_client.usercode.nesting import BFLOAT16, OPENING, name_of, place_of
+from dataserver_client.usercode.provenance import every_transform, list_sources
 
 
 def numbered(
@@ -25,6 +26,18 @@ def numbered(
 def fixed_count(transforms: Sequence[T.Transform]) -> int:
     """How many transforms come before the first whose result must not be cached."""
     return len(list(itertools.takewhile(lambda transform: type(transform) in FIXED, transforms)))
+
+
+def cache_key(transforms: Sequence[T.Transform]) -> list[object]:
+    """All that decides what the pixel cache holds for a loader with these transforms."""
+    fixed = transforms[: fixed_count(transforms)]
+    return [[T.describe(each) for each in fixed], list_sources(fixed), reads_exif(transforms)]
+
+
+def reads_exif(transforms: Sequence[T.Transform]) -> bool:
+    """Whether a function is given PIL images, which must then have their files' tags."""
+    steps = every_transform(transforms)
+    return any(isinstance(step, T.Python) and step.input == "pil" for step in steps)
 
 
 def compile_steps(transforms: Sequence[tuple[Path, T.Transform]]) -> list[Step]:
