@@ -25,7 +25,8 @@ class DatasetSpec:
     format: str | None = None  # told from the content unless named
     root: str | None = None  # where a list file's relative paths start
     stored_color: Literal["rgb", "bgr"] = "bgr"  # of raw three-channel Datums
-    exif_orientation: bool = False
+    exif_orientation: Any = False  # or True; "ignore" is False even where a mask leaves doubt
+    max_pixels: int | None = None  # of one image file; None stands for 16,384 squared
     readers: int = 1
     transforms: tuple[Any, ...] = ()  # for loaders that name none
     kinds: Mapping[str, Literal["image", "mask", "array"]] | None = None  # by field
@@ -134,9 +135,11 @@ def _path(name: str, value: object) -> str:
     return value
 
 
-def _flag(name: str, value: object) -> bool:
+def _orientation(name: str, value: object) -> bool | str:
+    if isinstance(value, str) and value == "ignore":
+        return value
     if not isinstance(value, bool | np.bool_):
-        raise UsageError(f"{name} must be true or false, not {value!r}")
+        raise UsageError(f'{name} must be true or false, or "ignore", not {value!r}')
     return bool(value)
 
 
@@ -241,7 +244,8 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "format": _text,
     "root": _path,
     "stored_color": _one_of("rgb", "bgr"),
-    "exif_orientation": _flag,
+    "exif_orientation": _orientation,
+    "max_pixels": partial(whole, least=1),
     "readers": partial(whole, least=1),
     "transforms": _transforms,
     "kinds": partial(_table, each=_one_of("image", "mask", "array")),

@@ -1,11 +1,16 @@
 """Opens an image file of any common kind, by its content."""
 
+from typing import Any
+
 from dataserver.codecs.base import ArrayImage, Box, Image
 from dataserver.codecs.jpeg import open_jpeg
+from dataserver.codecs.limits import SMALL_PIXELS, check_memory, image_settings
 from dataserver_client.errors import BadRecordError
 from dataserver_client.schema import Array, Bytes
 
 MAX_PIXELS = 1 << 28  # 16,384 square; the largest camera sensors have 200 million
+
+_MOST_PIXELS = 1 << 30  # beyond which Pillow opens no file
 
 # For each EXIF orientation: swap the axes, then step through rows and columns this way.
 _TURNS = {
@@ -25,7 +30,7 @@ def open_image(data: Bytes, exif_orientation: bool = False) -> Image:
     Pixels are (height, width, 3) uint8 RGB: the first frame, without alpha, as Pillow converts it,
     but with 16-bit samples scaled. This and `pixels` raise BadRecordError for a bad file.
     """
-    image: Image | None = open_jpeg(data) if data[:2].tobytes() == b"\xff\xd8" else None
+    image: Any = open_jpeg(data) if data[:2].tobytes() == b"\xff\xd8" else None
     orientation = 1
     if image is None or exif_orientation:
         from dataserver.codecs.pillow import PillowImage
@@ -33,10 +38,17 @@ def open_image(data: Bytes, exif_orientation: bool = False) -> Image:
         general = PillowImage(data)
         image = image or general
     width, height = image.size
-    if not 0 < width * height <= MAX_PIXELS:
+    most = MAX_PIXELS
+    if settings := image_settings.get():
+        most = min(settings.max_pixels or most, _MOST_PIXELS)
+        image.ignores_exif = settings.ignores_exif
+    if not 0 < width * height <= most:
+        advice = "; `max_pixels` sets it" if 0 < width * height <= _MOST_PIXELS else ""
         raise BadRecordError(
-            f"the image is {width}x{height}, and the limit is 1 to {MAX_PIXELS:,} pixels"
+            f"the image is {width}x{height}, and the limit is 1 to {most:,} pixels{advice}"
         )
+    if width * height > SMALL_PIXELS:
+        check_memory(image.size, image.pixel_bytes())
     if exif_orientation:
         orientation = general.orientation()
     return image if orientation == 1 else _Turned(image, orientation)

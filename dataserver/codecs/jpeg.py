@@ -19,12 +19,19 @@ _OUTPUTS = {"YCbCr": "RGB", "RGB": "RGB", "Gray": "GRAY"}
 
 
 class JpegImage:
-    __slots__ = ("_output", "data", "size")
+    __slots__ = ("_output", "data", "ignores_exif", "size")
 
     def __init__(self, data: Bytes, size: tuple[int, int], output: str) -> None:
         self.data = data
         self.size = size
+        self.ignores_exif = False
         self._output = output
+
+    def pixel_bytes(self) -> int:
+        """Pillow's figure, since it takes over if the file has a flaw."""
+        from dataserver.codecs.pillow import PillowImage
+
+        return PillowImage(self.data).pixel_bytes()
 
     def pixels(self, box: Box) -> Array:
         try:

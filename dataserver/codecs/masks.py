@@ -1,11 +1,12 @@
 """An image file's stored values: palette indices and samples, with no expansion or rescaling."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from dataserver.codecs.base import ArrayImage, Box, Image
+from dataserver.codecs.base import Box, Image
 from dataserver.codecs.images import _Turned
 from dataserver.codecs.jpeg import JpegImage
 from dataserver.codecs.pillow import PillowImage
@@ -22,22 +23,21 @@ def as_stored(image: Image) -> Image:
     if isinstance(image, _Turned):
         return _Turned(as_stored(image.stored), image.orientation)
     if isinstance(image, JpegImage | PillowImage):
-        return _Mask(image.data, image.size)
+        mask = _Mask(image.data, image.size)
+        mask.ignores_exif = image.ignores_exif
+        return mask
     return image
 
 
 class _Mask(PillowImage):
     def pixels(self, box: Box) -> Array:
         with self.opened() as image:
-            values = _stored_values(image)
-        whole = ArrayImage(values.reshape(*values.shape[:2], -1))
-        if whole.size != self.size:
-            raise BadRecordError(f"the {self.format} image is not the size that its header says")
-        return whole.pixels(box)
+            values = self.converted(image, box, _stored_values(image))
+        return values.reshape(*values.shape[:2], -1)
 
 
-def _stored_values(image: Any) -> Array:
-    """Undoes what Pillow does to make samples fit for display."""
+def _stored_values(image: Any) -> Callable[[Any], Array]:
+    """Undoes, for a part of this image, what Pillow does to make samples fit for display."""
     codec, _, _, arguments = image.tile[0] if image.tile else ("", 0, 0, "")
     raw_mode = str(arguments[0] if isinstance(arguments, tuple) and arguments else arguments)
     # Netpbm files name their largest value, which Pillow stretches to the type's.
@@ -47,15 +47,22 @@ def _stored_values(image: Any) -> Array:
             "the mask has several channels of 16 bits, which cannot be read without loss; "
             "save it with one channel, or with 8 bits"
         )
-    values: Array = np.asarray(image)
-    if image.mode == "1":
-        values = (values.view(np.uint8) != 0).view(np.uint8) * np.uint8(255)
+    narrow = _NARROW_GREY.fullmatch(raw_mode)
+    if narrow and narrow[1]:
+        largest = 2 ** int(narrow[1]) - 1
+    elif image.mode == "1":
         largest = 1
-    elif image.mode == "I" and image.format != "TIFF":
-        values = values.astype(np.uint16)
-    if narrow := _NARROW_GREY.fullmatch(raw_mode):
-        largest = 2 ** int(narrow[1]) - 1 if narrow[1] else largest
-        values = ~values if narrow[2] else values
-    if largest:
-        values = np.rint(values * (largest / np.iinfo(values.dtype).max)).astype(values.dtype)
-    return values.astype(values.dtype.newbyteorder("="), copy=False)
+
+    def convert(part: Any) -> Array:
+        values: Array = np.asarray(part)
+        if image.mode == "1":
+            values = (values.view(np.uint8) != 0).view(np.uint8) * np.uint8(255)
+        elif image.mode == "I" and image.format != "TIFF":
+            values = values.astype(np.uint16)
+        if narrow and narrow[2]:
+            values = ~values
+        if largest:
+            values = np.rint(values * (largest / np.iinfo(values.dtype).max)).astype(values.dtype)
+        return values.astype(values.dtype.newbyteorder("="), copy=False)
+
+    return convert

@@ -7,6 +7,7 @@ import numpy as np
 
 from dataserver.codecs.base import ArrayImage, Box, Image
 from dataserver.codecs.images import _Turned, all_pixels, open_image
+from dataserver.codecs.limits import check_memory
 from dataserver.codecs.signatures import image_format
 from dataserver_client.errors import BadRecordError
 from dataserver_client.schema import Array, Bytes, Indices
@@ -17,6 +18,7 @@ _LUMA = np.array([4899, 9617, 1868], np.int32)  # red, green and blue, in 14 fra
 _PNG_LUMA = np.array([9797, 19234, 3737], np.int32)  # in 15
 _SRGB_GAMMA, _NEGLIGIBLE_GAMMA = 0.45455, 0.05
 _PNG_DEPTH_AT = 24
+_MIXING_BYTES = 24  # a pixel, to make grey in 32-bit integers or to join an alpha channel
 _ONE = 1 << 11  # in the resize's fixed point
 
 
@@ -33,6 +35,8 @@ class OpenCvImage:
 
             self._orientation = PillowImage(data).orientation()
         self.channels = {"color": 3, "gray": 1}.get(channels) or self._native_channels()
+        if self.channels != 3:
+            check_memory(self.size, _MIXING_BYTES)
 
     def pixels(self, box: Box) -> Array:
         if self.channels == 3:

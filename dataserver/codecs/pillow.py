@@ -2,19 +2,23 @@
 
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
 import PIL.Image
 
-from dataserver.codecs.base import ArrayImage, Box
+from dataserver.codecs.base import Box
 from dataserver.codecs.signatures import SIGNATURES, image_format
 from dataserver_client.errors import BadRecordError
 from dataserver_client.schema import Array, Bytes
 
 _ORIENTATION, _BITS_PER_SAMPLE = 0x112, 0x102
 _JPEG_FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_STRIP_PIXELS = 1 << 20
+# What these decoders hold besides Pillow's image, in bytes for each channel of a pixel.
+_DECODER_BYTES = {"WEBP": 4, "AVIF": 4, "JPEG2000": 6, "PPM": 2, "TIFF": 2, "GIF": 2, "BMP": 1}
+_COEFFICIENT_BYTES = 2  # a progressive JPEG's are all held until its last scan
 
 # Pillow refuses at twice this. That leaves the verdict on real images to open_image's own limit,
 # and still guards the readers that allocate while they open a file.
@@ -24,6 +28,8 @@ PIL.Image.MAX_IMAGE_PIXELS = 1 << 29
 class PillowImage:
     """The first frame as RGB. `size`, if given, is what another reader of the header found."""
 
+    ignores_exif = False
+
     def __init__(self, data: Bytes, size: tuple[int, int] | None = None) -> None:
         self.data = data
         self.format = image_format(data[:32].tobytes())
@@ -31,6 +37,11 @@ class PillowImage:
             self.size = image.size
         if size not in (None, self.size):
             raise BadRecordError(f"the {self.format} image is damaged: it gives two sizes")
+
+    def pixel_bytes(self) -> int:
+        """About the most memory that decoding takes for each pixel."""
+        with self.opened() as image:
+            return decoding_bytes(image)
 
     def orientation(self) -> int:
         """The EXIF orientation that is still to be applied, from 1 to 8."""
@@ -45,13 +56,30 @@ class PillowImage:
 
     def pixels(self, box: Box) -> Array:
         with self.opened() as image:
-            pixels = _eight_bit(image)
+            pixels = self.converted(image, box, _eight_bit(image))
         if pixels.ndim == 2:
             pixels = np.broadcast_to(pixels[..., None], (*pixels.shape, 3))
-        whole = ArrayImage(pixels)
-        if whole.size != self.size:
+        return pixels
+
+    def converted(
+        self, image: PIL.Image.Image, box: Box, convert: Callable[[PIL.Image.Image], Array]
+    ) -> Array:
+        """A large image is converted in strips, since each conversion makes several copies."""
+        image.load()
+        if image.size != self.size:
             raise BadRecordError(f"the {self.format} image is not the size that its header says")
-        return whole.pixels(box)
+        left, top, width, height = box
+        if image.width * image.height <= _STRIP_PIXELS:
+            return convert(image)[top : top + height, left : left + width]
+        step, pixels = max(_STRIP_PIXELS // width, 1), None
+        for row in range(0, height, step):
+            bottom = top + min(row + step, height)
+            strip = convert(image.crop((left, top + row, left + width, bottom)))
+            if pixels is None:
+                pixels = np.empty((height, *strip.shape[1:]), strip.dtype)
+            pixels[row : row + step] = strip
+        assert pixels is not None
+        return pixels
 
     @contextmanager
     def opened(self) -> Iterator[PIL.Image.Image]:
@@ -81,6 +109,15 @@ class PillowImage:
             raise BadRecordError(f"the {self.format} image cannot be decoded: {error}") from None
 
 
+def decoding_bytes(image: PIL.Image.Image) -> int:
+    """For each pixel of an image that is not yet loaded: Pillow's copy, its decoder's and ours."""
+    channels = len(image.getbands())
+    stored = 1 if image.mode in ("1", "L", "P") else 2 if image.mode.startswith("I;16") else 4
+    progressive = "progressive" in image.info
+    working = _COEFFICIENT_BYTES if progressive else _DECODER_BYTES.get(image.format or "", 0)
+    return stored + working * max(channels, stored) + max(stored if channels != 3 else 0, 3)
+
+
 def _jpeg_precision(data: Bytes) -> int | None:
     """The bits a sample, if whole segments lead up to a frame header."""
     content, at = data.data, 2
@@ -91,15 +128,15 @@ def _jpeg_precision(data: Bytes) -> int | None:
     return None
 
 
-def _eight_bit(image: PIL.Image.Image) -> Array:
-    """(height, width) for grey, or else (height, width, 3)."""
+def _eight_bit(image: PIL.Image.Image) -> Callable[[PIL.Image.Image], Array]:
+    """Makes a part of this image (height, width) for grey, or else (height, width, 3)."""
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format != "TIFF"):
         bits = getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE, (16,))[0]
-        scaled: Array = np.asarray(image) >> (bits - 8)
-        return scaled.astype(np.uint8)
+        return lambda part: (np.asarray(part) >> (bits - 8)).astype(np.uint8)
     if image.mode in ("I", "F"):
         raise BadRecordError(
             "the image holds floats or signed or 32-bit integers, which have no set range "
             "to scale from; save it with 8 or 16 bits"
         )
-    return np.asarray(image if image.mode in ("L", "RGB") else image.convert("RGB"))
+    mode = "L" if image.mode in ("1", "L") else "RGB"
+    return lambda part: np.asarray(part if part.mode == mode else part.convert(mode))

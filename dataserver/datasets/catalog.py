@@ -1,11 +1,14 @@
 """Tells what kind of dataset a path holds, and opens it."""
 
 import os
+from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 
+from dataserver.codecs.limits import ImageSettings, applying
 from dataserver.datasets import arrays, caffe, folder, image_list, joined, layouts, prototxt, python
 from dataserver.datasets.base import Dataset
+from dataserver.datasets.joined.limited import Limited
 from dataserver.datasets.layouts.foreign import describe, explain
 from dataserver.datasets.target import Format, Target
 from dataserver.sources.registry import Opener
@@ -31,6 +34,12 @@ def open_dataset(spec: DatasetSpec, opener: Opener) -> Dataset:
 
     Raises UsageError for a wrong setting, and DatasetError for data that cannot be served.
     """
+    settings = ImageSettings(spec.max_pixels, spec.exif_orientation == "ignore")
+    # A user's Python opens its own images, so its formats refuse these settings.
+    if any(settings) and spec.python is None and spec.decoder is None:
+        plain = replace(spec, max_pixels=None, exif_orientation=spec.exif_orientation is True)
+        with applying(settings):
+            return Limited(open_dataset(plain, opener), settings)
     for candidate in FORMATS.values():
         if candidate.setting and getattr(spec, candidate.setting) is not None:
             return candidate.open(Target(Path(), spec, opener, open_dataset))

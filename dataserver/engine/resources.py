@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from dataserver.engine import machine
+from dataserver.engine import image_memory, machine
 from dataserver.engine.library import Library
 from dataserver.engine.loop import Loop
 from dataserver.engine.memory import Budget
@@ -22,6 +22,7 @@ class Resources:
         self.descriptor_limit = machine.raise_descriptor_limit()
         own = min(_OWN_DESCRIPTORS + settings.workers, self.descriptor_limit // 2)
         self.budget = Budget(settings.memory, self.descriptor_limit - own)
+        image_memory.set_limit(settings.memory)
         self.pool = Pool(loop, settings)
         self.library = Library(loop, self.pool)
         self.store = Store(self.budget, settings)
@@ -37,6 +38,7 @@ class Resources:
 
     def close(self) -> None:
         self.pool.close()
+        image_memory.lift_limit()
         self.copier.shutdown(cancel_futures=True)
         if all(reader.idle for reader in self.readers.values()):  # never close under a read
             self.library.close()

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from dataserver.datasets.base import Decoder
+from dataserver.engine.image_memory import inherit_limit
 from dataserver.engine.worker.caching import through_cache
 from dataserver.engine.worker.cropping import Marking
 from dataserver.engine.worker.shelving import Mapped, OpenShelf
@@ -45,6 +46,7 @@ class Pipeline:
     """Every route through here gives the same bytes: cached or not, and however rows are split."""
 
     def __init__(self, program: Program) -> None:
+        inherit_limit()
         self._program = program
         self._kinds = {field.name: field.kind for field in program.schema}
         self._images = [field.name for field in program.schema if field.kind == "image"]
