@@ -1,10 +1,35 @@
 """Normalize's arithmetic. Workers and GPUs look bytes up in one table, so they agree exactly."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
+from dataserver_client.checks import choice
 from dataserver_client.errors import UsageError
 from dataserver_client.schema import Array
-from dataserver_client.transforms import Normalize
+from dataserver_client.transforms import Normalize, Transform
+
+
+@dataclass(frozen=True)
+class Lookup(Transform):
+    """Replaces each level by its entry in a table of (channels, 256) values.
+
+    The drop-in fills the table by running torchvision's own steps, so its rounding is theirs.
+    """
+
+    table: bytes
+    dtype: str = "float32"
+
+    def __post_init__(self) -> None:
+        choice("Lookup's dtype", self.dtype, ("float32", "float16", "bfloat16"))
+        if not isinstance(self.table, bytes):
+            raise UsageError("Lookup's table must be bytes. In a config file, use Normalize")
+
+    def values(self, channels: int) -> Array:
+        dtype = np.dtype(np.uint16 if self.dtype == "bfloat16" else self.dtype)
+        if len(self.table) != channels * 256 * dtype.itemsize:
+            raise UsageError(f"Lookup's table must have 256 values for each of {channels} channels")
+        return np.frombuffer(self.table, dtype).reshape(channels, 256).copy()
 
 
 def normalized(values: Array, normalize: Normalize) -> Array:
@@ -29,7 +54,9 @@ def normalized(values: Array, normalize: Normalize) -> Array:
     return rounded.astype(np.uint16)
 
 
-def table(normalize: Normalize, channels: int) -> Array:
+def table(normalize: Normalize | Lookup, channels: int) -> Array:
     """What each of the 256 levels becomes, as (channels, 256)."""
+    if isinstance(normalize, Lookup):
+        return normalize.values(channels)
     levels = np.repeat(np.arange(256, dtype=np.uint8)[:, None], channels, axis=1)
     return np.ascontiguousarray(normalized(levels, normalize).T)

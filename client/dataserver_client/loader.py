@@ -24,6 +24,7 @@ from dataserver_client.feeding.fetcher import Fetcher
 from dataserver_client.feeding.positions import LEAVE_IT_OUT
 from dataserver_client.feeding.prefetcher import Feed
 from dataserver_client.feeding.tolerance import OnError, Tolerance
+from dataserver_client.job_name import job_name
 from dataserver_client.options import Options, split_settings
 from dataserver_client.origins import find_origin
 from dataserver_client.protocol.messages import Member, Opened
@@ -109,7 +110,8 @@ class Loader:
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name in Options.names()}
         self._options = Options(**arguments)
-        self._origin = find_origin(data, server, split_settings(settings))
+        self._origin = find_origin(data, server, split_settings(settings), self._options.transforms)
+        self._id = os.urandom(8).hex()
         self._seed = self._options.seed or 0
         self._epochs = Epochs()
         self._meter = Meter()
@@ -277,6 +279,9 @@ class Loader:
             options.workers,
             options.pixel_cache,
             options.memory,
+            job=job_name(),
+            process=os.getpid(),
+            loader=self._id,
         )
         servers = self._origin.connect(recipe, member, options.timeout)
         self._connection = connection = _Connection(*wanted, servers)

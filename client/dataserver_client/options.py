@@ -17,6 +17,7 @@ from dataserver_client.schedules.dealing import Last
 from dataserver_client.schema import Color, Field
 from dataserver_client.spec import DatasetSpec
 from dataserver_client.transforms import describe
+from dataserver_client.usercode.provenance import list_sources
 from dataserver_client.usercode.translating import transform_list
 
 _FALLBACKS = {"batch_size": 1, "shuffle": False, "last": "even"}
@@ -174,7 +175,8 @@ class Options:
         fields = self.fields
         if self.batches and self.wants_range:
             fields = tuple(name for name in fields if name != "range") or (self.batches.by,)
-        return Recipe(fields, transforms, self.color, self.layout, seed, on_device)
+        sources = list_sources(self.transforms or ())
+        return Recipe(fields, transforms, self.color, self.layout, seed, on_device, sources)
 
     @property
     def wants_range(self) -> bool:

@@ -25,7 +25,7 @@ class Served:
     endpoints: tuple[str, ...]
 
     def connect(self, recipe: Recipe, member: Member, timeout_s: float | None) -> Servers:
-        return Servers(self.endpoints, Open(self.name, recipe), timeout_s)
+        return Servers(self.endpoints, Open(self.name, recipe, member=member), timeout_s)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -54,6 +54,12 @@ def open_image(data: Bytes, exif_orientation: bool = False) -> Image:
     return image if orientation == 1 else _Turned(image, orientation)
 
 
+def clip_deep_samples(image: Any) -> None:
+    """Have samples of more than 8 bits clipped, as Pillow's `convert("RGB")` does, not scaled."""
+    if hasattr(image, "clips"):
+        image.clips = True
+
+
 def all_pixels(image: Image) -> Array:
     return image.pixels(Box(0, 0, *image.size))
 

@@ -29,6 +29,7 @@ class PillowImage:
     """The first frame as RGB. `size`, if given, is what another reader of the header found."""
 
     ignores_exif = False
+    clips = False
 
     def __init__(self, data: Bytes, size: tuple[int, int] | None = None) -> None:
         self.data = data
@@ -56,7 +57,7 @@ class PillowImage:
 
     def pixels(self, box: Box) -> Array:
         with self.opened() as image:
-            pixels = self.converted(image, box, _eight_bit(image))
+            pixels = self.converted(image, box, _as_rgb if self.clips else _eight_bit(image))
         if pixels.ndim == 2:
             pixels = np.broadcast_to(pixels[..., None], (*pixels.shape, 3))
         return pixels
@@ -126,6 +127,10 @@ def _jpeg_precision(data: Bytes) -> int | None:
             return content[at + 4]
         at += 2 + int.from_bytes(content[at + 2 : at + 4])
     return None
+
+
+def _as_rgb(part: PIL.Image.Image) -> Array:
+    return np.asarray(part if part.mode in ("L", "RGB") else part.convert("RGB"))
 
 
 def _eight_bit(image: PIL.Image.Image) -> Callable[[PIL.Image.Image], Array]:

@@ -15,7 +15,7 @@ from dataserver.engine.worker.pipeline import Program
 from dataserver.engine.worker.work import Forms
 from dataserver.sources.base import Source
 from dataserver.sources.indexed import spread
-from dataserver.transforms.chain import fixed_count
+from dataserver.transforms.chain import cache_key
 from dataserver.transforms.placing import FIXED, PLACERS
 from dataserver_client.errors import AccessError, UsageError, unknown_name
 from dataserver_client.protocol.messages import Opened, Recipe
@@ -23,6 +23,7 @@ from dataserver_client.protocol.packing import pack
 from dataserver_client.schema import Field
 from dataserver_client.spec import DatasetSpec
 from dataserver_client.transforms import Normalize, Transform, describe, revive
+from dataserver_client.usercode.provenance import restore_sources
 
 _ALWAYS_THERE = (Field("record", "array", "int64", ()), Field("key", "text", "str"))
 _SAMPLED_RECORDS = 64
@@ -54,6 +55,7 @@ def draw_up(
     transforms = configured or dataset.transforms
     if recipe.transforms is not None:
         configured, transforms = (), tuple(map(revive, recipe.transforms))
+        restore_sources(transforms, recipe.sources)
         if not trusted and any(transform._runs_python for transform in transforms):
             raise AccessError(
                 "a standalone daemon runs only the Python that its own config names. Put the "
@@ -84,6 +86,7 @@ def draw_up(
         recipe.layout == "NCHW",
         recipe.seed,
         dataset.collated,
+        recipe.like_pillow,
     )
     defaults = dict(dataset.defaults)
     opened = Opened(
@@ -104,9 +107,7 @@ def draw_up(
     )
     sends_keys = "key" not in own and any(field.name == "key" for field in fields)
     cacheable = dataset.compressed and not dataset.leading and any(map(_is_spatial, schema))
-    prefix = pack(
-        [schema, recipe.color, [describe(t) for t in transforms[: fixed_count(transforms)]]]
-    )
+    prefix = pack([schema, recipe.color, recipe.like_pillow, cache_key(transforms)])
     can_crop = cacheable and bool(transforms) and native.MODE != "python"
     return Blueprint(
         _digest(identity, dataclasses.replace(program, fields=None), recipe.fields),

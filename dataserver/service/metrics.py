@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
-from dataserver_client.connection.progress import printable
+from dataserver_client.escaping import printable
 
 _COUNTS = ("batches", "records", "bad", "wait")  # the other totals are stages
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from dataserver.transforms.seeding import generators
 from dataserver_client.errors import BadRecordError, DatasetError
+from dataserver_client.escaping import printable
 from dataserver_client.hashing import PYTHON, hashed
 from dataserver_client.schema import Indices
 from dataserver_client.usercode.lmdb_handles import share_environments
@@ -66,6 +67,8 @@ def reason_of(error: BaseException) -> str:
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("dataserver"):
         frames = frames.tb_next
+    if not frames:
+        return f"{type(error).__name__}: {printable(str(error))}"
     told = "".join(traceback.format_exception(type(error), error, frames))
     summary = f"{type(error).__name__}: {error}".splitlines()[0]
     return f"{summary}\n{told.rstrip()}"

@@ -33,6 +33,7 @@ class Stage:
     padding: Padding | None = None
     moved: bool = False
     flipped: bool = False
+    like_pillow: bool = False  # the resize goes vertically first where Pillow's does
 
 
 def columns(rows: int, count: int) -> Indices:

@@ -12,6 +12,7 @@ from dataserver import native
 from dataserver.codecs.base import ArrayImage, Box, Image
 from dataserver.transforms.geometry import Padding, Stage, columns
 from dataserver_client.errors import BadRecordError, UsageError
+from dataserver_client.pillow_order import is_vertical_first
 from dataserver_client.schema import Array, Column, Indices
 
 # Room for (rows, height, width, channels) of a dtype, with any strides.
@@ -90,7 +91,7 @@ def _render_stage(
     alike = sizes.tobytes() == sizes[0].tobytes() * len(sizes)
     _check_sizes(stage.size if stage.interpolation else sizes)
     kernel: Any = "nearest" if is_mask else stage.interpolation or "nearest"
-    if not isinstance(column, np.ndarray) or not alike:
+    if not isinstance(column, np.ndarray) or not alike or stage.like_pillow:
         canvas = Canvas(len(column), allocate if alike else None)
         _render_rows(images_of(column), stage, canvas, clock, kernel, is_mask)
         return canvas.column()
@@ -129,6 +130,10 @@ def _render_rows(
             continue
         if flips[0] or flips[1]:
             target = target[:: -1 if flips[1] else 1, :: -1 if flips[0] else 1]
+        if stage.like_pillow and kernel != "nearest" and is_vertical_first(*box[2:], *size):
+            strip = np.empty((height, *pixels.shape[1:]), pixels.dtype)
+            native.resize(pixels, strip, (box[2], size[1]), (0, top), kernel)
+            pixels, size, top = strip, (size[0], height), 0
         native.resize(pixels, target, (size[0], size[1]), (left, top), kernel)
 
 

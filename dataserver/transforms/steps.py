@@ -42,6 +42,7 @@ class Rows:
     epoch: int = 0
     # Why rows were left out of a collated batch. Any other step raises BadRecordError instead.
     bad: dict[int, str] = field(default_factory=dict)
+    like_pillow: bool = False
 
     def named(self, *kinds: Kind) -> list[str]:
         return [name for kind in kinds for name in self.columns if self.kinds[name] == kind]
@@ -85,6 +86,8 @@ class Move:
                 return uniforms(rows.positions, count, rows.seed, DRAWS, *path)
 
             PLACERS[type(transform)](transform, geometry, draw)
+        for stage in geometry.stages:
+            stage.like_pillow = rows.like_pillow
         return {
             name: geometry.stages if own is first else for_partner(geometry.stages, first, own)
             for name, own in sizes.items()
@@ -96,9 +99,9 @@ _table = functools.lru_cache(16)(levels.table)
 
 @dataclass(frozen=True)
 class Level:
-    """Normalize."""
+    """Normalize, or a table that stands for it."""
 
-    normalize: T.Normalize
+    normalize: T.Normalize | levels.Lookup
 
     def __call__(self, rows: Rows, room: Room) -> None:
         dtype = np.dtype(np.uint16 if self.normalize.dtype == "bfloat16" else self.normalize.dtype)
@@ -117,10 +120,12 @@ class Level:
     def _write(self, source: Array, target: Array) -> None:
         if source.dtype == np.uint8:
             native.lookup(source, _table(self.normalize, source.shape[3]), target)
-        else:
+        elif isinstance(self.normalize, T.Normalize):
             target[...] = levels.normalized(source, self.normalize)
+        else:
+            raise UsageError(f"Lookup needs images of uint8, not of {source.dtype}")
 
 
 @step_for.register
-def _level(transform: T.Normalize, path: Path) -> Step:
+def _level(transform: T.Normalize | levels.Lookup, path: Path) -> Step:
     return Level(transform)

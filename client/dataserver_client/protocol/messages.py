@@ -25,11 +25,13 @@ class Recipe:
     layout: Literal["NCHW", "NHWC"] = "NCHW"
     seed: int = 0
     on_device: bool = False  # the client runs a closing Normalize itself
+    sources: tuple[str, ...] = ()  # the torchvision steps that each transform stands for
+    like_pillow: bool = False  # decode and resize exactly as the installed Pillow does
 
 
 @dataclass(frozen=True)
 class Member:
-    """A loader's place in its job. Only an embedded daemon takes notice of it."""
+    """A loader's place in its job. A standalone daemon uses it only to compare the ranks' data."""
 
     rank: int = 0
     world_size: int = 1
@@ -38,6 +40,9 @@ class Member:
     workers: int | None = None
     pixel_cache: int | None = None
     memory: int | None = None
+    job: str = ""  # equal for all ranks of one launch, on any host
+    process: int = 0
+    loader: str = ""  # equal for all connections of one loader
 
 
 @dataclass(frozen=True)

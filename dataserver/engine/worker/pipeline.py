@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from dataserver.codecs.images import clip_deep_samples
 from dataserver.datasets.base import Decoder
 from dataserver.engine.image_memory import inherit_limit
 from dataserver.engine.worker.caching import through_cache
@@ -40,6 +41,7 @@ class Program:
     channels_first: bool
     seed: int
     collated: bool
+    like_pillow: bool = False
 
 
 class Pipeline:
@@ -70,6 +72,7 @@ class Pipeline:
         )
         records, positions = indices(work.records), indices(work.positions)
         rows = Rows({}, dict(self._kinds), positions, program.seed, Clock(), records, work.epoch)
+        rows.like_pillow = program.like_pillow
         marking = marks and Marking(marks, self._images)
         wanted = np.flatnonzero(np.equal(pixels.places, 0)) if pixels else slice(None)
         if not pixels or not all(pixels.places):
@@ -116,6 +119,9 @@ class Pipeline:
         columns = self._program.decoder(records, reads)
         if not self._leading:
             columns = {name: columns[name] for name in self._kinds}
+        if rows.like_pillow:
+            for image in (image for name in self._images for image in columns[name]):
+                clip_deep_samples(image)
         rows.columns = columns
         rows.clock.decode_s += time.perf_counter() - began
 
