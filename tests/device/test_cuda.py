@@ -120,3 +120,27 @@ def test_a_missing_gpu_is_named(machine, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.raises(DeviceError, match=r"dataserver\[cuda12\]"):
         open_device("cuda", "cupy")
+
+
+@pytest.mark.parametrize("remembers", [False, True])
+@pytest.mark.parametrize("number", [0, 2])
+def test_the_callers_next_kernel_finds_a_context(machine, number, remembers):
+    """The runtime may or may not remember the device of a thread that has no context."""
+    runtime, launched_on, chosen = machine.runtime, set(), [0]
+
+    def set_device(number):
+        machine.context, chosen[0] = 100 + number, number * remembers
+
+    def launch():
+        # As CuPy's _ensure_context, which acts once for each thread and GPU.
+        if runtime.getDevice() not in launched_on:
+            launched_on.add(runtime.getDevice())
+            set_device(runtime.getDevice())
+        assert machine.context, "CUDA_ERROR_INVALID_CONTEXT"
+
+    runtime.setDevice = set_device
+    runtime.getDevice = lambda: machine.context - 100 if machine.context else chosen[0]
+    with open_device(f"cuda:{number}", "cupy").selected():
+        launch()
+    launch()
+    assert runtime.getDevice() == number * remembers

@@ -100,6 +100,10 @@ class CudaDevice:
                 # Going back by setDevice would make a context on GPU 0 in every rank.
                 if before != self._context:
                     self._driver.ctxSetCurrent(before)
+                    # CuPy binds a context only before a thread's first kernel on each GPU. So a
+                    # thread that is on this GPU must keep ours, or its next kernel finds none.
+                    if not before and self._runtime.getDevice() == self._number:
+                        self._driver.ctxSetCurrent(self._context or 0)
         except (self._runtime.CUDARuntimeError, self._driver.CUDADriverError) as error:
             raise DeviceError(
                 f"{self.name} failed: {error}. The cause may be any earlier kernel of this "
