@@ -12,7 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from dataserver.engine.settings import Settings
 from dataserver.service.access import Access
-from dataserver.service.listening import is_private
+from dataserver.service.local_sockets import is_private
 from dataserver.service.standalone import Config
 from dataserver_client.checks import byte_count
 from dataserver_client.connection.endpoints import resolve, socket_path, tcp_parts

@@ -1,23 +1,18 @@
 """The sockets that a daemon listens on."""
 
-import contextlib
 import ipaddress
-import logging
 import os
 import socket
-import stat
-from pathlib import Path
 
 import zmq
 
 from dataserver.service.access import Access, Keyring
+from dataserver.service.local_sockets import LocalSockets
 from dataserver_client.connection import endpoints
-from dataserver_client.errors import AccessError, UnavailableError, UsageError
+from dataserver_client.errors import UnavailableError, UsageError
 from dataserver_client.protocol.messages import MAX_REQUEST_BYTES, MAX_SLOTS
 
 __all__ = ["Access", "Listener"]
-
-log = logging.getLogger("dataserver")
 
 
 class Listener:
@@ -34,10 +29,8 @@ class Listener:
         self.endpoint = endpoint
         self.path = endpoints.socket_path(endpoint)
         self.keyring = None if self.path else keyring
-        self.side: socket.socket | None = None
+        self.side: LocalSockets | None = None
         self.monitor: zmq.Socket[bytes] | None = None
-        self._lock = lock
-        self._files: list[str] = []
         self.router = router = context.socket(zmq.ROUTER)
         router.linger = 0
         router.router_mandatory = True
@@ -47,7 +40,9 @@ class Listener:
             if tcp := endpoints.tcp_parts(endpoint):
                 self._bind_tcp(tcp, access)
             elif self.path:
-                self._bind_locally(self.path, access)
+                os.makedirs(os.path.dirname(self.path), exist_ok=True)
+                self.side = LocalSockets(router, self.path, access.group, lock)
+                self.side.bind()
         except (OSError, zmq.ZMQError) as error:
             self.close()
             raise UnavailableError(
@@ -58,37 +53,11 @@ class Listener:
             self.close()
             raise
 
-    def _bind_locally(self, path: str, access: Access) -> None:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        if self._lock is None:
-            self._lock = endpoints.try_lock(path)
-        if self._lock is None:
-            raise UnavailableError(
-                f"a daemon is already listening on {self.endpoint}. Stop it with `dataserver stop "
-                f"--server {self.endpoint}`, or choose another endpoint with --listen"
-            )
-        self._files.append(endpoints.lock_path(path))
-        paths = path, endpoints.slot_socket_path(path)
-        for stale in filter(os.path.lexists, paths):
-            if not stat.S_ISSOCK(os.lstat(stale).st_mode):  # ZeroMQ would replace it
-                raise UsageError(f"{stale} exists and is not a socket. Choose another endpoint")
-            os.unlink(stale)
-        self._files += paths
-        self.side = socket.socket(socket.AF_UNIX)
-        mask = os.umask(0o177)  # private from the first moment
-        try:
-            self.router.bind(self.endpoint)
-            self.side.bind(paths[1])
-        finally:
-            os.umask(mask)
-        if access.group is not None and not is_private(path):
-            _open_to_group(paths, access.group)
-        self.side.listen(1024)
-        self.side.setblocking(False)
-
     def _bind_tcp(self, tcp: endpoints.Tcp, access: Access) -> None:
-        name = "0.0.0.0" if tcp.host == "*" else tcp.host
-        address = ipaddress.ip_address(socket.getaddrinfo(name, None, tcp.family)[0][4][0])
+        if tcp.host == "*":  # clients will be told this host's name, so that has to work
+            ipv6 = endpoints.family_of(socket.gethostname()) == socket.AF_INET6
+            tcp = tcp._replace(host="::" if ipv6 else "0.0.0.0")
+        address = ipaddress.ip_address(socket.getaddrinfo(tcp.host, None, tcp.family)[0][4][0])
         if not address.is_loopback and not self.keyring and not access.insecure:
             raise UsageError(
                 f"{self.endpoint} would let anyone on the network read the data. Name who may with "
@@ -123,33 +92,3 @@ class Listener:
         self.router.close(linger=200)  # for the answer to `stop`
         if self.side is not None:
             self.side.close()
-        while self._files:
-            with contextlib.suppress(OSError):
-                os.unlink(self._files.pop())
-        if self._lock is not None:
-            os.close(self._lock)
-
-
-def is_private(path: str) -> bool:
-    """Whether a socket is in the runtime folder, and no group can enter that."""
-    try:
-        folder = endpoints.runtime_folder()
-        return Path(path).parent == folder and not folder.stat().st_mode & 0o011
-    except (OSError, AccessError):
-        return False
-
-
-def _open_to_group(paths: tuple[str, ...], group: str) -> None:
-    import grp
-
-    try:
-        number = int(group) if group.isdecimal() else grp.getgrnam(group).gr_gid
-        for path in paths:
-            os.chown(path, -1, number)
-            os.chmod(path, 0o660)
-    except (KeyError, OverflowError, ValueError, PermissionError):
-        raise UsageError(f"`group` is {group!r}, which is not one of this user's") from None
-    for folder in Path(paths[0]).resolve().parents:
-        status = folder.stat()
-        if not status.st_mode & (stat.S_IXGRP if status.st_gid == number else stat.S_IXOTH):
-            log.warning("group %s cannot reach the socket unless it may enter %s", group, folder)

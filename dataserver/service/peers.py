@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from dataserver.engine.loop import Loop
 from dataserver.engine.memory import Budget, Memory
+from dataserver.service.local_sockets import LocalSockets
 from dataserver_client.connection.link import SLOT_NOTICE
 from dataserver_client.protocol.messages import TOKEN_BYTES
 
@@ -53,9 +54,9 @@ class Peer:
 
 
 class Peers:
-    def __init__(self, loop: Loop, listener: socket.socket, budget: Budget) -> None:
+    def __init__(self, loop: Loop, sockets: LocalSockets, budget: Budget) -> None:
         self._loop = loop
-        self._listener = listener
+        self._sockets = sockets
         self._budget = budget
         self._all: set[Peer] = set()
         self._watching = False
@@ -87,23 +88,30 @@ class Peers:
             on_gone()
 
     def _watch(self) -> None:
+        if self._sockets.lost():  # cleaners of temporary files remove them during long jobs
+            self._accept()
+            self._unwatch()
+            self._sockets.restore()
         if not self._watching:
             self._watching = True
-            self._loop.watch(self._listener.fileno(), self._accept)
+            self._loop.watch(self._sockets.plain.fileno(), self._accept)
         since = time.monotonic() - _UNCLAIMED_S
         for peer in [peer for peer in self._all if peer.on_gone is None and peer.arrived < since]:
             self.drop(peer)
 
+    def _unwatch(self) -> None:
+        if self._watching:
+            self._watching = False
+            self._loop.unwatch(self._sockets.plain.fileno())
+
     def _accept(self) -> None:
         while True:
             try:
-                connection, _ = self._listener.accept()
+                connection, _ = self._sockets.plain.accept()
             except BlockingIOError:
                 return
             except OSError:  # out of descriptors: rest until the next tick, rather than spin
-                if self._watching:
-                    self._watching = False
-                    self._loop.unwatch(self._listener.fileno())
+                self._unwatch()
                 return
             connection.setblocking(False)
             peer = Peer(connection)

@@ -7,9 +7,11 @@ import subprocess
 import sys
 import threading
 from collections.abc import Sequence
+from pathlib import Path
 
 from dataserver_client.connection.endpoints import (
     lock_path,
+    private_folder,
     resolve,
     runtime_folder,
     slot_socket_path,
@@ -77,7 +79,16 @@ class Starter:
                     f"the embedded daemon ended with status {status} as it started; its own "
                     "message is above. Is dataserver installed with all that it needs?"
                 )
-        lock = try_lock(self._path)
+        try:
+            private_folder(Path(self._path).parent)  # a cleaner of temporary files may remove it
+            lock = try_lock(self._path)
+        except FileNotFoundError:  # it was removed again just now; the caller will try again
+            return
+        except OSError as error:
+            raise UnavailableError(
+                f"the embedded daemon cannot have its socket at {self._path}: {error.strerror}. "
+                "Set DATASERVER_RUNTIME_DIR to a folder that you can write to"
+            ) from None
         if lock is None:
             return
         try:

@@ -24,7 +24,7 @@ class Tcp(NamedTuple):
 
     @property
     def family(self) -> socket.AddressFamily:
-        return socket.AF_INET6 if ":" in self.host else socket.AF_INET
+        return family_of(self.host)
 
     @property
     def address(self) -> str:
@@ -34,6 +34,17 @@ class Tcp(NamedTuple):
     @property
     def endpoint(self) -> str:
         return self.address.replace("//", f"//{key_text(self.key)}@") if self.key else self.address
+
+
+def family_of(host: str) -> socket.AddressFamily:
+    """IPv4, unless the host has only IPv6 addresses."""
+    if ":" in host:
+        return socket.AF_INET6
+    try:
+        families = {found[0] for found in socket.getaddrinfo(host, None)}
+    except (OSError, UnicodeError):  # connecting or binding reports an unknown name
+        families = set()
+    return socket.AF_INET6 if families == {socket.AF_INET6} else socket.AF_INET
 
 
 def tcp_parts(endpoint: str) -> Tcp | None:
@@ -53,7 +64,12 @@ def runtime_folder() -> Path:
     It ignores TMPDIR and XDG_RUNTIME_DIR, which differ between a user's shells and batch jobs.
     """
     base = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()
-    folder = Path(os.environ.get("DATASERVER_RUNTIME_DIR") or f"{base}/dataserver-{os.getuid()}")
+    chosen = os.environ.get("DATASERVER_RUNTIME_DIR")
+    return private_folder(Path(chosen or f"{base}/dataserver-{os.getuid()}"))
+
+
+def private_folder(folder: Path) -> Path:
+    """Make the folder if it is missing, and check that no other user can write to it."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     status = folder.lstat()
     if status.st_uid != os.getuid() or not stat.S_ISDIR(status.st_mode) or status.st_mode & 0o022:
