@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from dataserver_client import states
@@ -27,11 +27,12 @@ from dataserver_client.feeding.tolerance import OnError, Tolerance
 from dataserver_client.job_name import job_name
 from dataserver_client.options import Options, split_settings
 from dataserver_client.origins import find_origin
-from dataserver_client.protocol.messages import Member, Opened
+from dataserver_client.padding import check_padding, dataset_has_padding
+from dataserver_client.protocol.messages import Member, Opened, Recipe
 from dataserver_client.protocol.packing import pack
 from dataserver_client.ranks import Ranks, find_ranks, local_size
 from dataserver_client.schedules.base import Schedule, State
-from dataserver_client.schedules.choosing import Shuffle
+from dataserver_client.schedules.choosing import Shuffle, subset
 from dataserver_client.schedules.dealing import Last
 from dataserver_client.schedules.planned import Planned
 from dataserver_client.schema import Color
@@ -78,6 +79,8 @@ class Loader:
     The same data, arguments and seed give the same bytes, whatever else changes or crashes.
     """
 
+    batch_sampler = None  # Lightning reads this of any evaluation loader that has a `sampler`
+
     def __init__(
         self,
         data: Any,
@@ -117,6 +120,7 @@ class Loader:
         self._meter = Meter()
         self._tolerance = Tolerance(self._origin.name, on_error, self._options.max_bad_records)
         self._opened: Opened | None = None
+        self._marks_padding = "padding" in (self._options.fields or ())  # or the dataset has one
         self._settled: Ranks | None = None
         self._chosen: Course | None = None
         self._closed = False
@@ -225,7 +229,7 @@ class Loader:
             with self._lock:
                 self._connect()
         assert self._opened is not None
-        return self._options.as_delivered(self._opened)
+        return self._options.as_delivered(self._opened, self._marks_padding)
 
     def _schedule(self) -> Schedule:
         setup = self._setup()
@@ -268,7 +272,7 @@ class Loader:
             return held
         self._disconnect()
         options, (rank, world_size) = self._options, wanted[1]
-        recipe = options.recipe(self._seed)
+        recipe = options.recipe(self._seed, self._marks_padding)
         sizes = repr(options.batches or options.batch_size)
         kin = pack((self._origin.name, sizes, options.shuffle, world_size))
         member = Member(
@@ -288,14 +292,32 @@ class Loader:
         self._finalizer = weakref.finalize(self, connection.close)
         try:
             opened = servers.open(self._opened)
+            undecided = self._marks_padding and self._opened is None
+            has_own = undecided and self._has_own_padding(opened, recipe, member)
         except BaseException:
             self._disconnect()
             raise
+        if has_own:
+            self._marks_padding = False
+            self._disconnect()
+            return self._connect()
         if self._opened is None:
             self._opened = opened
             for note in opened.notes:
                 log.warning("dataserver: %s", note)
         return connection
+
+    def _has_own_padding(self, opened: Opened, recipe: Recipe, member: Member) -> bool:
+        """Whether the dataset has a field "padding". If not, the client must be able to make it."""
+        options = self._options
+        records = subset(options.records, opened.length)
+        servers = self._origin.connect(
+            replace(recipe, fields=("padding",)), member, options.timeout
+        )
+        if dataset_has_padding(servers, self._origin.name, records):
+            return True
+        check_padding(options, opened)
+        return False
 
     def _disconnect(self) -> None:
         with self._lock:
@@ -312,7 +334,14 @@ class Loader:
         connection = self._connect()
         if connection.feed is None:
             self._shaper = self._new_shaper()
-            fetcher = Fetcher(connection.servers, self._meter, self._tolerance, self._seed)
+            fetcher = Fetcher(
+                connection.servers,
+                self._meter,
+                self._tolerance,
+                self._seed,
+                self._marks_padding,
+                adds_record=any(field.name == "record" for field in self._describe().schema),
+            )
             connection.feed = self._course().feed(self._setup(), self._schedule(), fetcher)
         return connection.feed
 

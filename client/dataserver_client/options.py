@@ -169,12 +169,13 @@ class Options:
         given = getattr(self, name)
         return opened.defaults.get(name, _FALLBACKS[name]) if given is None else given
 
-    def recipe(self, seed: int) -> Recipe:
+    def recipe(self, seed: int, marks_padding: bool = False) -> Recipe:
         transforms = None if self.transforms is None else tuple(map(describe, self.transforms))
         on_device = self.device is not None and not self.resident
         fields = self.fields
-        if self.batches and self.wants_range:
-            fields = tuple(name for name in fields if name != "range") or (self.batches.by,)
+        if added := self._added_fields(marks_padding):
+            least = self.batches.by if self.batches else "record"
+            fields = tuple(name for name in fields if name not in added) or (least,)
         sources = list_sources(self.transforms or ())
         return Recipe(fields, transforms, self.color, self.layout, seed, on_device, sources)
 
@@ -183,10 +184,15 @@ class Options:
         """Whether to add the field "range", of which the daemon knows nothing."""
         return self.batches is not None and "range" in (self.fields or ())
 
-    def as_delivered(self, opened: Opened) -> Opened:
-        if not self.wants_range:
+    def _added_fields(self, marks_padding: bool) -> dict[str, Field]:
+        """Those that the client makes, and so does not ask of the daemon."""
+        added = {"range": Field("range", "text", "range")} if self.wants_range else {}
+        return added | ({"padding": Field("padding", "array", "bool", ())} if marks_padding else {})
+
+    def as_delivered(self, opened: Opened, marks_padding: bool = False) -> Opened:
+        if not (added := self._added_fields(marks_padding)):
             return opened
-        known = {field.name: field for field in (*opened.schema, Field("range", "text", "range"))}
+        known = {field.name: field for field in opened.schema} | added
         return dataclasses.replace(opened, schema=tuple(known[name] for name in self.fields))
 
 

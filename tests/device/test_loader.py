@@ -106,3 +106,10 @@ def test_the_benchmark_runs(database, on_gpu, capsys):
     arguments = f"--batch-size 2 --steps 10 --rounds 1 --step-ms 1 --output {on_gpu['output']}"
     assert runpy.run_path(BENCHMARK)["main"](arguments.split()) == 0
     assert "of a bare pinned copy" in capsys.readouterr().out
+
+
+def test_padding_is_marked_on_the_device(database, on_gpu, read):
+    settings = {"rank": 3, "world_size": 4, "last": "pad", "fields": ("image", "padding")}
+    with Loader(database, 8, **settings, **on_gpu) as loader:
+        marks = np.concatenate([read(batch.padding) for batch in loader])
+    np.testing.assert_array_equal(marks, np.arange(13) == 12, strict=True)

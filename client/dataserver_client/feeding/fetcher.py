@@ -58,12 +58,16 @@ class Fetcher:
         meter: Meter,
         tolerance: Tolerance,
         seed: int,
+        marks_padding: bool = False,
+        adds_record: bool = True,
     ) -> None:
         self.servers = servers
         self._meter = meter
         self._tolerance = tolerance
         self._seed = seed
         self._fields = {field.name: field for field in servers.open().schema}
+        self._marks_padding = marks_padding
+        self._adds_record = adds_record and "record" in self._fields
         self._slots = Slots()
         self._ids = itertools.count(1)
         self._tickets: dict[int, Ticket] = {}
@@ -126,7 +130,8 @@ class Fetcher:
             self._slots.give_back(want.slot)
         slot = (want.slot, memory) if leased and memory is not None else None
         columns: Columns = dict(blocks)
-        if not (made.bad or made.loose or ticket.replaced or "record" in self._fields):
+        adds_fields = self._adds_record or self._marks_padding
+        if not (made.bad or made.loose or ticket.replaced or adds_fields):
             return HostBatch(columns, len(records), [], slot)
         if not all(0 <= bad.row < len(records) for bad in made.bad):
             raise ProtocolError("a bad row is outside its batch")
@@ -138,8 +143,11 @@ class Fetcher:
         bad = [(int(records[row.row]), row) for row in made.bad]
         if bad and self._tolerance.policy == "replace":
             raise self._tolerance.error(*bad[0], "No record tried in its place was any better")
-        if "record" in self._fields and "record" not in columns:
+        if self._adds_record and "record" not in columns:
             columns["record"] = np.delete(records, missing) if missing else records.copy()
+        if self._marks_padding:
+            repeated = np.arange(len(records)) >= len(records) - ticket.step.repeats
+            columns["padding"] = np.delete(repeated, missing) if missing else repeated
         return HostBatch(columns, len(records) - len(bad), ticket.replaced + bad, slot)
 
     def _views(

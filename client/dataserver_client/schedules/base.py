@@ -20,6 +20,7 @@ class Step(NamedTuple):
     positions: Indices
     epoch: int = 0
     soon: Indices | None = None  # records that later steps will want, for the disk's sake
+    repeats: int = 0  # how many of the last rows are padding
 
 
 class Schedule(Protocol):

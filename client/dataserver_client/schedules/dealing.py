@@ -55,7 +55,9 @@ class Dealt:
             carry = 0  # saved under "wrap"; keeping it would straddle two shuffles for good
         base, stop = epoch * length + carry, start + self._taken(length - start)
         offsets = np.arange(start + self.rank, stop, self.world_size)
+        repeats = 0
         if self.last == "pad" and stop > length:
+            repeats = int(np.count_nonzero(offsets >= length))
             offsets %= length
         positions = offsets + base
         if stop <= length and not carry:
@@ -71,7 +73,7 @@ class Dealt:
         soon = self.order.soon(order_epoch, first, first + stop - start, state != self._expected)
         self._expected = after
         hint = None if soon is None else self._records(soon)
-        return Step(self._records(items), positions, epoch, hint), after
+        return Step(self._records(items), positions, epoch, hint, repeats), after
 
     def candidates(self) -> Indices | range:
         return self.records
