@@ -12,10 +12,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from dataserver.codecs.chunk_filters import Filters
+from dataserver.codecs.chunk_filters import Filters, Unpack
 from dataserver.sources.base import Packed
 from dataserver.sources.extents import grouped
-from dataserver_client.schema import Array, Column, Indices
+from dataserver_client.schema import Array, Bytes, Column, Indices
 
 
 class Layout(Protocol):
@@ -77,6 +77,7 @@ class Chunks:
     filters: Filters
     fill: Any
     skipped: Mapping[int, int]  # by entry, the filters that were not applied to it
+    unfiltered_edges: bool = False  # no filter was applied to a tile that reaches beyond the array
 
     @property
     def depth(self) -> int:
@@ -109,6 +110,22 @@ class Chunks:
         step = math.prod(self._grid[self.axis + 1 :])
         return np.ravel(np.unique(records // self.depth)[:, None] * step + self._first_slab)
 
+    def box(self, entry: int) -> tuple[slice, ...]:
+        """The part of the array that an entry holds."""
+        corner = map(int, np.multiply(np.unravel_index(entry, self._grid), self.chunk))
+        return tuple(
+            slice(at, min(at + side, length))
+            for at, side, length in zip(corner, self.chunk, self.shape, strict=True)
+        )
+
+    def tile(self, entry: int, stored: Bytes, unpack: Unpack) -> Array:
+        """A written entry's values, in the shape of a whole chunk."""
+        if self.unfiltered_edges and tuple(x.stop - x.start for x in self.box(entry)) != self.chunk:
+            content = self.filters.whole(stored)
+        else:
+            content = unpack(stored, self.skipped.get(entry, 0))
+        return content.view(self.dtype).reshape(self.chunk)
+
     def decode(self, records: Indices, packed: Packed) -> Array:
         others = [axis for axis in range(len(self.shape)) if axis != self.axis]
         result = np.empty((len(records), *(self.shape[axis] for axis in others)), self.dtype)
@@ -120,8 +137,7 @@ class Chunks:
                 for (place, used), (number, entry) in zip(self._tiles, entries, strict=False):
                     values = self.fill
                     if packed.sizes[number]:
-                        chunk = unpack(packed[number], self.skipped.get(entry, 0)).view(self.dtype)
-                        values = chunk.reshape(self.chunk).transpose(self.axis, *others)
-                        values = values[wanted, *used]
+                        chunk = self.tile(entry, packed[number], unpack)
+                        values = chunk.transpose(self.axis, *others)[wanted, *used]
                     result[rows, *place] = values
         return result

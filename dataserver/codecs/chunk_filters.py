@@ -54,6 +54,10 @@ class Filters:
                 data = _unshuffled(data, self.itemsize)
             else:
                 data = _checked(data)
+        return self.whole(data)
+
+    def whole(self, data: Bytes) -> Bytes:
+        """Unfiltered bytes, once they are seen to be as many as a chunk has."""
         if len(data) != self.chunk_bytes:
             raise _damaged(f"it holds {len(data):,} bytes, not {self.chunk_bytes:,}")
         return data

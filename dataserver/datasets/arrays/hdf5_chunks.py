@@ -1,42 +1,83 @@
 """Finds the chunks of an HDF5 array, and what it takes to unpack them."""
 
 import io
+import logging
 import math
 from array import array as packed_list
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from dataserver.codecs.arrays import Chunks, Rows
 from dataserver.codecs.chunk_filters import DIRECT, TEMPLATE_NAME, Filters
+from dataserver.datasets.arrays.hdf5_layout import has_unfiltered_edges, lists_chunks_correctly
 from dataserver.datasets.arrays.stored import Piece
 from dataserver.sources.extents import Extents, Store
-from dataserver_client.errors import DatasetError
+from dataserver.sources.indexed import spread
+from dataserver_client.errors import BadRecordError, DatasetError
 from dataserver_client.schema import Indices
 
 if TYPE_CHECKING:
     from dataserver.datasets.arrays.hdf5 import Hdf5Array
 
+log = logging.getLogger("dataserver")
+
 _BITSHUFFLE = 32008
 _PROGRESS_CHUNKS = 50_000
+_COMPARED_CHUNKS = 6
+_COMPARED_BYTES = 2 << 20  # for each array, and a list may name thousands
+_LARGEST_COMPARED_BYTES = 64 << 20
 
 
 def chunk_piece(stored: "Hdf5Array", store: Store, axis: int) -> Piece | None:
-    """None if only HDF5 itself can read these chunks."""
+    """None unless these chunks are known to read as HDF5 itself reads them."""
     filters = _filters(stored)
-    if filters is None:
+    unfiltered_edges = has_unfiltered_edges(stored.array)
+    if filters is None or unfiltered_edges is None or not lists_chunks_correctly(stored.array):
         return None
     chunk, count = stored.array.chunks, stored.shape[axis]
     offsets, sizes, skipped = _index(stored, store)
+    fill = np.array(stored.array.fillvalue, stored.dtype)
+    layout = Chunks(
+        stored.dtype, stored.shape, axis, chunk, filters, fill, skipped, unfiltered_edges
+    )
+    chunks = Extents(store, offsets, sizes, 1, len(sizes))
+    if not _agrees_with_h5py(stored, layout, chunks):
+        log.warning("%s is copied through h5py, which reads its chunks differently", stored.label)
+        return None
     shape = stored.record_shape(axis)
     whole_records = chunk[:axis] + chunk[axis + 1 :] == shape and math.prod(chunk[:axis]) == 1
     if whole_records and not filters.numbers and (sizes == filters.chunk_bytes).all():
         # Each record can be read alone.
         extents = Extents(store, offsets, sizes // chunk[axis], chunk[axis], count)
         return Piece(Rows(stored.dtype, shape), extents, count)
-    fill = np.array(stored.array.fillvalue, stored.dtype)
-    layout = Chunks(stored.dtype, stored.shape, axis, chunk, filters, fill, skipped)
-    return Piece(layout, Extents(store, offsets, sizes, 1, len(sizes)), count)
+    return Piece(layout, chunks, count)
+
+
+def _agrees_with_h5py(stored: "Hdf5Array", layout: Chunks, chunks: Extents) -> bool:
+    """Compare a few chunks: the last, one unwritten, one that skipped a filter, and a spread."""
+    unwritten = np.flatnonzero(chunks.sizes == 0)[:1].tolist()
+    others = spread(chunks.count, _COMPARED_CHUNKS).tolist()
+    entries = [others.pop(), *unwritten, *islice(layout.skipped, 1), *others[1:], *others[:1]]
+    chunk_bytes = layout.filters.chunk_bytes
+    most = 0 if chunk_bytes > _LARGEST_COMPARED_BYTES else max(_COMPARED_BYTES // chunk_bytes, 2)
+    with layout.filters.unpacking() as unpack:
+        for entry in islice(dict.fromkeys(entries), most):
+            try:
+                expected = stored[layout.box(entry)]
+            except DatasetError:
+                continue  # a damaged chunk costs only its own records
+            found = np.broadcast_to(layout.fill, layout.chunk)
+            if chunks.sizes[entry]:
+                content = chunks.store.read(*chunks.locate(np.array([entry])))
+                try:
+                    found = layout.tile(entry, content, unpack)
+                except BadRecordError:
+                    return False
+            if found[tuple(map(slice, expected.shape))].tobytes() != expected.tobytes():
+                return False
+    return True
 
 
 def _index(stored: "Hdf5Array", store: Store) -> tuple[Indices, Indices, dict[int, int]]:
