@@ -3,8 +3,9 @@
 import io
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -41,8 +42,16 @@ class Filters:
         if self.template is None:
             yield self._directly
             return
-        with import_h5py().File(io.BytesIO(self.template), "r+", rdcc_nbytes=0) as file:
-            yield lambda data, skipped: _through_library(file, data, skipped)
+        template = self.template
+        with ExitStack() as stack:
+            # HDF5 keeps a chunk's old skipped filters when it is overwritten by one of equal size,
+            # so each set of skipped filters has a file of its own.
+            @cache
+            def file_for(skipped: int) -> Any:
+                file = import_h5py().File(io.BytesIO(template), "r+", rdcc_nbytes=0)
+                return stack.enter_context(file)
+
+            yield lambda data, skipped: _through_library(file_for(skipped), data, skipped)
 
     def _directly(self, data: Bytes, skipped: int) -> Bytes:
         for place, number in reversed(list(enumerate(self.numbers))):

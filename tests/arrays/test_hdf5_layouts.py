@@ -117,6 +117,17 @@ def test_the_comparison_catches_what_the_layout_does_not_tell(tmp_path, monkeypa
     assert "is copied through h5py" in caplog.text
 
 
+def test_chunks_of_one_size_of_which_only_some_skipped_a_filter(tmp_path):
+    # Some of these chunks compress to exactly their own size, and some not at all.
+    values = np.random.default_rng(0).integers(0, 100, (200, 120), np.uint8)
+    values[:, 1::3] = values[:, 2::3] = 0
+    path = write(tmp_path / "x", values, (1, 60), compression="lzf")
+    with h5py.File(path) as file:
+        chunks = map(file["x"].id.get_chunk_info, range(400))
+        assert {chunk.filter_mask for chunk in chunks if chunk.size == 60} == {0, 1}
+    assert is_read_in_place(path, 0)
+
+
 def test_a_fill_value_that_is_never_used(tmp_path):
     options = {"written": np.s_[:2], "fillvalue": 7, "fill_time": "never"}
     is_read_in_place(write(tmp_path / "x", noise((8, 12, 9)), (2, 5, 9), **options), 0)
