@@ -8,7 +8,7 @@ from dataserver.native.cutting import cut
 from dataserver.native.extension import MODE
 from dataserver.native.jpeg import jpeg_marks, jpeg_splice
 from dataserver.native.levels import lookup, subtract_scale
-from dataserver.native.reading import gather, read_files
+from dataserver.native.reading import gather, read_files, stat_files
 from dataserver.native.resizing import resize, resize_batch
 
 __all__ = [
@@ -21,5 +21,6 @@ __all__ = [
     "read_files",
     "resize",
     "resize_batch",
+    "stat_files",
     "subtract_scale",
 ]

@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+from contextlib import suppress
 
 import numpy as np
 
@@ -70,9 +71,32 @@ def read_files(
     return -1
 
 
+def stat_files(directory_fd: int, names: Bytes, name_starts: Indices) -> Indices:
+    """A row for each file, named as for `read_files`: its `state_of`, or -1s if it has none."""
+    (name_starts,) = _columns(name_starts)
+    states = np.full((len(name_starts), 3), -1, np.int64)
+    # An editable install keeps its old extension until it is built again.
+    if compiled := getattr(extension.compiled, "stat_files", None):
+        compiled(directory_fd, names, name_starts, states)
+        return states
+    for row, start in enumerate(name_starts.tolist()):
+        with suppress(OSError):
+            states[row] = state_of(os.stat(_path_at(names, start), dir_fd=directory_fd))
+    return states
+
+
+def state_of(status: os.stat_result) -> tuple[int, int, int]:
+    """A file's size, mtime and ctime. Archives and copies can put back only the first time."""
+    return status.st_size, modified_at(status), _wrapped(status.st_ctime_ns)
+
+
 def modified_at(status: os.stat_result) -> int:
     """Nanoseconds, wrapped round into an int64."""
-    return (status.st_mtime_ns + 2**63) % 2**64 - 2**63
+    return _wrapped(status.st_mtime_ns)
+
+
+def _wrapped(number: int) -> int:
+    return (number + 2**63) % 2**64 - 2**63
 
 
 def _columns(*columns: Indices) -> list[Indices]:

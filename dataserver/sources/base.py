@@ -54,8 +54,12 @@ class Source(ABC):
     def changed(self) -> bool:
         """Whether the database at `path` is no longer the one that was opened. Quick."""
 
-    def outdated(self) -> bool:
-        """Like `changed`, but thorough, and so only for when a dataset is being opened."""
+    def outdated(self, progress: Progress) -> bool:
+        """Like `changed`, but thorough, and so only for when a dataset is being opened.
+
+        A new loader shares this source's caches unless this is true, so it must cover every entry
+        that has been read.
+        """
         return self.changed()
 
     @abstractmethod

@@ -5,7 +5,7 @@ import os
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,8 +13,9 @@ import numpy as np
 
 from dataserver import native
 from dataserver.sources.advice import will_need_ranges
-from dataserver.sources.base import Source
-from dataserver.sources.indexed import file_state, spread
+from dataserver.sources.base import Progress, Source
+from dataserver.sources.indexed import file_state, opened, spread
+from dataserver.sources.mapped import guard_against_maps
 from dataserver_client.errors import DataChangedError
 from dataserver_client.schema import Array, Bytes, Indices
 
@@ -31,16 +32,22 @@ class Watch:
         status = path.stat()
         self.size = status.st_size
         self._state = file_state(status)
-        self.stamp = (*self._state, status.st_ctime_ns)  # copies put the other time back
+        self._change_time = status.st_ctime_ns  # copies put the other time back
+        self._sample = guard_against_maps(path, status)
+        self.stamp: tuple[object, ...] = (*self._state, self._change_time)
+        if self._sample:
+            self.stamp += (self._sample.digest(),)
 
     def changed(self, thorough: bool = False) -> bool:
         try:
             status = self.path.stat()
-        except (FileNotFoundError, NotADirectoryError):
+            if file_state(status) != self._state:
+                return True
+            if thorough and status.st_ctime_ns != self._change_time:
+                return True
+            return self._sample is not None and self._sample.differs(thorough)
+        except (EOFError, FileNotFoundError, NotADirectoryError):
             return True
-        return file_state(status) != self._state or (
-            thorough and status.st_ctime_ns != self.stamp[-1]
-        )
 
     def error(self) -> DataChangedError:
         return DataChangedError(
@@ -87,21 +94,12 @@ class FileStore(Store):
     """The first watched file. It is opened for each read, since a list may name thousands."""
 
     def _gather(self, offsets: Indices, sizes: Indices, into: Bytes, starts: Indices) -> None:
-        with self._opened() as fd:
+        with opened(self.watches[0].path) as fd:
             native.gather(fd, offsets, sizes, into, starts)
 
     def advise(self, offsets: Indices, sizes: Indices) -> None:
-        with suppress(OSError), self._opened() as fd:
+        with suppress(OSError), opened(self.watches[0].path) as fd:
             will_need_ranges(fd, offsets, sizes)
-
-    @contextmanager
-    def _opened(self) -> Iterator[int]:
-        # Without O_NONBLOCK, a FIFO put in the file's place would wait for a writer.
-        fd = os.open(self.watches[0].path, os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            yield fd
-        finally:
-            os.close(fd)
 
 
 class CopyStore(Store):
@@ -238,7 +236,7 @@ class ExtentSource(Source):
         except OSError:
             return True
 
-    def outdated(self) -> bool:
+    def outdated(self, progress: Progress) -> bool:
         return any(watch.changed(thorough=True) for watch in self._watches)
 
     def close(self) -> None:

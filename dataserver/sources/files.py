@@ -3,27 +3,28 @@
 import hashlib
 import json
 import os
-import time
 from array import array
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 from dataserver import native
-from dataserver.native.reading import modified_at
+from dataserver.native.reading import modified_at, state_of
 from dataserver.sources.advice import will_need_file
 from dataserver.sources.base import Progress
 from dataserver.sources.index import Chunk, Index, Notes, Strings, load_index
-from dataserver.sources.indexed import IndexedSource, spread
+from dataserver.sources.indexed import IndexedSource, outlast_tick, spread
 from dataserver_client.errors import DataChangedError
 from dataserver_client.schema import Array, Bytes, Indices
 
 CHECKED_AT_OPEN = 100_000
 _SAMPLED = 1000
+_CHECKED_AT_ONCE = 8192
+_CHECKING_THREADS = 8  # on a network file system, each file costs a round trip
 _MISSING = -1
 _INDEX_VERSION = 2
-_CLOCK_TICK_S = 0.02
 
 
 class Listing:
@@ -42,15 +43,15 @@ class Listing:
 
     def add(self, name: str, status: os.stat_result) -> None:
         self.names.append(os.fsencode(name))
-        self._sizes.append(status.st_size)
-        self._times.append(_time(status))
-        self._modified.append(modified_at(status))
+        size, modified, changed = state_of(status)
+        self._sizes.append(size)
+        self._modified.append(modified)
+        self._times.append(changed)
 
     def watch(self, path: str | Path) -> None:
         """Call before reading a folder or list: any later change to it outdates the listing."""
         name = os.fsencode(path)
-        if 0 <= time.time() - _time_of(name) / 1e9 < _CLOCK_TICK_S:
-            time.sleep(_CLOCK_TICK_S)  # a second change within one tick would leave no trace
+        outlast_tick(_time_of(name))
         self._watched.append(name)
         self._watched_times.append(_time_of(name))
 
@@ -97,12 +98,14 @@ class FilesSource(IndexedSource):
         self._base_inode = base.stat().st_ino
         name, stamp = ("files", path, base, *variant), (self._base_inode, _INDEX_VERSION)
         index = load_index(name, stamp)
-        if index is None or self._differs(index, thorough=True):
+        if index is None or self._differs(index, _checked_at_open(index.count("sizes")), None):
             self._listing = Listing(base)
             fill(self._listing)
+            self._were_read = np.zeros(len(self._listing.names), bool)
             index = self._build(name, stamp, lambda: [self._listing.chunk()], progress)
             del self._listing
         self._adopt(index)
+        self._were_read = np.zeros(len(self), bool)
 
     def _notes(self, progress: Progress) -> Notes:
         return super()._notes(progress) | self._listing.notes
@@ -112,6 +115,7 @@ class FilesSource(IndexedSource):
 
     def read(self, entries: Indices, into: Bytes, starts: Indices) -> None:
         names, name_starts, _ = self.index.locate("keys", entries)
+        self._were_read[entries] = True
         try:
             folder = os.open(self.base, os.O_RDONLY | os.O_DIRECTORY)
         except (FileNotFoundError, NotADirectoryError):
@@ -150,37 +154,68 @@ class FilesSource(IndexedSource):
         )
 
     def changed(self) -> bool:
-        return self._differs(self.index, thorough=False)
+        return self._differs(self.index, spread(len(self), _SAMPLED), _SAMPLED)
 
-    def outdated(self) -> bool:
-        return self._differs(self.index, thorough=True)
+    def outdated(self, progress: Progress) -> bool:
+        # Reading a file checks it, but a cache can serve any file that has been read before.
+        files = self._were_read.copy()
+        files[_checked_at_open(len(files))] = True
+        if differs := self._differs(self.index, np.flatnonzero(files), None, progress):
+            self.index.discard()  # the next source checks fewer files, and might accept it
+        return differs
 
-    def _differs(self, index: Index, thorough: bool) -> bool:
+    def _differs(
+        self,
+        index: Index,
+        files: Indices,
+        most_watched: int | None,
+        progress: Progress | None = None,
+    ) -> bool:
         if index.discarded:
             return True
-        files, watched = index.count("sizes"), index.count("watched_times")
-        some_files = spread(files, files if thorough and files <= CHECKED_AT_OPEN else _SAMPLED)
-        some_watched = spread(watched, watched if thorough else _SAMPLED)
-        base = os.fsencode(self.base) + b"/"
+        watched = index.count("watched_times")
+        some_watched = spread(watched, most_watched or watched)
         try:
             times = [_time_of(name) for name in index.strings("watched", some_watched)]
             if times != index.take("watched_times", some_watched).tolist():
                 return True
-            for name, size, modified in zip(
-                index.strings("keys", some_files),
-                index.take("sizes", some_files).tolist(),
-                index.take("times", some_files).tolist(),
-                strict=True,
-            ):
-                status = os.stat(name if name.startswith(b"/") else base + name)
-                if status.st_size != size or _time(status) != modified:
-                    return True
-            return self.base.stat().st_ino != self._base_inode
+            folder = os.open(self.base, os.O_RDONLY | os.O_DIRECTORY)
+            try:
+                replaced = os.fstat(folder).st_ino != self._base_inode
+                return replaced or _any_changed(folder, index, files, progress)
+            finally:
+                os.close(folder)
         except (OSError, DataChangedError):
             return True
 
     def close(self) -> None:
         """There is nothing to release."""
+
+
+def _checked_at_open(count: int) -> Indices:
+    return spread(count, count if count <= CHECKED_AT_OPEN else _SAMPLED)
+
+
+def _any_changed(folder: int, index: Index, files: Indices, progress: Progress | None) -> bool:
+    def differs(first: int) -> bool:
+        some = files[first : first + _CHECKED_AT_ONCE]
+        names, name_starts, _ = index.locate("keys", some)
+        expected = [index.take(column, some) for column in ("sizes", "modified", "times")]
+        return not np.array_equal(native.stat_files(folder, names, name_starts).T, expected)
+
+    if len(files) <= _CHECKED_AT_ONCE:
+        return differs(0)
+    firsts = range(0, len(files), _CHECKED_AT_ONCE)
+    threads = ThreadPoolExecutor(_CHECKING_THREADS, "dataserver-checker")
+    try:
+        for first, found in zip(firsts, threads.map(differs, firsts), strict=True):
+            if found:
+                return True
+            if progress:
+                progress("checking files", first, len(files))
+    finally:
+        threads.shutdown(cancel_futures=True)
+    return False
 
 
 def _time(status: os.stat_result) -> int:

@@ -2,8 +2,11 @@
 
 import hashlib
 import os
+import time
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 
@@ -14,6 +17,7 @@ from dataserver_client.schema import Indices
 
 _HASHED_BYTES = 32 << 20
 _HASHED_ENTRIES = 1024
+_CLOCK_TICK_S = 0.02
 
 
 def spread(length: int, count: int) -> Indices:
@@ -24,6 +28,30 @@ def spread(length: int, count: int) -> Indices:
 def file_state(status: os.stat_result) -> tuple[int, int, int]:
     """What differs once a file has been written to or replaced."""
     return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[int]:
+    # Without O_NONBLOCK, a FIFO put in the file's place would wait for a writer.
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def outlast_tick(time_ns: int) -> None:
+    """Wait if a file's time is that recent: a second change within one tick leaves no trace."""
+    if 0 <= time.time() - time_ns / 1e9 < _CLOCK_TICK_S:
+        time.sleep(_CLOCK_TICK_S)
+
+
+def change_times(files: Iterable[str | Path]) -> list[int] | None:
+    """These show an edit that put the size and the modification time back. None if one is gone."""
+    try:
+        return [os.stat(file).st_ctime_ns for file in files]
+    except OSError:
+        return None
 
 
 class IndexedSource(Source):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dataserver.sources.base import Source
+from dataserver.sources.base import Progress, Source
 from dataserver.sources.indexed import KeyValueSource
 from dataserver.sources.registry import Opener
 from dataserver_client.schema import Bytes, Indices
@@ -34,6 +34,9 @@ class _KeysSource(Source):
 
     def changed(self) -> bool:
         return self._database.changed()
+
+    def outdated(self, progress: Progress) -> bool:
+        return self._database.outdated(progress)
 
     def close(self) -> None:
         """The database is closed by those who opened it."""

@@ -14,7 +14,7 @@ import numpy as np
 
 from dataserver.sources.base import Progress
 from dataserver.sources.index import Chunk, Strings, load_index
-from dataserver.sources.indexed import KeyValueSource, file_state
+from dataserver.sources.indexed import KeyValueSource, change_times, file_state
 from dataserver.sources.leveldb_manifest import live_tables
 from dataserver.sources.registry import Opener
 from dataserver.sources.scratch import Scratch, cache_folder
@@ -46,12 +46,13 @@ class LevelDbSource(KeyValueSource):
             self._states = {file: file_state(file.stat()) for file in self._journals}
             tables = self._tables(manifest)
             self._states |= {file: file_state(file.stat()) for file in tables}
+            self._change_times = change_times(self._states)
             self._tables_in_turn = itertools.cycle(tables)
             private = stack.enter_context(_private_copy(self._journals, tables))
             try:
                 self._database = self._library.DB(os.fspath(private), paranoid_checks=True)
                 stack.callback(self._database.close)
-                name, stamp = ("leveldb", path), list(self._states.values())
+                name, stamp = ("leveldb", path), [*self._states.values(), self._change_times]
                 index = load_index(name, stamp)
                 self._adopt(
                     index or self._build(name, stamp, lambda: self._scan(progress), progress)
@@ -112,6 +113,9 @@ class LevelDbSource(KeyValueSource):
             self._require_unchanged(list(self._states))
             return self.index.discarded
         return True
+
+    def outdated(self, progress: Progress) -> bool:
+        return self.changed() or change_times(self._states) != self._change_times
 
     def _require_unchanged(self, files: list[Path]) -> None:
         with suppress(FileNotFoundError, NotADirectoryError):

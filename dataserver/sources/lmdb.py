@@ -8,7 +8,7 @@ from dataserver import native
 from dataserver.sources.advice import will_need_ranges
 from dataserver.sources.base import Progress
 from dataserver.sources.index import Chunk, load_index
-from dataserver.sources.indexed import KeyValueSource, file_state
+from dataserver.sources.indexed import KeyValueSource, change_times, file_state
 from dataserver.sources.lmdb_tree import Tree, has_magic
 from dataserver.sources.registry import Opener
 from dataserver_client.errors import DatasetError
@@ -40,6 +40,7 @@ class LmdbSource(KeyValueSource):
             status = os.fstat(self._fd)
             self._tree = Tree(self._fd, self.path)
             self._state = file_state(status), self._tree.opened_state
+            self._change_time = status.st_ctime_ns
             if not self._tree.entries:
                 raise self._empty()
             name, stamp = ("lmdb", file), (self._state, status.st_ctime_ns)
@@ -77,6 +78,9 @@ class LmdbSource(KeyValueSource):
         except (DatasetError, OSError):
             return True
         return self.index.discarded
+
+    def outdated(self, progress: Progress) -> bool:
+        return self.changed() or change_times([self._file]) != [self._change_time]
 
     def _require_unchanged(self) -> None:
         try:

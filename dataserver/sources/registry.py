@@ -1,6 +1,7 @@
 """Keeps one open source for each database, whatever its names and however many read it."""
 
 import threading
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from pathlib import Path
@@ -20,12 +21,14 @@ class Registry:
         self._opening: defaultdict[Hashable, threading.Lock] = defaultdict(threading.Lock)
         self._current: dict[Hashable, Source] = {}
         self._users: Counter[Source] = Counter()
+        self._checked_at: dict[Source, float] = {}
 
     def sources(self) -> list[Source]:
         with self._lock:
             return list(self._users)
 
-    def acquire(self, key: Hashable, build: Callable[[], S]) -> S:
+    def acquire(self, key: Hashable, build: Callable[[], S], progress: Progress) -> S:
+        asked_at = time.monotonic()
         with self._lock:
             opening = self._opening[key]
         with opening:
@@ -34,8 +37,18 @@ class Registry:
                 if source is not None:
                     self._users[source] += 1
             if source is not None:
-                if not source.outdated():
+                # Ranks open together, and a check that began after this call holds for it too.
+                if self._checked_at.get(source, asked_at) > asked_at:
                     return cast(S, source)
+                began = time.monotonic()
+                try:
+                    if not source.outdated(progress):
+                        self._checked_at[source] = began
+                        return cast(S, source)
+                except BaseException:
+                    self.release(source)
+                    raise
+                self._checked_at.pop(source, None)
                 self.release(source)
             built = build()
             with self._lock:
@@ -49,6 +62,7 @@ class Registry:
             if self._users[source]:
                 return
             del self._users[source]
+            self._checked_at.pop(source, None)
             self._current = {k: s for k, s in self._current.items() if s is not source}
         source.close()
 
@@ -67,7 +81,8 @@ class Opener:
         `variant` tells apart sources that read one file in different ways.
         """
         status = path.stat()
-        source = self._registry.acquire((status.st_dev, status.st_ino, *variant), build)
+        key = (status.st_dev, status.st_ino, *variant)
+        source = self._registry.acquire(key, build, self.progress)
         self.sources.append(source)
         return source
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dataserver.native import gather, read_files
+from dataserver.native import gather, read_files, stat_files
 
 CONTENT = np.random.default_rng(0).integers(0, 256, 3_000_000, np.uint8)
 
@@ -173,3 +173,21 @@ def test_a_name_must_end_within_the_names(any_mode, directory, start):
     with pytest.raises(ValueError):
         names = np.frombuffer(b"a\0b", np.uint8)
         read_files(directory, names, [start], [1], np.empty(1, np.uint8), [0])
+
+
+def test_stat_files(any_mode, tmp_path):
+    (file := tmp_path / "a").write_bytes(b"12345")
+    os.utime(file, ns=(0, -7))
+    (tmp_path / "link").symlink_to("a")
+    paths = [b"a", b"link", os.fsencode(file), b"missing", b"a/b"]
+    names = np.frombuffer(b"\0".join([*paths, b""]), np.uint8)
+    starts = np.cumsum([0, *(len(path) + 1 for path in paths[:-1])])
+    folder = os.open(tmp_path, os.O_RDONLY)
+    try:
+        found = stat_files(folder, names, starts).tolist()
+        for wrong, start in (names, -1), (names, len(names)), (names[:-1], starts[-1]):
+            with pytest.raises(ValueError, match="outside the names"):
+                stat_files(folder, wrong, np.array([start]))
+    finally:
+        os.close(folder)
+    assert found == [[5, -7, file.stat().st_ctime_ns]] * 3 + [[-1] * 3] * 2

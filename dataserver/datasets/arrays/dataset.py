@@ -19,6 +19,7 @@ from dataserver.datasets.base import Dataset, Decoder
 from dataserver.datasets.target import fingerprint_of
 from dataserver.sources.base import Packed, Progress, Read
 from dataserver.sources.extents import Extents, ExtentSource, Watch, grouped
+from dataserver.sources.mapped import unwatched_writers
 from dataserver_client.checks import byte_text
 from dataserver_client.errors import BadRecordError, DatasetError
 from dataserver_client.schema import Column, Columns, Field, Indices
@@ -227,11 +228,14 @@ class ArrayDataset(Dataset):
         self.constants = table.constants
         self._file_starts = np.cumsum([0, *table.lengths[:-1]])
         self._files = [Path(name).name for name in table.names] if len(table.names) > 1 else []
-        self.facts = {
-            name: value
-            for name, value in (("files", len(self._files)), ("left out", table.left_out))
-            if value
-        }
+        warnings = [
+            f"process {process} has {path} mapped for writing. On a file system in memory only a "
+            "sample of it can be watched, so a change may go unnoticed and mix old and new "
+            "records. Finish writing first, or move the file to a disk"
+            for path, process in unwatched_writers({watch.path for watch in table.watches}).items()
+        ]
+        facts = {"files": len(self._files), "left out": table.left_out, "warnings": warnings}
+        self.facts = {name: value for name, value in facts.items() if value}
         self._use(source.fields)
 
     def _use(self, fields: Sequence[StoredField]) -> None:

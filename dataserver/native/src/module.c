@@ -97,6 +97,35 @@ static PyObject *py_read_files(PyObject *module, PyObject *arguments) {
     return call.failed ? NULL : PyLong_FromSsize_t(fault ? culprit : -1);
 }
 
+static PyObject *py_stat_files(PyObject *module, PyObject *arguments) {
+    PyObject *objects[3];
+    int directory;
+    if (!PyArg_ParseTuple(arguments, "iOOO", &directory, objects, objects + 1, objects + 2))
+        return NULL;
+    Call call = {0};
+    Scratch scratch;
+    scratch_open(&scratch);
+    Span names = hold_bytes(&call, objects[0], false);
+    Span given = hold_bytes(&call, objects[1], false), into = hold_bytes(&call, objects[2], true);
+    Size count = given.size / 8;
+    require(&call, holds(given, count, 8) && holds(into, count, 24),
+            "the target must have three int64 for each file");
+    int64_t *starts = scratch_take(&scratch, count, sizeof *starts);
+    require_memory(&call, starts);
+    for (Size i = 0; !call.failed && i < count; i++) {
+        int64_t at = starts[i] = index_at(given, i);
+        require(&call, at >= 0 && at < names.size && memchr(names.at + at, 0, names.size - at),
+                "a name lies outside the names or lacks its NUL");
+    }
+    if (!call.failed) {
+        Py_BEGIN_ALLOW_THREADS
+        stat_files(directory, (const char *)names.at, starts, count, (uint8_t *)into.at);
+        Py_END_ALLOW_THREADS
+    }
+    scratch_close(&scratch);
+    return finish(&call);
+}
+
 static bool is_side(Size length) { return length >= 1 && length <= LONGEST_SIDE; }
 
 static PyObject *py_resize(PyObject *module, PyObject *arguments) {
@@ -317,6 +346,7 @@ static PyObject *py_use_avx2(PyObject *module, PyObject *wanted) {
 static PyMethodDef functions[] = {
     {"gather", py_gather, METH_VARARGS, NULL},
     {"read_files", py_read_files, METH_VARARGS, NULL},
+    {"stat_files", py_stat_files, METH_VARARGS, NULL},
     {"resize", py_resize, METH_VARARGS, NULL},
     {"resize_batch", py_resize_batch, METH_VARARGS, NULL},
     {"cut", py_cut, METH_VARARGS, NULL},

@@ -134,6 +134,8 @@ typedef struct {
 int gather_entries(int fd, Entry *entries, Size count, Size *culprit);
 int read_whole_files(int directory, const char *names, const Entry *entries,
                      const int64_t *times, Size count, Size *culprit);
+/* Fills three numbers for each file, which are all -1 if it cannot be found. */
+void stat_files(int directory, const char *names, const int64_t *starts, Size count, uint8_t *into);
 
 /* jpeg_walk.c and jpeg_splice.c trust nothing. A result lives in `scratch`; its `at` is NULL if
  * there is none. */

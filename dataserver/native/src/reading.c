@@ -171,7 +171,12 @@ static void plan_file(Run *run, const Entry *entry) {
 
 #ifdef __APPLE__
 #define st_mtim st_mtimespec
+#define st_ctim st_ctimespec
 #endif
+
+static uint64_t nanoseconds(struct timespec time) {
+    return (uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec;
+}
 
 /* After the read, so that a write in the middle of it shows too. */
 static void close_file(Waiting *waiting, Size index, int fd, int fault) {
@@ -179,9 +184,7 @@ static void close_file(Waiting *waiting, Size index, int fd, int fault) {
     if (fstat(fd, &status))
         fault = errno;
     else if (!S_ISREG(status.st_mode) || status.st_size != waiting->entries[index].size ||
-             (waiting->times &&
-              (uint64_t)status.st_mtim.tv_sec * 1000000000 + (uint64_t)status.st_mtim.tv_nsec !=
-                  (uint64_t)waiting->times[index]))
+             (waiting->times && nanoseconds(status.st_mtim) != (uint64_t)waiting->times[index]))
         fault = DIFFERENT;
     note_fault(waiting, index, fault);
     close(fd);
@@ -231,4 +234,21 @@ int read_whole_files(int directory, const char *names, const Entry *entries,
         finish_oldest(&waiting);
     *culprit = waiting.culprit;
     return waiting.fault;
+}
+
+void stat_files(int directory, const char *names, const int64_t *starts, Size count, uint8_t *into) {
+    for (Size i = 0; i < count; i++) {
+        uint64_t state[3] = {UINT64_MAX, UINT64_MAX, UINT64_MAX};
+        struct stat status;
+        int failed;
+        do
+            failed = fstatat(directory, names + starts[i], &status, 0);
+        while (failed && errno == EINTR);
+        if (!failed) {
+            state[0] = (uint64_t)status.st_size;
+            state[1] = nanoseconds(status.st_mtim);
+            state[2] = nanoseconds(status.st_ctim);
+        }
+        memcpy(into + i * sizeof state, state, sizeof state);
+    }
 }
