@@ -2,8 +2,10 @@
 
 import logging
 import pickle
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -101,3 +103,13 @@ def test_a_logged_exception(caplog):
     logging.getLogger("dataserver").error("%s failed", NAME, exc_info=OSError(IMITATION))
     assert f"{SHOWN} failed\n    OSError: x\n" in caplog.text
     assert_harmless(caplog.text)
+
+
+def test_no_module_logs_or_prints_past_the_escaping():
+    """The log about clients is a standalone daemon's, whose formatter escapes it."""
+    top = Path(__file__).parents[2]
+    for file in [*top.glob("dataserver/**/*.py"), *top.glob("client/**/*.py")]:
+        source = file.read_text()
+        loggers = set(re.findall(r"getLogger\((.*?)\)", source))
+        assert loggers <= {'"dataserver"', '"dataserver.clients"'}, file
+        assert "typer.echo" not in source or file.name == "output.py", file
