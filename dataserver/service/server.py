@@ -17,6 +17,7 @@ from dataserver.service.connection import Connection, Frames, send
 from dataserver.service.listening import Listener
 from dataserver.service.peers import Peer, Peers
 from dataserver.service.queues import Queues
+from dataserver.service.rank_data import RankDataChecker
 from dataserver.service.status import Ledger, for_guest
 from dataserver.service.supervision import stop_on_signals
 from dataserver_client.connection.link import has_input
@@ -68,6 +69,7 @@ class Server:
         self._connection_class = connection_class
         self._frames = Frames()
         self._queues = Queues()
+        self._rank_data = RankDataChecker(embedded=host.trusted)
         self._remote_members: set[tuple[Listener, bytes]] = set()
         self._lost: list[Connection] = []
         self._suspect_until = 0.0
@@ -79,7 +81,7 @@ class Server:
         for listener in listeners:
             loop.watch(listener.router.fileno(), lambda: None)  # the chore does the reading
         loop.chores.append(self._work)
-        loop.ticks.append(self._check_remote_clients)
+        loop.ticks += [self._check_remote_clients, self._rank_data.forget_ended_jobs]
 
     def run(self) -> None:
         """Until `stop` or a signal."""
@@ -158,6 +160,7 @@ class Server:
             raise ProtocolError("a Want came before the dataset was open")
         else:
             self._host.wanting(connection)
+            self._rank_data.check(connection, session.plan.holding, request.epoch)
             session.want(request)
 
     def _open(self, listener: Listener, identity: bytes, request: m.Open, frame: zmq.Frame) -> None:
