@@ -31,11 +31,19 @@ def key_of(*keys: int) -> int:
     """Fold whole numbers into one 64-bit key."""
     state = 0
     for key in keys:
-        state = ((state ^ (int(key) & _WORD)) + _GAMMA) & _WORD
-        state = ((state ^ state >> 30) * _FIRST) & _WORD
-        state = ((state ^ state >> 27) * _SECOND) & _WORD
-        state ^= state >> 31
+        state = _mixed(((state ^ (int(key) & _WORD)) + _GAMMA) & _WORD)
     return state
+
+
+def _mixed(state: int) -> int:
+    state = ((state ^ state >> 30) * _FIRST) & _WORD
+    state = ((state ^ state >> 27) * _SECOND) & _WORD
+    return state ^ state >> 31
+
+
+def hashed_one(counter: int, *keys: int) -> int:
+    """`hashed` for a single counter, which is quicker without NumPy."""
+    return _mixed((counter * _GAMMA + key_of(*keys)) & _WORD)
 
 
 def hashed(counters: Indices | NDArray[np.uint64], *keys: int) -> NDArray[np.uint64]:

@@ -38,10 +38,10 @@ def save(state: State, seed: int, fingerprint: str, order: Mapping[str, Any]) ->
     }
 
 
-def read(saved: object) -> tuple[State, int]:
+def read(saved: object, latest: int = VERSION) -> tuple[State, int]:
     """The position and the seed."""
     names = {"version", "seed", "fingerprint", "order", *State._fields}
-    if isinstance(saved, Mapping) and whole("version", saved.get("version", 0)) > VERSION:
+    if isinstance(saved, Mapping) and whole("version", saved.get("version", 0)) > latest:
         raise UsageError(
             f"this state has version {saved['version']}, which a later release of dataserver "
             "wrote. Upgrade to load it"

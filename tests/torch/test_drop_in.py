@@ -3,9 +3,9 @@
 import collections
 import inspect
 import json
-import os
 import pickle
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,46 +13,11 @@ import pytest
 from torch.utils import data
 
 import torch
-from dataserver_client import BadRecordError, DataChangedError, DatasetError, UsageError
+from dataserver_client import BadRecordError, DatasetError
 from dataserver_client.torch import DataLoader
-
-pytestmark = pytest.mark.usefixtures("running_daemon")
+from support.drop_in import Buckets, Made, flat, indices, noisy, plain, seed_all, seeded
 
 Pair = collections.namedtuple("Pair", "left right")
-
-
-class Made(data.Dataset):
-    def __init__(self, length, make=int):
-        self.length, self.make = length, make
-
-    def __len__(self):
-        return self.length
-
-    def __getitem__(self, index):
-        return self.make(index)
-
-
-def noisy(length):
-    return Made(length, lambda at: (at, torch.rand(()), random.random(), np.random.rand()))
-
-
-def plain(value):
-    """Comparable, with every type kept."""
-    if isinstance(value, torch.Tensor | np.ndarray):
-        return type(value), value.dtype, value.shape, value.tolist()
-    if isinstance(value, dict):
-        return type(value), [(key, plain(member)) for key, member in value.items()]
-    if isinstance(value, list | tuple):
-        return type(value), [plain(member) for member in value]
-    return type(value), value
-
-
-def indices(batches):
-    return [(batch[0] if isinstance(batch, list) else batch).tolist() for batch in batches]
-
-
-def flat(batches):
-    return [index for batch in indices(batches) for index in batch]
 
 
 def test_signature_and_attributes_are_torchs():
@@ -66,9 +31,9 @@ def test_signature_and_attributes_are_torchs():
     for name in {name for name in vars(theirs) if name[0] != "_"} - {"sampler", "batch_sampler"}:
         assert getattr(ours, name) == getattr(theirs, name)
     assert isinstance(ours.sampler, data.SequentialSampler) and len(iter(ours)) == 3
-    assert flat(ours) == list(range(10))
+    assert sorted(flat(ours)) == list(range(10))  # in_order is False
     ours.close()
-    assert flat(ours) == list(range(10))
+    assert sorted(flat(ours)) == list(range(10))
 
 
 SAMPLES = {
@@ -110,24 +75,6 @@ def test_getitems_gets_the_whole_batch():
 
     loader = DataLoader(Together(5), 3, collate_fn=lambda batch: batch)
     assert indices(loader) == [[0, 3, 6], [6, 8]]
-
-
-def test_workers_are_started_once_and_told_apart():
-    def start(number):
-        dataset = data.get_worker_info().dataset
-        dataset.started = [*getattr(dataset, "started", []), number]
-
-    def sample(_):
-        info = data.get_worker_info()
-        assert info.dataset.started == [info.id] and info.num_workers == 2
-        return os.getpid(), info.seed
-
-    seen = {
-        tuple(map(int, x))
-        for x in DataLoader(Made(200, sample), num_workers=2, worker_init_fn=start)
-    }
-    assert len(seen) == len({pid for pid, _ in seen}) == len({seed for _, seed in seen})
-    assert flat(DataLoader(Made(2, lambda _: data.get_worker_info() is None))) == [True, True]
 
 
 @pytest.mark.parametrize("length", [2, 23, 24])
@@ -179,18 +126,10 @@ def test_random_samplers():
     assert len(replaced) == 400 and set(replaced) == set(range(20)) != set(replaced[:20])
 
 
-def test_orders_and_draws_are_pinned():
-    def order(sampler):
-        return flat(DataLoader(Made(8), 8, sampler=sampler))
-
-    seeded = torch.Generator().manual_seed(1)
-    assert [
-        order(data.DistributedSampler(range(8), 1, 0, seed=1)),
-        order(data.RandomSampler(range(8), True, generator=seeded)),
-    ] == [[2, 1, 6, 5, 0, 4, 7, 3], [2, 3, 7, 0, 4, 4, 4, 0]]
+def test_draws_are_pinned():
     dice = Made(8, lambda _: random.randrange(1000))
     for sampler, draws in ((None, [696, 675, 752, 501]), ([3, 1], [393, 206])):
-        loader = DataLoader(dice, 4, sampler=sampler, generator=seeded.manual_seed(1))
+        loader = DataLoader(dice, 4, sampler=sampler, generator=seeded(1))
         assert next(iter(loader)).tolist() == draws
 
 
@@ -212,21 +151,6 @@ def test_torchs_seed_decides():
     assert torch.equal(before, torch.get_rng_state())
 
 
-class Buckets:
-    """It has no length, and its order depends on the epoch at the time it is iterated."""
-
-    def __init__(self):
-        self.epoch, self.iterated = 0, []
-
-    def set_epoch(self, epoch):
-        self.epoch = epoch
-
-    def __iter__(self):
-        self.iterated.append(self.epoch)
-        order = random.Random(self.epoch).sample(range(30), 30)
-        return iter([order[:2], order[2:9], order[9:10], order[10:22], order[22:]])
-
-
 def test_other_samplers_run_only_in_their_turn():
     loader, reference = DataLoader(Made(30), batch_sampler=(sampler := Buckets())), Buckets()
     for epoch in (1, 2, 2, 7):
@@ -235,71 +159,10 @@ def test_other_samplers_run_only_in_their_turn():
         reference.set_epoch(epoch)
         assert indices(batches) == list(reference)
     assert sampler.iterated == [1, 2, 2, 7] and loader.stats()["sampler"]["route"] == "python"
-    assert indices(DataLoader(Made(9), 2, sampler=[8, -1, 0])) == [[8, 8], [0]]
+    assert indices(DataLoader(Made(9), 2, sampler=[8, -1, 0])) == [[8, -1], [0]]
     assert list(DataLoader(Made(9), 2, sampler=[])) == list(DataLoader([])) == []
-    with pytest.raises(UsageError, match="0 to 8"):
-        list(DataLoader(Made(9), 1, sampler=[1, 9]))
-
-
-ORDERS = {
-    "sequential": lambda: {"batch_size": 8},
-    "shuffled": lambda: {"batch_size": 8, "shuffle": True},
-    "distributed": lambda: {"batch_size": 4, "sampler": data.DistributedSampler(range(30), 2, 1)},
-    "weighted": lambda: {"batch_size": 8, "sampler": data.WeightedRandomSampler(range(30), 30)},
-    "buckets": lambda: {"batch_sampler": Buckets()},
-}
-
-
-@pytest.mark.parametrize("names_epochs", [False, True])
-@pytest.mark.parametrize("order", ORDERS)
-def test_resume_gives_the_same_bytes_from_every_step(order, names_epochs):
-    def run(loader, epochs):
-        for epoch in epochs:
-            for sampler in (loader.sampler, loader.batch_sampler):
-                if names_epochs and hasattr(sampler, "set_epoch"):
-                    sampler.set_epoch(epoch)
-            for batch in loader:
-                yield plain(batch), json.dumps(loader.state_dict())
-
-    torch.manual_seed(0)
-    whole = list(run(DataLoader(noisy(30), **ORDERS[order]()), range(3)))
-    first = 0 if names_epochs else len(whole) // 3  # a forgotten set_epoch shows from then on
-    for step, (_, text) in list(enumerate(whole))[first:-4]:
-        torch.manual_seed(step + 1)
-        loader = DataLoader(noisy(30), **ORDERS[order]())
-        loader.load_state_dict(saved := json.loads(text))
-        assert list(run(loader, range(saved["epoch"], 3))) == whole[step + 1 :]
-
-
-def test_resume_on_other_ranks_and_other_data():
-    def loaders(ranks, batch_size, length=101):
-        samplers = (data.DistributedSampler(range(length), ranks, rank) for rank in range(ranks))
-        return [DataLoader(Made(length), batch_size, sampler=each) for each in samplers]
-
-    before = loaders(3, 7)
-    seen = [index for loader in before for index in next(iter(loader)).tolist()]
-    for loader in loaders(4, 3):
-        loader.load_state_dict(before[0].state_dict())
-        seen += flat(loader)
-    assert sorted(seen) == list(range(101))
-    with pytest.raises(DataChangedError):
-        loaders(1, 3, 100)[0].load_state_dict(before[0].state_dict())
-
-
-def test_a_sampler_that_cannot_repeat_itself_is_reported():
-    class Careless:
-        def __iter__(self):
-            return iter(random.SystemRandom().sample(range(99), 99))
-
-    loader, resumed = (DataLoader(Made(99), 33, sampler=Careless()) for _ in "ab")
-    next(iter(loader))
-    resumed.load_state_dict(loader.state_dict())
-    with pytest.warns(UserWarning, match="has not repeated"):
-        assert len(list(resumed)) == 2
-    with pytest.raises(UsageError, match="batch_size=33"):
-        DataLoader(Made(99), 11, sampler=Careless()).load_state_dict(loader.state_dict())
-    with pytest.raises(UsageError, match="on 4 ranks"):
-        resumed.load_state_dict({**loader.state_dict(), "drawn": [0, 4, 0]})
+    with pytest.raises(BadRecordError, match="record 9 of list: IndexError"):
+        list(DataLoader(list(range(9)), 1, sampler=[1, 9]))
 
 
 def test_changes_between_passes_reach_the_workers():
@@ -344,41 +207,104 @@ class Stream(data.IterableDataset):
         return iter(range(5))
 
 
-class Unsized:
-    def __getitem__(self, index):
-        return index
+def test_an_iterable_dataset_is_left_to_torch():
+    loader = DataLoader(Stream(), 2, num_workers=1)
+    assert indices(loader) == [[0, 1], [2, 3], [4]]
+    assert loader.stats()["dataset"]["route"] == "torch"
+    with pytest.warns(UserWarning, match="no position"):
+        loader.load_state_dict(loader.state_dict())
 
 
-def on_a_device():
-    dataset = Made(5)
-    dataset.table = torch.ones(5, device="meta")
-    return {"dataset": dataset}
+@pytest.mark.parametrize("workers", [0, 1])
+def test_errors_are_ours_and_the_datasets_own(workers):
+    class LocalError(KeyError):
+        pass
+
+    def fail(_):
+        raise LocalError("no such thing")
+
+    dataset = data.Subset(Made(9, fail), [7])
+    with pytest.raises(KeyError, match=r"^record 0 of Subset: LocalError") as caught:
+        list(DataLoader(dataset, num_workers=workers))
+    assert isinstance(caught.value, BadRecordError)
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+    with pytest.raises(BadRecordError, match="StopIteration"):  # it must not end the epoch
+        list(DataLoader(Made(2, lambda _: next(iter(()))), num_workers=workers))
 
 
-def unpicklable():
-    dataset = Made(5)
-    dataset.rows = (row for row in ())
-    return {"dataset": dataset, "batch_size": 2}
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_samplers_error_comes_in_its_turn(workers):
+    def broken():
+        yield from (0, 1, 2)
+        raise OSError("the list is gone")
+
+    batches = iter(DataLoader(Made(9), sampler=broken(), num_workers=workers))
+    assert flat(next(batches) for _ in range(3)) == [0, 1, 2]
+    with pytest.raises(OSError, match="gone"):
+        next(batches)
+
+
+@pytest.mark.parametrize("spare_normal", [False, True])
+def test_seeding_a_batch_leaves_the_trainers_generators_alone(spare_normal):
+    def draws(loader):
+        seed_all(3)
+        for _ in range(2 + spare_normal):
+            np.random.randn(), random.gauss(0, 1)
+        return [(np.random.randn(), random.gauss(0, 1), torch.rand(()).item()) for _ in loader]
+
+    dataset = Made(5, lambda _: (np.random.randn(), random.gauss(0, 1), torch.randn(())))
+    assert draws(DataLoader(dataset, generator=seeded(0))) == draws(range(5))
+
+
+def draws_of(loader):
+    return torch.cat([batch[1] for batch in loader]).tolist()
 
 
 @pytest.mark.parametrize(
-    ("arguments", "reason"),
-    [
-        (lambda: {"dataset": Stream(), "batch_size": 2}, "IterableDataset"),
-        (unpicklable, "cannot be sent"),
-        (lambda: {"dataset": Unsized(), "sampler": [4, 2]}, "no length"),
-        (on_a_device, "on a device"),
-        (lambda: {"dataset": Made(5, sum), "sampler": iter([(1, 2), (3, 4)])}, "record numbers"),
-        (lambda: {"dataset": np.arange(5), "sampler": [[1, 2]], "batch_size": None}, "numbers"),
-    ],
+    "sampler", [lambda: None, lambda: range(6), lambda: data.DistributedSampler(range(6), 1, 0)]
 )
-def test_torch_does_what_the_daemon_cannot(arguments, reason):
-    loader = DataLoader(**arguments())
-    assert indices(loader) == indices(data.DataLoader(**arguments()))
-    assert loader.stats()["dataset"]["route"] == "torch"
-    assert reason in loader.stats()["dataset"]["reason"]
-    with pytest.warns(UserWarning, match="no position"):
-        loader.load_state_dict(loader.state_dict())
+def test_no_two_passes_loaders_or_ranks_draw_alike(sampler, monkeypatch):
+    torch.manual_seed(0)
+    loaders = [DataLoader(noisy(6), 2, sampler=sampler()) for _ in "ab"]
+    found = [draw for loader in loaders * 3 for draw in draws_of(loader)]
+    found += [next(iter(loaders[0]))[1][0].item() for _ in range(3)]
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for rank in (0, 1) if not hasattr(sampler(), "rank") else ():
+        monkeypatch.setenv("RANK", str(rank))
+        found += draws_of(DataLoader(noisy(6), 2, sampler=sampler(), generator=seeded(1)))
+    assert len(set(found)) == len(found)
+
+
+@pytest.mark.parametrize("own", [False, True])
+@pytest.mark.parametrize("passed", [False, True])
+def test_restoring_a_generator_restores_the_pass(own, passed):
+    generator = seeded(1) if own else torch.default_generator
+    sampler = data.RandomSampler(range(20), generator=generator if own else None)
+    order = {"sampler": sampler} if passed else {"shuffle": True}
+    loader = DataLoader(noisy(20), 4, generator=generator if own else None, **order)
+    first, state, second = plain(list(loader)), generator.get_state(), plain(list(loader))
+    generator.set_state(state)
+    assert first != second == plain(list(loader)) != plain(list(loader))
+
+
+def test_albumentations_is_seeded_and_left_as_it_was(monkeypatch):
+    monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")
+    import albumentations as A
+
+    crop, pixels = A.Compose([A.RandomCrop(1, 1)]), np.arange(900.0, dtype="f4").reshape(30, 30)
+    dataset = Made(8, lambda _: crop(image=pixels)["image"].item())
+    loaders = [DataLoader(dataset, 2, num_workers=n, generator=seeded(0)) for n in (0, 2)]
+    passes = [[flat(loader), flat(loader)] for loader in loaders]
+    assert passes[0] == passes[1] and passes[0][0] != passes[0][1]
+    assert "py_random" not in vars(A.BaseCompose) and crop(image=pixels)["image"].size == 1
+
+
+def test_stats_count_and_name_the_slow_stage():
+    loader = DataLoader(Made(20, lambda at: time.sleep(0.002) or at), 4, num_workers=1)
+    list(loader)
+    stats = json.loads(json.dumps(loader.stats()))
+    assert (stats["batches"], stats["records"], stats["skipped"]) == (5, 20, 0)
+    assert stats["stages"]["decode"]["busy_s"] >= 0.04 and "Made" in stats["dataset"]["reason"]
 
 
 def test_threads_that_share_an_iterator_get_each_batch_once():

@@ -10,7 +10,7 @@ from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
 
 import torch
-from dataserver_client import Loader
+from dataserver_client import DataChangedError, Loader
 from dataserver_client import transforms as T
 from dataserver_client.torch import DataLoader
 from support.data import write_folder
@@ -40,10 +40,11 @@ def seed_worker(_):
 
 def test_the_daemon_reads_what_is_surely_the_same(root, monkeypatch):
     dataset = ImageFolder(root, FIXED)
-    assert route(dataset, num_workers=1, worker_init_fn=seed_worker) == "built-in"
+    assert route(dataset, num_workers=1) == "built-in"
     assert route(dataset, sampler=[7, 7, 1, 0, 3]) == "built-in"
     assert route(data.Subset(data.random_split(dataset, [8, 3])[0], [5, -1, 2])) == "built-in"
     dataset.samples = [(path, 9 - label) for path, label in dataset.samples[::-2]]
+    dataset.samples.append((dataset.samples[0][0], 2))
     assert route(dataset) == "built-in"
     monkeypatch.chdir(root)
     assert route(ImageFolder(".", FIXED, is_valid_file=lambda x: "4.jpg" not in x)) == "built-in"
@@ -54,10 +55,14 @@ def test_anything_else_runs_as_python(root):
         def __getitem__(self, index):
             return *super().__getitem__(index), index
 
-    twice = ImageFolder(root, FIXED)
-    twice.samples.append((twice.samples[0][0], 2))
+    class Unchanged(ImageFolder):
+        pass
+
+    floats = ImageFolder(root, FIXED)
+    floats.samples[3] = (floats.samples[3][0], 1.0)
     for dataset in (
-        twice,
+        floats,
+        Unchanged(root, FIXED),
         WithIndex(root, FIXED),
         ImageFolder(root, FIXED, target_transform=float),
         ImageFolder(root, FIXED, loader=lambda path: Image.open(path).rotate(180)),
@@ -66,10 +71,8 @@ def test_anything_else_runs_as_python(root):
     ):
         assert route(dataset) == "python"
     assert route(ImageFolder(root, FIXED), collate_fn=lambda pairs: pairs[0]) == "python"
-    Image.new("RGB", (50, 50), "red").save(hidden := root / "class_000" / ".hidden.jpg")
-    assert route(ImageFolder(root, FIXED)) == "python"
-    hidden.unlink()
-    Image.fromarray(np.full((50, 50), 999, np.uint16)).save(root / "class_000" / "deep.png")
+    assert route(ImageFolder(root, FIXED), num_workers=1, worker_init_fn=seed_worker) == "python"
+    Image.new("RGB", (50, 50), "red").save(root / "class_000" / ".hidden.jpg")
     assert route(ImageFolder(root, FIXED)) == "python"
 
 
@@ -81,14 +84,44 @@ def test_a_truncated_image_loads_if_the_script_allows_it(root, monkeypatch):
 
 
 def test_steps_are_reported_and_may_be_swapped(root):
-    dataset = ImageFolder(root, v1.Compose([v1.Resize((20, 20)), v1.Grayscale(), v1.ToTensor()]))
+    dataset = ImageFolder(root, v1.Compose([v1.Resize((20, 20)), v1.ToTensor()]))
     assert route(dataset) == "built-in"
     loader = DataLoader(dataset, 11)
-    assert next(iter(loader))[0].shape == (11, 1, 20, 20)
-    routes = [step["route"] for step in loader.stats()["transforms"]]
-    assert routes == ["built-in", "python", "built-in"]
+    assert next(iter(loader))[0].shape == (11, 3, 20, 20)
+    assert [step["name"] for step in loader.stats()["transforms"]] == ["Resize", "ToTensor"]
     dataset.transform.transforms[0].size = (9, 9)
+    assert next(iter(loader))[0].shape == (11, 3, 9, 9)
+    dataset.transform.transforms.insert(1, v1.Grayscale())
     assert next(iter(loader))[0].shape == (11, 1, 9, 9)
+    assert "Grayscale" in loader.stats()["dataset"]["reason"]
+
+
+def test_draws_do_not_depend_on_workers_or_a_resume(root):
+    steps = v1.Compose([v1.RandomResizedCrop(16), v1.RandomHorizontalFlip(), v1.ToTensor()])
+
+    def make(workers):
+        dataset, generator = ImageFolder(root, steps), torch.Generator().manual_seed(workers // 2)
+        return DataLoader(dataset, 3, True, num_workers=workers, generator=generator)
+
+    loader = make(0)
+    whole = [*loader, *loader]
+    assert not torch.equal(whole[0][0], whole[4][0])
+    first = next(iter(loader := make(1)))
+    (resumed := make(2)).load_state_dict(loader.state_dict())
+    torch.testing.assert_close([first, *resumed, *resumed], whole, atol=0, rtol=0)
+    assert resumed.stats()["dataset"]["route"] == "built-in"
+    Image.new("RGB", (50, 50)).save(ImageFolder(root).samples[0][0])
+    with pytest.raises(DataChangedError):
+        make(1).load_state_dict(loader.state_dict())
+
+
+def test_a_pass_goes_on_after_close_and_beside_another(root):
+    loader = DataLoader(ImageFolder(root, FIXED), 2, num_workers=1)
+    whole, batches = list(loader), iter(loader)
+    found = [next(batches)]
+    loader.close()
+    found += [batch for batch, _ in zip(batches, loader, strict=False)]
+    torch.testing.assert_close(found, whole, atol=0, rtol=0)
 
 
 @pytest.mark.timeout(600)

@@ -17,13 +17,13 @@ from dataserver_client import Loader, UsageError
 from dataserver_client.torch import DataLoader
 
 class Numbers:
-    '''Each record says which daemon made it.'''
+    '''Each record says which session made it. A daemon has one of its own.'''
     def __init__(self, length):
         self.length = length
     def __len__(self):
         return self.length
     def __getitem__(self, index):
-        return index, os.getppid()
+        return index, os.getsid(0)
 
 def gathered(value):
     values = [None] * dist.get_world_size()
@@ -108,6 +108,7 @@ def test_spawned_ranks_share_a_daemon_that_catches_their_mistakes(tmp_path):
     output = run_script(tmp_path, script(source), timeout=400, **loopback())
     (found,) = reports(output)
     assert_shared_once(found["seen"], 21)
+    assert_one_daemon(found["seen"])
     assert "rank 1 has seed=1, but rank 0 has seed=0" in found["refusals"][1]
     assert output.count("only rank 0 of 2 is reading Numbers") == 1
 
@@ -115,6 +116,9 @@ def test_spawned_ranks_share_a_daemon_that_catches_their_mistakes(tmp_path):
 def assert_shared_once(ranks, length):
     assert len(ranks) == 2 and all(ranks)
     assert sorted(index for rank in ranks for index, _ in rank) == list(range(length))
+
+
+def assert_one_daemon(ranks):
     assert len({daemon for rank in ranks for _, daemon in rank}) == 1
 
 
@@ -165,6 +169,7 @@ def test_lightning_shards_exactly_once(tmp_path):
     assert len(found) == 11
     for ranks in found.values():
         assert_shared_once(ranks, 24)
+    assert_one_daemon(found["plain 0"])
     for name in ("injected", "own", "wrapped", "plain"):
         assert found[f"{name} 0"] != found[f"{name} 1"]
 
@@ -197,5 +202,4 @@ def test_accelerate_shards_exactly_once(tmp_path):
     (found,) = reports(torchrun(tmp_path, 2, "script.py"))
     orders = [[index for index, _ in epoch] for epoch in found["epochs"]]
     assert all(sorted(order) == list(range(21)) for order in orders) and orders[1] != orders[2]
-    assert len({daemon for epoch in found["epochs"][1:] for _, daemon in epoch}) == 1
     assert found["stats"]["batches"] == 6

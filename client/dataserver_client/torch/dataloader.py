@@ -1,103 +1,239 @@
-"""torch's DataLoader, with a daemon in place of its workers."""
+"""torch's DataLoader, with a saved position, seeded batches and a fast route for image folders."""
 
+import copy
 import functools
 import inspect
+import os
 import threading
+import time
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
+import numpy as np
 from torch.utils import data
 
-from dataserver_client.torch import samplers
-from dataserver_client.torch.driving import Driver
-from dataserver_client.torch.iterating import Iterated, NotIndices
+from dataserver_client.errors import UsageError
+from dataserver_client.feeding.tolerance import Tolerance
+from dataserver_client.schema import Indices
+from dataserver_client.stats import Meter
+from dataserver_client.torch import checkpoint, samplers
+from dataserver_client.torch.daemon import DaemonPass, DaemonRoute
+from dataserver_client.torch.fetching import Result
+from dataserver_client.torch.image_folder import FolderDescription, unwrap
+from dataserver_client.torch.patches import NeedsPython
+from dataserver_client.torch.progress import Progress
+from dataserver_client.torch.sampling import SamplerPass
+from dataserver_client.torch.workers import WorkerPass, WorkerSet, in_trainer, start_workers
 from dataserver_client.usercode.shipping import label_of
 
 _Sample_co = TypeVar("_Sample_co", covariant=True)
 _SIGNATURE = inspect.signature(data.DataLoader.__init__)
+_ITERABLE = "it is an IterableDataset"
+
+
+class _Resources:
+    """What a loader holds in one process. A pickled or copied loader begins without it."""
+
+    def __init__(self) -> None:
+        self.daemon = DaemonRoute()
+        self.workers: WorkerSet | None = None  # with persistent_workers
+        self.route: tuple[FolderDescription | None, str] | None = None  # of the latest pass
+        self.identity: dict[str, Any] | None = None  # the same
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Resources, ()
 
 
 class DataLoader(data.DataLoader[_Sample_co]):  # type: ignore[misc]
-    """Takes torch's arguments and yields what torch's would. docs/torch.md has the differences.
+    """Takes torch's arguments and yields what torch's would. docs/torch.md describes it.
 
     It is a subclass because Lightning and Accelerate shard nothing else. It shards only as its
-    sampler says. Nothing is started or copied until the first batch is asked for.
+    sampler says.
     """
 
     @functools.wraps(data.DataLoader.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        self._driver = Driver(self)
+        self._progress, self._meter, self._resources = Progress(), Meter(), _Resources()
+        self._first_fingerprint: str | None = None
         given = _SIGNATURE.bind(self, *arguments, **keywords).arguments
-        if given.get("sampler") is None and not self._driver.refusal:
+        if given.get("sampler") is None and not self._is_iterable:
             made = self.sampler
-            object.__setattr__(self, "sampler", samplers.announcing(made))  # torch's refuses
+            object.__setattr__(self, "sampler", samplers.with_set_epoch(made))  # torch's refuses
             if getattr(self.batch_sampler, "sampler", None) is made:
                 self.batch_sampler.sampler = self.sampler
 
     def __iter__(self) -> Iterator[Any]:
-        return self._torchs_pass() if self._driver.refusal else _Pass(self)
+        if self._is_iterable:
+            return super().__iter__()  # type: ignore[no-any-return]
+        return _BatchIterator(self)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position that the trainer has reached, as small plain JSON data."""
-        return self._driver.state_dict(self)
+        """The position that the trainer has reached, as plain JSON data."""
+        if self._is_iterable:
+            return dict(checkpoint.NO_POSITION)
+        position = self._progress.position(self)
+        saved = checkpoint.save(self, position, self._progress.used_generators)
+        resources = self._resources
+        resources.identity = resources.identity or self._identity(self._route()[0])
+        if self._first_fingerprint not in (None, resources.identity["fingerprint"]):
+            saved["first_fingerprint"] = self._first_fingerprint
+        return {**saved, **copy.deepcopy(resources.identity)}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved position."""
-        self._driver.load_state_dict(self, saved)
+        if saved == checkpoint.NO_POSITION:
+            warnings.warn(
+                "this state was saved while torch's own DataLoader did the work, so it holds no "
+                "position. The next pass begins at the start",
+                stacklevel=2,
+            )
+            return
+        position = checkpoint.read(saved)
+        if self._is_iterable:
+            raise UsageError(f"this loader cannot resume, as {_ITERABLE}")
+        identity = self._identity(self._choose_route()[0])
+        checkpoint.verify(self, saved, identity, self._folder_records)
+        self._progress.load(self, checkpoint.restore(self, saved, position))
+        self._resources.identity = None
 
     def stats(self) -> dict[str, Any]:
         """Loader's, and the routes that the dataset, the sampler and each transform take."""
-        served = self._driver.served or self._driver.current(self)
-        dataset = {"name": label_of(self.dataset)}
-        sampler = {"name": label_of(samplers.sampler_of(self))}
-        if served is None:
-            reason = self._driver.refusal or "it is empty"
-            return {
-                "dataset": {**dataset, "route": "torch", "reason": reason},
-                "sampler": {**sampler, "route": "torch"},
-                "transforms": [],
+        dataset: dict[str, Any] = {"name": label_of(self.dataset)}
+        sampler = {"name": label_of(samplers.sampler_of(self)), "route": "torch"}
+        if self._is_iterable:
+            dataset |= {"route": "torch", "reason": _ITERABLE}
+            return {"dataset": dataset, "sampler": sampler, "transforms": []}
+        folder, reason = self._route()
+        sampler["route"] = "built-in" if samplers.standard_sampler(self) else "python"
+        if folder:
+            dataset |= {
+                "route": "built-in",
+                "batches_in_trainer": self._resources.daemon.in_trainer,
             }
-        sampler["route"] = "python" if isinstance(served.course, Iterated) else "built-in"
-        return {**served.stats(), "dataset": {**dataset, **served.route}, "sampler": sampler}
+        else:
+            dataset |= {"route": "python", "reason": reason}
+        names = folder.pipeline.names if folder else ()
+        return {
+            **self._meter.report(),
+            **Tolerance("", "raise", None).report(),
+            "transforms": [{"name": name, "route": "built-in"} for name in names],
+            "dataset": dataset,
+            "sampler": sampler,
+        }
 
     def close(self) -> None:
-        """Let go of the daemon until the next pass. Dropping the loader does the same."""
-        self._driver.close()
+        """Let go of the daemon and of persistent workers until the next pass."""
+        self._resources.daemon.close()
+        self._resources.workers = self._iterator = None
 
-    def _torchs_pass(self, rest: Iterator[Any] | None = None) -> Iterator[Any]:
-        """`rest` stands in for a sampler that has been started already."""
-        if rest is None:
-            return super().__iter__()  # type: ignore[no-any-return]
-        batched = self.batch_sampler is not None
-        order = {"batch_sampler": rest} if batched else {"sampler": rest, "batch_size": None}
-        kept = ("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "generator")
-        settings = {name: getattr(self, name) for name in (*kept, "multiprocessing_context")}
-        batches: Iterator[Any] = iter(data.DataLoader(self.dataset, **order, **settings))
-        return batches
+    @property
+    def _is_iterable(self) -> bool:
+        return isinstance(self.dataset, data.IterableDataset)
+
+    def _get_iterator(self) -> Any:
+        """torch calls this for an IterableDataset."""
+
+        def start(context: Any) -> Any:
+            twin = copy.copy(self)
+            twin.multiprocessing_context = context
+            return data.DataLoader._get_iterator(twin)
+
+        return start_workers(self, start) if self.num_workers else super()._get_iterator()
+
+    def _route(self) -> tuple[FolderDescription | None, str]:
+        return self._resources.route or self._choose_route()
+
+    def _choose_route(self) -> tuple[FolderDescription | None, str]:
+        """What the daemon can serve, or else why it cannot."""
+        try:
+            self._resources.route = self._resources.daemon.check(self), ""
+        except NeedsPython as reason:
+            self._resources.route = None, str(reason)
+        return self._resources.route
+
+    def _identity(self, folder: FolderDescription | None) -> dict[str, Any]:
+        identity, listing = checkpoint.identity_of(self), self._resources.daemon.listing
+        return {**identity, "files": listing.fingerprint} if folder and listing else identity
+
+    def _folder_records(self) -> tuple[str, Indices] | None:
+        """The folder's fingerprint, and its record for each index of the dataset."""
+        folder, subsets = unwrap(self.dataset)
+        try:
+            listing = self._resources.daemon.list_folder(os.fspath(folder.root), self)
+            records = listing.records([os.fspath(path) for path, _ in folder.samples])
+        except (NeedsPython, AttributeError, TypeError, ValueError):  # it is no ImageFolder
+            return None
+        for indices in reversed(subsets):
+            records = records[np.asarray(indices)]
+        return listing.fingerprint, records
+
+    def _worker_set(self) -> WorkerSet:
+        kept = self._resources.workers
+        if kept is None or kept.process_id != os.getpid():
+            kept = WorkerSet(self)
+            self._resources.workers = kept if self.persistent_workers else None
+        return kept
 
 
-class _Pass(Iterator[Any]):
-    """It begins at its first `next`: Lightning calls `iter` before it names the epoch."""
+class _BatchIterator(Iterator[Any]):
+    """One pass. It may go on after an error.
+
+    As with torch, its workers see the dataset as it is when this is made. The sampler starts at
+    the first `next`, since Lightning calls `iter` before it names the epoch.
+    """
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._loader = loader
-        self._batches: Iterator[Any] | None = None
-        self._beginning = threading.Lock()
+        self._lock = threading.Lock()  # threads that share a pass must not take the same batch
+        self._sampler: SamplerPass | None = None
+        self._results: Iterator[Result] | None = None
+        self._failed: int | None = None
+        # A dataset may fill itself in as it is read, and a resumed run starts without that.
+        if loader._first_fingerprint is None:
+            loader._first_fingerprint = checkpoint.fingerprint_of(loader.dataset)
+        loader._resources.identity = None
+        folder, _ = loader._choose_route()
+        self._folder = folder.snapshot() if folder and loader.num_workers else folder
+        self._workers = loader._worker_set() if loader.num_workers and not folder else None
 
     def __len__(self) -> int:
         return len(self._loader)
 
     def __next__(self) -> Any:
+        with self._lock:
+            began = time.perf_counter()
+            if self._results is None:
+                self._results = self._begin()
+            sampler, meter = self._sampler, self._loader._meter
+            if sampler is None:
+                raise StopIteration
+            if self._failed is not None:  # a state saved in between still had that batch to come
+                sampler.take(self._failed)
+                self._failed = None
+            result = next(self._results, None)
+            if result is None:
+                self._results, self._sampler = iter(()), None
+                sampler.finish()
+                raise StopIteration
+            if result.failure:
+                self._failed = result.number
+                raise result.failure.error()
+            rows = sampler.take(result.number)
+            if result.busy_s:
+                meter.made(rows, result.busy_s, self._lanes)
+            meter.delivered(rows, time.perf_counter() - began)
+            return result.batch
+
+    def _begin(self) -> Iterator[Result]:
         loader = self._loader
-        if self._batches is None:
-            with self._beginning:
-                if self._batches is None:  # another thread may have begun it meanwhile
-                    begun = loader._driver.begin(loader)
-                    self._batches = loader._torchs_pass() if begun is None else begun
-        try:
-            return next(self._batches)
-        except NotIndices as found:
-            loader._driver.refuse(loader, str(found))
-            self._batches = loader._torchs_pass(found.rest)
-        return next(self._batches)
+        self._sampler = sampler = loader._progress.begin(loader)
+        workers, self._workers = self._workers, None
+        self._lanes = dict.fromkeys(("decode", "transform"), loader.num_workers or 1)
+        if sampler is None:
+            return iter(())
+        if self._folder:
+            route = loader._resources.daemon
+            return DaemonPass(loader, route, self._folder, sampler, loader._meter)
+        return WorkerPass(loader, workers, sampler) if workers else in_trainer(loader, sampler)

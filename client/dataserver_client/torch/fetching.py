@@ -1,0 +1,139 @@
+"""Loads one batch from the user's dataset as torch would, but seeded and timed."""
+
+import contextlib
+import functools
+import reprlib
+import time
+import traceback
+from typing import Any, NamedTuple
+
+from torch.utils import data
+
+from dataserver_client.errors import BadRecordError, DataServerError, DatasetError
+from dataserver_client.hashing import PYTHON, hashed_one
+from dataserver_client.torch.sampling import BatchIndices, SamplerPass
+from dataserver_client.torch.seeding import call_seeded, seed_globals
+from dataserver_client.usercode.shipping import label_of
+
+# The keys that version 1 gave the seeds of a dataset and of its collate_fn.
+_DATASET, _COLLATE = (PYTHON, 1 << 32, 0), 1
+
+
+class Request(NamedTuple):
+    number: int
+    key: Any  # what the sampler gave
+    seed: int
+    position: int
+
+
+class Failure:
+    """An error on its way to the trainer. It is no tuple, so that pinning leaves it alone."""
+
+    def __init__(
+        self, kind: type[DataServerError], message: str, cause: type | None = None
+    ) -> None:
+        self.kind, self.message = kind, message
+        # A worker can send a class only by its name, so the nearest base that has one stands in.
+        named = (base for base in getattr(cause, "__mro__", ()) if "<" not in base.__qualname__)
+        self.cause = next(named, None) if data.get_worker_info() else cause
+
+    def error(self) -> DataServerError:
+        """It is of the user's exception's class too, so `except` works as it does with torch."""
+        cause = self.cause
+        if cause and issubclass(cause, Exception) and not issubclass(cause, StopIteration):
+            with contextlib.suppress(TypeError):  # the two cannot be combined
+                both = _combined(self.kind, cause)  # type: ignore[arg-type]
+                error: DataServerError = both.__new__(both)
+                error.args = self.kind(self.message).args
+                return error
+        return self.kind(self.message)
+
+
+class Result(NamedTuple):
+    number: int
+    batch: Any
+    failure: Failure | None = None
+    busy_s: dict[str, float] | None = None  # the dataset counts as decoding
+
+
+def request_for(sampler: SamplerPass, batch: BatchIndices) -> Request:
+    return Request(batch.number, batch.index, sampler.seed, sampler.first_position(batch))
+
+
+class BatchFetcher:
+    def __init__(self, loader: Any) -> None:
+        self.dataset = loader.dataset
+        self._collate = loader.collate_fn
+        self._batched = loader.batch_sampler is not None
+
+    def fetch(self, request: Request, in_trainer: bool = True) -> Result:
+        seed = hashed_one(request.position, request.seed, *_DATASET)
+        # In the trainer, SystemExit may come from a signal's handler, and must end the script.
+        caught = (Exception,) if in_trainer else (Exception, SystemExit)
+        result: Result = call_seeded(lambda: self._fetch(request, caught), seed, in_trainer)
+        return result
+
+    def _fetch(self, request: Request, caught: tuple[type[BaseException], ...]) -> Result:
+        dataset, key, began = self.dataset, request.key, time.perf_counter()
+        together = getattr(dataset, "__getitems__", None) if self._batched else None
+        samples: Any = []
+        try:
+            if together:
+                samples = together(key)
+            elif self._batched:
+                for key in request.key:
+                    samples.append(dataset[key])
+            else:
+                samples = dataset[key]
+        except caught as error:
+            failure = self._blame(request.key, error) if together else self._bad(key, error)
+            return Result(request.number, None, failure)
+        fetched = time.perf_counter()
+        try:
+            if self._collate not in _DRAW_NOTHING:
+                seed_globals(hashed_one(request.position, request.seed, *_DATASET, _COLLATE))
+            batch = self._collate(samples)
+        except caught as error:
+            what = f"for records {reprlib.repr(request.key)}, collate_fn"
+            return Result(request.number, None, raised(what, error))
+        busy_s = {"decode": fetched - began, "transform": time.perf_counter() - fetched}
+        return Result(request.number, batch, None, busy_s)
+
+    def _blame(self, keys: Any, error: BaseException) -> Failure:
+        """`__getitems__` does not say which record failed, so they are tried one by one."""
+        with contextlib.suppress(TypeError):  # its keys need not be iterable
+            for key in keys:
+                try:
+                    self.dataset.__getitems__([key])
+                except Exception as single:
+                    return self._bad(key, single)
+        return raised(f"for records {reprlib.repr(keys)}, {label_of(self.dataset)}", error)
+
+    def _bad(self, key: Any, error: BaseException) -> Failure:
+        name = key.item() if getattr(key, "ndim", None) == 0 else key
+        message = f"record {reprlib.repr(name)} of {label_of(self.dataset)}: {_told(error)}"
+        return Failure(BadRecordError, message, type(error))
+
+
+def raised(what: str, error: BaseException) -> Failure:
+    return Failure(DatasetError, f"{what} raised {_told(error)}", type(error))
+
+
+_DRAW_NOTHING = (data.default_collate, data.default_convert)
+
+
+def _told(error: BaseException) -> str:
+    """One line, and then the traceback from the user's first frame."""
+    frames = error.__traceback__ and error.__traceback__.tb_next
+    summary = f"{type(error).__name__}: {error}".splitlines()[0]
+    return f"{summary}\n{''.join(traceback.format_exception(type(error), error, frames)).rstrip()}"
+
+
+@functools.cache
+def _combined(kind: Any, cause: type) -> Any:
+    members = {
+        "__module__": kind.__module__,
+        "__str__": lambda error: str(kind(*error.args)),
+        "__reduce__": lambda error: (kind, error.args),
+    }
+    return cause if issubclass(cause, kind) else type(kind.__name__, (kind, cause), members)
