@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 import time
+import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -30,7 +31,7 @@ from dataserver_client.origins import find_origin
 from dataserver_client.padding import check_padding, dataset_has_padding
 from dataserver_client.protocol.messages import Member, Opened, Recipe
 from dataserver_client.protocol.packing import pack
-from dataserver_client.ranks import Ranks, find_ranks, local_size
+from dataserver_client.ranks import Ranks, find_ranks, group_in_launch, local_size
 from dataserver_client.schedules.base import Schedule, State
 from dataserver_client.schedules.choosing import Shuffle, subset
 from dataserver_client.schedules.dealing import Last
@@ -274,7 +275,9 @@ class Loader:
         options, (rank, world_size) = self._options, wanted[1]
         recipe = options.recipe(self._seed, self._marks_padding)
         sizes = repr(options.batches or options.batch_size)
-        kin = pack((self._origin.name, sizes, options.shuffle, world_size))
+        kin = pack(
+            (self._origin.name, sizes, options.shuffle, world_size, group_in_launch(world_size))
+        )
         member = Member(
             rank,
             world_size,
@@ -328,7 +331,20 @@ class Loader:
     def _begin(self) -> Pass:
         self._describe()
         self._settled = self._ranks()
+        self._warn_if_ranks_changed(self._settled)
         return self._epochs.begin(self._schedule(), self._settled.world_size)
+
+    def _warn_if_ranks_changed(self, settled: Ranks) -> None:
+        """Lightning's users often test on one device with the loader that they validated with."""
+        if self._options.world_size or self._options.rank is not None:
+            return
+        now = find_ranks(None, None)
+        if settled.world_size > now.world_size:
+            warnings.warn(
+                f"this Loader began as rank {settled.rank} of {settled.world_size} and still reads "
+                f"only that part, though the job now has {now.world_size}. Make a new Loader",
+                stacklevel=4,
+            )
 
     def _feed(self) -> Feed:
         connection = self._connect()

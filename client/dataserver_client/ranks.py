@@ -5,6 +5,9 @@ import sys
 from typing import NamedTuple
 
 from dataserver_client.errors import UsageError
+from dataserver_client.launchers import Launch, find_launch, whole_variable
+
+_FIRST_IMPORTER = os.getpid()  # a forked child inherits it, and so joins its parent's job
 
 
 class Ranks(NamedTuple):
@@ -12,17 +15,12 @@ class Ranks(NamedTuple):
     world_size: int
 
 
-def _variable(name: str) -> int | None:
-    value = os.environ.get(name, "")
-    return int(value) if value.isdecimal() else None
-
-
 def _launched() -> Ranks | None:
-    """Slurm's variables are not looked at: it sets them for a lone process too."""
+    """The variables of Slurm and MPI are not looked at, since their tasks may be independent."""
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return Ranks(distributed.get_rank(), distributed.get_world_size())
-    rank, world_size = _variable("RANK"), _variable("WORLD_SIZE")
+    rank, world_size = whole_variable("RANK"), whole_variable("WORLD_SIZE")
     return None if rank is None or world_size is None else Ranks(rank, world_size)
 
 
@@ -50,12 +48,39 @@ def find_ranks(rank: int | None, world_size: int | None) -> Ranks:
 
 def local_size(world_size: int) -> int:
     """How many of the ranks must run on this host, as far as can be told."""
-    known = _variable("LOCAL_WORLD_SIZE")
+    known = whole_variable("LOCAL_WORLD_SIZE")
     if known is not None:
         return min(known, world_size)
+    if launch := find_launch():
+        # If its tasks are not the ranks, nothing says where those run.
+        return min(launch.local_size or 1, world_size) if _are_ranks(launch, world_size) else 1
     on_this_host = os.environ.get("MASTER_ADDR", "localhost") in ("localhost", "127.0.0.1", "::1")
     return world_size if on_this_host else 1
 
 
+def program_name() -> str:
+    """The same for a process and its children, and for the ranks that torch's variables name."""
+    if "MASTER_PORT" in os.environ and "LOCAL_RANK" in os.environ:
+        names = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
+        return ":".join(os.environ.get(name, "") for name in names)
+    return str(_spawning_process() or _FIRST_IMPORTER)
+
+
+def group_in_launch(world_size: int) -> str:
+    """Tells apart the separate jobs that the tasks of one mpirun or srun may form."""
+    launch = find_launch()
+    return "" if launch is None or _are_ranks(launch, world_size) else program_name()
+
+
+def _are_ranks(launch: Launch, world_size: int) -> bool:
+    return launch.size in (None, world_size) and not _spawning_process()
+
+
+def _spawning_process() -> int | None:
+    processes = sys.modules.get("multiprocessing")
+    parent = processes.parent_process() if processes else None
+    return parent.pid if parent else None
+
+
 def local_rank() -> int | None:
-    return _variable("LOCAL_RANK")
+    return whole_variable("LOCAL_RANK")

@@ -5,12 +5,21 @@ import ctypes
 import math
 import os
 import resource
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Set
 from pathlib import Path
+from typing import NamedTuple
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_MEMINFO = Path("/proc/meminfo")
 _ENOUGH_DESCRIPTORS = 65_536
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+
+
+class MemoryLimit(NamedTuple):
+    name: str  # the same for every process that it applies to
+    size: int
+    free: int
 
 
 def cores() -> int:
@@ -23,16 +32,44 @@ def cores() -> int:
     return max(count or 1, 1)
 
 
-def available_memory() -> int:
-    available = _entry(Path("/proc/meminfo"), "MemAvailable:") * 1024
-    available = available or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+def add_cores(processes: Iterable[int], more: Set[int]) -> None:
+    """Let every thread of these processes run on more cores. The kernel keeps to the cpuset."""
+    for process in processes:
+        with contextlib.suppress(OSError):
+            for thread in map(int, os.listdir(f"/proc/{process}/task")):
+                with contextlib.suppress(OSError):
+                    os.sched_setaffinity(thread, os.sched_getaffinity(thread) | more)
+
+
+def memory_limits() -> list[MemoryLimit]:
+    """The host's memory, and then the limit of each cgroup that holds this process."""
+    host = _entries(_MEMINFO)
+    size = host.get("MemTotal:", 0) * 1024
+    size = size or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limits = [MemoryLimit("host", size, host.get("MemAvailable:", size // 2048) * 1024)]
     for folder in _cgroups("memory"):
-        for limit in _numbers(folder / "memory.max") + _numbers(folder / "memory.limit_in_bytes"):
-            # The page cache gives way, so only other memory counts as taken.
-            names = ("anon", "shmem", "total_rss", "total_shmem")
-            taken = sum(_entry(folder / "memory.stat", name) for name in names)
-            available = min(available, max(limit - taken, limit // 8))
-    return available
+        # Beyond memory.high nothing is killed, but the kernel slows every process down.
+        names = "memory.max", "memory.high", "memory.limit_in_bytes"
+        limit = min((n for name in names for n in _numbers(folder / name)), default=size)
+        if limit < size:
+            with contextlib.suppress(OSError):  # a cgroup's path differs between containers
+                name = f"cgroup {folder.stat().st_ino}"
+                limits.append(MemoryLimit(name, limit, limit - _taken(folder)))
+    return limits
+
+
+def available_memory() -> int:
+    host, *cgroups = memory_limits()
+    return min([host.free, *(max(limit.free, limit.size // 8) for limit in cgroups)])
+
+
+def address_space_left() -> int | None:
+    """What `ulimit -v` lets this process map from now on; None without such a limit."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if limit == resource.RLIM_INFINITY:
+        return None
+    mapped = sum(_numbers(Path("/proc/self/statm"))[:1]) * resource.getpagesize()
+    return max(limit - mapped, 0)
 
 
 def give_way_to_trainers() -> None:
@@ -48,6 +85,8 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+        if address_space_left() is not None:  # each thread's own arena would map 64 MiB
+            libc.mallopt(_M_ARENA_MAX, 1)
 
 
 def raise_descriptor_limit() -> int:
@@ -63,7 +102,7 @@ def raise_descriptor_limit() -> int:
 
 def _cgroups(controller: str) -> Iterator[Path]:
     """This process's cgroup and those above it, in either version of the hierarchy."""
-    for line in _text(Path("/proc/self/cgroup")).splitlines():
+    for line in _text(_OWN_CGROUPS).splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             own = Path(path.lstrip("/"))
@@ -81,6 +120,14 @@ def _numbers(file: Path) -> list[int]:
     return [int(word) for word in _text(file).split() if word.isdecimal()]
 
 
-def _entry(file: Path, name: str) -> int:
+def _entries(file: Path) -> dict[str, int]:
     rows = (line.split() for line in _text(file).splitlines())
-    return next((int(row[1]) for row in rows if row[:1] == [name]), 0)
+    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}
+
+
+def _taken(cgroup: Path) -> int:
+    """The page cache gives way, so only other memory counts."""
+    entries = _entries(cgroup / "memory.stat")
+    # Version 1 gives each figure twice: for the cgroup alone, and as a total with those below it.
+    names = ("total_rss", "total_shmem") if "total_rss" in entries else ("anon", "shmem")
+    return sum(entries.get(name, 0) for name in names)

@@ -4,11 +4,13 @@ import fcntl
 import functools
 import itertools
 import os
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable
 from typing import Literal, TypeAlias
 
+from dataserver.engine import machine
 from dataserver_client.checks import byte_text
 from dataserver_client.errors import LimitError
 from dataserver_client.memory import anonymous_file, map_shared
@@ -19,6 +21,8 @@ Use: TypeAlias = Literal["slots", "input", "pixels", "marks", "shared"]
 # Allocating holds up the loop, so the pages beyond this come as the workers write them.
 _ALLOCATED_AHEAD = 256 << 20
 _PRESSURE_LASTS_S = 2.0
+_INPUT_BYTES, _LEAST_INPUT_BYTES = 64 << 20, 64 << 10
+_LEAST_BUDGET = 1 << 20
 PASSING_DESCRIPTORS = 16
 
 numbers = itertools.count(1)  # for all that is sent to workers
@@ -28,12 +32,33 @@ class Budget:
     """Counts bytes, and the descriptors that hold them."""
 
     def __init__(self, total: int, descriptors: int) -> None:
-        self.total = total
+        left = machine.address_space_left()
+        # A worker may map all of the budget, and needs as much again for its own work.
+        self.mappable = None if left is None else max(left // 2, _LEAST_BUDGET)
+        self.total = 0
+        self.resize(total)
+        self.cache_limit = sys.maxsize  # what the host can spare for caches at present
         self.used: Counter[Use] = Counter()
         self.descriptors = descriptors  # how many more may be opened
         self.files: Counter[Use] = Counter()
         self.on_freed: Callable[[int], None] = lambda number: None
         self._refused_at = -_PRESSURE_LASTS_S
+
+    def resize(self, total: int) -> None:
+        self.total = min(total, self.mappable or total)
+
+    @property
+    def setting(self) -> str:
+        """What a user has to raise for a larger budget."""
+        return "`ulimit -v`" if self.total == self.mappable else "`memory`"
+
+    def input_size(self) -> int:
+        """For one more source's reads. Its pages come as needed, but all of it is mapped."""
+        size = min(_INPUT_BYTES, self.total // 16)
+        if self.mappable is None:
+            return size
+        share = self.mappable // (16 * (self.files["input"] + 1))
+        return min(size, max(share, _LEAST_INPUT_BYTES))
 
     @property
     def spare(self) -> int:
@@ -46,7 +71,8 @@ class Budget:
     @property
     def cache_room(self) -> int:
         """Caches leave a quarter of the budget for batches."""
-        return self.spare - self.total // 4
+        on_the_host = self.cache_limit - self.cached - self.used["shared"]
+        return min(self.spare - self.total // 4, on_the_host)
 
     @property
     def pressed(self) -> bool:
@@ -70,18 +96,21 @@ class Memory:
     """An anonymous file that cannot be resized. It is freed when its last holder lets go.
 
     With `sparse`, pages come as they are written, and the holder charges for them.
+    With `mapped`, only that many bytes are mapped, and the rest is read and written as a file.
     """
 
-    def __init__(self, budget: Budget, use: Use, size: int, sparse: bool = False) -> None:
+    def __init__(
+        self, budget: Budget, use: Use, size: int, sparse: bool = False, mapped: int | None = None
+    ) -> None:
         self.number = next(numbers)
-        self.size = max(size, 1)
+        self.size = max(size if mapped is None else mapped, 1)
         self.sparse = sparse
         self.holders = 1
         self.charged = 0
         self._budget = budget
         self._use = use
         try:
-            self.descriptor = _sealed_file(use, self.size, sparse)
+            self.descriptor = _sealed_file(use, max(size, 1), sparse)
         except OSError as error:
             raise LimitError(
                 f"the daemon cannot get {byte_text(size)} of shared memory: {error.strerror}. "
@@ -93,7 +122,13 @@ class Memory:
 
     @functools.cached_property
     def content(self) -> Bytes:
-        return map_shared(self.descriptor, self.size, populate=not self.sparse)
+        try:
+            return map_shared(self.descriptor, self.size, populate=not self.sparse)
+        except OSError as error:
+            raise LimitError(
+                f"the daemon cannot map {byte_text(self.size)} of shared memory: {error.strerror}. "
+                "Lower `memory`, `prefetch` or `batch_size`, or raise `ulimit -v`"
+            ) from None
 
     def charge(self, size: int) -> None:
         self.charged += size

@@ -86,6 +86,11 @@ class Slots:
 
     def _check(self, size: int) -> None:
         settings, budget = self._resources.settings, self._resources.budget
+        if size > budget.total == budget.mappable:
+            raise LimitError(
+                f"a batch takes {byte_text(size)}, and `ulimit -v` leaves the daemon "
+                f"{byte_text(budget.total)} for batches. Lower batch_size, or raise that limit"
+            )
         for name, most in (("max_batch_bytes", settings.max_batch_bytes), ("memory", budget.total)):
             if size > most:
                 raise LimitError(
@@ -105,5 +110,5 @@ class Slots:
             raise LimitError(
                 f"a batch takes {byte_text(size)}, but only {byte_text(max(budget.spare, 0))} of "
                 f"the daemon's {byte_text(budget.total)} and {max(budget.descriptors, 0)} of its "
-                "descriptors are free. Lower batch_size, or raise `memory` or `ulimit -n`"
+                f"descriptors are free. Lower batch_size, or raise {budget.setting} or `ulimit -n`"
             )

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from dataserver.engine import machine
 from dataserver.engine.memory import Budget, Memory
 from dataserver.engine.settings import Settings
 from dataserver.engine.worker.work import ShelfAccess, Shelved
@@ -37,7 +38,10 @@ class Shelf:
     def __init__(self, key: ShelfKey, length: int, budget: Budget, planned: int) -> None:
         self.key = key
         self.planned = planned
-        self.memory = Memory(budget, key.use, 2 * budget.total + (64 << 20), sparse=True)
+        self._size = 2 * min(budget.total, machine.memory_limits()[0].size) + (64 << 20)
+        # Even the unused part of a mapping counts against `ulimit -v`, in every worker.
+        mapped = None if budget.mappable is None else 0
+        self.memory = Memory(budget, key.use, self._size, sparse=True, mapped=mapped)
         self.places = np.zeros(length, np.int64)
         self.count = 0
         self._record_bytes = _FIRST_GUESS[key.use]
@@ -62,7 +66,7 @@ class Shelf:
             if stop - start >= size:
                 return start, stop
         start = self._end
-        self._end = min(start + _GRANTS_PER_EXTENT * (size + -size % 64), self.memory.size)
+        self._end = min(start + _GRANTS_PER_EXTENT * (size + -size % 64), self._size)
         return start, self._end
 
     def settle(self, start: int, stop: int, missing: int, shelved: Shelved | None) -> None:

@@ -8,12 +8,13 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from pathlib import Path
 
 import zmq
 
 from dataserver.engine import machine
+from dataserver.engine.cache_limit import CacheLimit
 from dataserver.engine.engine import Engine
 from dataserver.engine.loop import Loop
 from dataserver.engine.session import Session
@@ -25,10 +26,12 @@ from dataserver.service.server import Server
 from dataserver_client import parcels
 from dataserver_client.connection.embedded import remove_if_dead
 from dataserver_client.errors import UsageError
+from dataserver_client.launchers import find_launch
 from dataserver_client.spec import DatasetSpec
 
 _LINGER_S = 2.0  # a script often closes one loader just before it makes the next
 _FIRST_CLIENT_S = 30.0
+_LATE_TASKS_S = 10.0  # nothing keeps the tasks of an mpirun or srun in step
 _KEEP_CACHES_S = 120.0
 
 
@@ -37,18 +40,22 @@ class _Job:
 
     def __init__(self, engine: Engine) -> None:
         self.fellows = Fellows()
-        self.processes = {os.getppid()}
-        self.served = False
+        self._processes = {os.getppid()}
+        self._served: set[int] = set()
+        self._launch = find_launch()
+        self._launcher = self._launch.launcher() if self._launch else 0
         self._resources = engine.resources
         self._defaults = Settings()
         self._connections: set[Connection] = set()
 
     def spec(self, connection: Connection) -> Callable[[], DatasetSpec]:
         peer = connection.peer
-        self.served = True
         if peer is None or peer.attachment is None or peer.uid != os.getuid():
             raise UsageError("this is a job's embedded daemon, which has no named datasets")
-        self.processes.add(peer.pid)
+        self._processes.add(peer.pid)
+        self._served.add(peer.pid)
+        with contextlib.suppress(AttributeError, OSError):
+            self._use_cores(os.sched_getaffinity(peer.pid))
         self._connections.add(connection)
         self._apply_requests()
         parcel, peer.attachment = peer.attachment, None
@@ -86,6 +93,24 @@ class _Job:
             if connection.session
         }
 
+    def is_over(self, unused_s: float) -> bool:
+        """Whether no client is to be expected any more, after so long without one."""
+        self._processes = set(filter(_is_running, self._processes))
+        linger_s = _LINGER_S if self._served else _FIRST_CLIENT_S
+        if self._processes and unused_s <= linger_s:
+            return False
+        launch = self._launch
+        if launch is None or len(self._served) >= (launch.local_size or sys.maxsize):
+            return True
+        return unused_s > _LATE_TASKS_S or not launch.tasks(self._launcher) - self._served
+
+    def _use_cores(self, cores: Set[int]) -> None:
+        """Ranks that are each bound to their own cores share the workers, and so those cores."""
+        if not cores <= os.sched_getaffinity(0):
+            workers = [worker.process.pid for worker in self._resources.pool.workers]
+            machine.add_cores([os.getpid(), *workers], cores)
+            self._defaults.workers = machine.cores()
+
     def _apply_requests(self) -> None:
         """The largest request among the open loaders wins."""
         settings, budget = self._resources.settings, self._resources.budget
@@ -102,7 +127,7 @@ class _Job:
         if budget.cached > total * 3 // 4:
             self._resources.store.drop_idle()
         # The caches that are being read stay, so the budget has to cover them.
-        budget.total = max(total, budget.cached * 4 // 3)
+        budget.resize(max(total, budget.cached * 4 // 3))
 
 
 def _is_running(process: int) -> bool:
@@ -123,6 +148,8 @@ def main() -> None:
     logging.basicConfig(format="dataserver: %(message)s")
     for other in Path(path).parent.glob("job-*.sock.lock"):  # of jobs that were killed outright
         remove_if_dead(str(other.with_suffix("")))
+    if launch := find_launch():  # it may have bound the rank that started this to a single core
+        machine.add_cores([os.getpid()], launch.cores())
     machine.give_way_to_trainers()
     machine.keep_freed_memory()
     loop = Loop()
@@ -131,6 +158,8 @@ def main() -> None:
         engine = Engine(loop, Settings())
         stack.callback(engine.resources.close)
         stack.callback(listener.close)
+        cache_limit = CacheLimit(engine.resources.budget, Path(path).parent)
+        stack.callback(cache_limit.close)
         job = _Job(engine)
         server = Server(loop, engine, [listener], job)
         needed_at = time.monotonic()
@@ -140,13 +169,10 @@ def main() -> None:
             job.fellows.warn_of_the_lonely()
             if server.peers[listener]:
                 needed_at = time.monotonic()
-                return
-            job.processes = set(filter(_is_running, job.processes))
-            linger_s = _LINGER_S if job.served else _FIRST_CLIENT_S
-            if not job.processes or time.monotonic() - needed_at > linger_s:
+            elif job.is_over(time.monotonic() - needed_at):
                 loop.stop()
 
-        loop.ticks.append(end_with_the_job)
+        loop.ticks += [cache_limit.update, end_with_the_job]
         server.run()
         job.fellows.warn_of_the_lonely(ending=True)
 

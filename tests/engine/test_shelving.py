@@ -45,3 +45,16 @@ def test_pages_that_cannot_be_had_mean_no_entry_and_no_signal(memory):
         shelf = OpenShelf(ShelfAccess(1, b"", (64, SIZE)), Mapped(memory[0], unwritable.fileno()))
         shelf.put(0, [np.ones(5000, np.uint8)])
     assert shelf.result().records == []
+
+
+def test_entries_beyond_the_mapping_come_back_too(memory):
+    unmapped = Mapped(memory.content[:1], memory.descriptor)
+    shelf = OpenShelf(ShelfAccess(1, b"", (64, SIZE)), unmapped)
+    colour = np.random.default_rng(0).integers(0, 256, (5, 7, 3), np.uint8)
+    grey = np.broadcast_to(colour[..., :1], colour.shape)
+    values = [colour, grey, colour[::2].T, np.zeros((0, 4)), np.array(1.5), np.array(["ab", "c"])]
+    shelf.put(0, [*values, "text"])
+    *arrays, text = shelf.get(*shelf.result().places)
+    assert text == "text"
+    for array, value in zip(arrays, values, strict=True):
+        np.testing.assert_array_equal(array, value, strict=True)

@@ -18,20 +18,14 @@ from dataserver_client.connection.endpoints import (
     try_lock,
 )
 from dataserver_client.errors import UnavailableError
-
-_first_importer = os.getpid()  # a forked child inherits it, and so joins its parent's job
+from dataserver_client.launchers import find_launch
+from dataserver_client.ranks import program_name
 
 
 def job_endpoint() -> str:
     """The same for every rank of one launch on this host, and different for other jobs."""
-    environment = os.environ
-    if "MASTER_PORT" in environment and "LOCAL_RANK" in environment:
-        names = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
-        job = ":".join(environment.get(name, "") for name in names)
-    else:
-        processes = sys.modules.get("multiprocessing")
-        parent = processes.parent_process() if processes else None
-        job = str(parent.pid if parent else _first_importer)
+    launch = find_launch()
+    job = launch.identity() if launch else program_name()
     # Containers may share the folder, while their process ids and ports overlap.
     spaces = [f"/proc/self/ns/{kind}" for kind in ("pid", "net")]
     job += "".join(os.readlink(space) for space in spaces if os.path.islink(space))

@@ -164,7 +164,7 @@ class Link:
                 slot, number, size = SLOT_NOTICE.unpack(notice)
                 if not 0 < size <= os.fstat(descriptors[0]).st_size:
                     raise ProtocolError("a slot is smaller than the daemon says")
-                self._memories[slot] = (number, map_shared(descriptors[0], size))
+                self._memories[slot] = (number, _map_slot(descriptors[0], size))
             finally:
                 for descriptor in descriptors:
                     os.close(descriptor)
@@ -181,6 +181,16 @@ class Link:
             self._socket.disable_monitor()
             self._monitor.close(linger=0)
         self._socket.close(linger=0 if self._side or self._ending else 100)
+
+
+def _map_slot(descriptor: int, size: int) -> Bytes:
+    try:
+        return map_shared(descriptor, size)
+    except OSError as error:
+        raise LimitError(
+            f"this process cannot map a batch of {byte_text(size)}: {error.strerror}. Lower "
+            "`batch_size` or `prefetch`, or raise `ulimit -v`"
+        ) from None
 
 
 def _close_inherited_links() -> None:

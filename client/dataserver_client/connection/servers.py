@@ -183,6 +183,9 @@ class Servers:
                 "other settings, than this loader began with. Restore it, or make a new Loader"
             )
         self._opened, server.served = opened, True
+        # A daemon that replaces this one must not expect the ranks that have finished meanwhile.
+        member = dataclasses.replace(self._opening.member, local_size=1)
+        self._opening = dataclasses.replace(self._opening, member=member)
         if server.missed:
             server.missed = False
             log.warning("dataserver: reconnected to %s", server.endpoint)

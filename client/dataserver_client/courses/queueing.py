@@ -15,8 +15,10 @@ from dataserver_client.courses.ready import FirstCome, cut_to
 from dataserver_client.errors import DataServerError, ProtocolError, UnavailableError
 from dataserver_client.feeding.fetcher import Fetcher, HostBatch, Ticket
 from dataserver_client.feeding.prefetcher import Cancelled, Feed
+from dataserver_client.launchers import find_launch
 from dataserver_client.protocol.messages import Claim, Join, Request, Take, Turn
 from dataserver_client.protocol.packing import pack
+from dataserver_client.ranks import program_name
 from dataserver_client.schedules.base import Schedule, State, Step
 
 _PATIENCE_S = 30.0
@@ -34,7 +36,11 @@ class Queued(Course):
     def feed(self, setup: Setup, schedule: Schedule, fetcher: Fetcher) -> Feed:
         sizes = [setup.resolved(name) for name in ("batch_size", "last")]
         terms = pack([setup.opened.fingerprint, self.order(setup), setup.seed, sizes])
-        join = Join(self._name, hashlib.sha256(terms).hexdigest()[:16], self._daemon)
+        name = self._name
+        if setup.options.server is None and find_launch():
+            # A launcher's tasks share a daemon, but they may be separate programs.
+            name += f" of {program_name()}"
+        join = Join(name, hashlib.sha256(terms).hexdigest()[:16], self._daemon)
         desk = _Desk(fetcher.servers.endpoints[0], join, setup.options.timeout or _PATIENCE_S)
         self._daemon = desk.daemon
         return _Turns(setup, schedule, fetcher, desk)

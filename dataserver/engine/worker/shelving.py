@@ -1,6 +1,7 @@
 """A worker's side of the store: puts records on a shelf, and views those that are there.
 
 An entry is a list of values. Its arrays lie after a small header, and are viewed in place.
+An entry beyond the mapped part of the file is read and written with system calls instead.
 """
 
 import os
@@ -43,6 +44,8 @@ class OpenShelf:
 
     def get(self, place: int) -> list[Any]:
         content = self._content
+        if place >= len(content):
+            return self._read(place)
         (length,) = _LENGTH.unpack_from(content, place)
         header = place + _LENGTH.size
         body = _aligned(header + length)
@@ -50,6 +53,22 @@ class OpenShelf:
             np.ndarray(shape, value, content, body + offset, strides) if offset >= 0 else value
             for value, shape, strides, offset in pickle.loads(content[header : header + length])
         ]
+
+    def _read(self, place: int) -> list[Any]:
+        descriptor = self._memory.descriptor
+        assert descriptor is not None
+        (length,) = _LENGTH.unpack(os.pread(descriptor, _LENGTH.size, place))
+        header = place + _LENGTH.size
+        body = _aligned(header + length)
+        values = []
+        for value, shape, strides, offset in pickle.loads(os.pread(descriptor, length, header)):
+            if offset >= 0:
+                last = sum((side - 1) * stride for side, stride in zip(shape, strides, strict=True))
+                size = last + np.dtype(value).itemsize if all(shape) else 0
+                stored = os.pread(descriptor, size, body + offset)
+                value = np.ndarray(shape, value, stored, 0, strides)
+            values.append(value)
+        return values
 
     def put(self, record: int, values: Sequence[Any]) -> None:
         header, arrays, size = [], [], 0
@@ -77,7 +96,7 @@ class OpenShelf:
         """False if memory is short."""
         content, descriptor = self._memory
         target = content[self._end : self._end + size]
-        if populate(target):
+        if len(target) == size and populate(target):
             np.concatenate([np.frombuffer(part, np.uint8) for part in parts], out=target)
             return True
         assert descriptor is not None
