@@ -314,9 +314,8 @@ class Loader:
         """Whether the dataset has a field "padding". If not, the client must be able to make it."""
         options = self._options
         records = subset(options.records, opened.length)
-        servers = self._origin.connect(
-            replace(recipe, fields=("padding",)), member, options.timeout
-        )
+        alone = replace(member, rank=0, world_size=1, local_size=1)  # no other rank has to ask
+        servers = self._origin.connect(replace(recipe, fields=("padding",)), alone, options.timeout)
         if dataset_has_padding(servers, self._origin.name, records):
             return True
         check_padding(options, opened)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from dataserver.engine import machine
 from dataserver.engine.memory import Budget
+from dataserver_client.connection.endpoints import cache_note_path
 
 _NOTE_BYTES = 1024  # always the same, so that one write replaces a note
 _LEAST_PARTS = 4  # daemons of other users, or in other containers, leave no note here
@@ -27,9 +28,9 @@ class _Note(NamedTuple):
 class CacheLimit:
     """Call `update` at every tick."""
 
-    def __init__(self, budget: Budget, folder: Path) -> None:
+    def __init__(self, budget: Budget, socket_path: str) -> None:
         self._budget = budget
-        self._path = folder / f"cache-{os.urandom(6).hex()}.json"
+        self._path = Path(cache_note_path(socket_path, os.urandom(4).hex()))
         self._descriptor: int | None = None
         self._written = b""
         self.update()
@@ -72,9 +73,9 @@ class CacheLimit:
             self._written = content
 
     def _read_others(self) -> Iterator[_Note]:
-        paths: list[Path] = []
+        paths: set[Path] = set()
         with contextlib.suppress(OSError):
-            paths = [path for path in self._path.parent.glob("cache-*.json") if path != self._path]
+            paths = set(self._path.parent.glob(cache_note_path("*", "*"))) - {self._path}
         for path in paths:
             with contextlib.suppress(OSError, ValueError, TypeError), open(path, "rb") as file:
                 try:

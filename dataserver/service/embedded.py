@@ -158,7 +158,7 @@ def main() -> None:
         engine = Engine(loop, Settings())
         stack.callback(engine.resources.close)
         stack.callback(listener.close)
-        cache_limit = CacheLimit(engine.resources.budget, Path(path).parent)
+        cache_limit = CacheLimit(engine.resources.budget, path)
         stack.callback(cache_limit.close)
         job = _Job(engine)
         server = Server(loop, engine, [listener], job)

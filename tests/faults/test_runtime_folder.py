@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from dataserver_client.connection.notes import Note, living
 from support.daemon import Daemon, command, digests, eventually, is_running
 from support.faults import RAW, children, trainer
 
@@ -80,3 +81,13 @@ def test_a_standalone_daemon_can_be_found_again(stock, unbroken, folder, monkeyp
     with Daemon(*stock.served, "--listen=local") as daemon:
         shutil.rmtree(folder)
         assert digests(daemon.loader("raw", server="local", **RAW), 2) == unbroken.raw
+
+
+def test_a_note_is_written_again(folder, monkeypatch):
+    monkeypatch.setenv("DATASERVER_RUNTIME_DIR", str(folder))
+    note = Note(["tcp://127.0.0.1:1"])
+    with note.kept() as restore:
+        shutil.rmtree(folder)
+        restore(), restore()
+        assert living() == [note]
+    assert not list(folder.iterdir())

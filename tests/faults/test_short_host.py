@@ -87,6 +87,6 @@ def test_a_cache_grows_only_while_memory_is_free(host):
 
 
 def test_the_cache_of_a_killed_daemon_does_not_count(host):
-    left = Path(os.environ["DATASERVER_RUNTIME_DIR"], "cache-0.json")
+    left = Path(os.environ["DATASERVER_RUNTIME_DIR"], "job-0.sock.cache-0")
     left.write_text(f'[{100 * MB}, ["host"]]')
     assert cached_after_some_epochs(host.start(1)) > 0 and not left.exists()

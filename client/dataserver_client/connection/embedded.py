@@ -1,6 +1,7 @@
 """Starts the daemon that a job's loaders share when they name no server."""
 
 import contextlib
+import glob
 import hashlib
 import os
 import subprocess
@@ -10,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dataserver_client.connection.endpoints import (
+    cache_note_path,
     lock_path,
     private_folder,
     resolve,
@@ -46,7 +48,8 @@ def remove_if_dead(path: str) -> None:
     """Remove the files that a daemon at `path` left when it was killed."""
     with contextlib.suppress(OSError):
         if os.path.exists(lock_path(path)) and (lock := try_lock(path)) is not None:
-            for file in (path, slot_socket_path(path), lock_path(path)):
+            notes = glob.glob(cache_note_path(glob.escape(path), "*"))
+            for file in (*notes, path, slot_socket_path(path), lock_path(path)):
                 with contextlib.suppress(OSError):
                     os.unlink(file)
             os.close(lock)

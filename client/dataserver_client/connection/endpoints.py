@@ -113,6 +113,11 @@ def lock_path(path: str) -> str:
     return path + ".lock"
 
 
+def cache_note_path(path: str, name: str) -> str:
+    """Where the embedded daemon at `path` tells others how large its caches are."""
+    return f"{path}.cache-{name}"
+
+
 def try_lock(path: str) -> int | None:
     """A descriptor that holds the right to listen at `path`, or None if a live process has it."""
     while True:

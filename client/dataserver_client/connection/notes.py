@@ -12,11 +12,11 @@ import ipaddress
 import json
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from dataserver_client.connection.endpoints import runtime_folder, tcp_parts
+from dataserver_client.connection.endpoints import private_folder, runtime_folder, tcp_parts
 from dataserver_client.errors import AccessError
 
 _VERSION = 1
@@ -56,20 +56,41 @@ class Note:
         return str(host) in hosts or (host.is_loopback and bool(hosts & {"0.0.0.0", "::"}))
 
     @contextlib.contextmanager
-    def kept(self) -> Iterator[None]:
+    def kept(self) -> Iterator[Callable[[], None]]:
+        """Gives a function to call now and then, which writes the note again if it was removed."""
         living()  # clears away those of daemons that were killed
         path = runtime_folder() / f"daemon-{os.urandom(6).hex()}.json"
+        descriptor, missed = self._write(path), False
+
+        def restore() -> None:
+            nonlocal descriptor, missed
+            # It waits for a second call, so as not to disturb the removal of a whole folder.
+            before, missed = missed, not os.fstat(descriptor).st_nlink
+            if before and missed:
+                with contextlib.suppress(OSError, AccessError):
+                    private_folder(path.parent)
+                    removed, descriptor = descriptor, self._write(path)
+                    os.close(removed)
+
+        try:
+            yield restore
+        finally:
+            path.unlink(missing_ok=True)
+            os.close(descriptor)
+
+    def _write(self, path: Path) -> int:
+        """Returns the descriptor that holds its lock."""
         draft = path.with_suffix(".new")
         descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             os.write(descriptor, json.dumps(asdict(self)).encode())
             draft.rename(path)
-            yield
-        finally:
+        except BaseException:
             draft.unlink(missing_ok=True)
-            path.unlink(missing_ok=True)
             os.close(descriptor)
+            raise
+        return descriptor
 
 
 def living() -> list[Note]:
