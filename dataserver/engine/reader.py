@@ -19,7 +19,6 @@ from dataserver_client.schema import Bytes, Indices
 
 log = logging.getLogger("dataserver")
 
-_INPUT_BYTES = 64 << 20
 _MERGED_BYTES = 32 << 20  # more would keep the first of the reads waiting too long
 # Quicker reads come from memory. Merging them would only make all batches move in lockstep.
 _SLOW_READ_S = 0.002
@@ -47,7 +46,7 @@ class Reader:
         self.threads = 0
         self._loop = loop
         self._budget = budget
-        self.memory = Memory(budget, "input", min(_INPUT_BYTES, budget.total // 16), sparse=True)
+        self.memory = Memory(budget, "input", budget.input_size(), sparse=True)
         self._extents: list[tuple[int, int]] = []
         self._requests: queue.SimpleQueue[tuple[Request, Bytes] | None] = queue.SimpleQueue()
         self._unanswered = 0

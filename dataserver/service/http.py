@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler
 from typing import Any
 
 from dataserver.engine.loop import Loop
+from dataserver_client.connection.endpoints import family_of
 from dataserver_client.errors import UnavailableError
 
 _ANSWER_S = 2.0
@@ -26,7 +27,7 @@ class Port(socketserver.ThreadingTCPServer):
     request_queue_size = 64
 
     def __init__(self, host: str, port: int, loop: Loop) -> None:
-        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self.address_family = family_of(host)
         self._loop = loop
         self._status: Callable[[], dict[str, Any]] = dict
         self._requests: list[Any] = []

@@ -173,7 +173,7 @@ def serve(config: Config, on_ready: Callable[[], None] = lambda: None) -> None:
         listeners = _listen(config, loop, stack)
         note = Note([listener.endpoint for listener in listeners])
         with contextlib.suppress(OSError, AccessError):  # a container may have nowhere to write
-            last.enter_context(note.kept())
+            loop.ticks.append(last.enter_context(note.kept()))
         engine = Engine(loop, config.settings)
         stack.callback(engine.resources.close)
         host = _Configured(loop, engine, config.datasets)
