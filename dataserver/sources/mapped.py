@@ -26,6 +26,8 @@ _IN_MEMORY = {"hugetlbfs", "ramfs", "tmpfs"}
 _WINDOW_BYTES = 64
 _WINDOWS = 256
 _TURNS = 32  # each read compares one in so many of the windows
+# The kernel flushes within a minute by itself, and asking for it costs even a clean file 2 ms.
+_CLEAN_AFTER_S = 3600.0
 _SEARCH_S = 1.0
 
 
@@ -60,8 +62,10 @@ def guard_against_maps(path: Path, status: os.stat_result) -> Sample | None:
     if not stat.S_ISREG(status.st_mode) or not status.st_size:
         return None
     outlast_tick(status.st_mtime_ns)
-    with suppress(OSError), opened(path) as fd:
-        getattr(os, "fdatasync", os.fsync)(fd)  # it changes no byte, and needs no write access
+    with suppress(OSError):
+        if time.time() - status.st_ctime < _CLEAN_AFTER_S:
+            with opened(path) as fd:
+                getattr(os, "fdatasync", os.fsync)(fd)  # it needs no write access
         if _file_system(status.st_dev) in _FLUSHING_SUFFICES:
             return None
     try:

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import os
 import random
 
 import h5py
@@ -57,6 +58,7 @@ def write(path, values, chunks, unlimited=(), version="latest", written=..., roo
         )
         array.resize(values.shape)
         array[written] = values[written]
+    os.utime(path, (1, 1))  # opening waits for a moment if a file's time is the present
     return path
 
 
