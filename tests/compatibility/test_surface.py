@@ -7,7 +7,9 @@ from pathlib import Path
 import typer
 
 import dataserver_client
+from dataserver import native
 from dataserver.cli import app
+from dataserver.ray import Daemons
 from dataserver.service.config import _File
 from dataserver_client import DatasetSpec, transforms
 from dataserver_client.planning import Plan
@@ -42,6 +44,8 @@ def surface():
         yield from members(name, getattr(dataserver_client, name))
     for name in transforms.__all__:
         yield from members(f"transforms.{name}", getattr(transforms, name))
+    yield from members("ray.Daemons", Daemons)
+    yield from ["native.MODE"] if native.MODE in ("avx2", "plain", "python") else []
     yield from (f"plan.{field.name}" for field in dataclasses.fields(Plan))
     yield from (f"setting {f.name} = {f.default!r}" for f in dataclasses.fields(DatasetSpec))
     yield from (f"config {key}" for key in _File.model_fields)

@@ -20,6 +20,17 @@ from support.drop_in import Buckets, Made, flat, indices, noisy, plain, seed_all
 Pair = collections.namedtuple("Pair", "left right")
 
 
+def test_what_it_adds_to_torchs_class_is_pinned():
+    added = {name for name in {*dir(DataLoader)} - {*dir(data.DataLoader)} if name[0] != "_"}
+    assert {name: [*inspect.signature(getattr(DataLoader, name)).parameters] for name in added} == {
+        "state_dict": ["self"],
+        "load_state_dict": ["self", "saved"],
+        "stats": ["self"],
+        "close": ["self"],
+    }
+    assert {"dataset", "sampler", "transforms", "verdict"} <= DataLoader([0]).stats().keys()
+
+
 def test_signature_and_attributes_are_torchs():
     assert list(inspect.signature(DataLoader).parameters) == list(
         inspect.signature(data.DataLoader).parameters
