@@ -3,17 +3,18 @@
 import io
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 import PIL.Image
 
 from dataserver.codecs.base import Box
+from dataserver.codecs.exif import ORIENTATION
 from dataserver.codecs.signatures import SIGNATURES, image_format
 from dataserver_client.errors import BadRecordError
 from dataserver_client.schema import Array, Bytes
 
-_ORIENTATION, _BITS_PER_SAMPLE = 0x112, 0x102
+_BITS_PER_SAMPLE = 0x102
 _JPEG_FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _STRIP_PIXELS = 1 << 20
 # What these decoders hold besides Pillow's image, in bytes for each channel of a pixel.
@@ -50,7 +51,7 @@ class PillowImage:
             return 1
         try:
             with self.opened() as image:
-                orientation = image.getexif().get(_ORIENTATION)
+                orientation = image.getexif().get(ORIENTATION)
         except BadRecordError:  # damaged tags need not mean damaged pixels
             return 1
         return orientation if isinstance(orientation, int) and 1 <= orientation <= 8 else 1
@@ -82,32 +83,37 @@ class PillowImage:
         assert pixels is not None
         return pixels
 
-    @contextmanager
-    def opened(self) -> Iterator[PIL.Image.Image]:
-        if not len(self.data):
-            raise BadRecordError("the image file is empty")
-        if self.format is None:
+    def opened(self) -> AbstractContextManager[PIL.Image.Image]:
+        return opened(self.data)
+
+
+@contextmanager
+def opened(data: Bytes) -> Iterator[PIL.Image.Image]:
+    format = image_format(data[:32].tobytes())
+    if not len(data):
+        raise BadRecordError("the image file is empty")
+    if format is None:
+        raise BadRecordError(
+            f"it is not an image of a known kind ({', '.join(SIGNATURES)}): "
+            f"it starts with {data[:16].tobytes()!r}"
+        )
+    # Set each time, as catch_warnings is not thread-safe and other code may reset the filters.
+    warnings.filterwarnings("ignore", module=r"PIL\.")
+    try:
+        with PIL.Image.open(io.BytesIO(data.data), formats=[format]) as image:
+            yield image
+    except (BadRecordError, MemoryError):
+        raise
+    except PIL.UnidentifiedImageError:
+        if format == "JPEG" and (bits := _jpeg_precision(data)) in (12, 16):
             raise BadRecordError(
-                f"it is not an image of a known kind ({', '.join(SIGNATURES)}): "
-                f"it starts with {self.data[:16].tobytes()!r}"
-            )
-        # Set each time, as catch_warnings is not thread-safe and other code may reset the filters.
-        warnings.filterwarnings("ignore", module=r"PIL\.")
-        try:
-            with PIL.Image.open(io.BytesIO(self.data.data), formats=[self.format]) as image:
-                yield image
-        except (BadRecordError, MemoryError):
-            raise
-        except PIL.UnidentifiedImageError:
-            if self.format == "JPEG" and (bits := _jpeg_precision(self.data)) in (12, 16):
-                raise BadRecordError(
-                    f"the JPEG image has {bits}-bit samples; save it with 8 bits, or as a PNG"
-                ) from None
-            raise BadRecordError(
-                f"the {self.format} image has a damaged header, or is of an unusual kind"
+                f"the JPEG image has {bits}-bit samples; save it with 8 bits, or as a PNG"
             ) from None
-        except Exception as error:  # each of Pillow's readers fails in its own way
-            raise BadRecordError(f"the {self.format} image cannot be decoded: {error}") from None
+        raise BadRecordError(
+            f"the {format} image has a damaged header, or is of an unusual kind"
+        ) from None
+    except Exception as error:  # each of Pillow's readers fails in its own way
+        raise BadRecordError(f"the {format} image cannot be decoded: {error}") from None
 
 
 def decoding_bytes(image: PIL.Image.Image) -> int:

@@ -12,10 +12,10 @@ from dataserver_client.schema import Array
 class Widened:
     def __init__(self, mask: Image, dtype: np.dtype[Any], channels: int | None = None) -> None:
         self.size = mask.size
-        self._mask, self._dtype, self._channels = mask, dtype, channels
+        self.inner, self._dtype, self._channels = mask, dtype, channels
 
     def pixels(self, box: Box) -> Array:
-        values = self._mask.pixels(box)
+        values = self.inner.pixels(box)
         channels = values.shape[2]
         if self._channels not in (None, channels) or not np.can_cast(values.dtype, self._dtype):
             raise BadRecordError(

@@ -150,8 +150,8 @@ class _Conformed:
     """An encoded record in a database of raw ones."""
 
     def __init__(self, image: Image, decoder: DatumDecoder) -> None:
-        self._image, self._decoder = image, decoder
+        self.inner, self._decoder = image, decoder
         self.size = image.size
 
     def pixels(self, box: Box) -> Array:
-        return self._decoder.conform(self._image.pixels(box), "rgb")
+        return self._decoder.conform(self.inner.pixels(box), "rgb")

@@ -5,10 +5,10 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dataserver.transforms import fetching  # noqa: F401  (it registers its step)
-from dataserver.transforms.pictures import find_pictures
+from dataserver.transforms import fetching, python  # noqa: F401  (they register their steps)
+from dataserver.transforms.pairs import prepare_pictures
 from dataserver.transforms.placing import FIXED, PLACERS
-from dataserver.transforms.python import BFLOAT16_LAST, refuse_bfloat16
+from dataserver.transforms.records import BFLOAT16_LAST, refuse_bfloat16
 from dataserver.transforms.steps import Move, Path, Room, Rows, Step, scratch, step_for
 from dataserver.transforms.views import Branch
 from dataserver_client import transforms as T
@@ -31,7 +31,12 @@ def fixed_count(transforms: Sequence[T.Transform]) -> int:
 def cache_key(transforms: Sequence[T.Transform]) -> list[object]:
     """All that decides what the pixel cache holds for a loader with these transforms."""
     fixed = transforms[: fixed_count(transforms)]
-    return [[T.describe(each) for each in fixed], list_sources(fixed), reads_exif(transforms)]
+    steps = [T.describe(each) for each in fixed]
+    return [steps, list_sources(fixed), reads_exif(transforms), starts_with_sample(transforms)]
+
+
+def starts_with_sample(transforms: Sequence[T.Transform]) -> bool:
+    return any(isinstance(step, T.Python) and step.input == "sample" for step in transforms[:1])
 
 
 def reads_exif(transforms: Sequence[T.Transform]) -> bool:
@@ -70,7 +75,7 @@ class _Prepare:
     within_views: bool = False
 
     def __call__(self, rows: Rows, room: Room) -> None:
-        find_pictures(rows, type(self.transform).__name__)
+        prepare_pictures(rows, type(self.transform).__name__)
         makes_bfloat16 = getattr(self.transform, "dtype", None) == BFLOAT16
         for name in rows.named("image"):
             refuse_bfloat16(name)
@@ -83,4 +88,6 @@ class _Prepare:
 @step_for.register
 def _views(transform: T.Views, path: Path) -> Step:
     chains = (compile_steps(numbered(view, (*path, n))) for n, view in enumerate(transform.views))
-    return Branch([functools.partial(run, steps) for steps in chains])
+    labels = (step.fn.label for step in every_transform([transform]) if isinstance(step, T.Python))
+    drops_objects = any("Sanitize" in label for label in labels)
+    return Branch([functools.partial(run, steps) for steps in chains], drops_objects)

@@ -31,12 +31,12 @@ def recolor(pixels: Array, stored: Color | None, wanted: Color) -> Array:
 class _Recolored:
     def __init__(self, image: Image, stored: Color | None, wanted: Color) -> None:
         self.size = image.size
-        self._image = image
+        self.inner = image
         self._stored = stored
         self._wanted = wanted
 
     def pixels(self, box: Box) -> Array:
-        return recolor(self._image.pixels(box), self._stored, self._wanted)
+        return recolor(self.inner.pixels(box), self._stored, self._wanted)
 
 
 def recolor_column(column: Column, stored: Color | None, wanted: Color) -> Column:

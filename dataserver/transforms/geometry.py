@@ -19,6 +19,7 @@ class Padding(NamedTuple):
     mode: Any  # as numpy.pad names it
     fill: Any  # one value, or one a channel
     mask_fill: float
+    clips: bool = False  # to the range of uint8, as Pillow does, where a built-in would refuse
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Stage:
     padding: Padding | None = None
     moved: bool = False
     flipped: bool = False
+    source: tuple[str, ...] = ()  # the torchvision step that the resize was translated from
     like_pillow: bool = False  # the resize goes vertically first where Pillow's does
 
 
@@ -75,11 +77,11 @@ class Geometry:
         window[:, :2], window[:, 2:] = stage.window[:, :2] + corners, sizes
         stage.window, stage.moved, stage.padding = window, True, padding or stage.padding
 
-    def resize(self, sizes: Indices, interpolation: str) -> None:
+    def resize(self, sizes: Indices, interpolation: str, source: tuple[str, ...] = ()) -> None:
         stage = self.stages[-1]
         if stage.interpolation or stage.flipped or stage.padding:
             stage = self._next_stage()
-        stage.box, stage.interpolation = stage.window, interpolation
+        stage.box, stage.interpolation, stage.source = stage.window, interpolation, source
         stage.window = np.zeros_like(stage.box)
         stage.window[:, 2:] = sizes
         stage.size = stage.window[:, 2:]
@@ -92,6 +94,13 @@ class Geometry:
     def _next_stage(self) -> Stage:
         self.stages.append(_identity(self.sizes))
         return self.stages[-1]
+
+
+def is_scaled(size: tuple[int, int], other: tuple[int, int]) -> bool:
+    """Whether one size is the other times a whole number, which may be 1."""
+    small, large = sorted((size, other))
+    factor = large[0] // max(small[0], 1)
+    return large == (small[0] * factor, small[1] * factor)
 
 
 def _multiples(sizes: Indices, others: Indices) -> NDArray[np.bool_]:

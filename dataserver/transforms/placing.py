@@ -16,6 +16,7 @@ from dataserver.transforms.geometry import Geometry, Padding
 from dataserver_client import transforms as T
 from dataserver_client.errors import BadRecordError
 from dataserver_client.schema import Indices
+from dataserver_client.usercode.provenance import is_from_v2, source_of
 
 # Gives each row that many uniform numbers, which belong to this transform and that position.
 Draw: TypeAlias = Callable[[int], NDArray[np.float64]]
@@ -70,7 +71,7 @@ def _resize(transform: T.Resize, geometry: Geometry, draw: Draw) -> None:
             target = np.maximum(target * np.minimum(long, transform.max_size) // long, 1)
     else:
         target = _width_height(transform.size)
-    geometry.resize(target, transform.interpolation)
+    geometry.resize(target, transform.interpolation, source_of(transform))
 
 
 @_places(T.CenterCrop)
@@ -90,7 +91,10 @@ def _random_crop(transform: T.RandomCrop, geometry: Geometry, draw: Draw) -> Non
         missing = np.maximum(crop - padded, 0)
         before, padded = before + missing, padded + 2 * missing
     corners = (draw(2) * (_spare(padded, crop, "RandomCrop") + 1)).astype(np.int64) - before
-    padding = Padding(transform.padding_mode, transform.fill, transform.mask_fill)
+    fill: Any = transform.fill
+    source = source_of(transform)
+    mask_fill = fill[0] if is_from_v2(source) and len(fill) == 1 else transform.mask_fill
+    padding = Padding(transform.padding_mode, fill, mask_fill, bool(source))
     geometry.crop(corners, crop, padding if transform.pad_if_needed or any(margins) else None)
 
 
@@ -131,7 +135,7 @@ def _random_resized_crop(transform: T.RandomResizedCrop, geometry: Geometry, dra
     if geometry.grid is not None:
         crops = np.maximum(crops - crops % geometry.grid, np.minimum(crops, geometry.grid))
     geometry.crop(corners, crops)
-    geometry.resize(_width_height(transform.size), transform.interpolation)
+    geometry.resize(_width_height(transform.size), transform.interpolation, source_of(transform))
 
 
 @_places(T.RandomHorizontalFlip, T.RandomVerticalFlip)

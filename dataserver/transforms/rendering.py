@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -11,6 +11,8 @@ import numpy as np
 from dataserver import native
 from dataserver.codecs.base import ArrayImage, Box, Image
 from dataserver.transforms.geometry import Padding, Stage, columns
+from dataserver.transforms.matching import resizer_for
+from dataserver.transforms.traits import PLAIN, Traits
 from dataserver_client.errors import BadRecordError, UsageError
 from dataserver_client.pillow_order import is_vertical_first
 from dataserver_client.schema import Array, Column, Indices
@@ -77,23 +79,40 @@ class Canvas:
 
 
 def render(
-    column: Column, stages: list[Stage], allocate: Allocate, clock: Clock, is_mask: bool = False
+    column: Column,
+    stages: list[Stage],
+    allocate: Allocate,
+    clock: Clock,
+    is_mask: bool = False,
+    traits: Sequence[Traits] = (),
 ) -> Column:
     for stage in stages[:-1]:
-        column = _render_stage(column, stage, np.empty, clock, is_mask)
-    return _render_stage(column, stages[-1], allocate, clock, is_mask)
+        column = _render_stage(column, stage, np.empty, clock, is_mask, traits)
+    return _render_stage(column, stages[-1], allocate, clock, is_mask, traits)
 
 
 def _render_stage(
-    column: Column, stage: Stage, allocate: Allocate, clock: Clock, is_mask: bool
+    column: Column,
+    stage: Stage,
+    allocate: Allocate,
+    clock: Clock,
+    is_mask: bool,
+    traits: Sequence[Traits],
 ) -> Column:
     sizes = stage.window[:, 2:]
     alike = sizes.tobytes() == sizes[0].tobytes() * len(sizes)
     _check_sizes(stage.size if stage.interpolation else sizes)
     kernel: Any = "nearest" if is_mask else stage.interpolation or "nearest"
-    if not isinstance(column, np.ndarray) or not alike or stage.like_pillow:
+    # The traits of the rows for which the extension's resize or fill would be wrong.
+    special = {
+        row: own
+        for row, own in enumerate(traits or ([PLAIN] * len(column) if is_mask else ()))
+        if resizer_for(stage, own, is_mask) or (own.mode == "1" and not is_mask)
+    }
+    by_rows = not alike or stage.like_pillow or special
+    if not isinstance(column, np.ndarray) or by_rows or not column.size:
         canvas = Canvas(len(column), allocate if alike else None)
-        _render_rows(images_of(column), stage, canvas, clock, kernel, is_mask)
+        _render_rows(images_of(column), stage, canvas, clock, kernel, is_mask, special)
         return canvas.column()
     width, height = sizes[0].tolist()
     target = allocate((len(column), height, width, column.shape[3]), column.dtype)
@@ -107,7 +126,13 @@ def _render_stage(
 
 
 def _render_rows(
-    images: Sequence[Image], stage: Stage, canvas: Canvas, clock: Clock, kernel: Any, is_mask: bool
+    images: Sequence[Image],
+    stage: Stage,
+    canvas: Canvas,
+    clock: Clock,
+    kernel: Any,
+    is_mask: bool,
+    special: Mapping[int, Traits],
 ) -> None:
     boxes, sizes, windows = stage.box.tolist(), stage.size.tolist(), stage.window.tolist()
     if not stage.interpolation and not stage.padding:
@@ -115,18 +140,24 @@ def _render_rows(
         boxes, sizes = windows, [window[2:] for window in windows]
         windows = [(0, 0, *size) for size in sizes]
     now = time.perf_counter
-    for image, box, size, (left, top, width, height), flips in zip(
-        images, boxes, sizes, windows, stage.flips.tolist(), strict=True
+    for row, image, box, size, (left, top, width, height), flips in zip(
+        range(len(images)), images, boxes, sizes, windows, stage.flips.tolist(), strict=True
     ):
         began = now()
         pixels = image.pixels(Box._make(box))
         clock.decode_s += now() - began
         target = canvas.next_row((height, width, pixels.shape[2]), pixels.dtype)
+        if not target.size:  # a stack of masks for no object
+            continue
+        if row in special and (resize := resizer_for(stage, special[row], is_mask)):
+            pixels, box = resize(pixels, size).astype(pixels.dtype, copy=False), (0, 0, *size)
         if stage.padding:
             padding = _pad(stage.padding, pixels, is_mask)
             native.cut(
                 pixels[None], target[None], np.array([[left, top]]), np.array([flips]), *padding
             )
+            if row in special and stage.padding.clips and special[row].mode == "1":
+                target[target != 0] = 255
             continue
         if flips[0] or flips[1]:
             target = target[:: -1 if flips[1] else 1, :: -1 if flips[0] else 1]
@@ -154,6 +185,8 @@ def _pad(padding: Padding | None, pixels: Array, is_mask: bool) -> tuple[Any, Ar
     if padding is None:
         return "constant", None
     values = (padding.mask_fill,) if is_mask else padding.fill
+    if padding.clips and not is_mask and pixels.dtype == np.uint8:
+        values = tuple(min(max(value, 0), 255) for value in values)
     return padding.mode, _fill(values, pixels.shape[-1], pixels.dtype)
 
 

@@ -2,20 +2,34 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from dataserver import native
+from dataserver.transforms.coordinates import (
+    cannot_move,
+    canvas_sizes,
+    find_coordinates,
+    moved,
+    refuse_plain,
+    values_of,
+)
 from dataserver.transforms.geometry import Geometry, Stage, common_grid, for_partner
+from dataserver.transforms.matching import converted
 from dataserver.transforms.placing import PLACERS
-from dataserver.transforms.rendering import Canvas, Clock, render, sizes_of, whole_pixels
+from dataserver.transforms.rendering import Canvas, images_of, render, sizes_of, whole_pixels
+from dataserver.transforms.rows import Rows as Rows
+from dataserver.transforms.rows import title_of
+from dataserver.transforms.samples import column_of
 from dataserver_client import levels
 from dataserver_client import transforms as T
 from dataserver_client.errors import UsageError
 from dataserver_client.hashing import DRAWS, uniforms
-from dataserver_client.schema import Array, Columns, Indices, Kind
+from dataserver_client.schema import Array
+from dataserver_client.usercode.nesting import place_of
+from dataserver_client.usercode.provenance import is_from_v2, source_of
 
 # Room for a named column of (rows, height, width, channels), with any strides.
 Room: TypeAlias = Callable[[str, tuple[int, ...], np.dtype[Any]], Array]
@@ -27,25 +41,6 @@ def scratch(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """Room that lasts for one task. Planar, since that is what most batches end up as."""
     rows, height, width, channels = shape
     return np.empty((rows, channels, height, width), dtype).transpose(0, 2, 3, 1)
-
-
-@dataclass
-class Rows:
-    """The records on their way through a chain. Steps replace columns, never write into them."""
-
-    columns: Columns
-    kinds: dict[str, Kind]
-    positions: Indices
-    seed: int
-    clock: Clock
-    records: Indices
-    epoch: int = 0
-    # Why rows were left out of a collated batch. Any other step raises BadRecordError instead.
-    bad: dict[int, str] = field(default_factory=dict)
-    like_pillow: bool = False
-
-    def named(self, *kinds: Kind) -> list[str]:
-        return [name for kind in kinds for name in self.columns if self.kinds[name] == kind]
 
 
 class Step(Protocol):
@@ -65,19 +60,41 @@ class Move:
     transforms: Sequence[tuple[Path, T.Transform]] = ()
 
     def __call__(self, rows: Rows, room: Room) -> None:
-        for name, stages in self.stages(rows).items():
-            rows.columns[name] = render(
-                rows.columns[name],
-                stages,
-                functools.partial(room, name),
-                rows.clock,
-                rows.kinds[name] == "mask",
-            )
+        for name, stages in self.stages(rows, self._followers(rows)).items():
+            column = rows.columns[name]
+            if rows.kinds[name] == "array":
+                values = moved(values_of(column), stages)
+                rows.columns[name] = column_of(place_of(name).links, values)[1]
+                continue
+            is_mask, traits = rows.kinds[name] == "mask", rows.traits.get(name, ())
+            allocate = functools.partial(room, name)
+            rows.columns[name] = render(column, stages, allocate, rows.clock, is_mask, traits)
+            if traits and any(stage.interpolation and not stage.source for stage in stages):
+                # A built-in resize makes grey of black and white.
+                rows.traits[name] = [x._replace(form="L") if x.mode == "1" else x for x in traits]
 
-    def stages(self, rows: Rows) -> Mapping[str, list[Stage]]:
+    def _followers(self, rows: Rows) -> list[str]:
+        """The columns of boxes and keypoints. Only what was translated from v2 moves them."""
+        found = find_coordinates(rows)
+        typed = list(filter(rows.keeps, found.typed))
+        for _, transform in self.transforms if typed or found.plain else ():
+            name, source = type(transform).__name__, source_of(transform)
+            refuse_plain(found, name)
+            if not is_from_v2(source):
+                owner = "torchvision's v1" if source else "the built-in"
+                raise cannot_move(f"{owner} {name}", title_of(typed[0]))
+            if isinstance(transform, T.RandomCrop) and transform.padding_mode != "constant":
+                raise UsageError(
+                    f"RandomCrop cannot move {title_of(typed[0])} with padding_mode="
+                    f'"{transform.padding_mode}", which repeats objects. Use "constant"'
+                )
+        return typed
+
+    def stages(self, rows: Rows, followers: Sequence[str] = ()) -> Mapping[str, list[Stage]]:
         sizes = {name: sizes_of(rows.columns[name]) for name in rows.named("image", "mask")}
         if not sizes:
             return {}
+        sizes |= {name: canvas_sizes(values_of(rows.columns[name])) for name in followers}
         first, *partners = sizes.values()
         geometry = Geometry(first, common_grid(first, partners) if partners else None)
         for path, transform in self.transforms:
@@ -105,16 +122,22 @@ class Level:
 
     def __call__(self, rows: Rows, room: Room) -> None:
         dtype = np.dtype(np.uint16 if self.normalize.dtype == "bfloat16" else self.normalize.dtype)
+        source = source_of(self.normalize)
         for name in rows.named("image"):
-            column = rows.columns[name]
-            if isinstance(column, np.ndarray):
+            column, traits = rows.columns[name], rows.traits.pop(name, None)
+            if isinstance(column, np.ndarray) and (column.dtype == np.uint8 or not source):
                 rows.columns[name] = target = room(name, column.shape, dtype)
                 self._write(column, target)
                 continue
             canvas = Canvas(len(column), functools.partial(room, name))
-            for image in column:
+            for row, image in enumerate(images_of(column)):
                 pixels = whole_pixels(image, rows.clock)
-                self._write(pixels[None], canvas.next_row(pixels.shape, dtype)[None])
+                if source and pixels.dtype != np.uint8 and isinstance(self.normalize, T.Normalize):
+                    mode = traits[row].mode if traits else ""
+                    pixels = converted(pixels, self.normalize, source, mode)
+                    canvas.next_row(pixels.shape, pixels.dtype)[...] = pixels
+                else:
+                    self._write(pixels[None], canvas.next_row(pixels.shape, dtype)[None])
             rows.columns[name] = canvas.column()
 
     def _write(self, source: Array, target: Array) -> None:

@@ -2,15 +2,15 @@
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 from torchvision import transforms as v1
 from torchvision.transforms import InterpolationMode, v2
 
 import torch
-from dataserver_client import Loader, UsageError
+from dataserver_client import DatasetSpec, Loader, UsageError
 from dataserver_client import transforms as T
 from dataserver_client.usercode.translating import routes
-from support.data import write_folder
+from support.data import image_file, picture, write_folder
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -128,3 +128,88 @@ def test_a_built_in_normalize_may_follow_a_tensor(folder):
         served(folder, [*steps, T.Python(np.sqrt, "numpy")])
     with pytest.raises(UsageError, match="no bfloat16"):
         next(iter(Loader(folder, transforms=[T.Views(steps)], timeout=60)))
+
+
+def assert_as_torchvision(data, samples, compose, **arguments):
+    with Loader(data, 1, transforms=compose, output="torch", timeout=60, **arguments) as loader:
+        for _ in range(3 if arguments else 1):
+            for batch, sample in zip(loader, samples, strict=True):
+                found, expected = batch[0][0], compose(sample).as_subclass(torch.Tensor)
+                torch.testing.assert_close(found, expected, atol=1e-6, rtol=1e-6)
+
+
+PHOTO = Image.fromarray(picture(0, 45, 38))
+FADED = Image.merge("RGBA", (*PHOTO.split(), PHOTO.convert("L")))
+DEEP = np.asarray(PHOTO)[..., 0].astype(np.uint16) * 257
+IN_MODES = {
+    **{mode: PHOTO.convert(mode) for mode in ("HSV", "P", "1", "CMYK", "YCbCr", "F")},
+    **{mode: FADED.convert(mode) for mode in ("RGBA", "LA")},
+    "I;16": Image.fromarray(DEEP),
+    "I": Image.fromarray(DEEP.astype(np.int32)),
+}
+
+
+@pytest.mark.parametrize("mode", IN_MODES)
+def test_a_mode_outlasts_built_in_steps(folder, mode):
+    image = IN_MODES[mode]
+    moves = [v1.Resize((20, 29)), v1.RandomHorizontalFlip(1), v1.RandomCrop((22, 31), 1, fill=3)]
+    for steps in (moves, [*moves, lambda x: x.convert("RGB")]):
+        compose = v1.Compose([*steps, v1.ToTensor()])
+        assert_as_torchvision([(image,)], [image], compose)
+    for steps in (moves, [*moves, T.Python(lambda x: x.convert("RGB"))]):
+        alike = [step if callable(step) else (lambda x: x.convert("RGB")) for step in steps]
+        expected = v1.Compose([*alike, v1.ToTensor()])(image)
+        found = served(folder, [lambda _: image, T.CenterCrop((38, 45)), *steps, v1.ToTensor()])
+        torch.testing.assert_close(found[0], expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", ["int16", "int32", "float16", "float64", "bool"])
+def test_only_bytes_are_scaled_by_to_tensor(dtype):
+    array = (np.asarray(PHOTO) // 2).astype(dtype)
+    stored = DatasetSpec(arrays={"image": array[None]}, kinds={"image": "image"})
+    pipelines = [[v1.ToTensor(), v1.RandomVerticalFlip(1)]]
+    if dtype.startswith("float"):
+        pipelines += [[v1.ToTensor(), v1.Normalize(MEAN, STD)]]
+    if dtype != "bool":
+        pipelines += [[v1.ToTensor(), v1.ConvertImageDtype(torch.float32)], [v2.ToImage(), SCALE]]
+    for steps in pipelines:
+        for data in ([(array,)], stored):
+            assert_as_torchvision(data, [array], v1.Compose(steps))
+    made = v1.Compose([lambda _: array, v1.ToTensor()])
+    assert_as_torchvision([(PHOTO,)], [PHOTO], made)
+
+
+@pytest.mark.parametrize("tv", [v1, v2])
+def test_a_dataset_s_tensors_and_arrays_reach_steps_as_they_are(folder, tv):
+    tensor = v1.ToTensor()(PHOTO)
+    for sample, steps in [
+        (tensor, [tv.Resize((9, 11)), tv.Normalize(MEAN, STD)]),
+        (tensor, [tv.Resize((9, 11), antialias=False), tv.RandomRotation((30, 30))]),
+        (v1.PILToTensor()(PHOTO), [tv.Resize(17), tv.ConvertImageDtype(torch.float32)]),
+        (np.asarray(PHOTO), [tv.ToPILImage(), tv.Resize(17), tv.PILToTensor()]),
+    ]:
+        assert_as_torchvision([(sample,)], [sample], tv.Compose(steps))
+
+
+@pytest.mark.parametrize("fill", [300, -5, (300, 7.9, 0)])
+@pytest.mark.parametrize("tv", [v1, v2])
+def test_a_fill_is_clipped_as_pillow_does(folder, tv, fill):
+    compose = tv.Compose([tv.RandomCrop((42, 49), 2, fill=fill), tv.PILToTensor()])
+    assert spelled(compose) == "RandomCrop"
+    assert_as_torchvision([(PHOTO,)], [PHOTO], compose)
+
+
+def test_a_step_finds_the_file_s_tags_with_and_without_the_cache(folder, tmp_path):
+    for orientation, kind in ((1, "jpeg"), (6, "jpeg"), (3, "png"), (8, "webp")):
+        exif = Image.Exif()
+        exif[0x112] = orientation
+        content = image_file(np.asarray(PHOTO), kind, exif=exif)
+        (tmp_path / f"{orientation}.{kind}").write_bytes(content)
+    images = [Image.open(file).convert("RGB") for file in sorted(tmp_path.iterdir())]
+    upright = [ImageOps.exif_transpose, v1.ToTensor()]
+    for steps in (upright, [v1.Resize(20), *upright], [v1.Resize(20), upright[0], *upright]):
+        compose = v1.Compose(steps)
+        assert_as_torchvision(tmp_path, images, compose, pixel_cache="16MB")
+        assert_as_torchvision([(image,) for image in images], images, compose)
+    turned = DatasetSpec(tmp_path, exif_orientation=True)
+    assert_as_torchvision(turned, images, v1.Compose(upright))

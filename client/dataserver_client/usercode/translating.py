@@ -11,6 +11,7 @@ from dataserver_client import transforms as T
 from dataserver_client.checks import byte_text
 from dataserver_client.errors import UsageError
 from dataserver_client.protocol.messages import MAX_REQUEST_BYTES
+from dataserver_client.usercode.provenance import ALIASED, source_of, with_source
 from dataserver_client.usercode.shipping import label_of, ship
 
 _JOINT = " > "
@@ -31,8 +32,8 @@ _CONTAINERS = ("Compose", "RandomApply", "RandomChoice", "RandomOrder")
 
 def transform_list(transforms: Any) -> tuple[T.Transform, ...]:
     """From transforms, their descriptions, callables, or any list or Compose of those."""
-    steps = list(_flattened(transforms))
-    translation = _Translation()
+    steps = list(flattened(transforms))
+    translation = _Translation(any(map(_known_name, steps)))
     for number, step in enumerate(steps):
         translation.add(step, steps[number + 1 :] if callable(step) else ())
     found = translation.finished()
@@ -70,7 +71,7 @@ def is_albumentations(step: object) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class _InTurn:
+class InTurn:
     steps: Sequence[Any]
 
     def __call__(self, value: Any) -> Any:
@@ -82,7 +83,8 @@ class _InTurn:
 class _Translation:
     """Follows what torchvision would be holding, since that decides what a step does."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_torchvision: bool) -> None:
+        self._python_source = ("Compose",) if is_torchvision else ()
         self._done: list[T.Transform] = []
         self._waiting: list[Any] = []  # neighbours that will run as one Python transform
         self._input = "pil"  # of the first of those
@@ -105,15 +107,17 @@ class _Translation:
 
     def _flush(self) -> None:
         if steps := self._waiting:
-            code = ship(_InTurn(steps), _JOINT.join(map(label_of, steps)))
-            self._done.append(T.Python(code, self._input))
+            code = ship(InTurn(steps), _JOINT.join(map(label_of, steps)))
+            self._done.append(with_source(T.Python(code, self._input), *self._python_source))
             self._waiting = []
 
     def _add_ours(self, transform: T.Transform) -> None:
         self._flush()
         if isinstance(transform, T.Normalize):
-            if self._done and self._done[-1] is _SCALING:
-                self._done.pop()  # Normalize divides by 255 itself
+            if self._done and _only_scales(self._done[-1]):
+                scaling = source_of(self._done.pop())  # Normalize divides by 255 itself
+                if own := source_of(transform):
+                    transform = with_source(dataclasses.replace(transform), *scaling, *own)
             self._holds = "floats"
         elif self._holds == "unknown":
             self._holds = "pil"
@@ -128,14 +132,23 @@ class _Translation:
             self._flush()
             self._holds = "bytes"
         elif (name == "ToTensor" and holds == "pil") or (holds == "bytes" and _scales(step)):
-            self._add_ours(_SCALING)
-        elif name in ("Identity", "ToPureTensor") or (holds == "floats" and _scales(step)):
+            self._add_ours(with_source(T.Normalize(), _source_name(step)))
+        elif holds == "floats" and _scales(step):
+            self._note_conversion(step)
+        elif name in ("Identity", "ToPureTensor"):
             pass
         elif transform := self._equal(name, step):
-            self._add_ours(transform)
+            aliased = () if getattr(step, "antialias", True) else (ALIASED,)
+            self._add_ours(with_source(transform, _source_name(step), *aliased))
         else:
             return False
         return True
+
+    def _note_conversion(self, step: Any) -> None:
+        """It changes nothing that began as uint8, so it takes no place in the list."""
+        last = max(n for n, each in enumerate(self._done) if isinstance(each, T.Normalize))
+        if source_of(self._done[last]):
+            self._done[last] = with_source(self._done[last], _source_name(step))
 
     def _equal(self, name: str, step: Any) -> T.Transform | None:
         try:
@@ -175,10 +188,16 @@ class _Translation:
             self._holds = "unknown"
 
 
-_SCALING = T.Normalize()
+def _only_scales(transform: T.Transform) -> bool:
+    source = source_of(transform) if isinstance(transform, T.Normalize) else ()
+    return bool(source) and not any(name.endswith(".Normalize") for name in source)
 
 
-def _flattened(step: Any) -> Iterator[Any]:
+def _source_name(step: object) -> str:
+    return f"{'v2' if _is_v2(step) else 'v1'}.{_known_name(step)}"
+
+
+def flattened(step: Any) -> Iterator[Any]:
     if _known_name(step) == "Compose":
         step = step.transforms
     elif (type(step).__module__, type(step).__name__) == (
@@ -192,7 +211,7 @@ def _flattened(step: Any) -> Iterator[Any]:
         and not callable(step)
     ):
         for member in step:
-            yield from _flattened(member)
+            yield from flattened(member)
     else:
         yield step
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from dataserver.codecs.exif import tags_of
 from dataserver.codecs.images import clip_deep_samples
 from dataserver.datasets.base import Decoder
 from dataserver.engine.image_memory import inherit_limit
@@ -18,14 +19,18 @@ from dataserver.engine.worker.writing import Writer
 from dataserver.sources.base import Packed
 from dataserver.transforms import chain
 from dataserver.transforms.color import recolor_column
-from dataserver.transforms.rendering import Clock
+from dataserver.transforms.pairs import Rechecked, check_pairs
+from dataserver.transforms.rendering import Clock, images_of
 from dataserver.transforms.steps import Move, Room, Rows, scratch
+from dataserver.transforms.traits import Traits
 from dataserver_client.errors import UsageError, unknown_name
-from dataserver_client.schema import Array, Color, Columns, Field
-from dataserver_client.transforms import Transform
+from dataserver_client.schema import Array, Color, Columns, Field, Kind
+from dataserver_client.transforms import Python, Transform
+from dataserver_client.usercode.provenance import every_transform, source_of
 
 # Keys the draws of a dataset's own leading transforms apart from those of the loader's.
 _LEADING = (1 << 32,)
+_TRAITS = "\0"  # before an image's name, for the column in which its traits are cached
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,16 @@ class Pipeline:
         # Partners of other sizes are rounded at each step, so for them a break would show.
         if fixed and sum(kind in ("image", "mask") for kind in self._kinds.values()) > 1:
             self._all = [self._fixed, *self._rest]
+        self._sizes_later = chain.starts_with_sample(program.transforms)
+        if self._sizes_later:
+            self._all = self._rest = [Rechecked(self._all[0]), *self._all[1:]]
+        self._has_masks = "mask" in self._kinds.values()
+        reads_exif = chain.reads_exif(program.transforms) and not program.leading
+        self._tagged = self._images if reads_exif else []
+        steps = list(every_transform(program.transforms))
+        self._keeps_modes = bool(steps and source_of(steps[0]) and not program.color)
+        sees_all = any(isinstance(step, Python) and step.input == "sample" for step in steps)
+        self._wanted = None if sees_all else program.fields
 
     def run(self, work: Work, memories: Mapping[int, Mapped]) -> Done:
         began = time.perf_counter()
@@ -73,6 +88,7 @@ class Pipeline:
         records, positions = indices(work.records), indices(work.positions)
         rows = Rows({}, dict(self._kinds), positions, program.seed, Clock(), records, work.epoch)
         rows.like_pillow = program.like_pillow
+        rows.keeps_modes = self._keeps_modes
         marking = marks and Marking(marks, self._images)
         wanted = np.flatnonzero(np.equal(pixels.places, 0)) if pixels else slice(None)
         if not pixels or not all(pixels.places):
@@ -81,6 +97,7 @@ class Pipeline:
                 marking.attach(
                     rows.columns, records[wanted], np.array(marks.places)[wanted].tolist()
                 )
+        rows.wanted = self._wanted  # only now: what is cached must be checked for any loader
         slot = memories[work.slot].content if work.slot else None
         writer = Writer(work, slot, 1 if program.collated else len(records), program.channels_first)
         # With nothing after them, the leading steps write straight into the slot.
@@ -89,7 +106,7 @@ class Pipeline:
         if pixels:
             if self._fixed.transforms and rows.columns:
                 self._fixed(rows, _interleaved)
-            rows.columns = through_cache(rows.columns, records, self._kinds, pixels, rows.clock)
+            self._through_cache(rows, pixels)
         chain.run(self._rest if pixels else self._all, rows, writer.room)
         if program.fields is not None:
             rows.columns = _chosen(rows.columns, program.fields)
@@ -123,15 +140,29 @@ class Pipeline:
             for image in (image for name in self._images for image in columns[name]):
                 clip_deep_samples(image)
         rows.columns = columns
+        for name in self._tagged:
+            rows.traits[name] = [Traits(info=tags_of(image)) for image in images_of(columns[name])]
+        if self._has_masks and not self._leading:
+            check_pairs(rows, False, self._sizes_later)
         rows.clock.decode_s += time.perf_counter() - began
 
     def _prepare(self, rows: Rows, room: Room) -> None:
         chain.run(self._leading, rows, room)
+        if not self._program.schema and not self._program.collated:
+            check_pairs(rows, True, self._sizes_later)
         color = self._program.color
         if color:
             stored = {field.name: field.color for field in self._program.schema}
             for name in rows.named("image"):
                 rows.columns[name] = recolor_column(rows.columns[name], stored.get(name), color)
+                if name in rows.traits:
+                    rows.traits[name] = [Traits(info=x.info) for x in rows.traits[name]]
+
+    def _through_cache(self, rows: Rows, shelf: OpenShelf) -> None:
+        kinds: dict[str, Kind] = {**self._kinds, **{_TRAITS + x: "text" for x in self._tagged}}
+        fresh = rows.columns | {_TRAITS + name: traits for name, traits in rows.traits.items()}
+        rows.columns = through_cache(fresh, rows.records, kinds, shelf, rows.clock)
+        rows.traits = {name: list(rows.columns.pop(_TRAITS + name)) for name in self._tagged}
 
     def _cacheable_bytes(self, rows: Rows) -> int:
         channels = 1 if self._program.color == "gray" else 3
