@@ -12,7 +12,6 @@ from dataserver_client.schema import Columns
 from dataserver_client.usercode.nesting import (
     BFLOAT16,
     FIELDS,
-    NO_TENSOR,
     OPENING,
     PLAIN,
     STORED,
@@ -45,10 +44,8 @@ def import_torch() -> Any:
 class Shaper:
     """Columns to a named tuple, or to the structure of a Python dataset's own samples.
 
-    On the host, a tensor costs no copy. Only a `trusted` daemon's pickles are opened. `like_torch`
-    follows torch's default_collate where that is odd: tuples become lists, lists of one length are
-    transposed, and a collate_fn's arrays stay arrays. `keeps_form` is for a course whose empty
-    batches have all their columns.
+    On the host, a tensor costs no copy. Only a `trusted` daemon's pickles are opened. `keeps_form`
+    is for a course whose empty batches have all their columns.
     """
 
     def __init__(
@@ -56,8 +53,7 @@ class Shaper:
         opened: Opened,
         output: str,
         trusted: bool = False,
-        like_torch: bool = False,
-        keeps_form: bool = False,
+        keeps_form: bool = False
     ) -> None:
         self._fields = {field.name: field for field in opened.schema}
         self._marks = {field.name: field.dtype for field in opened.schema}
@@ -67,9 +63,7 @@ class Shaper:
         self._collated = opened.collated
         self._plain = bool(self._names) and not self._collated  # most batches are just their blocks
         self._trusted = trusted
-        self._like_torch = like_torch
         self._keeps_form = keeps_form
-        self._tuples = list if like_torch and not opened.collated else tuple
         self._torch = import_torch() if output == "torch" else None
 
     def __call__(self, columns: Columns) -> Any:
@@ -86,7 +80,7 @@ class Shaper:
             tree = _tree_of(tuple(name for name in columns if OPENING not in name))
 
         def build(node: Node) -> Any:
-            return node.build(lambda name: self._leaf(name, columns), self._trusted, self._tuples)
+            return node.build(lambda name: self._leaf(name, columns), self._trusted)
 
         members = {str(key): node for key, node in tree.members.items()}
         if tree.form == STORED:
@@ -142,27 +136,13 @@ class Shaper:
             return value.item() if is_number else self._array(value, own or mark)
 
         values = [unwrap_cell(cell, self._trusted, array) for cell in cells]
-        if self._like_torch:
-            return self._transposed(values)
         block = _numbers(values)
         return values if block is None else self._array(block, "")
-
-    def _transposed(self, values: Sequence[Any]) -> Any:
-        kinds = set(map(type, values))
-        if kinds <= {list, tuple} and len(set(map(len, values))) == 1:
-            return [self._transposed(members) for members in zip(*values, strict=True)]
-        if kinds == {dict} and all(value.keys() == values[0].keys() for value in values):
-            return {key: self._transposed([value[key] for value in values]) for key in values[0]}
-        tensors = self._torch is not None and kinds == {self._torch.Tensor}
-        if tensors and self._torch and len({value.shape for value in values}) == 1:
-            return self._torch.stack(list(values))
-        block = _numbers(values)
-        return list(values) if block is None else self._array(block, "")
 
     def _array(self, value: Any, mark: str) -> Any:
         if mark == BFLOAT16 and self._torch is None:
             raise UsageError(_NO_BFLOAT16)
-        if self._torch is None or (mark == NO_TENSOR and self._like_torch):
+        if self._torch is None:
             return value
         if not isinstance(value, np.ndarray) or value.dtype.kind not in "biufc":
             return value

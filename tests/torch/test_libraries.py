@@ -1,7 +1,6 @@
 """Other people's datasets and transforms, as they are."""
 
 import os
-from functools import partialmethod
 
 import numpy as np
 import pytest
@@ -13,7 +12,6 @@ from torchvision import transforms as v1
 import torch
 from dataserver_client import Loader, UsageError
 from dataserver_client import transforms as T
-from dataserver_client.batches import Shaper
 from dataserver_client.usercode.map_style import summarize
 from support.data import picture, write_folder
 from support.scripts import run_script
@@ -68,15 +66,6 @@ def test_a_dataset_s_tensors_may_be_changed_in_place(folder):
             return self.tensors[0][index].clamp_(max=1)[:2]
 
     assert_same(batches(Clamping(torch.full((8, 1 << 15), 5))), [torch.ones(8, 2, dtype=int)])
-
-
-def test_a_shaper_can_follow_default_collate(folder, monkeypatch):
-    dataset = [(n, {"ids": [n, 2], "names": ["a", "b"], "f": [{"x": 0.5}]}) for n in range(8)]
-    monkeypatch.setattr(Shaper, "__init__", partialmethod(Shaper.__init__, like_torch=True))
-    (found,), expected = batches(dataset), torch_data.default_collate(dataset)
-    assert type(found) is list and found[1].pop("names") == [["a"] * 8, ["b"] * 8]
-    del expected[1]["names"]
-    assert_same(found, expected)
 
 
 def test_an_iterable_dataset_is_refused():

@@ -85,12 +85,12 @@ class Node:
     column: str | None = None
     members: dict[Any, "Node"] = field(default_factory=dict)
 
-    def build(self, leaf: Callable[[str], Any], trusted: bool, tuples: type = tuple) -> Any:
+    def build(self, leaf: Callable[[str], Any], trusted: bool) -> Any:
         if self.column is not None:
             return leaf(self.column)
         members = sorted(self.members.items(), key=lambda pair: pair[1].number)
-        values = {key: member.build(leaf, trusted, tuples) for key, member in members}
-        return container(self.form, values, trusted, tuples)
+        values = {key: member.build(leaf, trusted) for key, member in members}
+        return container(self.form, values, trusted)
 
 
 def tree_of(names: Iterable[str]) -> Node:
@@ -108,14 +108,14 @@ def tree_of(names: Iterable[str]) -> Node:
     return root
 
 
-def container(form: str, values: Mapping[Any, Any], trusted: bool, tuples: type = tuple) -> Any:
+def container(form: str, values: Mapping[Any, Any], trusted: bool) -> Any:
     kind = form[:1]
     if kind == ALONE:
         return next(iter(values.values()))
     if kind == NAMED:
         return _named_tuple(form[1:], tuple(values), trusted)._make(values.values())
     if kind in (TUPLE, LIST, VIEWS):
-        return (tuples if kind == TUPLE else list)(values.values())
+        return (tuple if kind == TUPLE else list)(values.values())
     return values
 
 
