@@ -49,11 +49,7 @@ class Shaper:
     """
 
     def __init__(
-        self,
-        opened: Opened,
-        output: str,
-        trusted: bool = False,
-        keeps_form: bool = False
+        self, opened: Opened, output: str, trusted: bool = False, keeps_form: bool = False
     ) -> None:
         self._fields = {field.name: field for field in opened.schema}
         self._marks = {field.name: field.dtype for field in opened.schema}

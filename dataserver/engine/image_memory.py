@@ -14,12 +14,12 @@ _VARIABLE = "DATASERVER_IMAGE_BYTES"
 _INHERITED = os.environ.get(_VARIABLE, "")
 
 
-def set_limit(budget: int) -> None:
-    """For this process, and for the workers that it starts from now on.
+def host_limit() -> int:
+    """The number of workers plays no part, since it must not decide which records are bad."""
+    return min(machine.available_memory(), _address_space() // 2)
 
-    The number of workers plays no part, since it must not decide which records are bad.
-    """
-    most = min(budget, machine.available_memory(), _address_space() // 2)
+
+def set_limit(most: int) -> None:
     os.environ[_VARIABLE] = str(most)
     limit_memory(Memory(most, _left))
 

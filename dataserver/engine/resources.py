@@ -22,7 +22,8 @@ class Resources:
         self.descriptor_limit = machine.raise_descriptor_limit()
         own = min(_OWN_DESCRIPTORS + settings.workers, self.descriptor_limit // 2)
         self.budget = Budget(settings.memory, self.descriptor_limit - own)
-        image_memory.set_limit(settings.memory)
+        self._host_image_bytes = image_memory.host_limit()
+        image_memory.set_limit(self.image_bytes)
         self.pool = Pool(loop, settings)
         self.library = Library(loop, self.pool)
         self.store = Store(self.budget, settings)
@@ -30,6 +31,11 @@ class Resources:
         self.copier = ThreadPoolExecutor(1, "dataserver-copier")
         self.budget.on_freed = self.pool.forget
         loop.ticks.append(self._tidy)
+
+    @property
+    def image_bytes(self) -> int:
+        """What the decoding of one image may take. An embedded daemon's loaders set its budget."""
+        return min(self.budget.total, self._host_image_bytes)
 
     def reader(self, source: Source) -> Reader:
         if source not in self.readers:
