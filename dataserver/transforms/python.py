@@ -11,6 +11,7 @@ from dataserver.transforms import vision
 from dataserver.transforms.calling import call_each, load, seeds_for
 from dataserver.transforms.coordinates import cannot_move, find_coordinates, refuse_plain
 from dataserver.transforms.joint import run_jointly, views_of
+from dataserver.transforms.keywords import OnImage, check_keys
 from dataserver.transforms.pairs import prepare_pictures
 from dataserver.transforms.pictures import collated_already, put_values
 from dataserver.transforms.records import column_pixels, column_values, copied, put_samples
@@ -57,7 +58,7 @@ class _Apply:
     def _steps(self) -> Sequence[Any]:
         fn = self._fn
         if is_albumentations(fn):
-            return [_Keyworded(fn)]
+            return [OnImage(fn)]
         return fn.steps if isinstance(fn, InTurn) else list(flattened(fn))
 
     @cached_property
@@ -98,6 +99,7 @@ class _Apply:
         prepare_pictures(rows, self._code.label)
         if whole and is_albumentations(fn):
             if any(place_of(name).keys == ("image",) for name in rows.columns):
+                check_keys(rows, fn)
                 self._on_samples(rows, lambda sample: {**sample, **fn(**sample)})
                 return
             if rows.named("mask"):
@@ -147,15 +149,6 @@ class _Apply:
         if any(result is None for result in results):
             raise UsageError(f"{self._code.label} returned None. It must return the sample")
         put_samples(rows, tree, results)
-
-
-class _Keyworded(NamedTuple):
-    """An albumentations transform, as a function of the image."""
-
-    transform: Any
-
-    def __call__(self, image: Array) -> Any:
-        return self.transform(image=image)["image"]
 
 
 def _check_can_move(rows: Rows, step: Any, title: str) -> None:

@@ -112,6 +112,18 @@ def test_albumentations_replays_wherever_it_is_kept(folder):
     assert batch.image.shape == (8, 3, 6, 7) and batch.label.tolist() == [0] * 4 + [1] * 4
 
 
+def test_albumentations_refuses_a_mask_that_it_would_pass_over(folder):
+    import albumentations as A
+
+    pixels = picture(0, 40, 40)
+    data, flip = [{"image": pixels, "label": pixels[..., 0]}], [A.OneOf([A.HorizontalFlip()], p=1)]
+    with pytest.raises(UsageError, match=r"key 'label'.*additional_targets"):
+        batches(data, transforms=A.Compose(flip))
+    (batch,) = batches(data, transforms=A.Compose(flip, additional_targets={"label": "mask"}))
+    assert_same(batch["image"][:, :1], batch["label"])
+    assert batches(data, transforms=A.Compose([A.Blur()]))
+
+
 def test_hugging_face(folder, tmp_path):
     import datasets
 
