@@ -73,3 +73,13 @@ except LimitError as error:
     print(json.dumps(str(error)))
 """
     assert "this process cannot map" in run_limited(source, tmp_path / "x.npy")
+
+
+def test_many_sources_fit(tmp_path):
+    for number in range(60):
+        np.save(tmp_path / f"{number}.npy", np.full((8, 3000), number))
+    source = """
+loader = Loader(DatasetSpec(sources=sys.argv[1:]), 16, shuffle=True)
+print(sum(int(batch[0][:, 0].sum()) for batch in loader))
+"""
+    assert run_limited(source, *tmp_path.glob("*.npy")) == 8 * sum(range(60))
