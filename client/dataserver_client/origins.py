@@ -1,9 +1,10 @@
 """Where a loader's batches come from: a name on some servers, or data for the embedded daemon."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dataserver_client import parcels
 from dataserver_client.connection import endpoints
@@ -12,9 +13,14 @@ from dataserver_client.connection.servers import Servers
 from dataserver_client.errors import UsageError
 from dataserver_client.protocol.messages import Member, Open, Recipe
 from dataserver_client.spec import DatasetSpec
+from dataserver_client.transforms import Python, Views
 from dataserver_client.usercode.map_style import ship_dataset
-from dataserver_client.usercode.shipping import code_of
+from dataserver_client.usercode.shipping import Code, Held, code_of
+from dataserver_client.usercode.snapshot import SpecWithSnapshot, with_process_group
 from dataserver_client.usercode.translating import transform_list
+
+if TYPE_CHECKING:
+    from dataserver_client.usercode.copying import Copier
 
 _FEW = 16
 
@@ -32,21 +38,24 @@ class Served:
 class Embedded:
     name: str
     spec: DatasetSpec
+    frozen: parcels.Frozen | None = None  # of a spec with Python, whose arrays must not change
+    held: Held | None = None
 
     def connect(self, recipe: Recipe, member: Member, timeout_s: float | None) -> Servers:
         endpoint = job_endpoint()
         starter = Starter(endpoints.socket_path(endpoint) or "")
         opening = Open(self.name, recipe, member=member)
-        return Servers([endpoint], opening, timeout_s, starter, parcels.wrap(self.spec))
+        spec = with_process_group(self.spec)
+        unchanged = self.frozen if spec is self.spec else None
+        attachment = unchanged.descriptor() if unchanged else parcels.wrap(spec)
+        return Servers([endpoint], opening, timeout_s, starter, attachment)
 
 
 def find_origin(
     data: Any, server: Any, settings: Mapping[str, Any], transforms: Sequence[Any] | None = None
 ) -> Served | Embedded:
     if server is None:
-        spec = _shipped(_spec_of(data, settings))
-        name = spec.path or (spec.python.code.label if spec.python else "the dataset")
-        return Embedded(name, spec._anchored(os.getcwd()))
+        return _embedded(_spec_of(data, settings), transforms or ())
     if not isinstance(data, str):
         raise UsageError(
             f"with server=, name one of that daemon's datasets, not a {type(data).__name__}. "
@@ -58,6 +67,20 @@ def find_origin(
     if several and not server:
         raise UsageError("server is an empty list. Name an endpoint, or leave it out")
     return Served(data, tuple(map(endpoints.resolve, server if several else [server])))
+
+
+def _embedded(given: DatasetSpec, transforms: Sequence[Any]) -> Embedded:
+    shipping = _Shipping()
+    spec = shipping.shipped(given)._anchored(os.getcwd())
+    name = given.path or (spec.python.code.label if spec.python else "the dataset")
+    shipping.note(transforms)
+    if not shipping.codes:
+        return Embedded(name, spec)
+    copier = shipping.copier
+    spec = SpecWithSnapshot(spec, copier.snapshot(shipping.codes))
+    held = Held([copier.reducers.shared.held, *(code.held for code in shipping.codes)])
+    frozen = parcels.Frozen(spec)
+    return Embedded(name, frozen.value, frozen, held)
 
 
 def _spec_of(data: Any, settings: Mapping[str, Any]) -> DatasetSpec:
@@ -92,27 +115,49 @@ def _names_dataset(value: Any) -> bool:
     return isinstance(value, DatasetSpec)
 
 
-def _shipped(value: Any) -> Any:
-    """With the user's Python as opaque bytes, in the specs that a spec is made of too."""
-    if type(value) in (tuple, list):
-        return type(value)(map(_shipped, value))
-    if type(value) is dict:
-        return {name: _shipped(member) for name, member in value.items()}
-    if not isinstance(value, DatasetSpec):
-        return value
-    if value.collate_fn is not None and value.python is None and value.decoder is None:
-        raise UsageError(
-            "collate_fn needs a Python dataset or a `decoder`. To change other datasets' records, "
-            'use T.Python(fn, input="sample")'
-        )
-    given = {name: member for name, member in vars(value).items() if member is not None}
-    for name, member in given.items():
-        if name == "python":
-            given[name] = ship_dataset(member)
-        elif name in ("collate_fn", "decoder"):
-            given[name] = code_of(name, member)
-        elif name == "transforms":
-            given[name] = transform_list(member)
-        elif name != "arrays":
-            given[name] = _shipped(member)
-    return DatasetSpec(**given)
+class _Shipping:
+    """Turns the user's Python into opaque bytes, and lists it."""
+
+    def __init__(self) -> None:
+        self.codes: list[Code] = []
+
+    @functools.cached_property
+    def copier(self) -> "Copier":
+        from dataserver_client.usercode.copying import Copier
+
+        return Copier()
+
+    def note(self, transforms: Sequence[Any]) -> None:
+        for transform in transforms:
+            if isinstance(transform, Python):
+                self.codes.append(transform.fn)
+            for view in transform.views if isinstance(transform, Views) else ():
+                self.note(view)
+
+    def shipped(self, value: Any) -> Any:
+        """In the specs that a spec is made of too."""
+        if type(value) in (tuple, list):
+            return type(value)(map(self.shipped, value))
+        if type(value) is dict:
+            return {name: self.shipped(member) for name, member in value.items()}
+        if not isinstance(value, DatasetSpec):
+            return value
+        if value.collate_fn is not None and value.python is None and value.decoder is None:
+            raise UsageError(
+                "collate_fn needs a Python dataset or a `decoder`. To change other datasets' "
+                'records, use T.Python(fn, input="sample")'
+            )
+        given = {name: member for name, member in vars(value).items() if member is not None}
+        for name, member in given.items():
+            if name == "python":
+                given[name] = ship_dataset(member, self.copier.packer())
+                self.codes.append(given[name].code)
+            elif name in ("collate_fn", "decoder"):
+                given[name] = code_of(name, member, self.copier.packer())
+                self.codes.append(given[name])
+            elif name == "transforms":
+                given[name] = transform_list(member)
+                self.note(given[name])
+            elif name != "arrays":
+                given[name] = self.shipped(member)
+        return DatasetSpec(**given)

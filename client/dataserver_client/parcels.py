@@ -8,6 +8,7 @@ import mmap
 import os
 import pickle
 import struct
+import weakref
 from typing import Any
 
 from dataserver_client.memory import anonymous_file
@@ -44,3 +45,19 @@ def unwrap(descriptor: int) -> Any:
         parts.append(content[position : position + size])
         position += size
     return pickle.loads(parts[0], buffers=parts[1:])
+
+
+class Frozen:
+    """A value in a file, which later changes to the original do not reach."""
+
+    def __init__(self, value: object) -> None:
+        self._descriptor = wrap(value)
+        weakref.finalize(self, os.close, self._descriptor)
+        self.value = unwrap(self._descriptor)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Frozen, (self.value,)
+
+    def descriptor(self) -> int:
+        """A new one, for the caller to close."""
+        return os.dup(self._descriptor)

@@ -231,7 +231,8 @@ class Python(Transform):
     def _arguments(self, code: bool) -> dict[str, Any]:
         if not (code and self.fn.pickled):
             return {"fn": self.fn.label, "input": self.input}
-        return {"fn": {**vars(self.fn), "search": list(self.fn.search)}, "input": self.input}
+        fn = {name: getattr(self.fn, name) for name in ("label", "pickled", "search", "folder")}
+        return {"fn": {**fn, "search": list(self.fn.search)}, "input": self.input}
 
 
 @dataclass(frozen=True, init=False)

@@ -30,7 +30,7 @@ class PythonDataset(Dataset):
         summary = maker.summary or target.opener.outsource(partial(examine, maker, token))
         self.length, self.fingerprint = summary
         self.leading = (Fetch(maker, _collate_of(spec), token, length=self.length),)
-        self.collated = spec.collate_fn is not None or maker.batched
+        self.collated = spec.collate_fn is not None
         self.facts = {"python": maker.code.label}
 
     def reads(self, records: Indices) -> list[Read]:

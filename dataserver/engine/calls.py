@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from dataserver.engine.groups import Group, SnapshotFile
 from dataserver.engine.loop import Loop
 from dataserver.engine.memory import numbers
 from dataserver.engine.pool import Loss, Parcel, Pool
@@ -24,22 +25,35 @@ class Calls:
         self.pool = pool
         self._loop = loop
 
-    def run(self, function: Callable[[], T]) -> T:
+    def run(self, function: Callable[[], T], snapshot: SnapshotFile | None) -> T:
         """For any thread but the loop's."""
         errand = _Errand(self, function)
-        self._loop.post(lambda: self.waiting.append(errand))
+
+        def submit() -> None:
+            errand.group = self.pool.group_for(snapshot)
+            self.waiting.append(errand)
+
+        self._loop.post(submit)
         value: T = errand.future.result()
         return value
 
-    def dispatch(self) -> None:
-        while self.waiting and (worker := self.pool.free_worker()):
-            errand = self.waiting.pop(0)
-            self.pool.assign(worker, errand, Call(errand.parcel.number), errand.parcel)
-        while self.waiting and self.pool.failure:
-            self.waiting.pop(0).fail(self.pool.failure)
+    def dispatch(self) -> bool:
+        """False if one is waiting for another group's worker to finish."""
+        for errand in list(self.waiting):
+            if worker := self.pool.free_worker(errand.group):
+                self.waiting.remove(errand)
+                self.pool.assign(worker, errand, Call(errand.parcel.number), errand.parcel)
+            elif errand.group.failure:
+                self.waiting.remove(errand)
+                errand.fail(errand.group.failure)
+            elif errand.group in self.pool.groups_with_room():
+                return False
+        return True
 
 
 class _Errand:
+    group: Group
+
     def __init__(self, calls: Calls, function: Callable[[], Any]) -> None:
         self.parcel = Parcel(next(numbers), parcels.wrap(function))
         self.future: Future[Any] = Future()
@@ -52,6 +66,7 @@ class _Errand:
     def answered(self, answer: Done | Returned | Raised, warm: bool) -> None:
         self._calls.pool.forget(self.parcel.number)
         os.close(self.parcel.descriptor)
+        self.group.release()
         if isinstance(answer, Returned):
             self.future.set_result(answer.value)
         elif isinstance(answer, Raised):

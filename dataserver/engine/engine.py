@@ -86,12 +86,15 @@ class Engine:
         self.opening += 1
 
     def _plan(self, holding: Holding, blueprint: Blueprint, program: int) -> tuple[Plan, Sharing]:
-        key = blueprint.key
+        snapshot = holding.take_snapshot()
+        key = blueprint.key + (snapshot.token if snapshot else "")
         if key in self._plans:
             os.close(program)
         else:
             parcel = Parcel(next(numbers), program)
-            plan = Plan(self.resources, blueprint, holding, parcel, lambda: self._plans.pop(key))
+            plan = Plan(
+                self.resources, blueprint, holding, parcel, snapshot, lambda: self._plans.pop(key)
+            )
             self._plans[key] = plan, Sharing(self.resources, self.shared)
         return self._plans[key]
 

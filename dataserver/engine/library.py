@@ -11,6 +11,7 @@ from dataserver.datasets.base import Dataset
 from dataserver.datasets.catalog import open_dataset
 from dataserver.engine.blueprint import identity_of
 from dataserver.engine.calls import Calls
+from dataserver.engine.groups import SnapshotFile
 from dataserver.engine.loop import Loop
 from dataserver.engine.pool import Pool
 from dataserver.sources.base import Source
@@ -18,6 +19,7 @@ from dataserver.sources.registry import Opener, Registry
 from dataserver_client.errors import DataServerError, DatasetError
 from dataserver_client.protocol.messages import Alive
 from dataserver_client.spec import DatasetSpec
+from dataserver_client.usercode.snapshot import split
 
 log = logging.getLogger("dataserver")
 
@@ -27,13 +29,18 @@ T = TypeVar("T")
 class Holding:
     """An open dataset. Its sources close when the last holder lets go."""
 
-    def __init__(self, library: "Library", dataset: Dataset, opener: Opener) -> None:
+    def __init__(self, library: "Library", dataset: Dataset, opener: "_Opener") -> None:
         self.dataset = dataset
         self.sources = tuple(dict.fromkeys(opener.sources))
         self.identity = identity_of(dataset, self.sources)
         self.holders = 1
         self._library = library
         self._opener = opener
+
+    def take_snapshot(self) -> SnapshotFile | None:
+        """That of the loader which opened it. A dataset that is kept for its cache needs none."""
+        snapshot, self._opener.snapshot = self._opener.snapshot, None
+        return snapshot
 
     def hold(self) -> "Holding":
         self.holders += 1
@@ -82,7 +89,8 @@ class Library:
 
         def run() -> None:
             try:
-                settled = spec()
+                settled, snapshot = split(spec())
+                opener.snapshot = SnapshotFile(snapshot) if snapshot else None
                 holding = Holding(self, open_dataset(settled, opener), opener)
                 outcome = functools.partial(succeed, holding, then(holding, settled))
             except Exception as error:
@@ -131,10 +139,11 @@ class _Opener(Opener):
         super().__init__(library.registry, self._report)
         self._library = library
         self._name = name
+        self.snapshot: SnapshotFile | None = None
 
     def _report(self, what: str, done: int, total: int | None) -> None:
         self._library.progress[self._name] = Alive(f"{what} {self._name}", done, total)
 
     def outsource(self, call: Callable[[], T]) -> T:
         self._report("building", 0, None)
-        return self._library.calls.run(call)
+        return self._library.calls.run(call, self.snapshot)

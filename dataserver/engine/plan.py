@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from dataserver.engine.blueprint import Blueprint
+from dataserver.engine.groups import SnapshotFile
 from dataserver.engine.library import Holding
 from dataserver.engine.pool import Parcel
 from dataserver.engine.resources import Resources
@@ -30,6 +31,7 @@ class Plan:
         blueprint: Blueprint,
         holding: Holding,
         parcel: Parcel,
+        snapshot: SnapshotFile | None,
         on_closed: Callable[[], object],
     ) -> None:
         self.blueprint = blueprint
@@ -37,6 +39,7 @@ class Plan:
         self.collated = blueprint.program.collated
         self.holding = holding.hold()
         self.parcel = parcel
+        self.group = resources.pool.group_for(snapshot)
         self.forms = blueprint.forms
         self.row_s: float | None = None
         # A warm worker gets this long at first. It grows whenever it proves too short.
@@ -60,6 +63,7 @@ class Plan:
             self._resources.store.in_use.subtract(self._shelves)
             self._resources.pool.forget(self.parcel.number)
             os.close(self.parcel.descriptor)
+            self.group.release()
             self.holding.release()
             self._on_closed()
 

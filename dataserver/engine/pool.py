@@ -1,33 +1,42 @@
 """The worker processes: started on demand, watched, and replaced."""
 
-import contextlib
 import logging
 import os
 import signal
 import socket
-import subprocess
-import sys
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+from dataserver.engine.groups import Group, SnapshotFile
 from dataserver.engine.loop import Loop
 from dataserver.engine.memory import Memory
+from dataserver.engine.processes import Forked, Starter, is_stopped
 from dataserver.engine.settings import Settings
 from dataserver.engine.worker.channel import Channel
-from dataserver.engine.worker.work import Call, Done, Handover, Raised, Ready, Returned, Work
-from dataserver_client.connection.embedded import child_environment
+from dataserver.engine.worker.work import (
+    Broken,
+    Call,
+    Done,
+    Handover,
+    Raised,
+    Ready,
+    Restore,
+    Returned,
+    Work,
+)
+from dataserver_client.memory import map_shared
 
 log = logging.getLogger("dataserver")
 
 _QUEUED = 2  # one in hand and one waiting, so that a worker never waits for the loop
 _GROW_AFTER_S = 0.02
 _START_S = 60.0
+_PRELOAD_S = 600.0  # libraries may lie on a slow network disk
 _FAILED_STARTS = 3
 _RETRY_START_S = 2.0
 _STOPPED_S = 1.0  # a worker that a signal has stopped is not waited for any longer
-_LIBRARY_THREADS = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "OPENCV_FOR", "RAYON", "BLOSC")
 
 
 class Parcel(NamedTuple):
@@ -41,6 +50,7 @@ class Loss(NamedTuple):
     cause: str
     stuck: bool = False
     killed: bool = False  # from outside, so probably through no fault of the errand
+    own: bool = False  # it was not working on records, so none of them is to blame
 
 
 class Errand(Protocol):
@@ -54,19 +64,17 @@ class Errand(Protocol):
 
 
 class Worker:
-    def __init__(self, paths: Sequence[str]) -> None:
+    def __init__(self, starter: Starter, group: Group) -> None:
         ours, theirs = socket.socketpair()
-        threads = {f"{library}_NUM_THREADS": "1" for library in _LIBRARY_THREADS}
-        command = [sys.executable, "-P", "-m", "dataserver.engine.worker"]
-        with theirs:
-            self.process = subprocess.Popen(
-                [*command, str(theirs.fileno()), str(os.getpid())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env={**child_environment(paths), **threads, "PYTHONUNBUFFERED": "1"},
-            )
         ours.setblocking(False)
+        self.group = group
         self.channel = Channel(ours)
+        with theirs:
+            if group.snapshot:
+                self.channel.send(Restore(), [group.snapshot.descriptor])
+            self.process = starter.start(
+                theirs, group.snapshot
+            )  # its template's, until it is ready
         self.ready = False
         self.errands: deque[tuple[Errand, int]] = deque()
         self.since = time.monotonic()  # when it began its start, or its present errand
@@ -75,13 +83,17 @@ class Worker:
         self.forget: list[int] = []
         self.stuck = False
         self.stopped = False
+        self.broken: str | None = None
+        self.on_records: Sequence[int] = b"\0"
 
-    def is_stopped(self) -> bool:
-        with contextlib.suppress(ChildProcessError, AttributeError):  # macOS has no waitid
-            return bool(
-                os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT)
-            )
-        return False
+    def greet(self, ready: Ready, flag: int) -> None:
+        if ready.pid != self.process.pid:
+            self.process = Forked(ready.pid)
+        try:
+            self.on_records = map_shared(flag, 1).data
+        finally:
+            os.close(flag)
+        self.ready, self.since = True, time.monotonic()
 
     def hand_over(self, memories: Sequence[Memory] = (), program: Parcel | None = None) -> None:
         new = {memory.number: memory for memory in memories if memory.number not in self.known}
@@ -99,25 +111,49 @@ class Worker:
 
 
 class Pool:
+    """At most `workers` run at once, over all groups. The others are idle."""
+
     def __init__(self, loop: Loop, settings: Settings) -> None:
         self.workers: list[Worker] = []
         self.replaced = 0
-        self.failure: str | None = None  # why no worker can be started
         self._loop = loop
         self._settings = settings
+        self._starter = Starter(settings.python_paths)
+        self._groups = {"": Group(None)}
         self._dying: list[Worker] = []
-        self._failed_starts = 0
-        self._short_since: float | None = None
-        self._watched_at = self._started_at = time.monotonic()
+        self._watched_at = time.monotonic()
         loop.ticks.append(self._watch)
         loop.chores.append(self._reap)
-        self._start()
+        self._start(self._groups[""])
 
-    def free_worker(self) -> Worker | None:
-        """The least busy one that can take another errand."""
+    @property
+    def failure(self) -> str | None:
+        """Why no common worker can be started."""
+        return self._groups[""].failure
+
+    def group_for(self, snapshot: SnapshotFile | None) -> Group:
+        """It is held, until its `release`."""
+        token = snapshot.token if snapshot else ""
+        if token not in self._groups:
+            self._groups[token] = Group(snapshot)
+            self._start(self._groups[token])
+        return self._groups[token].hold()
+
+    def groups_with_room(self) -> list[Group]:
+        """Those that can take another errand once it is their turn, or must fail it."""
+        return [x for x in self._groups.values() if x.failure or self._least_busy(x, True)]
+
+    def free_worker(self, group: Group) -> Worker | None:
+        """The least busy one that can take another errand now."""
+        alone = len(group.workers) == len(self.workers)
+        room = alone or sum(bool(x.errands) for x in self.workers) < self._settings.workers
+        return self._least_busy(group, room)
+
+    def _least_busy(self, group: Group, idle_too: bool) -> Worker | None:
         best = None
-        for worker in self.workers[: self._settings.workers]:
-            if worker.ready and len(worker.errands) < (len(best.errands) if best else _QUEUED):
+        for worker in group.workers[: self._settings.workers]:
+            usable = worker.ready and (idle_too or worker.errands)
+            if usable and len(worker.errands) < (len(best.errands) if best else _QUEUED):
                 best = worker
         return best
 
@@ -138,23 +174,37 @@ class Pool:
         except OSError:
             self._end(worker)
 
-    def grow(self, waiting: int) -> None:
-        """Start more workers if errands have had to wait for a while."""
-        if len(self.workers) >= self._settings.workers:
-            return
-        waiting += sum(max(len(worker.errands) - 1, 0) for worker in self.workers)
-        starting = sum(not worker.ready for worker in self.workers)
+    def grow(self, waiting: Mapping[Group, int]) -> None:
+        """Start more workers where errands have had to wait for a while."""
+        for group in self._groups.values():
+            if len(group.workers) < self._settings.workers:
+                self._grow(group, waiting.get(group, 0))
+
+    def _grow(self, group: Group, waiting: int) -> None:
+        waiting += sum(max(len(worker.errands) - 1, 0) for worker in group.workers)
+        unused = sum(not worker.errands for worker in group.workers)
         now = time.monotonic()
-        if waiting <= starting:
-            self._short_since = None
-        elif self._short_since is None:
-            self._short_since = now
+        if waiting <= unused:
+            group.short_since = None
+        elif group.short_since is None:
+            group.short_since = now
             self._loop.hurry()
-        elif now - self._short_since < _GROW_AFTER_S:
+        elif now - group.short_since < _GROW_AFTER_S:
             self._loop.hurry()
-        else:
-            self._start()
+        elif self._make_room(group):
+            self._start(group)
             self._loop.hurry()
+
+    def _make_room(self, group: Group) -> bool:
+        """Idle workers take memory, so beyond a limit a group grows at the largest one's cost."""
+        if not group.workers or len(self.workers) <= 2 * self._settings.workers:
+            return True
+        largest = max((other.workers for other in self._groups.values()), key=len)
+        idle = [worker for worker in largest if worker.ready and not worker.errands]
+        if not idle or len(largest) <= len(group.workers) + 1:
+            return False
+        self._retire(idle[-1])
+        return True
 
     def forget(self, number: int) -> None:
         """Have the workers let go of a memory or a program."""
@@ -165,39 +215,43 @@ class Pool:
                 worker.forget.append(number)
 
     def close(self) -> None:
-        for worker in [*self.workers, *self._dying]:
-            worker.process.kill()
-        for worker in [*self.workers, *self._dying]:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                worker.process.wait(1.0)
+        self._starter.close([worker.process for worker in (*self.workers, *self._dying)])
 
-    def _start(self) -> None:
-        self._started_at = time.monotonic()
+    def _start(self, group: Group) -> None:
+        group.started_at = time.monotonic()
         try:
-            worker = Worker(self._settings.python_paths)
+            worker = Worker(self._starter, group)
         except OSError as error:
-            self._failed_start(str(error))
+            self._failed_start(group, str(error))
             return
         self.workers.append(worker)
+        group.workers.append(worker)
         self._loop.watch(worker.channel.socket.fileno(), lambda: self._hear(worker))
 
-    def _failed_start(self, cause: str) -> None:
-        self._failed_starts += 1
-        self._short_since = time.monotonic() + 0.1 * min(self._failed_starts, 50)
-        if self._failed_starts >= _FAILED_STARTS and not any(w.ready for w in self.workers):
-            self.failure = f"the daemon cannot start a worker ({cause}); its log may say why"
+    def _failed_start(self, group: Group, cause: str, weight: float = 1.0) -> None:
+        group.failed_starts += weight
+        group.short_since = time.monotonic() + 0.1 * min(group.failed_starts, 50)
+        if group.failed_starts >= _FAILED_STARTS and not any(x.ready for x in group.workers):
+            group.failure = f"the daemon cannot start a worker ({cause}); its log may say why"
 
     def _hear(self, worker: Worker) -> None:
         try:
             messages = worker.channel.receive()
-        except EOFError:
+            if messages and isinstance(messages[0][0], Ready):
+                ready, (flag,) = messages.pop(0)
+                worker.greet(ready, flag)
+                worker.group.failed_starts, worker.group.failure = 0, None
+        except (EOFError, OSError) as error:
+            if shortage := error if isinstance(error, OSError) else error.__cause__:
+                worker.broken = f"could not be heard by the daemon: {shortage}"
             self._end(worker)
             return
         for answer, _ in messages:
             worker.since = time.monotonic()
-            if isinstance(answer, Ready):
-                worker.ready, self._failed_starts, self.failure = True, 0, None
-                continue
+            if isinstance(answer, Broken):
+                worker.broken = answer.cause
+                self._end(worker)
+                return
             errand, program = worker.errands.popleft()
             warm = program in worker.warm
             worker.warm.add(program)
@@ -206,18 +260,18 @@ class Pool:
     def _watch(self) -> None:
         now = time.monotonic()
         away_s, self._watched_at = now - self._watched_at, now
-        if self.failure and not self.workers and now - self._started_at > _RETRY_START_S:
-            self._start()  # errands fail at once meanwhile, so none waits and `grow` starts none
+        self._tidy_groups(now)
         for worker in list(self.workers):
             if away_s > _STOPPED_S:  # the daemon stood still, and its workers perhaps with it
                 worker.since = min(worker.since + away_s, now)
-            if (worker.errands or not worker.ready) and now - worker.since > _STOPPED_S:
-                worker.stopped = worker.is_stopped()
-            patience_s = float("inf") if worker.ready else _START_S
+            awaited = bool(worker.errands) or not worker.ready
+            if awaited and now - worker.since > _STOPPED_S:
+                worker.stopped = is_stopped(worker.process)
+            patience_s = _PRELOAD_S if worker.group.snapshot else _START_S
             if worker.errands:
                 errand, program = worker.errands[0]
                 patience_s = errand.patience_s(program in worker.warm)
-            if now - worker.since > patience_s:
+            if awaited and now - worker.since > patience_s:
                 self._hear(worker)
                 worker.stuck = now - worker.since > patience_s
             if worker.stuck or worker.stopped or worker.process.poll() is not None:
@@ -228,11 +282,33 @@ class Pool:
                 except OSError:
                     self._end(worker)
 
+    def _tidy_groups(self, now: float) -> None:
+        for token, group in list(self._groups.items()):
+            if group.abandoned:
+                del self._groups[token]
+                for worker in list(group.workers):
+                    self._retire(worker)
+            elif group.failure and not group.workers and now - group.started_at > _RETRY_START_S:
+                self._start(group)  # errands fail at once meanwhile, so `grow` starts none
+        snapshots = [group.snapshot for group in self._groups.values() if group.snapshot]
+        self._starter.tidy(snapshots, [x.process for x in (*self.workers, *self._dying)])
+
+    def _remove(self, worker: Worker) -> None:
+        self.workers.remove(worker)
+        worker.group.workers.remove(worker)
+        self._loop.unwatch(worker.channel.socket.fileno())
+        worker.channel.close()
+
+    def _retire(self, worker: Worker) -> None:
+        """One that is still starting ends by itself, when it finds its channel closed."""
+        self._remove(worker)
+        if worker.ready:
+            self._starter.end(worker.process)
+
     def _end(self, worker: Worker) -> None:
         if worker in self.workers:
-            self.workers.remove(worker)
-            self._loop.unwatch(worker.channel.socket.fileno())
-            worker.channel.close()
+            worker.broken = worker.broken or _last_words(worker.channel)
+            self._remove(worker)
             worker.process.kill()
             self._dying.append(worker)
 
@@ -244,26 +320,38 @@ class Pool:
         dead = [worker for worker in self._dying if worker.process.poll() is not None]
         for worker in dead:
             self._dying.remove(worker)
-            loss = _loss(worker)
+            loss, group = _loss(worker), worker.group
             log.warning("worker %d %s", worker.process.pid, loss.cause)
             if worker.ready:
                 self.replaced += 1
-                if len(self.workers) < self._settings.workers:  # `grow` may have been quicker
-                    self._start()
-            elif not loss.killed:
-                self._failed_start(f"it {loss.cause}")
+                # `grow` may have been quicker.
+                if len(group.workers) < self._settings.workers and not group.abandoned:
+                    self._start(group)
+            else:  # the end of one template is that of all the workers that it was to fork
+                weight = 1 / (4 * self._settings.workers) if loss.killed else 1.0
+                self._failed_start(group, f"it {loss.cause}", weight)
             for number, (errand, _) in enumerate(worker.errands):
                 errand.lost(None if number else loss)
         return bool(dead)
 
 
+def _last_words(channel: Channel) -> str | None:
+    """The daemon may notice a worker's end before it has read all that the worker sent."""
+    try:
+        return next((x.cause for x, _ in channel.receive() if isinstance(x, Broken)), None)
+    except (EOFError, OSError):
+        return None
+
+
 def _loss(worker: Worker) -> Loss:
-    status = worker.process.returncode
+    status, own = worker.process.returncode, not worker.on_records[0]
+    if worker.broken:
+        return Loss(worker.broken, own=True)
     if worker.stopped:
-        return Loss("was stopped by a signal", killed=True)
+        return Loss("was stopped by a signal", killed=True, own=True)
     if worker.stuck:
-        return Loss(f"was stuck for {time.monotonic() - worker.since:.0f} s", stuck=True)
+        return Loss(f"was stuck for {time.monotonic() - worker.since:.0f} s", stuck=True, own=own)
     if status >= 0:
-        return Loss(f"exited with status {status}")
+        return Loss(f"exited with status {status}", own=own)
     killed = -status in (signal.SIGKILL, signal.SIGTERM)
-    return Loss(f"died of signal {-status} ({signal.strsignal(-status)})", killed=killed)
+    return Loss(f"died of signal {-status} ({signal.strsignal(-status)})", killed=killed, own=own)

@@ -57,6 +57,7 @@ class Task:
         self._rows = rows
         self._probe = probe  # run only to learn the forms of the rows
         self._blame = blame
+        self._own_losses = 0.0  # of workers that were not at its records, counted like blame
         self._where = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
         self._records = job.want.records[self._where]
         self._cached: tuple[Shelf, Indices] | None = None
@@ -187,7 +188,7 @@ class Task:
         longest_s = self.job.resources.settings.task_timeout
         if not warm:
             return max(5 * longest_s, 30.0) if self.job.plan.blueprint.runs_python else longest_s
-        if self._blame:
+        if self._blame or self._own_losses:
             return longest_s
         return min(max(self.job.plan.patience_s, 50 * self.cost_s()), longest_s)
 
@@ -226,17 +227,28 @@ class Task:
             self.drop()
             if job.ended:
                 return
-            blame = self._blame
+            blame, own_losses = self._blame, self._own_losses
             if loss:
                 job.plan.patience_s *= 2 if loss.stuck else 1
                 share = _BLAME_IF_KILLED if loss.killed else _BLAME_IF_CRASHED
-                blame += _BLAME_IF_STUCK if loss.stuck else share
-            if loss and len(self._rows) > 1 and not job.plan.collated:
+                share = _BLAME_IF_STUCK if loss.stuck else share
+                if loss.own:
+                    own_losses += share
+                else:
+                    blame += share
+            if loss and own_losses > 0.99:
+                raise DataServerError(
+                    "several workers failed while they prepared for a batch, through no fault of "
+                    f"its records. The last one {loss.cause}"
+                )
+            if loss and not loss.own and len(self._rows) > 1 and not job.plan.collated:
                 self._narrow_down("")
             elif loss and blame > 0.99:
                 self._condemn(f"each worker that was given it {loss.cause}")
             else:
-                job.redo([Task(job, self._rows, self._probe, blame)])
+                again = Task(job, self._rows, self._probe, blame)
+                again._own_losses = own_losses
+                job.redo([again])
 
     def _condemn(self, reason: str) -> None:
         if self.job.plan.collated:

@@ -3,6 +3,7 @@
 import time
 from typing import TYPE_CHECKING
 
+from dataserver.engine.groups import Group
 from dataserver.engine.resources import Resources
 from dataserver_client.errors import DataServerError
 
@@ -70,13 +71,16 @@ class Turns:
 
     def advance(self) -> None:
         """Begin all that can be begun."""
-        self._resources.library.calls.dispatch()
         self._dispatch()
         if self.admitting:
             self._admit()
             self._dispatch()
-        waiting = sum(len(session.ready) for session in self._runnable)
-        self._resources.pool.grow(waiting + len(self._resources.library.calls.waiting))
+        waiting: dict[Group, int] = {}
+        for call in self._resources.library.calls.waiting:
+            waiting[call.group] = waiting.get(call.group, 0) + 1
+        for session in self._runnable:
+            waiting[session.plan.group] = waiting.get(session.plan.group, 0) + len(session.ready)
+        self._resources.pool.grow(waiting)
 
     def _admit(self) -> None:
         for session in sorted(self.admitting, key=self._standing):
@@ -94,10 +98,17 @@ class Turns:
 
     def _dispatch(self) -> None:
         pool = self._resources.pool
-        while self._runnable and ((worker := pool.free_worker()) or pool.failure):
-            session, user = min(
-                self._runnable.items(), key=lambda pair: (pair[1].worked_s, pair[0].worked_s)
-            )
+        if not self._resources.library.calls.dispatch():
+            return
+        while self._runnable and (groups := pool.groups_with_room()):
+            able = [pair for pair in self._runnable.items() if pair[0].plan.group in groups]
+            if not able:
+                return
+            session, user = min(able, key=lambda pair: (pair[1].worked_s, pair[0].worked_s))
+            group = session.plan.group
+            worker = pool.free_worker(group)
+            if worker is None and not group.failure:
+                return  # the other groups' workers must run out of tasks, to give it its turn
             # A job that is behind its twin gets the twin's turns, so that they come to share.
             twins = session.sharing.twins.get(session, ())
             chosen = next((t for t in twins if t.ready and t.ready[0].job.behind), session)
@@ -105,7 +116,7 @@ class Turns:
             if not chosen.ready:
                 del self._runnable[chosen]
             if worker is None:
-                task.job.end(DataServerError(pool.failure))
+                task.job.end(DataServerError(group.failure))
             if worker is None or task.job.ended:
                 task.drop()
                 continue

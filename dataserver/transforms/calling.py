@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from dataserver.transforms.blame import on_records, shortage
 from dataserver.transforms.seeding import generators
-from dataserver_client.errors import BadRecordError, DatasetError
+from dataserver_client.errors import BadRecordError, DatasetError, LimitError
 from dataserver_client.escaping import printable
 from dataserver_client.hashing import PYTHON, hashed
 from dataserver_client.schema import Indices
+from dataserver_client.usercode.libraries import trainers_pillow
 from dataserver_client.usercode.lmdb_handles import share_environments
 
 # sys.exit() in a dataset is that record's failure, and no reason to lose the worker.
@@ -27,14 +29,17 @@ def call_each(
     """`call(row)` for each seed. A row that raises is noted in `bad`, or else ends it all."""
     reseed = generators().reseed
     results = []
-    for row, seed in enumerate(seeds):
-        reseed(seed)
-        try:
-            results.append(call(row))
-        except _FAILURES as error:
-            if bad is None:
-                raise BadRecordError(reason_of(error)) from None
-            bad[row] = reason_of(error)
+    with trainers_pillow():
+        for row, seed in enumerate(seeds):
+            reseed(seed)
+            try:
+                results.append(call(row))
+            except _FAILURES as error:
+                if lack := shortage(error):
+                    raise LimitError(f"a worker {lack}") from None
+                if bad is None:
+                    raise BadRecordError(reason_of(error)) from None
+                bad[row] = reason_of(error)
     return results
 
 
@@ -49,7 +54,8 @@ def call_once(call: Callable[[], Any], seed: int, what: str) -> Any:
 def load(loader: Callable[[], Any], label: str) -> Any:
     """With one seed in all workers, so that a random split is the same split in each."""
     share_environments()
-    return call_once(loader, 0, f"loading {label} in a worker")
+    with on_records(False):
+        return call_once(loader, 0, f"loading {label} in a worker")
 
 
 @contextmanager

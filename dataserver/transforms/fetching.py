@@ -11,13 +11,15 @@ from typing import Any
 
 import numpy as np
 
+from dataserver.transforms.blame import on_records
 from dataserver.transforms.calling import call_each, call_once, load, seeds_for
 from dataserver.transforms.pictures import put_values
 from dataserver.transforms.samples import collated_column, leaves
 from dataserver.transforms.steps import Path, Room, Rows, Step, step_for
-from dataserver_client.errors import BadRecordError, DataChangedError, DatasetError
+from dataserver_client.errors import DataChangedError
 from dataserver_client.transforms import Transform
-from dataserver_client.usercode.map_style import Batched, Shipped, Summary, is_dataset, summarize
+from dataserver_client.usercode.libraries import trainers_pillow
+from dataserver_client.usercode.map_style import Shipped, Summary, is_dataset, summarize
 from dataserver_client.usercode.nesting import name_of
 from dataserver_client.usercode.shipping import Code
 
@@ -59,8 +61,6 @@ def _build(maker: Shipped, token: str) -> _Built:
         dataset = load(maker.load, maker.code.label)
         if callable(dataset) and not is_dataset(dataset):
             dataset = load(dataset, maker.code.label)
-        if maker.batched:
-            call_once(dataset.start, 0, "worker_init_fn")
         built = _built[token] = _Built(dataset)
     return built
 
@@ -89,38 +89,17 @@ class _Fetching:
 
     def __call__(self, rows: Rows, room: Room) -> None:
         self._fetch.maker.code.enter()
-        if self._fetch.maker.batched:
-            self._make_whole(rows, self._held.dataset)
-            return
         get = self._decoding(rows) if self._fetch.decodes else self._indexing(rows)
         began = time.perf_counter()
         seeds = seeds_for(rows.positions, rows.seed, *self._path)
         samples = call_each(get, seeds, rows.bad if self._fetch.collate else None)
         rows.columns = {}
         if self._fetch.collate is None:
-            put_values(rows, list(leaves(samples)), {})
+            with trainers_pillow():  # an image that was only opened is decoded here
+                put_values(rows, list(leaves(samples)), {})
         rows.clock.decode_s += time.perf_counter() - began
         if self._fetch.collate and samples:
-            self._put_collated(rows, samples, self._collate, self._fetch.collate.label)
-
-    def _make_whole(self, rows: Rows, dataset: Batched) -> None:
-        """Seeding for each record would cost more than many a dataset's `__getitem__`."""
-        began, records = time.perf_counter(), rows.records.tolist()
-        seeds = seeds_for(rows.positions[:1], rows.seed, *self._path)
-        failed: dict[int, str] = {}
-        made = call_each(lambda _: dataset.samples(records), seeds, failed)
-        rows.columns = {}
-        if failed:  # one by one, the record at fault will show
-            seeds = seeds_for(rows.positions, rows.seed, *self._path)
-            call_each(lambda row: dataset.samples([records[row]]), seeds, rows.bad)
-            first = min(rows.bad, default=None)
-            if first is None:
-                raise DatasetError(
-                    f"for records {reprlib.repr(records)}, {self._label} raised {failed[0]}"
-                )
-            raise BadRecordError(f"record {records[first]} of {self._label}: {rows.bad[first]}")
-        rows.clock.decode_s += time.perf_counter() - began
-        self._put_collated(rows, made[0], dataset.collate, "collate_fn")
+            self._put_collated(rows, samples, self._fetch.collate.label)
 
     def _decoding(self, rows: Rows) -> Callable[[int], Any]:
         decoder, keys, values = self._decoder, rows.columns["key"], rows.columns["value"]
@@ -131,7 +110,8 @@ class _Fetching:
         dataset = built.dataset
         if built.epoch != (rows.epoch, rows.seed) and hasattr(dataset, "set_epoch"):
             (seed,) = seeds_for(np.array([rows.epoch]), rows.seed, *self._path, _EPOCH)
-            call_once(lambda: dataset.set_epoch(rows.epoch), seed, f"{self._label}'s set_epoch")
+            with on_records(False):
+                call_once(lambda: dataset.set_epoch(rows.epoch), seed, f"{self._label}'s set_epoch")
             self._check_length(dataset)
         built.epoch = (rows.epoch, rows.seed)
         began = time.perf_counter()
@@ -153,7 +133,8 @@ class _Fetching:
         assert self._fetch.collate is not None
         return load(self._fetch.collate.load, self._fetch.collate.label)
 
-    def _put_collated(self, rows: Rows, samples: Any, collate: Any, label: str) -> None:
+    def _put_collated(self, rows: Rows, samples: Any, label: str) -> None:
+        collate = self._collate
         (seed,) = seeds_for(rows.positions[:1], rows.seed, *self._path, _COLLATING)
         records = reprlib.repr(rows.records.tolist())
         batch = call_once(lambda: collate(samples), seed, f"for records {records}, {label}")

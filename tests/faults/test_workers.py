@@ -72,6 +72,19 @@ def test_a_daemon_that_cannot_start_workers_says_so_and_recovers(stock, unbroken
         assert eventually(attempt) == unbroken.photos
 
 
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [("no-maps", "out of memory.*to map.*ulimit -v"), ("no-descriptors", "descriptors.*ulimit -n")],
+)
+def test_a_worker_s_own_failure_is_blamed_on_no_record(stock, unbroken, tmp_path, fault, words):
+    (tmp_path / fault).touch()
+    with FaultyDaemon(tmp_path, *stock.served, "--workers=1") as daemon:
+        with pytest.raises(DataServerError, match=f"no fault of its records.*{words}"):
+            digests(daemon.loader("photos", on_error="skip", **PHOTOS))
+        (tmp_path / fault).unlink()
+        assert digests(daemon.loader("photos", **PHOTOS), 2) == unbroken.photos
+
+
 def test_a_python_step_that_ends_its_worker_is_redone(stock, tmp_path):
     switch = str(tmp_path / "once")
 

@@ -1,3 +1,7 @@
+import importlib
+import sys
+import textwrap
+
 import pytest
 
 from dataserver_client import Loader
@@ -24,3 +28,23 @@ def batches():
             return list(loader)
 
     return read
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """Writes modules of the user's own, and imports the first."""
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def write(load=True, **sources):
+        for name, source in sources.items():
+            path = tmp_path / (name.replace("_in_", "/").replace("/init", "/__init__") + ".py")
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(textwrap.dedent(source))
+        importlib.invalidate_caches()
+        return importlib.import_module(next(iter(sources)).replace("_in_", ".")) if load else None
+
+    yield write
+    for name, module in list(sys.modules.items()):
+        if str(vars(module).get("__file__")).startswith(str(tmp_path)):
+            del sys.modules[name]

@@ -1,39 +1,51 @@
-"""Pickles what a dataset holds open, as a way to open it again for reading."""
+"""Pickles what a dataset holds open, as a way to open it again in a worker."""
 
 import importlib
 import io
 import mmap
 import os
+import random
 import sys
 import threading
 from typing import Any
 
 import numpy as np
 
-from dataserver_client.usercode import lmdb_handles
+from dataserver_client.usercode import lmdb_handles, shared_memory
+from dataserver_client.usercode.open_files import reduce_file
 
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
+_FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedRandom, io.FileIO)
 
 
 class Reducers:
     """For one pickle. It imports no library: an object of one means that it is loaded."""
 
     def __init__(self) -> None:
+        self.shared = shared_memory.Reducer()
         self._lmdb = lmdb_handles.Reducer()
         self._torch = sys.modules.get("torch")
         self._h5py = sys.modules.get("h5py")
 
     def __call__(self, item: Any) -> Any:
         kind = type(item)
+        if (reduced := self.shared(item)) is not NotImplemented:
+            return reduced
+        if item is vars(random)["_inst"]:  # as behind `from random import choice`
+            return getattr, (random, "_inst")
+        if kind.__name__ == "RandomState" and item is vars(np.random.mtrand)["_rand"]:
+            return getattr, (np.random.mtrand, "_rand")
+        if self._torch and item is self._torch.default_generator:
+            return getattr, (self._torch, "default_generator")
         if kind is np.memmap:
             return _reduce_memmap(item)
         if kind in _LOCKS:
             return _LOCKS[kind], ()
-        if kind is io.BufferedReader and isinstance(item.name, str):
-            return _CLOSED if item.closed else (_file, (os.path.abspath(item.name), item.tell()))
+        if kind in _FILES:
+            return reduce_file(item)
         if self._torch and kind is self._torch.Tensor:
             return _reduce_tensor(item)
-        if self._h5py and isinstance(item, self._h5py.Group | self._h5py.Dataset):
+        if self._h5py and issubclass(kind, self._h5py.Group | self._h5py.Dataset):
             return self._reduce_hdf5(item)
         return self._lmdb(item)
 
@@ -54,12 +66,6 @@ def _nothing() -> None:
 
 
 _CLOSED = (_nothing, ())
-
-
-def _file(path: str, position: int) -> io.BufferedReader:
-    file = open(path, "rb")  # noqa: SIM115
-    file.seek(position)
-    return file
 
 
 def _hdf5(path: str, name: str | None, plugins: bool) -> Any:

@@ -1,7 +1,5 @@
 """A map-style dataset: how one is known, fingerprinted and packed for the workers."""
 
-import abc
-import dataclasses
 import hashlib
 import itertools
 import os
@@ -14,7 +12,7 @@ import numpy as np
 
 from dataserver_client.errors import UsageError
 from dataserver_client.schema import Bytes
-from dataserver_client.usercode.shipping import Code, code_of, label_of, ship
+from dataserver_client.usercode.shipping import Code, Packer, code_of, label_of, ship
 
 _SHARED_BYTES = 1 << 16
 _HASHED_BYTES = 1 << 22
@@ -36,7 +34,6 @@ class Shipped:
     buffers: tuple[Bytes, ...] = ()
     summary: Summary | None = None
     writable: tuple[bool, ...] = ()  # each buffer, in the trainer
-    batched: bool = False  # it is a Batched
 
     def load(self) -> Any:
         # A dataset may write to what it could write to: that needs a private mapping, or a copy.
@@ -46,44 +43,24 @@ class Shipped:
         )
 
 
-class Batched(abc.ABC):
-    """Stands for a dataset, and makes each batch of it whole, with one seed."""
-
-    @abc.abstractmethod
-    def __len__(self) -> int: ...
-
-    @abc.abstractmethod
-    def start(self) -> None:
-        """Called once in each worker."""
-
-    @abc.abstractmethod
-    def samples(self, records: list[int]) -> Any: ...
-
-    @abc.abstractmethod
-    def collate(self, samples: Any) -> Any: ...
-
-
 def is_dataset(value: object) -> bool:
     kind = type(value)
     sized = hasattr(kind, "__getitem__") and hasattr(kind, "__len__")
     return sized and not isinstance(value, str | bytes | type)
 
 
-def ship_dataset(value: Any) -> Shipped:
+def ship_dataset(value: Any, packer: Packer | None = None) -> Shipped:
     if isinstance(value, Shipped):
         return value
     if isinstance(value, str):
         return Shipped(code_of("python", value))
     summary = summarize(value) if is_dataset(value) or not callable(value) else None
-    return _shipped(value, label_of(value), summary)
+    return ship_with_buffers(value, label_of(value), summary, packer)
 
 
-def ship_batched(batched: Batched, dataset: Any) -> Shipped:
-    shipped = _shipped(batched, label_of(dataset), summarize(dataset))
-    return dataclasses.replace(shipped, batched=True)
-
-
-def _shipped(value: Any, label: str, summary: Summary | None) -> Shipped:
+def ship_with_buffers(
+    value: Any, label: str, summary: Summary | None = None, packer: Packer | None = None
+) -> Shipped:
     buffers: list[Bytes] = []
 
     def stays_inside(buffer: pickle.PickleBuffer) -> bool:
@@ -92,7 +69,7 @@ def _shipped(value: Any, label: str, summary: Summary | None) -> Shipped:
             buffers.append(np.frombuffer(buffer.raw(), np.uint8))
         return small
 
-    code = ship(value, label, stays_inside)
+    code = ship(value, label, stays_inside, packer)
     return Shipped(code, tuple(buffers), summary, tuple(x.flags.writeable for x in buffers))
 
 

@@ -1,8 +1,10 @@
 """Carries a user's Python to the workers as opaque bytes, and objects from it back again."""
 
+import collections
 import functools
 import importlib
 import io
+import itertools
 import marshal
 import os
 import pickle
@@ -16,10 +18,29 @@ from typing import Any
 
 from dataserver_client.errors import UsageError
 from dataserver_client.usercode.handles import Reducers
+from dataserver_client.usercode.modules import attributes_of, cells_of, is_importable
+from dataserver_client.usercode.refusing import DROP_IN
+from dataserver_client.usercode.shared_memory import SharedError
+from dataserver_client.usercode.uses import Uses, is_cached_function, names_in
+
+_SEARCHED = 20_000
 
 # Classes that travel by value, by their keys: as this process has them, and those that it received.
 _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 _received: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
+
+
+class Held(list[object]):
+    """Objects that the trainer must keep for its workers' sake. They are never sent."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Held, ()
+
+
+class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, value: Any) -> Any:
+        """Persistent ids are only used to pickle one object in the place of another."""
+        return value
 
 
 @dataclass(frozen=True)
@@ -30,6 +51,9 @@ class Code:
     pickled: bytes = field(default=b"", repr=False)
     search: tuple[str, ...] = field(default=(), repr=False)
     folder: str = field(default="", repr=False)
+    # These two are for the trainer, so a description leaves them out.
+    uses: Any = field(default=None, repr=False, compare=False)
+    held: Any = field(default=None, repr=False, compare=False)
 
     def enter(self) -> None:
         """Make relative paths mean what they did in the trainer."""
@@ -43,7 +67,7 @@ class Code:
         importlib.invalidate_caches()
         if not self.pickled:
             return pkgutil.resolve_name(self.label)
-        unpickler = pickle.Unpickler(io.BytesIO(self.pickled), buffers=buffers)
+        unpickler = _Unpickler(io.BytesIO(self.pickled), buffers=buffers)
         value = unpickler.load()
         for kind, key in unpickler.load().items():
             _received[kind] = key
@@ -51,16 +75,16 @@ class Code:
         return value
 
 
-def code_of(what: str, value: Any) -> Code:
+def code_of(what: str, value: Any, packer: "Packer | None" = None) -> Code:
     """A callable or a "module:name" as Code. Nothing is imported or run."""
     if isinstance(value, Code):
         return value
     if isinstance(value, str):
         module, _, name = value.partition(":")
         if all(part.isidentifier() for part in (*module.split("."), *name.split("."))):
-            return Code(value, search=_search_path())
+            return Code(value, search=search_path())
     elif callable(value):
-        return ship(value)
+        return ship(value, packer=packer)
     raise UsageError(f'{what} must be a callable, or its name as "module:name", not {value!r:.200}')
 
 
@@ -71,48 +95,131 @@ def label_of(value: object) -> str:
     return type(value).__name__
 
 
-def ship(value: object, label: str = "", aside: Callable[[Any], bool] | None = None) -> Code:
+def ship(
+    value: object,
+    label: str = "",
+    aside: Callable[[Any], bool] | None = None,
+    packer: "Packer | None" = None,
+) -> Code:
     """`aside` is pickle's `buffer_callback`: what it keeps must be given to `Code.load`."""
-    import cloudpickle
+    label, packer = label or label_of(value), packer or Packer()
+    try:
+        return packer.dump(value, label, aside)
+    except Exception as error:
+        part = _path_to(packer.latest, value)
+        way_out = (
+            "Create that part on first use, or for a dataset pass a function that builds it"
+            if not isinstance(error, SharedError)
+            else f"Or use {DROP_IN}"
+        )
+        raise UsageError(
+            f"{label} cannot be sent to the workers{part and f' because of {part}'}: {error}. "
+            + way_out
+        ) from error
 
-    label = label or label_of(value)
-    reducers, importable = Reducers(), functools.cache(_importable)
-    classes: dict[type, str] = {}
-    by_value = set(cloudpickle.list_registry_pickle_by_value())
-    lent: list[types.ModuleType] = []
 
-    def reduce(item: Any) -> Any:
-        if isinstance(item, types.CodeType):  # cloudpickle drops the file that a traceback names
+class Packer:
+    """Makes one pickle. What cannot be imported in a worker goes by value."""
+
+    def __init__(self, reducers: Reducers | None = None) -> None:
+        self.reducers = reducers or Reducers()
+        self.uses = Uses()
+        self.file = io.BytesIO()
+        self.replace: Callable[[Any], Any] | None = None  # gives an object's persistent id
+        self.latest: object = None  # the object that a failure is about
+        self._importable = functools.cache(self.importable)
+        self._classes: dict[type, str] = {}
+        self._lent: list[types.ModuleType] = []
+
+    def importable(self, name: str | None) -> bool:
+        return is_importable(name)
+
+    def dump(self, value: object, label: str, aside: Any = None) -> Code:
+        import cloudpickle
+
+        self._by_value = set(cloudpickle.list_registry_pickle_by_value())
+        pickler = _pickler()(self.file, self.reduce, aside, self.replace)
+        try:
+            pickler.dump(value)
+            pickler.dump(dict(self._classes))
+        finally:
+            for module in self._lent:
+                cloudpickle.unregister_pickle_by_value(module)
+        _classes.update({key: kind for kind, key in self._classes.items()})
+        held = Held(self.reducers.shared.held)
+        return Code(label, self.file.getvalue(), *self.location(), self.uses, held)
+
+    def location(self) -> tuple[tuple[str, ...], str]:
+        return search_path(), os.getcwd()
+
+    def reduce(self, item: Any) -> Any:
+        import cloudpickle
+
+        self.latest, kind = item, type(item)
+        self.uses.note(item)
+        if kind is types.CodeType:  # cloudpickle drops the file that a traceback names
             return marshal.loads, (marshal.dumps(item),)
-        if not isinstance(item, type | types.FunctionType | types.ModuleType):
-            return reducers(item)
-        name = item.__name__ if isinstance(item, types.ModuleType) else item.__module__
-        if not importable(name) and name not in by_value and name in sys.modules:
-            by_value.add(name)
+        if is_cached_function(item) and not self._importable(item.__module__):
+            return reduce_cached(item)
+        if not issubclass(kind, type | types.FunctionType | types.ModuleType):
+            reduced = self.reducers(item)
+            return _reduce_forwarding(item) if reduced is NotImplemented else reduced
+        name = item.__name__ if issubclass(kind, types.ModuleType) else item.__module__
+        if not self._importable(name) and name not in self._by_value and name in sys.modules:
+            self._by_value.add(name)
             cloudpickle.register_pickle_by_value(sys.modules[name])
-            lent.append(sys.modules[name])
-        if isinstance(item, type) and (name in by_value or "<locals>" in item.__qualname__):
-            classes[item] = class_key(item)
+            self._lent.append(sys.modules[name])
+        if issubclass(kind, type) and (name in self._by_value or "<locals>" in item.__qualname__):
+            self._classes[item] = class_key(item)
         return NotImplemented
 
-    file = io.BytesIO()
-    pickler = _pickler()(file, reduce, aside)
-    try:
-        pickler.dump(value)
-        pickler.dump(dict(classes))
-    except Exception as error:
-        raise UsageError(
-            f"{label} cannot be sent to the workers: {error}. Create that part on first use, or "
-            "for a dataset pass a function that builds it"
-        ) from error
-    finally:
-        for module in lent:
-            cloudpickle.unregister_pickle_by_value(module)
-    _classes.update({key: kind for kind, key in classes.items()})
-    return Code(label, file.getvalue(), _search_path(), os.getcwd())
+
+def reduce_cached(function: Any) -> Any:
+    return _cached, (function.__wrapped__, function.cache_parameters())
 
 
-def _search_path() -> tuple[str, ...]:
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _reduce_forwarding(item: Any) -> Any:
+    """Unpickling asks an empty object for `__setstate__`, which few `__getattr__`s survive."""
+    kind: Any = type(item)
+    plain = kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
+    if not plain or not hasattr(kind, "__getattr__") or hasattr(kind, "__setstate__"):
+        return NotImplemented
+    reduced = item.__reduce_ex__(5)
+    return (*reduced, _set_attributes) if type(reduced[2]) is dict else reduced
+
+
+def _set_attributes(item: object, attributes: dict[str, Any]) -> None:
+    object.__getattribute__(item, "__dict__").update(attributes)
+
+
+def _path_to(part: object, whole: object) -> str:
+    """As the user would write it, or empty if it is not near."""
+    waiting, seen = collections.deque([("", whole)]), {id(whole)}
+    while waiting and len(seen) < _SEARCHED:
+        path, value = waiting.popleft()
+        if value is part:
+            return path.lstrip(".")
+        members: dict[str, Any] = {f".{name}": x for name, x in attributes_of(value).items()}
+        if type(value) in (dict, list, tuple):
+            pairs = value.items() if type(value) is dict else enumerate(value)  # type: ignore[arg-type]
+            members = {f"[{key!r}]": x for key, x in itertools.islice(pairs, 64)}
+        elif type(value) is types.FunctionType:
+            code, scope, path = value.__code__, value.__globals__, ""
+            members = {name: scope[name] for name in names_in(code).globals & scope.keys()}
+            members |= {code.co_freevars[number]: x for number, x in cells_of(value)}
+        elif issubclass(type(value), types.ModuleType):
+            continue
+        members[".__class__"] = type(value)
+        waiting += [(path + name, x) for name, x in members.items() if id(x) not in seen]
+        seen.update(map(id, members.values()))
+    return ""
+
+
+def search_path() -> tuple[str, ...]:
     return tuple(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
 
 
@@ -142,7 +249,11 @@ def _pickler() -> Any:
     import cloudpickle
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        def __init__(self, file: Any, reduce: Callable[[Any], Any], aside: Any = None) -> None:
+        def __init__(
+            self, file: Any, reduce: Callable[[Any], Any], aside: Any = None, replace: Any = None
+        ) -> None:
+            if replace:
+                self.persistent_id = replace
             super().__init__(file, protocol=5, buffer_callback=aside)
             self._reduce = reduce
 
@@ -151,23 +262,3 @@ def _pickler() -> Any:
             return super().reducer_override(item) if reduced is NotImplemented else reduced
 
     return Pickler
-
-
-def _importable(name: str | None) -> bool:
-    """Whether importing this name afresh gives the module that this process has under it."""
-    module = sys.modules.get(name or "")
-    if name is None or module is None:
-        return True
-    if name in ("__main__", "__mp_main__"):
-        return False
-    top = name.partition(".")[0]
-    finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
-    spec = next(filter(None, (finder.find_spec(top, None) for finder in finders)), None)
-    file = getattr(module, "__file__", None)
-    if not isinstance(file, str):
-        return spec is not None
-    if not file.endswith(".py") or (spec is not None and spec.origin == "frozen"):
-        return True
-    places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
-    file = os.path.abspath(file) + os.sep
-    return any(file.startswith(os.path.abspath(place) + os.sep) for place in places if place)

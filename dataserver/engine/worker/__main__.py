@@ -1,4 +1,4 @@
-"""A worker process: `python -m dataserver.engine.worker DESCRIPTOR PARENT`."""
+"""A worker process: `python -m dataserver.engine.worker DESCRIPTOR DAEMON [template]`."""
 
 import contextlib
 import ctypes
@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import sys
+import time
 import traceback
 from typing import Any
 
@@ -13,12 +14,29 @@ from dataserver.engine import machine
 from dataserver.engine.worker.channel import Channel
 from dataserver.engine.worker.pipeline import Pipeline
 from dataserver.engine.worker.shelving import Mapped
-from dataserver.engine.worker.work import Call, Done, Handover, Raised, Ready, Returned, Work
+from dataserver.engine.worker.template import fork_workers
+from dataserver.engine.worker.work import (
+    ONE_THREAD,
+    Broken,
+    Call,
+    Done,
+    Handover,
+    Raised,
+    Ready,
+    Restore,
+    Returned,
+    Work,
+)
+from dataserver.transforms import blame
+from dataserver.transforms.calling import load
 from dataserver_client import parcels
-from dataserver_client.errors import DataServerError, LimitError
-from dataserver_client.memory import map_shared
+from dataserver_client.checks import byte_text
+from dataserver_client.errors import BadRecordError, DataServerError, LimitError, UsageError
+from dataserver_client.memory import anonymous_file, map_shared
+from dataserver_client.usercode.refusing import Refused, refusals
 
 _PR_SET_PDEATHSIG = 1
+_ADOPTION_S = 10.0
 
 
 class Worker:
@@ -26,13 +44,21 @@ class Worker:
         self._memories: dict[int, Mapped] = {}
         self._parcels: dict[int, int] = {}
         self._pipelines: dict[int, Pipeline] = {}
+        self._snapshot: int | None = None  # until it has been restored
+        self._restorer: Any = None
 
     def serve(self, channel: Channel) -> None:
-        channel.send(Ready())
+        flag = anonymous_file("flag")
+        os.ftruncate(flag, 1)
+        blame.share_flag(map_shared(flag, 1))
+        channel.send(Ready(os.getpid()), [flag])
+        os.close(flag)
         while True:
             for message, descriptors in channel.receive():
                 if isinstance(message, Handover):
                     self._take_over(message, descriptors)
+                elif isinstance(message, Restore):
+                    (self._snapshot,) = descriptors
                 else:
                     channel.send(self._answer(message))
 
@@ -48,40 +74,96 @@ class Worker:
         if handover.program is not None:
             self._parcels[handover.program] = descriptors.pop()
         for (number, size, sparse), descriptor in zip(handover.memories, descriptors, strict=True):
-            content = map_shared(descriptor, size, populate=not sparse)
+            try:
+                content = map_shared(descriptor, size, populate=not sparse)
+            except OSError as error:
+                error.strerror = f"{error.strerror}, to map {byte_text(size)} of shared memory"
+                raise
             self._memories[number] = Mapped(content, descriptor if sparse else None)
             if not sparse:
                 os.close(descriptor)
 
     def _answer(self, message: Work | Call) -> Done | Returned | Raised:
+        answer = None
+        with contextlib.suppress(Refused):
+            answer = self._attempt(message)
+        if refusals or answer is None:  # and for good, since the code may have gone on without it
+            return Raised(UsageError.__name__, refusals[0])
+        return answer
+
+    def _attempt(self, message: Work | Call) -> Done | Returned | Raised:
         try:
+            if self._snapshot is not None:
+                self._restore(self._snapshot)
             if isinstance(message, Call):
                 return Returned(self._unwrap(message.function)())
             if message.program not in self._pipelines:
                 self._pipelines[message.program] = Pipeline(self._unwrap(message.program))
-            return self._pipelines[message.program].run(message, self._memories)
-        except DataServerError as error:
-            return Raised(type(error).__name__, str(error))
-        except MemoryError as error:
-            return Raised(LimitError.__name__, f"a worker ran out of memory: {error}")
-        except Exception:
+            with blame.on_records(True):
+                return self._pipelines[message.program].run(message, self._memories)
+        except Exception as error:
+            ours = isinstance(error, DataServerError)
+            if (not ours or isinstance(error, BadRecordError)) and (lack := blame.shortage(error)):
+                return Raised(LimitError.__name__, f"a worker {lack}")
+            if ours:
+                return Raised(type(error).__name__, str(error))
+            if isinstance(error, MemoryError):
+                return Raised(LimitError.__name__, f"a worker ran out of memory: {error}")
             return Raised(DataServerError.__name__, f"a worker failed:\n{traceback.format_exc()}")
+
+    def _restore(self, descriptor: int) -> None:
+        from dataserver_client.usercode.restoring import Restorer
+
+        snapshot = parcels.unwrap(descriptor)
+        if self._restorer is None:
+            os.environ.clear()
+            os.environ.update(snapshot.environment | ONE_THREAD)
+            time.tzset()
+            self._restorer = Restorer(snapshot)
+        load(snapshot.libraries.apply, "the libraries' settings")
+        load(self._restorer.import_modules, "the trainer's modules")
+        self._snapshot = None
+        os.close(descriptor)
 
     def _unwrap(self, number: int) -> Any:
         return parcels.unwrap(self._parcels[number])
 
 
-def main() -> None:
-    descriptor, parent = map(int, sys.argv[1:])
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the daemon decides when its workers end
+def _end_with(daemon: int) -> None:
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+    if os.getppid() != daemon:
+        raise EOFError
+
+
+def _await_adoption(daemon: int) -> None:
+    deadline = time.monotonic() + _ADOPTION_S
+    while os.getppid() != daemon and time.monotonic() < deadline:
+        try:
+            os.kill(daemon, 0)
+        except ProcessLookupError:
+            return
+        time.sleep(0.001)
+
+
+def main() -> None:
+    descriptor, daemon = map(int, sys.argv[1:3])
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the daemon decides when its workers end
     machine.keep_freed_memory()
-    if os.getppid() != parent:
-        return
-    os.set_inheritable(descriptor, False)
-    with contextlib.suppress(EOFError, ConnectionError):
-        Worker().serve(Channel(socket.socket(fileno=descriptor)))
+    channel = Channel(socket.socket(fileno=descriptor))
+    try:
+        _end_with(daemon)
+        if sys.argv[3:]:
+            channel = fork_workers(channel)
+            _await_adoption(daemon)
+            _end_with(daemon)
+        channel.socket.set_inheritable(False)
+        Worker().serve(channel)
+    except (EOFError, OSError, MemoryError) as error:
+        lack = blame.shortage(error)
+        if lack or not isinstance(error, EOFError | ConnectionError):
+            with contextlib.suppress(OSError):
+                channel.send(Broken(lack or f"failed with {error!r}"))
 
 
 if __name__ == "__main__":

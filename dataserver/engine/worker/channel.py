@@ -1,5 +1,6 @@
 """Python objects and descriptors between the daemon and one of its own workers."""
 
+import errno
 import os
 import pickle
 import socket
@@ -43,7 +44,9 @@ class Channel:
         except OSError:
             raise EOFError from None
         self._descriptors += descriptors
-        if not data or flags & _TRUNCATED:
+        if flags & _TRUNCATED:
+            raise EOFError from OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        if not data:
             raise EOFError
         data, messages = self._received + data, []
         while len(data) >= _HEADER.size:

@@ -13,6 +13,9 @@ from dataserver_client.schema import Indices
 # For each column whose rows are all alike: its dtype and the shape of a row.
 Forms: TypeAlias = dict[str, tuple[str, tuple[int, ...]]]
 
+_LIBRARIES = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "OPENCV_FOR", "RAYON", "BLOSC")
+ONE_THREAD = {f"{library}_NUM_THREADS": "1" for library in _LIBRARIES}
+
 
 def indices(content: bytes) -> Indices:
     return np.frombuffer(content, np.int64)
@@ -82,5 +85,24 @@ class Raised(NamedTuple):
     message: str
 
 
+class Restore(NamedTuple):
+    """Comes first, with the descriptor of the snapshot that this worker belongs to."""
+
+
+class Fork(NamedTuple):
+    """For a template. It comes with the descriptor of the new worker's channel."""
+
+    library_path: tuple[str, ...]
+    preload: tuple[str, ...]
+
+
 class Ready(NamedTuple):
-    pass
+    """Comes with the descriptor of a byte that is 1 while the worker is working on records."""
+
+    pid: int
+
+
+class Broken(NamedTuple):
+    """A worker's last message, if it cannot go on."""
+
+    cause: str

@@ -2,7 +2,8 @@
 
 A worker that decodes record N of a folder crashes or hangs while `crash-N` or `hang-N` exists, and
 once for `crash-N-once` or `hang-N-once`. Reading the database NAME fails while `fail-NAME` exists,
-fails once for `fail-NAME-once`, and stalls while `stall-NAME` exists.
+fails once for `fail-NAME-once`, and stalls while `stall-NAME` exists. A worker cannot map the
+daemon's memory while `no-maps` exists, and has no descriptor to spare while `no-descriptors` does.
 """
 
 import ctypes
@@ -41,6 +42,23 @@ def plant_in_decoder():
     FilesDecoder.__call__ = faulty
 
 
+def plant_in_handover():
+    from dataserver.engine.worker.channel import Channel
+    from dataserver_client import memory
+
+    map_shared, receive = memory.map_shared, Channel.receive
+
+    def faulty_map(descriptor, size, **options):
+        return map_shared(descriptor, 1 << 60 if size > 1 and is_on("no-maps") else size, **options)
+
+    def faulty_receive(self):
+        if (SWITCHES / "no-descriptors").exists():
+            resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+        return receive(self)
+
+    memory.map_shared, Channel.receive = faulty_map, faulty_receive
+
+
 def plant_in_source():
     from dataserver.sources.lmdb import LmdbSource
 
@@ -60,6 +78,7 @@ def plant_in_source():
 if "dataserver.engine.worker" in sys.orig_argv:
     if is_on("no-workers"):
         os._exit(3)
+    plant_in_handover()
     plant_in_decoder()
 else:
     plant_in_source()

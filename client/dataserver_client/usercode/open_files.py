@@ -1,0 +1,87 @@
+"""Lets a worker open the very file that the trainer has open, even one that has no name."""
+
+import codecs
+import contextlib
+import gc
+import io
+import os
+import stat
+import sys
+from typing import IO, Any, NamedTuple
+
+
+class Located(NamedTuple):
+    paths: tuple[str, ...]  # its name, and the trainer's descriptor for it
+    identity: tuple[int, int]
+
+    def open(self, flags: int) -> int:
+        for path in self.paths:
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                if identity_of(path) == self.identity:
+                    return os.open(path, flags)
+        raise ValueError(
+            f"{self.paths[0]}, which the trainer had open, has been replaced or cannot be opened "
+            "again. Make a new Loader"
+        )
+
+
+def identity_of(file: str | int) -> tuple[int, int]:
+    status = os.stat(file)
+    return status.st_dev, status.st_ino
+
+
+def locate(descriptor: int, name: object) -> Located:
+    link = f"/proc/{os.getpid()}/fd/{descriptor}"
+    path = os.readlink(link) if os.path.islink(link) else os.path.abspath(str(name))
+    return Located((path, link), identity_of(descriptor))
+
+
+def reduce_file(file: Any) -> Any:
+    """For a text, buffered or raw file. The worker's has the same position, and is read-only."""
+    for stream in ("stdout", "stderr", "__stdout__", "__stderr__"):
+        if file is getattr(sys, stream):
+            return getattr, (sys, stream)
+    if file.closed:
+        return type(None), ()
+    text = type(file) is io.TextIOWrapper
+    binary = file.buffer if text else file
+    raw = getattr(binary, "raw", binary)
+    if type(raw) is not io.FileIO or not stat.S_ISREG(os.fstat(raw.fileno()).st_mode):
+        raise ValueError("it is an open stream, which cannot be opened again")
+    if not file.readable():
+        raise ValueError(f"{file.name} is open for writing")
+    try:
+        position = file.tell()
+    except OSError:
+        raise ValueError(
+            f"the position in {file.name} is unknown after next() or a loop; use readline()"
+        ) from None
+    if file.writable():
+        file.flush()
+    options: dict[str, Any] = {"mode": "rb", "buffering": 0 if file is raw else -1}
+    if text:
+        options = {"encoding": file.encoding, "errors": file.errors, "newline": _newline(file)}
+    return _reopen, (locate(raw.fileno(), file.name), position, options)
+
+
+def _newline(file: io.TextIOWrapper) -> str | None:
+    """No attribute gives the argument back, so it is told from the objects that the file holds."""
+    parts = gc.get_referents(file)
+    for decoder in parts:
+        if type(decoder) is io.IncrementalNewlineDecoder:
+            state = decoder.getstate()
+            decoder.reset()
+            translated = decoder.decode(codecs.encode("\r\n", file.encoding), True) == "\n"
+            decoder.setstate(state)
+            return None if translated else ""
+    for part in parts:
+        if type(part) is str and part in ("\n", "\r", "\r\n"):
+            return part
+    raise ValueError(f"the newline mode of {file.name} is unknown")
+
+
+def _reopen(located: Located, position: int, options: dict[str, Any]) -> IO[Any]:
+    path = located.paths[0]
+    file: IO[Any] = open(path, opener=lambda _, flags: located.open(flags), **options)  # noqa: SIM115
+    file.seek(position)
+    return file

@@ -1,0 +1,93 @@
+"""The trainer's process as it was when a loader was made. The daemon only passes it on."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeAlias
+
+from dataserver_client.spec import DatasetSpec
+from dataserver_client.usercode.libraries import LibraryState, process_group
+from dataserver_client.usercode.map_style import Shipped
+from dataserver_client.usercode.modules import Path
+
+
+class Plain(NamedTuple):
+    value: Any
+
+
+class Named(NamedTuple):
+    """A module, or a function or class in one."""
+
+    module: str
+    qualname: str
+
+
+class Copied(NamedTuple):
+    number: int  # among the snapshot's `copies`
+
+
+class Uncopied(NamedTuple):
+    """The worker keeps what the import made if that has one of these types, or else refuses it."""
+
+    types: tuple[str, ...]
+    reason: str
+
+
+Value: TypeAlias = Plain | Named | Copied | Uncopied
+
+
+class Copy(NamedTuple):
+    shipped: Shipped
+    imports: frozenset[str]  # the user's modules that loading it imports
+
+
+class ModuleState(NamedTuple):
+    file: str
+    search: list[str] | None  # a package's `__path__`
+    code: bytes | None  # marshalled; without it, the values are all there is to the module
+    values: dict[Path, Value]
+    names: dict[Path, frozenset[Any]]  # the members of the module, its classes and some dicts
+    reached: frozenset[str]  # the globals that the loader's code is seen to refer to
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    token: str
+    process: int
+    taken_ns: int
+    environment: dict[str, str]
+    arguments: tuple[str, ...]
+    search: tuple[str, ...]
+    folder: str
+    modules: dict[str, ModuleState]
+    copies: dict[int, Copy]
+    first_imports: tuple[str, ...]  # of the user's modules
+    libraries: LibraryState
+
+
+class SpecWithSnapshot(DatasetSpec):
+    """For a loader that has Python in its dataset or its transforms."""
+
+    snapshot: Snapshot
+
+    def __init__(self, spec: DatasetSpec, snapshot: Snapshot) -> None:
+        vars(self).update(vars(spec), snapshot=snapshot)
+
+
+def split(spec: DatasetSpec) -> tuple[DatasetSpec, Snapshot | None]:
+    if not isinstance(spec, SpecWithSnapshot):
+        return spec, None
+    plain = DatasetSpec()
+    vars(plain).update({name: x for name, x in vars(spec).items() if name != "snapshot"})
+    return plain, spec.snapshot
+
+
+def with_process_group(spec: DatasetSpec) -> DatasetSpec:
+    """A loader may be made before torch.distributed is set up, and then takes that rank."""
+    plain, snapshot = split(spec)
+    if not snapshot or snapshot.libraries.process_group or not (group := process_group()):
+        return spec
+    libraries = replace(snapshot.libraries, process_group=group)
+    return SpecWithSnapshot(plain, replace(snapshot, libraries=libraries))
+
+
+def type_name(value: object) -> str:
+    return f"{type(value).__module__}.{type(value).__qualname__}"

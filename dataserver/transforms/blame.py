@@ -1,0 +1,68 @@
+"""Tells a worker's own failures from those of the record that it has in hand."""
+
+import errno
+import mmap
+import resource
+from typing import Any
+
+_SPARE_BYTES = 256 << 20
+_NO_MEMORY = ("can't allocate memory", "failed to map segment", "Insufficient memory")
+
+_flag: Any = bytearray(1)
+
+
+def share_flag(memory: Any) -> None:
+    """From now on, the first byte says whether records are being worked on. It outlasts a crash."""
+    global _flag
+    _flag = memoryview(memory)
+
+
+class on_records:
+    """Marks what happens inside as the records' own work, or as not."""
+
+    def __init__(self, working: bool) -> None:
+        self._working = working
+
+    def __enter__(self) -> None:
+        self._before, _flag[0] = _flag[0], self._working
+
+    def __exit__(self, *exception: object) -> None:
+        _flag[0] = self._before
+
+
+def shortage(error: BaseException | None) -> str | None:
+    """What the worker ran out of and the way out, if that led to this error."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        number = error.errno if isinstance(error, OSError) else None
+        if number in (errno.EMFILE, errno.ENFILE):
+            return (
+                f"ran out of descriptors ({error}). Close the files that your Python opens, or "
+                "raise `ulimit -n`"
+            )
+        if number == errno.ENOMEM or (_is_failed_allocation(error) and _is_short_of_memory()):
+            return (
+                f"ran out of memory ({str(error) or type(error).__name__}). Raise `ulimit -v` if "
+                "it is set, or lower `memory`, `pixel_cache` or `batch_size`"
+            )
+        error = error.__cause__ or error.__context__
+    return None
+
+
+def _is_failed_allocation(error: BaseException) -> bool:
+    """torch, OpenCV and the dynamic loader raise errors of their own."""
+    texts = [text for text in error.args if isinstance(text, str)]
+    return isinstance(error, MemoryError) or any(x in text for x in _NO_MEMORY for text in texts)
+
+
+def _is_short_of_memory() -> bool:
+    """If it is not, the record asked for more than any worker could have."""
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    if any(limit != resource.RLIM_INFINITY for limit in limits):
+        return True
+    try:
+        mmap.mmap(-1, _SPARE_BYTES, mmap.MAP_PRIVATE).close()
+    except (OSError, MemoryError):
+        return True
+    return False
