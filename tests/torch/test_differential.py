@@ -9,7 +9,7 @@ import warnings
 
 import numpy as np
 import pytest
-from PIL import Image, ImageFile, ImageOps, PngImagePlugin
+from PIL import Image, ImageFile, ImageOps, JpegImagePlugin, PngImagePlugin
 from torch.utils import data
 from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
@@ -127,6 +127,23 @@ def test_with_no_workers_nothing_runs_ahead():
             dataset.length, dataset.make = dataset.length - 1, len(found).__mul__
             loader.batch_sampler.batch_size += 1
         return found
+
+    compare(script)
+
+
+def test_a_sampler_may_prepare_the_dataset_as_it_starts():
+    class Pairing(Buckets):
+        def __iter__(self):
+            self.dataset.make = self.epoch.__add__
+            return super().__iter__()
+
+    def script(kind):
+        sampler, passes = Pairing(), []
+        sampler.dataset = Made(30)
+        loader = kind(sampler.dataset, batch_sampler=sampler, num_workers=1)
+        for sampler.epoch in (1, 2):
+            passes.append(list(loader))
+        return passes
 
     compare(script)
 
@@ -344,7 +361,13 @@ def register_opener(patch, _):
     patch.setitem(Image.OPEN, "JPEG", (Toy, lambda head: True))
 
 
+def drafting(image, read=JpegImagePlugin.JpegImageFile._open):
+    read(image)
+    image.draft("L", (1, 1))
+
+
 PATCHES = {
+    "reader": lambda patch, _: patch.setattr(JpegImagePlugin.JpegImageFile, "_open", drafting),
     "loader": lambda patch, _: patch.setattr(
         "torchvision.datasets.folder.pil_loader", upturned(lambda x: Image.open(x).convert("RGB"))
     ),

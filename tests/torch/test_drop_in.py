@@ -6,6 +6,7 @@ import json
 import pickle
 import random
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -310,6 +311,71 @@ def test_albumentations_is_seeded_and_left_as_it_was(monkeypatch):
     assert "py_random" not in vars(A.BaseCompose) and crop(image=pixels)["image"].size == 1
 
 
+def test_albumentations_pipelines_with_one_seed_stay_in_step(monkeypatch):
+    monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")
+    import albumentations as A
+
+    crops = [A.Compose([A.RandomCrop(1, 1)], seed=7) for _ in "ab"]
+    pixels = np.arange(900.0, dtype="f4").reshape(30, 30)
+    dataset = Made(8, lambda _: [crop(image=pixels)["image"].item() for crop in crops])
+    first, second = map(torch.cat, zip(*DataLoader(dataset, 4), strict=True))
+    assert torch.equal(first, second) and len(first.unique()) > 4
+
+
+def test_a_new_seed_counts_even_after_other_draws():
+    def trial(seed, loader):
+        torch.manual_seed(seed)
+        torch.rand(9)  # such as a model's weights
+        loader.sampler.set_epoch(0)
+        return plain(list(loader))
+
+    kept = DataLoader(noisy(12), 4, True)
+    assert trial(1, kept) != trial(2, kept) == trial(2, DataLoader(noisy(12), 4, True))
+
+
+def test_an_epoch_that_is_named_again_keeps_its_order_and_augments_anew():
+    loader, passes = DataLoader(noisy(12), 4, True), []
+    for epoch in (0, 0, None, 1):
+        batches = iter(loader)  # as in Lightning, which names the epoch afterwards
+        if epoch is not None:
+            loader.sampler.set_epoch(epoch)
+        passes.append(list(batches))
+    assert flat(passes[0]) == flat(passes[1]) != flat(passes[2]) == flat(passes[3])
+    assert len({tuple(draws_of(batches)) for batches in passes}) == 4
+
+
+def test_set_epoch_reaches_a_batch_samplers_sampler():
+    sampler = data.DistributedSampler(range(9), 1, 0)
+    loader = DataLoader(Made(9), batch_sampler=data.BatchSampler(sampler, 4, False))
+    loader.sampler.set_epoch(3)
+    assert sampler.epoch == 3 and flat(loader) == list(sampler)
+
+
+def test_loaders_that_were_seeded_alike_stay_in_step():
+    passes = []
+    for _ in "ab":
+        torch.manual_seed(1)
+        passes.append(iter(DataLoader(noisy(12), 4, True, num_workers=1)))
+    assert plain(list(passes[0])) == plain(list(passes[1]))
+
+
+def test_seeds_that_cannot_be_obeyed_are_reported():
+    loader = DataLoader(noisy(2), num_workers=1, worker_init_fn=lambda _: np.random.seed(0))
+    list(loader)
+    with pytest.warns(UserWarning, match="alike in every pass"):
+        list(loader)
+    loader = DataLoader(noisy(2), num_workers=1, worker_init_fn=int)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        list(loader), list(loader)
+
+
+def test_with_no_workers_an_error_keeps_its_attributes(tmp_path):
+    with pytest.raises(FileNotFoundError) as caught:
+        list(DataLoader(Made(1, lambda _: (tmp_path / "absent").read_text())))
+    assert (caught.value.errno, caught.value.filename) == (2, str(tmp_path / "absent"))
+    assert type(caught.value.__cause__) is FileNotFoundError
+
+
 def test_stats_count_and_name_the_slow_stage():
     loader = DataLoader(Made(20, lambda at: time.sleep(0.002) or at), 4, num_workers=1)
     list(loader)
@@ -320,6 +386,6 @@ def test_stats_count_and_name_the_slow_stage():
 
 def test_threads_that_share_an_iterator_get_each_batch_once():
     batches = iter(DataLoader(Made(40), 2))
-    with ThreadPoolExecutor(4) as pool:
+    with ThreadPoolExecutor(4) as pool, pytest.warns(UserWarning, match="background thread"):
         shares = pool.map(lambda _: flat(batches), range(4), timeout=60)
         assert sorted(index for share in shares for index in share) == list(range(40))

@@ -217,6 +217,45 @@ def test_a_look_at_one_batch_keeps_the_epoch_and_a_loaded_position():
     assert saved["epoch"] == 0 and flat(resumed) == flat(batches)
 
 
+@pytest.mark.parametrize("order", ["shuffled", "random", "weighted"])
+def test_a_look_at_one_batch_after_loading_loses_nothing(order):
+    batches = iter(loader := DataLoader(noisy(30), **ORDERS[order]()))
+    next(batches)
+    next(iter(loader))  # a look in the middle of a pass does not move the position either
+    next(batches)
+    (resumed := DataLoader(noisy(30), **ORDERS[order]())).load_state_dict(loader.state_dict())
+    next(iter(resumed))
+    assert plain(list(resumed)) == plain(list(batches))
+
+
+@pytest.mark.parametrize("order", ["shuffled", "random", "distributed"])
+@pytest.mark.parametrize("each_epoch", [False, True])
+def test_a_script_may_seed_after_loading_or_for_each_epoch(order, each_epoch):
+    def run(loader, epochs):
+        for epoch in epochs:
+            if each_epoch or (epoch == epochs[0] and order != "random"):
+                torch.manual_seed(100 + epoch * each_epoch)
+            getattr(loader.sampler, "set_epoch", int)(epoch)
+            yield plain(list(loader)), loader.state_dict()
+
+    batches, states = zip(*run(DataLoader(noisy(30), **ORDERS[order]()), range(3)), strict=True)
+    torch.manual_seed(7)
+    (loader := DataLoader(noisy(30), **ORDERS[order]())).load_state_dict(states[0])
+    assert tuple(found for found, _ in run(loader, range(1, 3))) == batches[1:]
+
+
+def test_saving_does_not_run_a_sampler_ahead():
+    class Reacting(list):
+        def __iter__(self):
+            return (len(seen) for _ in range(len(self)))
+
+    seen, loader = [], DataLoader(Made(9), sampler=Reacting(range(4)))
+    for batch in loader:
+        saved = loader.state_dict()
+        seen.append(batch.item())
+    assert seen == [0, 1, 2, 3] and (saved["epoch"], saved["offset"]) == (1, 0)
+
+
 def test_a_state_of_another_order_is_refused():
     next(iter(loader := DataLoader(Made(30), **ORDERS["distributed"]())))
     saved, other = loader.state_dict(), data.DistributedSampler(range(30), 2, 1, seed=9)

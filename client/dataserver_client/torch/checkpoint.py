@@ -72,10 +72,12 @@ def save(loader: Any, position: Position, used: list[str] | None) -> dict[str, A
         "offset": position.offset,
         "carry": 0,
         "seed": position.seed,
+        "seed_tag": position.seed_tag,
     }
     optional = {
         "repeat": position.repeat or None,
         "sampler_epoch": position.sampler_epoch,
+        "rewinds": position.rewinds or None,
         "version_1_order": position.version_1_order or None,
     }
     saved |= {name: value for name, value in optional.items() if value is not None}
@@ -103,7 +105,9 @@ def read(saved: Any) -> Position:
         state.offset,
         whole("the state's repeat", saved.get("repeat", 0)),
         None if sampler_epoch is None else whole("the state's sampler_epoch", sampler_epoch),
+        whole("the state's rewinds", saved.get("rewinds", 0)),
         saved["version"] < VERSION or bool(saved.get("version_1_order")),
+        whole("the state's seed_tag", saved.get("seed_tag", 0)),
     )
 
 

@@ -63,6 +63,8 @@ class DataLoader(data.DataLoader[_Sample_co]):  # type: ignore[misc]
             object.__setattr__(self, "sampler", samplers.with_set_epoch(made))  # torch's refuses
             if getattr(self.batch_sampler, "sampler", None) is made:
                 self.batch_sampler.sampler = self.sampler
+            else:
+                self.sampler.batch_sampler_used = self.batch_sampler
 
     def __iter__(self) -> Iterator[Any]:
         if self._is_iterable:
@@ -180,8 +182,9 @@ class DataLoader(data.DataLoader[_Sample_co]):  # type: ignore[misc]
 class _BatchIterator(Iterator[Any]):
     """One pass. It may go on after an error.
 
-    As with torch, its workers see the dataset as it is when this is made. The sampler starts at
-    the first `next`, since Lightning calls `iter` before it names the epoch.
+    As with torch, the sampler starts and the workers see the dataset when this is made, except
+    that with no workers a user's sampler waits for the first `next`. Lightning calls `iter` before
+    it names the epoch, so the sampler starts again if that has happened by then.
     """
 
     def __init__(self, loader: DataLoader[Any]) -> None:
@@ -194,6 +197,29 @@ class _BatchIterator(Iterator[Any]):
         if loader._first_fingerprint is None:
             loader._first_fingerprint = checkpoint.fingerprint_of(loader.dataset)
         loader._resources.identity = None
+        sampler = samplers.sampler_of(loader)
+        self._begun: tuple[Any, int] | None = None
+        if loader.num_workers or isinstance(
+            sampler, samplers.SetEpochMixin | data.DistributedSampler
+        ):
+            self._start_sampler()
+        self._prepare()
+
+    def _start_sampler(self) -> None:
+        loader = self._loader
+        self._sampler = loader._progress.begin(loader, draws_seed=self._begun is None)
+        self._begun = samplers.announced_epoch(samplers.sampler_of(loader)), loader._progress.loads
+
+    def _is_outdated(self) -> bool:
+        """Whether a state was loaded, or this very pass's epoch named, since its sampler began."""
+        assert self._begun is not None
+        loader, (announced, loads) = self._loader, self._begun
+        is_named = announced != samplers.announced_epoch(samplers.sampler_of(loader))
+        progress = loader._progress
+        return loads != progress.loads or (is_named and progress.is_latest(self._sampler))
+
+    def _prepare(self) -> None:
+        loader = self._loader
         folder, _ = loader._choose_route()
         self._folder = folder.snapshot() if folder and loader.num_workers else folder
         self._workers = loader._worker_set() if loader.num_workers and not folder else None
@@ -217,6 +243,7 @@ class _BatchIterator(Iterator[Any]):
                 self._results, self._sampler = iter(()), None
                 sampler.finish()
                 raise StopIteration
+            self._loader._progress.follow(sampler, self._loads)
             if result.failure:
                 self._failed = result.number
                 raise result.failure.error()
@@ -228,7 +255,11 @@ class _BatchIterator(Iterator[Any]):
 
     def _begin(self) -> Iterator[Result]:
         loader = self._loader
-        self._sampler = sampler = loader._progress.begin(loader)
+        if self._begun is None or self._is_outdated():
+            self._start_sampler()
+            if loader.num_workers and not samplers.standard_sampler(loader):
+                self._prepare()  # starting the sampler may have changed the dataset
+        sampler, self._loads = self._sampler, loader._progress.loads
         workers, self._workers = self._workers, None
         self._lanes = dict.fromkeys(("decode", "transform"), loader.num_workers or 1)
         if sampler is None:

@@ -17,6 +17,7 @@ from dataserver_client.usercode.shipping import label_of
 
 # The keys that version 1 gave the seeds of a dataset and of its collate_fn.
 _DATASET, _COLLATE = (PYTHON, 1 << 32, 0), 1
+_BUILT_IN_ATTRIBUTES = ("errno", "strerror", "filename", "filename2", "name", "path")
 
 
 class Request(NamedTuple):
@@ -30,23 +31,34 @@ class Failure:
     """An error on its way to the trainer. It is no tuple, so that pinning leaves it alone."""
 
     def __init__(
-        self, kind: type[DataServerError], message: str, cause: type | None = None
+        self, kind: type[DataServerError], message: str, original: BaseException | None = None
     ) -> None:
-        self.kind, self.message = kind, message
-        # A worker can send a class only by its name, so the nearest base that has one stands in.
-        named = (base for base in getattr(cause, "__mro__", ()) if "<" not in base.__qualname__)
-        self.cause = next(named, None) if data.get_worker_info() else cause
+        self.kind, self.message, self.original = kind, message, original
+        self.cause = None if original is None else type(original)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker can send a class only by its name, so a base stands in for a local one."""
+        named = (
+            base for base in getattr(self.cause, "__mro__", ()) if "<" not in base.__qualname__
+        )
+        return {**vars(self), "original": None, "cause": next(named, None)}
 
     def error(self) -> DataServerError:
         """It is of the user's exception's class too, so `except` works as it does with torch."""
-        cause = self.cause
+        cause, error = self.cause, self.kind(self.message)
         if cause and issubclass(cause, Exception) and not issubclass(cause, StopIteration):
             with contextlib.suppress(TypeError):  # the two cannot be combined
                 both = _combined(self.kind, cause)  # type: ignore[arg-type]
-                error: DataServerError = both.__new__(both)
-                error.args = self.kind(self.message).args
-                return error
-        return self.kind(self.message)
+                error = both.__new__(both)
+                error.args = (self.message,)
+        original, self.original = self.original, None  # its frames lead back to this object
+        if original is not None:
+            vars(error).update(vars(original))
+            for name in _BUILT_IN_ATTRIBUTES:
+                with contextlib.suppress(AttributeError, TypeError):
+                    setattr(error, name, getattr(original, name))
+            error.__cause__ = original
+        return error
 
 
 class Result(NamedTuple):
@@ -112,11 +124,11 @@ class BatchFetcher:
     def _bad(self, key: Any, error: BaseException) -> Failure:
         name = key.item() if getattr(key, "ndim", None) == 0 else key
         message = f"record {reprlib.repr(name)} of {label_of(self.dataset)}: {_told(error)}"
-        return Failure(BadRecordError, message, type(error))
+        return Failure(BadRecordError, message, error)
 
 
 def raised(what: str, error: BaseException) -> Failure:
-    return Failure(DatasetError, f"{what} raised {_told(error)}", type(error))
+    return Failure(DatasetError, f"{what} raised {_told(error)}", error)
 
 
 _DRAW_NOTHING = (data.default_collate, data.default_convert)

@@ -49,6 +49,10 @@ def rewound(generators: Mapping[str, Any], states: Mapping[str, Any]) -> Iterato
         set_states(generators, before)
 
 
+def seed_generator(loader: Any) -> Any:
+    return loader.generator or torch.default_generator
+
+
 def draw_seed(generator: Any) -> int:
     """The number that torch's loader draws for each pass."""
     drawn = torch.empty((), dtype=torch.int64, device=generator.device)

@@ -120,7 +120,7 @@ def _require_unpatched(folder: Any, pillow: Any) -> None:
     patches.require_unpatched_object(folder)
     if hasattr(folder, "__getitems__"):
         raise NeedsPython("it has been given a __getitems__")
-    patches.require_unpatched_modules(_FOLDERS, "PIL.Image", "PIL.ImageOps")
+    patches.require_unpatched_modules(_FOLDERS, "PIL.Image", "PIL.ImageOps", "PIL.ImageFile")
     collate = sys.modules[data.default_collate.__module__]
     collators = collate.default_collate_fn_map
     used = {kind: collators.get(kind) for kind in (torch.Tensor, int, tuple)}
@@ -130,3 +130,8 @@ def _require_unpatched(folder: Any, pillow: Any) -> None:
     for name, (opener, _) in pillow.OPEN.items():
         if not patches.is_original(opener):
             raise NeedsPython(f"the script has registered its own Pillow opener, for {name}")
+    # The daemon decodes with a Pillow of its own, whose readers the script has not changed.
+    readers = [sys.modules["PIL.ImageFile"].ImageFile] if "PIL.ImageFile" in sys.modules else []
+    for kind in (*readers, *(each for base in readers for each in base.__subclasses__())):
+        if kind.__module__.startswith("PIL."):
+            patches.require_unpatched(kind.__name__, vars(kind))

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch.utils import data
 
-import torch
 from dataserver_client.hashing import key_of
 from dataserver_client.ranks import Ranks, find_ranks
 from dataserver_client.torch import generators
+from dataserver_client.torch.generators import seed_generator
 from dataserver_client.torch.samplers import (
     announced_epoch,
     epoch_holder,
@@ -30,10 +30,13 @@ class Progress:
 
     def __init__(self) -> None:
         self.used_generators: list[str] | None = None  # by the sampler; None until it has run
+        self.loads = 0
         self._next: Position | None = None  # where a pass begins if there has been none since
         self._latest: SamplerPass | None = None
         self._loaded: Position | None = None  # kept until a pass has done more than peek at it
+        self._peeks = 0  # at the loaded position
         self._announced: tuple[int, int] | None = None
+        self._initial_seeds: set[int] = set()  # any other means that the generator was reseeded
         self._starts: dict[tuple[Any, ...], Position] = {}  # by the generator's next number
 
     def __getstate__(self) -> dict[str, Any]:
@@ -41,39 +44,57 @@ class Progress:
         following = self._following(self._announced) if self._latest else self._next
         return {**vars(self), "_latest": None, "_next": following}
 
-    def begin(self, loader: Any) -> SamplerPass | None:
-        """None for a pass with no batch left."""
+    def begin(self, loader: Any, draws_seed: bool = True) -> SamplerPass | None:
+        """None for a pass with no batch left. One that begins again has drawn its seed already."""
         announced = announced_epoch(sampler_of(loader))
         named = self._named(announced)
         start = self._resumed(named, announced)
-        is_over = start is not None and named is not None and start.epoch != named
-        if start is None:
+        has_ended = start is not None and named is not None and start.epoch != named
+        if start is None and not draws_seed and named is not None:
+            self._loaded, start = None, self._at_epoch(self._reference(), named)
+        elif start is None:
             self._loaded = None
             start = self._new_start(loader, named, announced)
-        self._announced = announced
-        if is_over:  # the state was saved as the named epoch ended, so nothing of it is left
+        elif not start.is_mid_pass and self._is_new_seed(loader, start):
+            self._next, self._latest, self._loaded = start, None, None
+            start = self._new_start(loader, named, announced)
+        self._announced, self._initial_seeds = announced, {seed_generator(loader).initial_seed()}
+        if has_ended:  # the state was saved as the named epoch ended
             self._next, self._latest = start, None
             return None
-        self._latest = current = SamplerPass(loader, start, ranks_of(loader).rank)
+        self._peeks += bool(self._latest and self._latest.taken)
+        self._latest = current = SamplerPass(loader, start, ranks_of(loader).rank, draws_seed)
         self.used_generators = list(current.used_generators)
         return current
+
+    def is_latest(self, current: SamplerPass | None) -> bool:
+        return self._latest is current
+
+    def follow(self, current: SamplerPass, loads: int) -> None:
+        """A state describes the pass that last gave a batch, unless one was loaded since."""
+        if loads == self.loads:
+            self._latest = current
 
     def position(self, loader: Any) -> Position:
         """What a saved state holds."""
         announced = announced_epoch(sampler_of(loader))
-        latest = self._latest
+        latest, generator = self._latest, seed_generator(loader)
         if latest is None and self._next is None:
-            generator = loader.generator or torch.default_generator
-            self._next = Position(_seed_for(loader, generators.draw_seed(generator)))
+            self._next = _first_position(loader, generators.draw_seed(generator), 0)
+            self._initial_seeds = {generator.initial_seed()}
         position = latest.position() if latest else self._next
         named = self._named(announced)
         # Only our own samplers' epochs count during a pass: others may count up as they start.
         is_ours = announced is not None and announced[1] > 0
         if named is not None and (is_ours or position is None or not position.is_mid_pass):
-            return self._resumed(named, announced) or self._reference().at_start(named)
-        if position is None:
+            position = self._resumed(named, announced) or self._at_epoch(self._reference(), named)
+        elif position is None:
             start = self._reference()
-            return start.at_start(start.epoch + 1, sampler_epoch=start.sampler_epoch)
+            position = start.at_start(start.epoch + 1, sampler_epoch=start.sampler_epoch)
+        if not position.is_mid_pass and self._was_reseeded(loader) and not _distributed(loader):
+            return replace(
+                position, seed=generators.next_seed(generator), seed_tag=seed_tag(loader)
+            )
         return position
 
     def load(self, loader: Any, position: Position) -> None:
@@ -84,11 +105,22 @@ class Progress:
             _loader_number(loader, object())  # so that later loaders get the numbers that they had
         self._next = self._loaded = position
         self._latest, self._announced = None, announced_epoch(sampler)
+        self._initial_seeds = {seed_generator(loader).initial_seed()}
         self._starts.clear()
+        self._peeks, self.loads = 0, self.loads + 1
 
     def _named(self, announced: tuple[int, int] | None) -> int | None:
         """The epoch that `set_epoch` has named since the last pass began."""
         return announced[0] if announced and announced != self._announced else None
+
+    def _was_reseeded(self, loader: Any) -> bool:
+        return seed_generator(loader).initial_seed() not in self._initial_seeds
+
+    def _is_new_seed(self, loader: Any, loaded: Position) -> bool:
+        """A script may seed each epoch anew, or seed once after loading, as the saved run did."""
+        if loaded.version_1_order or _distributed(loader):  # their seeds stay in either case
+            return False
+        return self._was_reseeded(loader) and seed_tag(loader) != loaded.seed_tag
 
     def _reference(self) -> Position:
         position = self._latest.start if self._latest else self._next
@@ -98,10 +130,12 @@ class Progress:
     def _resumed(self, named: int | None, announced: tuple[int, int] | None) -> Position | None:
         """The loaded position, if the next pass is to begin there."""
         loaded, latest = self._loaded, self._latest
-        if loaded is None or (latest and (latest.taken > 1 or latest.exhausted)):
+        if loaded is None or (latest and not latest.is_peek):
             return None
         if named is None:
-            return loaded if not (latest and latest.taken) or _keeps_epoch(announced) else None
+            # A script that takes every batch with `next(iter(loader))` must get beyond it.
+            is_stuck = latest and latest.taken and (self._peeks or not loaded.is_mid_pass)
+            return None if is_stuck and not _keeps_epoch(announced) else loaded
         if named == loaded.epoch and loaded.sampler_epoch is not None:
             return loaded if loaded.is_mid_pass else replace(loaded, sampler_epoch=None)
         has_ended = named == loaded.epoch - 1 and not loaded.is_mid_pass
@@ -110,26 +144,34 @@ class Progress:
     def _new_start(
         self, loader: Any, named: int | None, announced: tuple[int, int] | None
     ) -> Position:
-        generator = loader.generator or torch.default_generator
-        drawn = generators.next_seed(generator)
+        generator = seed_generator(loader)
+        drawn, just_seeded = generators.next_seed(generator), generators.is_just_seeded(generator)
         is_distributed = _distributed(loader) is not None
         # The same number again means that the script has restored the generator's state.
-        key = drawn, announced if _keeps_epoch(announced) else None
+        key = drawn, announced[0] if announced else None
         if self._latest is None and self._next is None:
-            start = Position(_seed_for(loader, drawn))
-        elif generators.is_just_seeded(generator) and is_distributed:
-            start = self._reference().at_start(announced[0] if announced else 0)
-        elif generators.is_just_seeded(generator):
-            start = replace(self._reference(), seed=drawn)
-            start = start.at_start(announced[0] if announced and not announced[1] else 0)
-        elif key in self._starts and not is_distributed:
+            start = _first_position(loader, drawn, named or 0)
+        elif key in self._starts and (just_seeded or not is_distributed):
             start = self._starts[key]
-        else:
+        elif (just_seeded or self._was_reseeded(loader)) and not is_distributed:
+            epoch = 0 if just_seeded else self._following(announced).epoch
+            epoch = announced[0] if announced and _keeps_epoch(announced) else epoch
+            start = _first_position(loader, drawn, epoch if named is None else named)
+            start = replace(start, version_1_order=self._reference().version_1_order)
+        elif named is None:
             start = self._following(announced)
-        self._starts[key] = start = start if named is None else start.at_start(named)
+        else:
+            start = self._at_epoch(self._reference(), named)
+        self._starts[key] = start
         if len(self._starts) > _REMEMBERED_PASSES:
             del self._starts[next(iter(self._starts))]
         return start
+
+    def _at_epoch(self, before: Position, epoch: int) -> Position:
+        """An epoch that has run already gets its order again, but new augmentations."""
+        has_run = self._latest is not None and not self._latest.is_peek
+        is_rewound = epoch < before.epoch + (has_run and before.sampler_epoch is None)
+        return replace(before.at_start(epoch), rewinds=before.rewinds + is_rewound)
 
     def _following(self, announced: tuple[int, int] | None) -> Position:
         """Where the next pass begins if nothing says otherwise."""
@@ -138,9 +180,14 @@ class Progress:
             return start
         if announced is None or not _keeps_epoch(announced):
             return start.at_start(start.epoch + 1)
-        if latest.taken == 1 and not latest.exhausted:  # a look at one batch is not an epoch
+        if latest.is_peek:  # a look at one batch is not an epoch
             return start.at_start(start.epoch, start.repeat + 1, start.sampler_epoch)
         return start.at_start(start.epoch + 1, sampler_epoch=announced[0])
+
+
+def seed_tag(loader: Any) -> int:
+    """Tells what the loader's generator was last seeded with, in a number that JSON keeps whole."""
+    return key_of(seed_generator(loader).initial_seed()) >> 16
 
 
 def ranks_of(loader: Any) -> Ranks:
@@ -158,6 +205,10 @@ def _distributed(loader: Any) -> Any:
     found = (each for each in samplers if isinstance(each, data.DistributedSampler))
     names = ("seed", "rank", "num_replicas")  # a subclass need not have set them
     return next((each for each in found if all(hasattr(each, name) for name in names)), None)
+
+
+def _first_position(loader: Any, drawn: int, epoch: int) -> Position:
+    return Position(_seed_for(loader, drawn), epoch, seed_tag=seed_tag(loader))
 
 
 def _seed_for(loader: Any, drawn: int) -> int:

@@ -18,10 +18,16 @@ class SetEpochMixin:
 
     epoch = 0
     calls = 0
+    batch_sampler_used: Any = None  # the user's, if the loader uses that and not this sampler
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = whole("epoch", epoch, 0, _MAX_EPOCH)
         self.calls += 1
+        # Scripts look here first for a `set_epoch`, and would take this one for their sampler's.
+        for sampler in nested_samplers(self.batch_sampler_used):
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(epoch)
+                break
 
 
 class SequentialSampler(SetEpochMixin, data.SequentialSampler):  # type: ignore[misc]

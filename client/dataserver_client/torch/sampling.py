@@ -33,9 +33,13 @@ class Position:
     epoch: int = 0
     # For a standard sampler this counts the records of all ranks, and for any other the batches.
     offset: int = 0
-    repeat: int = 0  # how often this epoch was begun before
+    repeat: int = 0  # how often this epoch was peeked at before
     sampler_epoch: int | None = None  # the sampler's epoch, if passes go on without `set_epoch`
+    rewinds: int = 0  # how often `set_epoch` has gone back to an epoch that had run
     version_1_order: bool = False
+    seed_tag: int = (
+        0  # stands for the number that the generator was seeded with, as `seed` was drawn
+    )
 
     # These describe a pass that is under way.
     checksum: int | None = None  # of the indices so far
@@ -48,7 +52,8 @@ class Position:
         return bool(self.offset or self.early)
 
     def at_start(self, epoch: int, repeat: int = 0, sampler_epoch: int | None = None) -> "Position":
-        return Position(self.seed, epoch, 0, repeat, sampler_epoch, self.version_1_order)
+        kept = self.rewinds, self.version_1_order, self.seed_tag
+        return Position(self.seed, epoch, 0, repeat, sampler_epoch, *kept)
 
 
 @dataclass(slots=True)
@@ -68,7 +73,7 @@ class SamplerPass:
     It holds no reference to the loader, so that dropping the loader ends its workers at once.
     """
 
-    def __init__(self, loader: Any, start: Position, rank: int) -> None:
+    def __init__(self, loader: Any, start: Position, rank: int, draws_seed: bool) -> None:
         self.start = start
         self.taken = 0
         self.exhausted = False  # the trainer has seen the end
@@ -84,14 +89,18 @@ class SamplerPass:
         self._error: Exception | None = None
         # The positions of a DistributedSampler's ranks differ already.
         sharded = self.standard is not None and self.standard.seed is not None
-        salt = [start.repeat, 0, 0]
+        salt = [start.repeat, 0, 0, 0]
         if not start.version_1_order:
-            salt[1:] = [start.sampler_epoch is not None, 0 if sharded else rank]
+            salt[1:] = [start.sampler_epoch is not None, 0 if sharded else rank, start.rewinds]
         self.seed = key_of(start.seed, ORDER, *salt) if any(salt) else start.seed
         self.worker_seed = key_of(self.seed, start.epoch, rank, start.offset)
         candidates = generators.generators_of(loader)
         with generators.rewound(candidates, start.generators):
-            self._begin(candidates, loader.generator or torch.default_generator)
+            self._begin(candidates, generators.seed_generator(loader), draws_seed)
+
+    @property
+    def is_peek(self) -> bool:
+        return self.taken <= 1 and not self.exhausted
 
     def batch(self, number: int) -> BatchIndices | None:
         """None beyond the end of the pass."""
@@ -120,7 +129,8 @@ class SamplerPass:
             self._reached = pending.pop(self._head)
             self._head += 1
         # RandomSampler draws once more as it ends, which must not depend on who asks for the end.
-        if not pending and self.standard and not self.standard.remaining(self._reached.stop):
+        standard = self.standard
+        if standard and not pending and standard.remaining(self._reached.stop) < self._least_rows():
             self.batch(self._head)
         return batch.rows
 
@@ -133,7 +143,12 @@ class SamplerPass:
 
     def position(self) -> Position | None:
         """None once every batch has been taken."""
-        if self.batch(self._head) is None and not self._error:
+        # A user's sampler may react to each step, so it is run ahead only to confirm its end.
+        has_more = False
+        if not self.standard:
+            source = self._batch_sampler if self.batched else self._sampler
+            has_more = not self._ended and self._reached.stop != length_of(source)
+        if not has_more and self.batch(self._head) is None and not self._error:
             return None
         if not self.taken:
             return self.start
@@ -167,7 +182,11 @@ class SamplerPass:
         index = int(key) % self._length if isinstance(key, numbers.Integral) and self._length else 0
         return hashed_one((index << 24) ^ batch.first, self.start.epoch) >> 4
 
-    def _begin(self, candidates: Mapping[str, Any], seed_generator: Any) -> None:
+    def _least_rows(self) -> int:
+        batches = self._batch_sampler
+        return batches.batch_size if self.batched and batches.drop_last else 1
+
+    def _begin(self, candidates: Mapping[str, Any], seed_generator: Any, draws_seed: bool) -> None:
         """Start the sampler as torch does, and note which generators it draws from."""
         start = self.start
         before = generators.get_states(candidates)
@@ -176,7 +195,8 @@ class SamplerPass:
         # A resumed pass drew this before it was saved. It draws again only where that is undone
         # afterwards, or where the next pass would take the generator for newly seeded.
         is_rewound = any(candidates.get(name) is seed_generator for name in start.generators)
-        if not start.is_mid_pass or is_rewound or generators.is_just_seeded(seed_generator):
+        is_due = draws_seed and not start.is_mid_pass
+        if is_due or is_rewound or generators.is_just_seeded(seed_generator):
             generators.draw_seed(seed_generator)
         seeded = generators.get_states(candidates)
         if self.standard:

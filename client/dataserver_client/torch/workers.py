@@ -17,6 +17,7 @@ import threading
 import time
 import warnings
 import weakref
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from multiprocessing import queues
@@ -37,6 +38,7 @@ from dataserver_client.torch.fetching import (
     raised,
     request_for,
 )
+from dataserver_client.torch.generators import GLOBAL, get_states
 from dataserver_client.torch.sampling import SamplerPass
 from dataserver_client.torch.seeding import seed_globals
 
@@ -47,6 +49,19 @@ _IDLE = -1
 _CRASHES = 3
 _FRUITLESS_STARTS = 8
 _POLL_S = 0.25
+_FIXED_SEED = (
+    "worker_init_fn seeds a global generator alike in every pass, but this loader seeds each batch "
+    "afresh, so its passes will differ. To repeat a pass, give the loader a `generator` and seed "
+    "that before each pass"
+)
+_OTHER_THREAD = (
+    "this loader has num_workers=0 and runs in a background thread. It borrows the global random "
+    "generators for each batch, so neither its draws nor the trainer's will repeat exactly. Give "
+    "it a worker"
+)
+
+# For each loader, the worker seed that led to each state of a generator.
+_seeds_given: "weakref.WeakKeyDictionary[Any, dict[int, int]]" = weakref.WeakKeyDictionary()
 _PASSED_ON = (
     *("num_workers", "prefetch_factor", "persistent_workers", "in_order", "timeout"),
     *("pin_memory", "pin_memory_device"),
@@ -57,6 +72,11 @@ class _Initialize(NamedTuple):
     """Each worker's first request. Its seed is not known yet when the worker is forked."""
 
     seed: int
+
+
+class _Initialized(NamedTuple):
+    seed: int
+    checksums: list[int]  # of the global generators, as a worker_init_fn left them
 
 
 class _WorkerDied(Exception):
@@ -73,10 +93,13 @@ class _WorkerDataset:
         self._id = 0
         self._failure: Failure | None = None
 
-    def __getitem__(self, request: Request | Result | _Initialize) -> Result | None:
+    def __getitem__(self, request: Request | Result | _Initialize) -> Result | _Initialized:
         if isinstance(request, _Initialize):
             self._initialize(request.seed)
-            return None
+            states = get_states(GLOBAL) if self._init_fn else {}
+            return _Initialized(
+                request.seed, [zlib.crc32(repr(x).encode()) for x in states.values()]
+            )
         if isinstance(request, Result):  # a failure that only has to arrive in its turn
             return request
         if self._failure:
@@ -156,6 +179,8 @@ def start_workers(loader: Any, start: Callable[[Any], Any]) -> Any:
 def in_trainer(loader: Any, sampler: SamplerPass) -> Iterator[Result]:
     """For num_workers=0. Each batch is loaded when it is asked for."""
     fetcher = BatchFetcher(loader)
+    if threading.current_thread() is not threading.main_thread():
+        warnings.warn(_OTHER_THREAD, stacklevel=4)
     pins = loader.pin_memory and _can_pin()
 
     def load() -> Result | None:
@@ -179,6 +204,7 @@ class WorkerSet:
     def __init__(self, loader: Any) -> None:
         self.owner: object = None  # the pass that is using them
         self.process_id = os.getpid()
+        self._seeds = _seeds_given.setdefault(loader, {})
         self.start(loader)
 
     def start(self, loader: Any) -> None:
@@ -216,7 +242,11 @@ class WorkerSet:
 
     def next(self) -> Result | None:
         """None at the end of the pass."""
-        return next(filter(None, self._iterator), None)
+        while isinstance(result := next(self._iterator, None), _Initialized):
+            for checksum in result.checksums:
+                if self._seeds.setdefault(checksum, result.seed) != result.seed:
+                    warnings.warn(_FIXED_SEED, stacklevel=4)
+        return result
 
     def deaths(self, wait_s: float) -> list[tuple[int, int]]:
         """For each dead worker, its exit code and the number of the batch that it had in hand."""

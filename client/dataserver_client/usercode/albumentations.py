@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from dataserver_client.hashing import key_of
+
 _GENERATORS: dict[str, Callable[[int], Any]] = {
     "random_generator": np.random.default_rng,
     "py_random": random.Random,
@@ -25,8 +27,8 @@ class AlbumentationsSeeder:
 
     def seed(self, seed: int) -> None:
         self._seed = seed + 1  # so that it differs from the `random` module's
-        self._current: dict[str, Any] = {}
-        self._seeded: dict[tuple[int, str], Any] = {}  # by the user, since this seed was set
+        self._current: dict[tuple[str, int | None], Any] = {}
+        self._made: dict[int, Any] = {}  # by the library, since this seed was set
 
     def __enter__(self) -> "AlbumentationsSeeder":
         for kind in self._classes:
@@ -45,15 +47,19 @@ class AlbumentationsSeeder:
 
     def _shared(self, name: str) -> property:
         def get(transform: Any) -> Any:
-            own = self._seeded.get((id(transform), name))
-            if own is not None and own is vars(transform).get(name):  # noqa: SIM102
-                if getattr(transform, "seed", None) is not None:
-                    return own
-            if name not in self._current:
-                self._current[name] = _GENERATORS[name](self._seed)
-            return self._current[name]
+            own = vars(transform).get(name)
+            user_seed = getattr(transform, "seed", None)
+            if user_seed is not None and self._made.get(id(own)) is own:
+                return own  # the user seeded it for this very call
+            # Pipelines that were given one seed must stay in step, so each has its own stream.
+            key = name, None if user_seed is None else id(transform)
+            if key not in self._current:
+                seed = self._seed if user_seed is None else key_of(self._seed, user_seed)
+                self._current[key] = _GENERATORS[name](seed)
+            return self._current[key]
 
         def keep(transform: Any, own: Any) -> None:
-            vars(transform)[name] = self._seeded[id(transform), name] = own
+            if all(own is not shared for shared in self._current.values()):
+                vars(transform)[name] = self._made[id(own)] = own
 
         return property(get, keep)
