@@ -13,6 +13,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from dataserver_client.usercode.albumentations import AlbumentationsSeeder
+
 Seeder: TypeAlias = Callable[[int], object]
 
 
@@ -27,38 +29,14 @@ def _opencv(cv2: Any) -> Seeder:
     return lambda seed: cv2.setRNGSeed(seed >> 16 & 0x7FFFFFFF)
 
 
-class _Albumentations:
-    """Each of its transforms has generators of its own, wherever it is kept. These replace them."""
-
-    def __init__(self, library: Any) -> None:
-        self(0)
-        for kind in (library.BasicTransform, library.BaseCompose):
-            kind.random_generator = self._shared("random_generator", np.random.default_rng)
-            kind.py_random = self._shared("py_random", random.Random)
-
-    def __call__(self, seed: int) -> None:
-        self._seed = seed + 1  # unlike the `random` module's
-        self._current: dict[str, Any] = {}
-
-    def _shared(self, name: str, make: Callable[[int], Any]) -> property:
-        def get(transform: Any) -> Any:
-            during, own = vars(transform).get(f"_own_{name}", (None, None))
-            if during is self._current and getattr(transform, "seed", None) is not None:
-                return own  # the user seeded it for this very record
-            if name not in self._current:
-                self._current[name] = make(self._seed)
-            return self._current[name]
-
-        def keep(transform: Any, own: Any) -> None:
-            vars(transform)[f"_own_{name}"] = (self._current, own)
-
-        return property(get, keep)
+def _albumentations(library: Any) -> Seeder:
+    return AlbumentationsSeeder(library).__enter__().seed  # for the rest of the worker's life
 
 
 _LIBRARIES: dict[str, Callable[[Any], Seeder]] = {
     "torch": _torch,
     "cv2": _opencv,
-    "albumentations": _Albumentations,
+    "albumentations": _albumentations,
 }
 
 

@@ -198,6 +198,20 @@ def test_a_dataset_that_fills_itself_in_is_still_the_same_data():
     assert flat(resumed) == [4, 5, 6, 7]
 
 
+def test_an_array_on_disk_is_not_loaded_for_its_fingerprint():
+    class OnDisk:
+        shape, dtype, loads = (8, 1 << 30), "float32", 0
+
+        def __array__(self, *_, **__):
+            self.loads += 1
+
+    dataset = Made(8)
+    dataset.volume = OnDisk()
+    next(iter(loader := DataLoader(dataset, 4)))
+    loader.load_state_dict(loader.state_dict())
+    assert flat(loader) == [4, 5, 6, 7] and not dataset.volume.loads
+
+
 def test_a_batch_that_failed_is_still_to_come():
     batches = iter(loader := DataLoader(Made(6, lambda at: at + 0 // (at - 3)), 2))
     with pytest.raises(BadRecordError):

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from dataserver_client import states
 from dataserver_client.checks import whole
-from dataserver_client.errors import DataServerError, UsageError
+from dataserver_client.errors import UsageError
 from dataserver_client.schema import Indices
 from dataserver_client.torch import generators
 from dataserver_client.torch.progress import ranks_of
@@ -33,10 +33,10 @@ VERSION = 2
 NO_POSITION = {"version": 1, "route": "torch"}
 
 
-def fingerprint_of(dataset: Any) -> str:
+def fingerprint_of(dataset: Any, version: int = VERSION) -> str:
     try:
-        return summarize(dataset).fingerprint
-    except (DataServerError, TypeError, NotImplementedError):  # it is keyed, empty or unsized
+        return summarize(dataset, loads_arrays=version == 1).fingerprint
+    except Exception:  # it is keyed, empty or unsized, or has attributes that cannot be sampled
         return f"{label_of(dataset)} of {length_of(dataset)}"
 
 
@@ -121,6 +121,7 @@ def verify(
     name, fingerprint, order = label_of(loader.dataset), identity["fingerprint"], identity["order"]
     if saved["version"] < VERSION:
         standard, order = standard_sampler(loader), order_of(loader)
+        fingerprint = fingerprint_of(loader.dataset, saved["version"])
         if standard and standard.seed not in (None, saved["seed"]):
             raise UsageError(
                 f"the state was saved with seed={saved['seed']}, but this loader's sampler has "

@@ -19,6 +19,7 @@ _HASHED_BYTES = 1 << 22
 _SAMPLES, _SLOW_SAMPLES = 256, 8
 _FEW = 64
 _DEPTH = 5
+_IN_MEMORY = {"numpy", "torch", "pandas"}
 
 
 class Summary(NamedTuple):
@@ -73,8 +74,11 @@ def ship_with_buffers(
     return Shipped(code, tuple(buffers), summary, tuple(x.flags.writeable for x in buffers))
 
 
-def summarize(dataset: Any) -> Summary:
-    """The fingerprint depends on no address, folder or pickle, and reads no record."""
+def summarize(dataset: Any, loads_arrays: bool = True) -> Summary:
+    """The fingerprint depends on no address, folder or pickle, and reads no record.
+
+    Without `loads_arrays`, an array that is not in memory, such as Zarr's, counts by its shape.
+    """
     name = label_of(dataset)
     streams = any(kind.__name__ == "IterableDataset" for kind in type(dataset).__mro__)
     if streams or not is_dataset(dataset):
@@ -89,12 +93,12 @@ def summarize(dataset: Any) -> Summary:
     if not (length := len(dataset)):
         raise UsageError(f"the {name} is empty: its length is 0")
     digest = hashlib.sha256(ascii((name, length)).encode())
-    for evidence in _tables(dataset, length, _DEPTH, set()):
+    for evidence in _tables(dataset, length, _DEPTH, set(), loads_arrays):
         digest.update(ascii(evidence).encode())
     return Summary(length, digest.hexdigest()[:32])
 
 
-def _tables(value: Any, length: int, depth: int, seen: set[int]) -> Iterator[object]:
+def _tables(value: Any, length: int, depth: int, seen: set[int], loads: bool) -> Iterator[object]:
     """Samples of whatever has an entry for each record.
 
     Other attributes may be passing state, and files may be opened on first use: neither counts.
@@ -105,13 +109,13 @@ def _tables(value: Any, length: int, depth: int, seen: set[int]) -> Iterator[obj
     inner: list[Any] = []
     if hasattr(type(value), "with_format") and hasattr(value, "features"):  # Hugging Face
         rows = value.with_format("arrow")[_spread(len(value), _SLOW_SAMPLES)]
-        yield len(value), _gist(rows.to_pylist(), _DEPTH)
+        yield len(value), _gist(rows.to_pylist(), _DEPTH, loads)
     elif _is_array(value):
         if tuple(value.shape[:1]) == (length,):
-            yield _gist(value, 1)
+            yield _gist(value, 1, loads)
     elif type(value) in (list, tuple, range):  # a subclass may read a record when indexed
         if len(value) == length:
-            yield [_gist(value[index], 3) for index in _spread(length, _SAMPLES)]
+            yield [_gist(value[index], 3, loads) for index in _spread(length, _SAMPLES)]
         inner = list(value) if len(value) <= _FEW else []
     elif type(value) is dict:
         inner = list(value.values()) if len(value) <= _FEW else []
@@ -123,7 +127,7 @@ def _tables(value: Any, length: int, depth: int, seen: set[int]) -> Iterator[obj
         members = sorted(getattr(value, "__dict__", {}).items())
         inner = [member for name, member in members if "cache" not in name.lower()]
     for member in inner:
-        yield from _tables(member, length, depth - 1, seen)
+        yield from _tables(member, length, depth - 1, seen, loads)
 
 
 def _spread(length: int, count: int) -> list[int]:
@@ -135,7 +139,7 @@ def _is_array(value: Any) -> bool:
     return in_memory and all(hasattr(type(value), name) for name in ("shape", "dtype", "__array__"))
 
 
-def _gist(value: Any, depth: int) -> object:
+def _gist(value: Any, depth: int, loads: bool) -> object:
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, str | os.PathLike):
@@ -145,21 +149,26 @@ def _gist(value: Any, depth: int) -> object:
     if isinstance(value, int | float | None):
         return value
     if depth and _is_array(value):
-        return _array_gist(value, depth)
+        libraries = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
+        return (
+            _array_gist(value, depth, loads)
+            if loads or libraries & _IN_MEMORY
+            else tuple(value.shape)
+        )
     if depth and isinstance(value, dict):
         value = [value[key] for key in sorted(list(value)[:_FEW], key=str)]
     if depth and isinstance(value, list | tuple):
-        return [_gist(item, depth - 1) for item in itertools.islice(value, _FEW)]
+        return [_gist(item, depth - 1, loads) for item in itertools.islice(value, _FEW)]
     return None
 
 
-def _array_gist(value: Any, depth: int) -> object:
+def _array_gist(value: Any, depth: int, loads: bool) -> object:
     try:
         array = np.atleast_1d(np.asarray(value))
     except (TypeError, RuntimeError):  # a tensor that NumPy cannot show
         return tuple(value.shape)
     if array.dtype.kind in "OSUTV":
-        return [_gist(array.flat[at], depth - 1) for at in _spread(array.size, _SAMPLES)]
+        return [_gist(array.flat[at], depth - 1, loads) for at in _spread(array.size, _SAMPLES)]
     if array.nbytes > _HASHED_BYTES:
         rows = _spread(len(array), _SAMPLES)
         array = np.stack([array[row, ...].flat[: _SHARED_BYTES >> 4] for row in rows])
