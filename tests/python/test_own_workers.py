@@ -62,6 +62,12 @@ def test_workers_bounds_how_many_run_at_once_over_all_loaders():
     assert max(((begins <= at) & (at < ends)).sum() for at in begins) == 2
 
 
+def test_workers_that_cannot_start_are_an_error(batches, monkeypatch, tmp_path):
+    monkeypatch.setenv("PYTHONHOME", str(tmp_path))
+    with pytest.raises(DataServerError, match=r"cannot start a worker.*status 1"):
+        batches(Calling(int), on_error="skip")
+
+
 class EndsItsWorker(Calling):
     def __setstate__(self, state):
         os._exit(7)

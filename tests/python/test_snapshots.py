@@ -73,6 +73,10 @@ def by_default(table=TABLE, other=UNSET):
 def read():
     return 1
 
+@functools.cache
+def current():
+    return types.SimpleNamespace(size=1)
+
 def counter():
     count = 1
     def step(by=0):
@@ -89,6 +93,7 @@ def test_what_the_trainer_has_set_in_its_modules_arrives(project, monkeypatch):
     seen = (
         "[settings.SIZE, TABLE['size'], Options.size, Options.get(), settings.by_default(), "
         "settings.read(), settings.step(), settings.loose.size, settings.MODE.value, "
+        "settings.current().size, "
         "getattr(settings, 'GONE', 2), getattr(settings, 'NEW'.lower()), int(os.environ['FOLD'])]"
     )
     imports = "import os\nfrom app import settings\nfrom .settings import TABLE, Options"
@@ -98,9 +103,10 @@ def test_what_the_trainer_has_set_in_its_modules_arrives(project, monkeypatch):
     settings.Options.get = staticmethod(lambda: 2)
     settings.read, settings.MODE, settings.new = lambda: 2, settings.Mode.B, 2
     settings.step(1)
+    settings.current().size = 2
     del settings.GONE
     monkeypatch.setenv("FOLD", "2")
-    assert first(data.Data()) == [2] * 12
+    assert first(data.Data()) == [2] * 13
 
 
 def test_later_changes_reach_neither_it_nor_another_loader(project, monkeypatch):
@@ -189,8 +195,7 @@ def test_a_module_that_only_a_worker_imports_must_not_have_changed(project):
     swallowing = """
 def late():
     try:
-        import helper
-        return helper.SIZE
+        return __import__("helper").SIZE
     except:
         return -1
 """
@@ -202,6 +207,17 @@ def late():
         with pytest.raises(UsageError, match=r"helper\.py has changed.*Import helper before"):
             list(loader)
     assert "helper" not in sys.modules
+
+
+def test_a_module_that_an_import_statement_names_is_copied(project):
+    late = "def late():\n    import tools.helper\n    return tools.helper.SIZE"
+    sources = {"tools_in_init": "", "tools_in_helper": "from inner import SIZE"}
+    data = project(data=dataset("late()", late), inner="from data import BASE as SIZE", **sources)
+    data.BASE = 2
+    with Loader(data.Data(), 4, timeout=60) as loader:
+        project(tools_in_helper="SIZE = 3", inner="SIZE = 3", load=False)
+        assert next(iter(loader)).tolist() == [2] * 4
+    assert "tools" not in sys.modules
 
 
 def test_what_modules_do_as_they_are_imported_is_done_once(project):
@@ -225,6 +241,7 @@ def test_what_modules_do_as_they_are_imported_is_done_once(project):
 ORDINARY = """
 import logging, os, sqlite3, threading
 from random import random
+from lmdb import Environment
 import numpy
 
 log = logging.getLogger(__name__)
@@ -238,7 +255,7 @@ connection = None
 
 def ask(database):
     with lock:
-        log.debug("asking")
+        log.debug("asking", Environment.begin)
         return database.execute("select 2").fetchone()[0]
 
 def connected():

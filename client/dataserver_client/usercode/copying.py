@@ -11,6 +11,7 @@ import marshal
 import os
 import secrets
 import sys
+import threading
 import time
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -22,9 +23,11 @@ from dataserver_client.usercode.map_style import ship_with_buffers
 from dataserver_client.usercode.module_packing import ModulePacker, TooLarge, is_named
 from dataserver_client.usercode.modules import (
     MAIN,
+    RESULT,
     Path,
     UserModule,
     attributes_of,
+    find_unimported,
     is_users,
     namespace_of,
     spelled,
@@ -76,6 +79,8 @@ class Copier:
         self._copies: dict[int, Copy] = {}
         self._failures: dict[int, Exception | None] = {}  # None while it is being copied
         self._uses = Uses()
+        self._unimported: dict[str, ModuleState] = {}
+        self._looked_for = {""}
         self._limit: int | None = None
         self._values: dict[str, dict[Path, Value]] = {name: {} for name in self.modules}
         self._reached: dict[str, set[str]] = {name: set() for name in self.modules}
@@ -111,7 +116,7 @@ class Copier:
             dict(os.environ),
             tuple(map(str, sys.argv)),
             *self.location,
-            modules,
+            modules | self._unimported,
             self._copies,
             # A module stands after those that it imported, and a cycle must be entered as it was.
             tuple(name for name in reversed(sys.modules.copy()) if name in first & modules.keys()),
@@ -161,7 +166,26 @@ class Copier:
                         self._uses.note(value)
                         self._add(module, path, value)
 
+    def _add_unimported(self) -> None:
+        """The modules that the code imports as it runs, whose files may change meanwhile."""
+        while names := self._uses.modules - self._looked_for:
+            self._looked_for |= names
+            for name in names:
+                parts, search = name.split("."), None
+                for module in (".".join(parts[: n + 1]) for n in range(len(parts))):
+                    found = None if module in self._unimported else find_unimported(module, search)
+                    if found:
+                        spec, code = found
+                        places = spec.submodule_search_locations
+                        state = ModuleState(spec.origin, places, marshal.dumps(code), {}, {})
+                        self._unimported[module] = state
+                        self._uses.note(code)
+                    known = self._unimported.get(module)
+                    scope = namespace_of(sys.modules.get(module))
+                    search = list((known.search if known else scope.get("__path__")) or ())
+
     def _newly_reached(self) -> Iterator[tuple[UserModule, str]]:
+        self._add_unimported()
         uses = self._uses
         found = {(module, name) for module, name in uses.members if module in self.modules}
         named = uses.modules | uses.words
@@ -199,6 +223,8 @@ class Copier:
         if found := self._as_is(value) or self.copy(value):
             values[path] = found
             return
+        if path[-1] == RESULT:  # a worker calls the function itself
+            return
         failure = self._failures[id(value)]
         cause = (failure.__cause__ or failure) if failure else None
         name = spelled(module.name, path)
@@ -224,7 +250,7 @@ class Copier:
         else:
             lazy = (type_name(None),) if _is_made_on_first_use(module, path) else ()
             values[path] = Uncopied((type_name(value), *lazy), reason)
-            if self._limit is None and type_name(value) != "_thread._local":
+            if self._limit is None and (type(value) is not threading.local or vars(value)):
                 _warn(
                     f"{name} cannot be copied to the workers: {cause}. Each has the one that its "
                     f"own import of {module.name} makes. If you have changed it, use {DROP_IN}"

@@ -125,13 +125,15 @@ class ModulePacker(Packer):
         """A library's own object, such as a sentinel or `os.environ`, must stay that object."""
         kind = type(item)
         package = str(kind.__module__).partition(".")[0]
-        if _is_definition(item) or (package == "builtins" and kind is not object):
+        stateless = kind.__dictoffset__ and not attributes_of(item)
+        if kind is object or (kind is type and _is_nameless_extension(item)):
+            package = ""
+        elif _is_definition(item) or package == "builtins":
             return NotImplemented
-        if package in sys.stdlib_module_names or (kind.__dictoffset__ and not attributes_of(item)):
-            place = self._copies.constants("" if kind is object else package).get(id(item))
-            if place:
-                return restoring.find_named, place
-        return NotImplemented
+        elif package not in sys.stdlib_module_names and not stateless:
+            return NotImplemented  # the script may have changed it, so a copy is better
+        place = self._copies.constants(package).get(id(item))
+        return (restoring.find_named, place) if place else NotImplemented
 
     def _has_scope_in_worker(self, function: types.FunctionType) -> bool:
         name = function.__globals__.get("__name__")
@@ -177,6 +179,13 @@ def is_named(value: Any, modules: Mapping[str, UserModule]) -> bool:
 
 def _is_definition(value: Any) -> bool:
     return issubclass(type(value), type | types.FunctionType) or is_cached_function(value)
+
+
+def _is_nameless_extension(kind: type) -> bool:
+    """As `lmdb.Environment` is, which claims to be in `builtins`."""
+    return (
+        kind.__module__ == "builtins" and kind not in vars(types).values() and not _is_found(kind)
+    )
 
 
 def _is_found(definition: Any) -> bool:

@@ -5,6 +5,7 @@ import enum
 import functools
 import importlib.machinery
 import importlib.util
+import inspect
 import marshal
 import os
 import sys
@@ -15,9 +16,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
 # The way from a module to a value. A step is an attribute's name, the number of a function's cell,
-# or a dict's key in a tuple.
+# a dict's key in a tuple, or RESULT.
 Path: TypeAlias = tuple[Any, ...]
 
+RESULT = "()"  # what a function without arguments has in its `functools.cache`
 MAIN = ("__main__", "__mp_main__")
 _NEVER_THE_USERS = ("dataserver", "dataserver_client", "torch", "torchvision", "numpy", "PIL")
 _FUNCTION_PARTS = ("__defaults__", "__kwdefaults__")
@@ -60,7 +62,7 @@ def namespace_of(module: object) -> dict[str, Any]:
 
 def spelled(module: str, path: Path) -> str:
     steps = (f"[{x[0]!r}]" if type(x) is tuple else f".{x}" for x in path if type(x) is not int)
-    return module + "".join(steps)
+    return (module + "".join(steps)).replace(f".{RESULT}", RESULT)
 
 
 def is_special(name: str) -> bool:
@@ -180,6 +182,8 @@ class UserModule:
         attributes = attributes_of(function)
         if (wrapped := attributes.get("__wrapped__")) is not None:
             self._list_function((*path, "__wrapped__"), wrapped)
+        if _has_cached_result(function):
+            self.values[(*path, RESULT)] = function()
         if not is_users_function(function):
             return
         self.functions[path] = function
@@ -208,6 +212,28 @@ def cells_of(function: types.FunctionType) -> Iterator[tuple[int, Any]]:
             yield number, cell.cell_contents
         except ValueError:  # it is empty
             continue
+
+
+def _has_cached_result(function: Any) -> bool:
+    """As `get_settings()` has, whose result a script may change."""
+    if type(function) is not functools._lru_cache_wrapper or not function.cache_info().currsize:
+        return False
+    code = getattr(function.__wrapped__, "__code__", None)
+    if code is None or code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS):
+        return False
+    return not (code.co_argcount or code.co_kwonlyargcount or code.co_freevars)
+
+
+def find_unimported(name: str, search: list[str] | None) -> tuple[Any, types.CodeType] | None:
+    """The spec and code of a module of the user's, without importing it."""
+    if name in sys.modules or name.partition(".")[0] in sys.stdlib_module_names:
+        return None
+    with contextlib.suppress(OSError, SyntaxError, ValueError, ImportError, KeyError):
+        spec = importlib.machinery.PathFinder.find_spec(name, search)
+        if spec and is_users(name, spec.origin) and str(spec.origin).endswith(".py"):
+            code = _ReadOnlyLoader(name, str(spec.origin)).get_code(name)
+            return (spec, code) if code else None
+    return None
 
 
 def _is_descriptor(value: object) -> bool:

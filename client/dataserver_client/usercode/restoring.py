@@ -18,6 +18,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dataserver_client.usercode.modules import (
+    RESULT,
     Path,
     attributes_of,
     changed_ns,
@@ -108,7 +109,10 @@ class Restorer:
 
     def execute(self, module: types.ModuleType) -> None:
         name = module.__name__
-        code = self._snapshot.modules[name].code
+        state = self._snapshot.modules[name]
+        if (code := state.code) and not state.imported:
+            exec(marshal.loads(code), vars(module))
+            return
         with self._setting_afterwards():
             if code:
                 exec(marshal.loads(code), vars(module))
@@ -224,6 +228,8 @@ def _put(module: types.ModuleType, path: Path, value: Any) -> None:
             holder.__closure__[step].cell_contents = value
         elif type(step) is tuple:
             holder[step[0]] = value
+        elif step == RESULT:
+            _cache_result(holder, value)
         elif issubclass(type(holder), type) or type(holder) is types.FunctionType:
             setattr(holder, step, value)
         else:
@@ -232,6 +238,17 @@ def _put(module: types.ModuleType, path: Path, value: Any) -> None:
         name = spelled(module.__name__, path)
         reason = f"{name} cannot be set in a worker: {error!r}. Use {DROP_IN}"
         _put(module, path[:-1], value if type(value) is Missing else Missing(reason))
+
+
+def _cache_result(cached: Any, result: Any) -> None:
+    """A cache can only be filled by a call, so for one call the function returns this."""
+    cached.cache_clear()
+    if type(result) is not Missing:
+        function = cached.__wrapped__
+        code = function.__code__
+        function.__code__, function.__defaults__ = (lambda value: value).__code__, (result,)
+        cached()
+        function.__code__, function.__defaults__ = code, None
 
 
 def _remove_others(holder: Any, names: frozenset[Any]) -> None:

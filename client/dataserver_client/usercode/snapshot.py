@@ -45,7 +45,12 @@ class ModuleState(NamedTuple):
     code: bytes | None  # marshalled; without it, the values are all there is to the module
     values: dict[Path, Value]
     names: dict[Path, frozenset[Any]]  # the members of the module, its classes and some dicts
-    reached: frozenset[str]  # the globals that the loader's code is seen to refer to
+    reached: frozenset[str] = frozenset()  # the globals that the loader's code is seen to name
+
+    @property
+    def imported(self) -> bool:
+        """Whether the trainer has imported it. If not, there is only its code."""
+        return bool(self.names)
 
 
 @dataclass(frozen=True, eq=False)
