@@ -38,7 +38,7 @@ test-torch: .venv-torch/ready
 	.venv-torch/bin/python -m pytest -q tests/torch tests/device
 
 test-gpu: .venv-torch/ready
-	DATASERVER_TEST_GPU=1 .venv-torch/bin/python -m pytest -q tests/device tests/clustered
+	DATASERVER_TEST_GPU=1 .venv-torch/bin/python -m pytest -q tests/device tests/integration/clustered
 	.venv-torch/bin/python benchmarks/device.py
 	.venv-torch/bin/python benchmarks/stripes.py --device cuda
 

@@ -19,7 +19,7 @@ import numpy as np
 from dataserver_client import DataServerError, Loader
 from dataserver_client import device as devices
 from dataserver_client import transforms as T
-from dataserver_client.device.pinning import pinned_block
+from dataserver_client.device.pinned_memory import pinned_block
 from dataserver_client.device.transfer import Transfer, await_event
 
 IMAGE_BYTES = 3 * 224 * 224

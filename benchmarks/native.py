@@ -9,8 +9,8 @@ import simplejpeg
 from PIL import Image
 
 from dataserver import native
-from dataserver.transforms.geometry import Geometry
-from dataserver.transforms.placing import PLACERS
+from dataserver.ops.geometric import PLACERS
+from dataserver.ops.geometry import Geometry
 from dataserver_client.transforms import RandomResizedCrop
 
 SIZE = (224, 224)

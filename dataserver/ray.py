@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, Self
 
-from dataserver_client.checks import whole
+from dataserver_client.common.checks import check_int
 from dataserver_client.connection.control import ask
 from dataserver_client.connection.endpoints import runtime_folder
 from dataserver_client.errors import UnavailableError, UsageError
@@ -47,7 +47,7 @@ class Daemons:
         words = [os.fspath(argument) for argument in arguments]
         if "--detach" in words:
             raise UsageError("leave out --detach: Ray can restart only a daemon that it watches")
-        port = whole("port", port, 1, 65535)
+        port = check_int("port", port, 1, 65535)
         nodes = {
             _endpoint(node["NodeManagerAddress"], port): node["NodeID"]
             for node in ray.nodes()

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sized
 from typing import Generic, TypeVar
 
-from dataserver_client.checks import whole
+from dataserver_client.common.checks import check_int
 from dataserver_client.errors import UsageError
 
 T = TypeVar("T")
@@ -15,7 +15,7 @@ T = TypeVar("T")
 _JOIN_S = 1.0
 
 
-class _Line(Generic[T]):
+class _BufferQueue(Generic[T]):
     """What the two threads share. The producer never refers to the consumer, so that can die."""
 
     def __init__(self, size: int) -> None:
@@ -52,7 +52,7 @@ class _Line(Generic[T]):
             self.changed.notify_all()
 
 
-def _stop(line: _Line[T], thread: threading.Thread) -> None:
+def _stop(line: _BufferQueue[T], thread: threading.Thread) -> None:
     if line.process != os.getpid():  # a fork has no thread, and perhaps a lock held for good
         return
     line.end()
@@ -63,7 +63,7 @@ def _stop(line: _Line[T], thread: threading.Thread) -> None:
 
 class _Consumer(Iterator[T]):
     def __init__(self, iterable: Iterable[T], size: int) -> None:
-        self._line: _Line[T] = _Line(size)
+        self._line: _BufferQueue[T] = _BufferQueue(size)
         thread = threading.Thread(
             target=self._line.produce, args=(iterable,), name="dataserver-buffered", daemon=True
         )
@@ -97,7 +97,7 @@ class buffered(Generic[T]):
 
     def __init__(self, iterable: Iterable[T], size: int = 4) -> None:
         self._iterable = iterable
-        self._size = whole("buffered's size", size, 1)
+        self._size = check_int("buffered's size", size, 1)
         self._stepping: _Consumer[T] | None = None
 
     def __iter__(self) -> Iterator[T]:

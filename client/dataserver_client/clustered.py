@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dataserver_client.checks import choice, whole
+from dataserver_client.common.checks import check_int, choice
 from dataserver_client.errors import UsageError
 
 
@@ -27,5 +27,5 @@ class Clustered:
                 "an array of your own, add it to the data or call plan_batches"
             )
         choice("method", self.method, METHODS)
-        object.__setattr__(self, "count", whole("count", self.count, 1))
-        object.__setattr__(self, "axis", whole("axis", self.axis, -(1 << 16), 1 << 16))
+        object.__setattr__(self, "count", check_int("count", self.count, 1))
+        object.__setattr__(self, "axis", check_int("axis", self.axis, -(1 << 16), 1 << 16))

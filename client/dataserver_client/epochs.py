@@ -3,15 +3,15 @@
 import warnings
 from dataclasses import dataclass
 
-from dataserver_client.schedules.base import Schedule, State
+from dataserver_client.sampling.base import BatchSampler, SamplerState
 
 _RESTARTS_BEFORE_WARNING = 3
 
 
 @dataclass(eq=False)
-class Pass:
-    start: State
-    state: State
+class EpochProgress:
+    start: SamplerState
+    state: SamplerState
     loads: int = 0  # how many states had been loaded when it began; a later one outdates it
     taken: int = 0
     exhausted: bool = False  # its end has been seen, not merely reached
@@ -21,41 +21,41 @@ class Pass:
         return self.state.epoch != self.start.epoch
 
 
-class Epochs:
+class EpochTracker:
     def __init__(self) -> None:
-        self._reached = State(0)
+        self._reached = SamplerState(0)
         self._named: int | None = None  # by set_epoch, for the next pass
         self._went_on = False  # with an earlier pass, since set_epoch
-        self._loaded: State | None = None
+        self._loaded: SamplerState | None = None
         self._loads = 0
-        self._latest: Pass | None = None
+        self._latest: EpochProgress | None = None
         self._restarts = 0
 
     def set_epoch(self, epoch: int) -> None:
         self._named, self._went_on, self._restarts = epoch, False, 0
 
-    def load(self, state: State) -> None:
+    def load(self, state: SamplerState) -> None:
         self._reached, self._loaded, self._named = state, state, None
         self._latest, self._restarts = None, 0
         self._loads += 1
 
-    def position(self, schedule: Schedule) -> State:
+    def position(self, schedule: BatchSampler) -> SamplerState:
         """What a saved state holds."""
         if self._named is None or self._went_on:
             return self._reached
         return self._start_of(self._named, schedule)
 
-    def begin(self, schedule: Schedule, world_size: int) -> Pass:
+    def begin(self, schedule: BatchSampler, world_size: int) -> EpochProgress:
         if self._named is not None:
             start = self._start_of(self._named, schedule)
         elif self._latest is not None:
             start = self._after(self._latest, schedule, world_size)
         else:
             start = self._reached
-        current = Pass(start, start, self._loads)
+        current = EpochProgress(start, start, self._loads)
         if self._named is not None and start.epoch != self._named:
             # The state was saved as the named epoch ended, so nothing of it is left.
-            current.start = State(self._named)
+            current.start = SamplerState(self._named)
         elif not schedule.steps(start):
             current.state = schedule.start(start.epoch + 1)
         if self._loaded != start or current.finished:
@@ -63,7 +63,7 @@ class Epochs:
         self._reached, self._named, self._latest = current.state, None, current
         return current
 
-    def advance(self, current: Pass, after: State) -> None:
+    def advance(self, current: EpochProgress, after: SamplerState) -> None:
         current.state = after
         current.taken += 1
         if current.loads == self._loads:
@@ -71,19 +71,19 @@ class Epochs:
             if current.taken > 1:  # more than a peek
                 self._loaded = None
 
-    def exhaust(self, current: Pass) -> None:
+    def exhaust(self, current: EpochProgress) -> None:
         current.exhausted = True
         if current.loads == self._loads:
             self._loaded = None
 
-    def _start_of(self, epoch: int, schedule: Schedule) -> State:
+    def _start_of(self, epoch: int, schedule: BatchSampler) -> SamplerState:
         loaded = self._loaded
         if loaded and (loaded.epoch == epoch or loaded[:2] == (epoch + 1, 0)):
             return loaded
         # Under last="wrap", the position reached knows best how far the epochs have run on.
         return self._reached if self._reached[:2] == (epoch, 0) else schedule.start(epoch)
 
-    def _after(self, last: Pass, schedule: Schedule, world_size: int) -> State:
+    def _after(self, last: EpochProgress, schedule: BatchSampler, world_size: int) -> SamplerState:
         peeked = last.taken == 1 and not last.exhausted
         if last.finished and not (peeked and world_size > 1):
             self._restarts = 0

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from dataserver_client.escaping import escaped
+from dataserver_client.common.text import escaped
 
 
 class DataServerError(Exception):

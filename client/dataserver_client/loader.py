@@ -11,34 +11,34 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from dataserver_client import states
-from dataserver_client.batches import Shaper
-from dataserver_client.checks import whole
+from dataserver_client import checkpoint
 from dataserver_client.clustered import Clustered
-from dataserver_client.connection.servers import Servers
+from dataserver_client.common.checks import check_int
+from dataserver_client.common.schema import Color
+from dataserver_client.connection.server_pool import ServerPool
 from dataserver_client.courses.base import Course, Setup
 from dataserver_client.courses.queueing import Queued
 from dataserver_client.courses.ready import Ready
-from dataserver_client.epochs import Epochs, Pass
+from dataserver_client.epochs import EpochProgress, EpochTracker
 from dataserver_client.errors import BadRecordError, UsageError
-from dataserver_client.feeding.fetcher import Fetcher
-from dataserver_client.feeding.positions import LEAVE_IT_OUT
-from dataserver_client.feeding.prefetcher import Feed
-from dataserver_client.feeding.tolerance import OnError, Tolerance
 from dataserver_client.job_name import job_name
 from dataserver_client.options import Options, split_settings
-from dataserver_client.origins import find_origin
+from dataserver_client.output import BatchBuilder
 from dataserver_client.padding import check_padding, dataset_has_padding
+from dataserver_client.prefetch.error_policy import ErrorPolicy, OnError
+from dataserver_client.prefetch.fetcher import Fetcher
+from dataserver_client.prefetch.positions import LEAVE_IT_OUT
+from dataserver_client.prefetch.prefetcher import BatchSource
 from dataserver_client.protocol.messages import Member, Opened, Recipe
-from dataserver_client.protocol.packing import pack
+from dataserver_client.protocol.serialization import pack
 from dataserver_client.ranks import Ranks, find_ranks, group_in_launch, local_size
-from dataserver_client.schedules.base import Schedule, State
-from dataserver_client.schedules.choosing import Shuffle, subset
-from dataserver_client.schedules.dealing import Last
-from dataserver_client.schedules.planned import Planned
-from dataserver_client.schema import Color
+from dataserver_client.sampling.base import BatchSampler, SamplerState
+from dataserver_client.sampling.clustered import ClusteredSampler
+from dataserver_client.sampling.factory import Shuffle, subset
+from dataserver_client.sampling.sharded import Last
 from dataserver_client.stats import Meter
-from dataserver_client.usercode.translating import routes
+from dataserver_client.targets import find_target
+from dataserver_client.usercode.from_torchvision import routes
 
 if TYPE_CHECKING:
     from dataserver_client.planning import Plan
@@ -58,14 +58,14 @@ os.register_at_fork(after_in_child=_renew_locks)
 
 
 @dataclass
-class _Connection:
+class _LoaderConnection:
     """All that a loader holds of the outside world. It can be dropped and made again any time."""
 
     process: int
     ranks: Ranks
     seed: int
-    servers: Servers
-    feed: Feed | None = None
+    servers: ServerPool
+    feed: BatchSource | None = None
 
     def close(self) -> None:
         if self.feed is not None and self.process == os.getpid():
@@ -114,12 +114,12 @@ class Loader:
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name in Options.names()}
         self._options = Options(**arguments)
-        self._origin = find_origin(data, server, split_settings(settings), self._options.transforms)
+        self._origin = find_target(data, server, split_settings(settings), self._options.transforms)
         self._id = os.urandom(8).hex()
         self._seed = self._options.seed or 0
-        self._epochs = Epochs()
+        self._epochs = EpochTracker()
         self._meter = Meter()
-        self._tolerance = Tolerance(self._origin.name, on_error, self._options.max_bad_records)
+        self._tolerance = ErrorPolicy(self._origin.name, on_error, self._options.max_bad_records)
         self._opened: Opened | None = None
         self._marks_padding = "padding" in (self._options.fields or ())  # or the dataset has one
         self._settled: Ranks | None = None
@@ -128,17 +128,17 @@ class Loader:
         self._forget_process()
 
     def __iter__(self) -> Iterator[Any]:
-        return _Batches(self)
+        return _LoaderIterator(self)
 
     def __len__(self) -> int:
         """The steps in a whole epoch."""
-        return self._schedule().steps(State(0))
+        return self._schedule().steps(SamplerState(0))
 
     @property
     def plan(self) -> "Plan | None":
         """With `batches`, this rank's records and their ranges."""
         schedule = self._schedule() if self._options.batches else None
-        return schedule.plan if isinstance(schedule, Planned) else None
+        return schedule.plan if isinstance(schedule, ClusteredSampler) else None
 
     @property
     def batch_size(self) -> int:
@@ -158,17 +158,17 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that epoch. Naming that of a state just loaded keeps its position."""
-        self._epochs.set_epoch(whole("epoch", epoch, 0, 1 << 31))
+        self._epochs.set_epoch(check_int("epoch", epoch, 0, 1 << 31))
 
     def state_dict(self) -> dict[str, Any]:
         """The position that the trainer has reached, as small plain JSON data."""
         opened = self._describe()
         position = self._epochs.position(self._schedule())
-        return states.save(position, self._seed, opened.fingerprint, self._order())
+        return checkpoint.save(position, self._seed, opened.fingerprint, self._order())
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Go on from a saved position, on any number of ranks and with any batch size."""
-        state, seed = states.read(saved)
+        state, seed = checkpoint.read(saved)
         if self._options.seed not in (None, seed):
             raise UsageError(
                 f"the state was saved with seed={seed}, but this loader has {self._options.seed}. "
@@ -176,7 +176,7 @@ class Loader:
             )
         before, self._seed = self._seed, seed
         try:
-            states.verify(saved, self._origin.name, self._describe().fingerprint, self._order())
+            checkpoint.verify(saved, self._origin.name, self._describe().fingerprint, self._order())
         except BaseException:
             self._seed = before
             raise
@@ -210,12 +210,12 @@ class Loader:
         self._forget_process()
 
     def _forget_process(self) -> None:
-        self._connection: _Connection | None = None
+        self._connection: _LoaderConnection | None = None
         self._finalizer: weakref.finalize[[], Loader] | None = None
         self._lock = threading.RLock()
         _LOADERS.add(self)
-        self._scheduled: tuple[tuple[Ranks, int], Schedule] | None = None
-        self._shaper: Shaper | None = None
+        self._scheduled: tuple[tuple[Ranks, int], BatchSampler] | None = None
+        self._shaper: BatchBuilder | None = None
 
     def _ranks(self) -> Ranks:
         """Looked up afresh until the first pass begins, so a loader may be made before the job."""
@@ -232,7 +232,7 @@ class Loader:
         assert self._opened is not None
         return self._options.as_delivered(self._opened, self._marks_padding)
 
-    def _schedule(self) -> Schedule:
+    def _schedule(self) -> BatchSampler:
         setup = self._setup()
         key = (setup.ranks, setup.seed)
         if self._scheduled is None or self._scheduled[0] != key:
@@ -259,12 +259,12 @@ class Loader:
     def _order(self) -> dict[str, Any]:
         return self._course().order(self._setup())
 
-    def _new_shaper(self) -> Shaper:
+    def _new_shaper(self) -> BatchBuilder:
         options = self._options
         trusted, planned = options.server is None, options.batches is not None
-        return Shaper(self._describe(), options.output, trusted, keeps_form=planned)
+        return BatchBuilder(self._describe(), options.output, trusted, keeps_form=planned)
 
-    def _connect(self) -> _Connection:
+    def _connect(self) -> _LoaderConnection:
         if self._closed:
             raise UsageError("this Loader is closed. Make a new one")
         wanted = (os.getpid(), self._ranks(), self._seed)
@@ -291,7 +291,7 @@ class Loader:
             loader=self._id,
         )
         servers = self._origin.connect(recipe, member, options.timeout)
-        self._connection = connection = _Connection(*wanted, servers)
+        self._connection = connection = _LoaderConnection(*wanted, servers)
         self._finalizer = weakref.finalize(self, connection.close)
         try:
             opened = servers.open(self._opened)
@@ -327,7 +327,7 @@ class Loader:
             if self._finalizer:
                 self._finalizer()
 
-    def _begin(self) -> Pass:
+    def _begin(self) -> EpochProgress:
         self._describe()
         self._settled = self._ranks()
         self._warn_if_ranks_changed(self._settled)
@@ -345,7 +345,7 @@ class Loader:
                 stacklevel=4,
             )
 
-    def _feed(self) -> Feed:
+    def _feed(self) -> BatchSource:
         connection = self._connect()
         if connection.feed is None:
             self._shaper = self._new_shaper()
@@ -360,7 +360,7 @@ class Loader:
             connection.feed = self._course().feed(self._setup(), self._schedule(), fetcher)
         return connection.feed
 
-    def _take(self, current: Pass) -> tuple[Any] | None:
+    def _take(self, current: EpochProgress) -> tuple[Any] | None:
         began = time.perf_counter()
         try:
             batch, after = self._feed().take(current.state)
@@ -381,12 +381,12 @@ class Loader:
         return (shaped,)
 
 
-class _Batches(Iterator[Any]):
+class _LoaderIterator(Iterator[Any]):
     """One pass. It begins at its first `next`, and may go on after an error."""
 
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
-        self._pass: Pass | None = None
+        self._pass: EpochProgress | None = None
         self._refused = False
 
     def __len__(self) -> int:

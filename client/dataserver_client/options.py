@@ -7,18 +7,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from dataserver_client.checks import byte_count, choice, whole
 from dataserver_client.clustered import Clustered
+from dataserver_client.common.checks import byte_count, check_int, choice
+from dataserver_client.common.schema import Color, Field
 from dataserver_client.errors import UsageError, unknown_name
-from dataserver_client.feeding.slots import MAX_HELD
-from dataserver_client.feeding.tolerance import OnError
+from dataserver_client.prefetch.error_policy import OnError
+from dataserver_client.prefetch.leases import MAX_HELD
 from dataserver_client.protocol.messages import MAX_SLOTS, Opened, Recipe
-from dataserver_client.schedules.dealing import Last
-from dataserver_client.schema import Color, Field
+from dataserver_client.sampling.sharded import Last
 from dataserver_client.spec import DatasetSpec
-from dataserver_client.transforms import describe
+from dataserver_client.transforms import to_dict
+from dataserver_client.usercode.from_torchvision import transform_list
 from dataserver_client.usercode.provenance import list_sources
-from dataserver_client.usercode.translating import transform_list
 
 _FALLBACKS = {"batch_size": 1, "shuffle": False, "last": "even"}
 _LEAST_MEMORY = 1 << 20
@@ -94,7 +94,7 @@ class Options:
             if value is None and name not in ("prefetch", "layout", "on_error"):
                 continue
             if name in _WHOLE_NUMBERS:
-                setattr(self, name, whole(name, value, *_WHOLE_NUMBERS[name]))
+                setattr(self, name, check_int(name, value, *_WHOLE_NUMBERS[name]))
             elif name in _CHOICES:
                 choice(name, value, _CHOICES[name])
         if self.memory is not None:
@@ -170,7 +170,7 @@ class Options:
         return opened.defaults.get(name, _FALLBACKS[name]) if given is None else given
 
     def recipe(self, seed: int, marks_padding: bool = False) -> Recipe:
-        transforms = None if self.transforms is None else tuple(map(describe, self.transforms))
+        transforms = None if self.transforms is None else tuple(map(to_dict, self.transforms))
         on_device = self.device is not None and not self.resident
         fields = self.fields
         if added := self._added_fields(marks_padding):

@@ -4,18 +4,18 @@ import contextlib
 
 import numpy as np
 
-from dataserver_client.connection.servers import Servers
+from dataserver_client.common.schema import Indices
+from dataserver_client.connection.server_pool import ServerPool
 from dataserver_client.errors import UsageError
-from dataserver_client.feeding.positions import LEAVE_IT_OUT
-from dataserver_client.feeding.tolerance import Tolerance
 from dataserver_client.options import Options
+from dataserver_client.prefetch.error_policy import ErrorPolicy
+from dataserver_client.prefetch.positions import LEAVE_IT_OUT
 from dataserver_client.protocol.messages import Failed, Made, Opened, Want
-from dataserver_client.schema import Indices
 
 _MOST_TRIED = 1000
 
 
-def dataset_has_padding(servers: Servers, dataset: str, records: Indices | range) -> bool:
+def dataset_has_padding(servers: ServerPool, dataset: str, records: Indices | range) -> bool:
     """Whether the daemon can deliver "padding", the only field that `servers` asks for."""
     with contextlib.closing(servers):
         try:
@@ -27,7 +27,7 @@ def dataset_has_padding(servers: Servers, dataset: str, records: Indices | range
     return True
 
 
-def _make_one(servers: Servers, dataset: str, records: Indices | range) -> None:
+def _make_one(servers: ServerPool, dataset: str, records: Indices | range) -> None:
     for number, record in enumerate(records[:: -(-len(records) // _MOST_TRIED)]):
         rows = np.array([record], np.int64)
         servers.ask(Want(number + 1, rows, rows, 0))
@@ -39,7 +39,7 @@ def _make_one(servers: Servers, dataset: str, records: Indices | range) -> None:
         if not reply.bad:
             return
         bad = reply.bad[0]
-    raise Tolerance(dataset, "raise", None).error(int(record), bad, LEAVE_IT_OUT)
+    raise ErrorPolicy(dataset, "raise", None).error(int(record), bad, LEAVE_IT_OUT)
 
 
 def check_padding(options: Options, opened: Opened) -> None:

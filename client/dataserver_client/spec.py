@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from dataserver_client.checks import choice, whole
+from dataserver_client.common.checks import check_int, choice
 from dataserver_client.errors import UsageError, unknown_name
 
 _EACH_TRAINERS = ("batch_size", "shuffle", "seed", "color", "layout", "device", "records")
@@ -245,14 +245,14 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "root": _path,
     "stored_color": _one_of("rgb", "bgr"),
     "exif_orientation": _orientation,
-    "max_pixels": partial(whole, least=1),
-    "readers": partial(whole, least=1),
+    "max_pixels": partial(check_int, least=1),
+    "readers": partial(check_int, least=1),
     "transforms": _transforms,
     "kinds": partial(_table, each=_one_of("image", "mask", "array")),
-    "size": partial(whole, least=1),
+    "size": partial(check_int, least=1),
     "arrays": partial(_table, each=_array),
     "select": _select,
-    "axis": whole,
+    "axis": check_int,
     "channels": _one_of("first", "last"),
     "zip": _zip,
     "pair_by": _one_of("key", "order"),

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from dataserver_client.checks import choice, whole
+from dataserver_client.common.checks import check_int, choice
 from dataserver_client.errors import UsageError, unknown_name
 
 __all__ = [
@@ -63,7 +63,7 @@ class Transform:
         if len(sides) not in counts:
             allowed = " or ".join(map(str, counts))
             raise UsageError(f"{self._named(argument)} takes {allowed} numbers, not {value!r}")
-        return tuple(whole(self._named(argument), side, least, _MAX_SIDE) for side in sides)
+        return tuple(check_int(self._named(argument), side, least, _MAX_SIDE) for side in sides)
 
     def _size(self) -> tuple[int, int]:
         sides = self._sides("size", (1, 2))
@@ -106,7 +106,7 @@ class Resize(Transform):
         if self.max_size is not None:
             if len(sides) == 2:
                 raise UsageError("Resize's max_size needs a size of one number")
-            self._settle(max_size=whole("Resize's max_size", self.max_size, sides[0] + 1))
+            self._settle(max_size=check_int("Resize's max_size", self.max_size, sides[0] + 1))
         self._settle(
             size=sides[0] if len(sides) == 1 else sides,
             interpolation=self._interpolation(self.interpolation),
@@ -217,8 +217,8 @@ class Python(Transform):
     input: str = "pil"
 
     def __post_init__(self) -> None:
-        from dataserver_client.protocol.packing import parser
-        from dataserver_client.usercode.shipping import Code, code_of
+        from dataserver_client.protocol.serialization import parser
+        from dataserver_client.usercode.pickles import Code, code_of
 
         choice("Python's input", self.input, ("pil", "numpy", "tensor", "sample"))
         described = isinstance(self.fn, dict) and "pickled" in self.fn
@@ -242,7 +242,7 @@ class Views(Transform):
     views: tuple[tuple[Transform, ...], ...]
 
     def __init__(self, *each: Any, views: Sequence[Any] = ()) -> None:
-        from dataserver_client.usercode.translating import transform_list
+        from dataserver_client.usercode.from_torchvision import transform_list
 
         if not _is_series(views) or not 1 <= len(each) + len(views) <= _MAX_VIEWS:
             raise UsageError(f"Views takes from 1 to {_MAX_VIEWS} lists of transforms")
@@ -253,10 +253,10 @@ class Views(Transform):
         return any(transform._runs_python for view in self.views for transform in view)
 
     def _arguments(self, code: bool) -> dict[str, Any]:
-        return {"views": [[describe(transform, code) for transform in view] for view in self.views]}
+        return {"views": [[to_dict(transform, code) for transform in view] for view in self.views]}
 
 
-def describe(transform: Transform, code: bool = True) -> dict[str, Any]:
+def to_dict(transform: Transform, code: bool = True) -> dict[str, Any]:
     """As plain data: the form that a config file and the protocol use.
 
     Without `code`, a callable is only named. That is the same in every process, as a fingerprint
@@ -266,7 +266,7 @@ def describe(transform: Transform, code: bool = True) -> dict[str, Any]:
     return {"name": type(transform).__name__, **arguments}
 
 
-def revive(description: object) -> Transform:
+def from_dict(description: object) -> Transform:
     """The inverse of `describe`. It runs no code. A name alone stands for no arguments."""
     if isinstance(description, Transform):
         return description

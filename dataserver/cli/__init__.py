@@ -14,8 +14,8 @@ from dataserver.cli.pack import pack
 from dataserver.cli.serve import serve
 from dataserver.cli.status import status
 from dataserver.cli.stop import stop
+from dataserver_client.common.text import message_lines
 from dataserver_client.errors import DataServerError, UsageError
-from dataserver_client.escaping import message_lines
 
 app = typer.Typer(
     help="Reads, decodes and streams training batches to per-GPU trainers.",

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from dataserver.cli import choosing
+from dataserver.cli import dataset_args
 from dataserver.cli.output import echo
 from dataserver_client.errors import (
     DatasetError,
@@ -39,7 +39,7 @@ def bench(
     ] = None,
     seconds: Annotated[float, typer.Option(metavar="S", help="How long to run.")] = 5.0,
     batch_size: Annotated[int, typer.Option(metavar="N", help="Records a batch.")] = 64,
-    workers: choosing.WorkersOption = None,
+    workers: dataset_args.WorkersOption = None,
     shuffle: Annotated[str, typer.Option(metavar="yes|no|blocks", help="The order.")] = "yes",
     crop: Annotated[
         int | None, typer.Option(metavar="N", help="Use RandomResizedCrop(N) and a flip.")
@@ -50,13 +50,13 @@ def bench(
     device: Annotated[
         str | None, typer.Option(metavar="cuda[:N]", help="Copy the batches to a GPU too.")
     ] = None,
-    as_json: choosing.JsonOption = False,
-    dataset: choosing.DatasetOption = None,
-    format: choosing.FormatOption = None,
-    root: choosing.RootOption = None,
-    phase: choosing.PhaseOption = None,
-    stage: choosing.StageOption = None,
-    assignments: choosing.SetOption = None,
+    as_json: dataset_args.JsonOption = False,
+    dataset: dataset_args.DatasetOption = None,
+    format: dataset_args.FormatOption = None,
+    root: dataset_args.RootOption = None,
+    phase: dataset_args.PhaseOption = None,
+    stage: dataset_args.StageOption = None,
+    assignments: dataset_args.SetOption = None,
 ) -> None:
     """Run a loader flat out, and show each stage's rate and load, and the bottleneck."""
     orders = {"yes": True, "no": False, "blocks": "blocks"}
@@ -64,11 +64,13 @@ def bench(
         raise UsageError(f"--shuffle takes yes, no or blocks, not {shuffle!r}")
     if not 0 < seconds < math.inf:
         raise UsageError(f"--seconds must be a number above 0, not {seconds}")
-    settings = choosing.settings_of(assignments, format=format, root=root, phase=phase, stage=stage)
+    settings = dataset_args.settings_of(
+        assignments, format=format, root=root, phase=phase, stage=stage
+    )
     options = {"batch_size": batch_size, "shuffle": orders[shuffle], "device": device}
     data: DatasetSpec | str = target
     if server is None and not _is_local_name(target):
-        data = choosing.only_one(choosing.choose(target, dataset, settings), target)
+        data = dataset_args.only_one(dataset_args.choose(target, dataset, settings), target)
         cache = None if pixel_cache == "auto" else pixel_cache or 0
         options |= {"workers": workers, "pixel_cache": cache}
     elif settings or dataset or workers is not None or pixel_cache is not None:
@@ -78,7 +80,7 @@ def bench(
         )
     else:
         options["server"] = server or "local"
-    with choosing.no_warnings():
+    with dataset_args.no_warnings():
         try:
             report = _measure(data, options, crop, seconds)
         except (UsageError, LimitError) as error:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from dataserver.cli.describing import brief
-from dataserver_client.schema import Array, Field
+from dataserver.cli.description import brief
+from dataserver_client.common.schema import Array, Field
 
 _SIDE, _GAP, _LINE, _SHEET_WIDTH = 176, 12, 16, 1200
 _MOST_PICTURES, _MOST_CAPTIONS = 6, 4

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from dataserver.cli import choosing
+from dataserver.cli import dataset_args
 from dataserver.cli.output import echo
 from dataserver.cli.progress import progress_bar
 from dataserver_client.errors import DataServerError, UsageError
@@ -28,20 +28,20 @@ def inspect(
     path: Annotated[
         str, typer.Argument(metavar="PATH", help="A dataset, a config file or a Caffe net.")
     ],
-    as_json: choosing.JsonOption = False,
+    as_json: dataset_args.JsonOption = False,
     check: Annotated[
         bool, typer.Option("--check", help="Decode every record, and list the bad ones.")
     ] = False,
     preview: Annotated[
         Path | None, typer.Option(metavar="SHEET.png", help="Draw what a trainer would get.")
     ] = None,
-    dataset: choosing.DatasetOption = None,
-    format: choosing.FormatOption = None,
-    root: choosing.RootOption = None,
-    phase: choosing.PhaseOption = None,
-    stage: choosing.StageOption = None,
-    assignments: choosing.SetOption = None,
-    workers: choosing.WorkersOption = None,
+    dataset: dataset_args.DatasetOption = None,
+    format: dataset_args.FormatOption = None,
+    root: dataset_args.RootOption = None,
+    phase: dataset_args.PhaseOption = None,
+    stage: dataset_args.StageOption = None,
+    assignments: dataset_args.SetOption = None,
+    workers: dataset_args.WorkersOption = None,
     world_size: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Preview a plan of this many stripes.")
     ] = None,
@@ -61,15 +61,17 @@ def inspect(
     if (planning or by) and preview is None:
         raise UsageError("--world-size, --count, --method and --by draw a plan; add --preview FILE")
     request = _Request(check, workers, preview, by, planning)
-    settings = choosing.settings_of(assignments, format=format, root=root, phase=phase, stage=stage)
-    chosen = choosing.choose(path, dataset, settings)
+    settings = dataset_args.settings_of(
+        assignments, format=format, root=root, phase=phase, stage=stage
+    )
+    chosen = dataset_args.choose(path, dataset, settings)
     if isinstance(chosen, dict) and preview is None:
         reports = {name: _report_or_error(spec, request) for name, spec in chosen.items()}
         whole: dict[str, Any] = {"datasets": reports}
         lines = [line for name, one in reports.items() for line in ("", f"[{name}]", *_lines(one))]
         del lines[0]
     else:
-        whole = _report(choosing.only_one(chosen, path), request)
+        whole = _report(dataset_args.only_one(chosen, path), request)
         reports, lines = {path: whole}, list(_lines(whole))
     echo(*([json.dumps(whole, default=str)] if as_json else lines))
     if any("error" in report or report.get("bad_records") for report in reports.values()):
@@ -84,25 +86,29 @@ def _report_or_error(spec: DatasetSpec, request: _Request) -> dict[str, Any]:
 
 
 def _report(spec: DatasetSpec, request: _Request) -> dict[str, Any]:
-    from dataserver.cli.describing import description_of
+    from dataserver.cli.description import description_of
     from dataserver.datasets.catalog import open_dataset
     from dataserver.sources.registry import Opener
 
-    with choosing.no_warnings(), progress_bar() as progress, Opener(progress=progress) as opener:
+    with (
+        dataset_args.no_warnings(),
+        progress_bar() as progress,
+        Opener(progress=progress) as opener,
+    ):
         dataset = open_dataset(spec, opener)
         report = description_of(spec, dataset)
         if request.preview is not None:
-            from dataserver.cli import previewing
+            from dataserver.cli import preview
 
             progress("drawing", 0, None)
-            with previewing.picture_file(request.preview, spec, opener.sources) as file:
+            with preview.picture_file(request.preview, spec, opener.sources) as file:
                 if request.planning or request.by:
-                    shown = previewing.write_plan(spec, dataset, file, request.by, request.planning)
+                    shown = preview.write_plan(spec, dataset, file, request.by, request.planning)
                 else:
-                    shown = previewing.write_sheet(spec, dataset, file)
+                    shown = preview.write_sheet(spec, dataset, file)
             report["preview"] = {"path": str(request.preview), "shows": shown}
         if request.check:
-            from dataserver.cli.checking import find_bad_records
+            from dataserver.cli.record_check import find_bad_records
 
             progress("checking", 0, dataset.length)
             report["bad_records"] = find_bad_records(
@@ -112,7 +118,7 @@ def _report(spec: DatasetSpec, request: _Request) -> dict[str, Any]:
 
 
 def _lines(report: Mapping[str, Any]) -> Iterator[str]:
-    from dataserver.cli.describing import lines_of
+    from dataserver.cli.description import lines_of
 
     if "error" in report:
         yield from f"error: {report['error']}".splitlines()

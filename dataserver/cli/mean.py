@@ -28,7 +28,7 @@ def mean(
     ] = None,
 ) -> None:
     """Write the mean image (channels first, BGR), and print the mean of each channel."""
-    from dataserver.datasets.averaging import write_mean
+    from dataserver.tools.mean import write_mean
 
     spec = DatasetSpec(path, root=root, phase=phase, stage=stage or None)
     with progress_bar() as progress:

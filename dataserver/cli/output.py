@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from dataserver_client.escaping import printable
+from dataserver_client.common.text import printable
 
 
 def echo(*lines: str, err: bool = False) -> None:

@@ -36,11 +36,11 @@ def pack(
     ] = False,
 ) -> None:
     """Pack images into a Caffe-compatible LMDB, by default with their original bytes."""
-    from dataserver.datasets import packing
+    from dataserver.tools import pack
 
     size = _parse_size(resize)
     with progress_bar() as progress:
-        result = packing.pack(
+        result = pack.pack(
             DatasetSpec(source, root=root),
             out,
             resize=size,

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from dataserver.cli.output import echo
-from dataserver_client.checks import choice
+from dataserver_client.common.checks import choice
 from dataserver_client.errors import DataServerError, UsageError
 
 log = logging.getLogger("dataserver")

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from dataserver.cli.output import echo, new_page
-from dataserver_client.checks import byte_text
+from dataserver_client.common.checks import byte_text
 from dataserver_client.errors import ProtocolError, UnavailableError
 from dataserver_client.stats import table
 

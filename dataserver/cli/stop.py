@@ -13,16 +13,16 @@ _PATIENCE_S = 30.0
 
 def stop(server: ServerOption = "local") -> None:
     """Stop a daemon, and wait until its endpoints are free."""
-    from dataserver_client.connection import notes
+    from dataserver_client.connection import connection_file
     from dataserver_client.connection.control import ask
     from dataserver_client.connection.endpoints import resolve
     from dataserver_client.protocol.messages import Stop
 
     endpoint = resolve(server)
-    note = notes.note_of(endpoint)
+    note = connection_file.note_of(endpoint)
     ask(endpoint, Stop())
     deadline = time.monotonic() + _PATIENCE_S
-    while note in notes.living() if note else _is_taken(endpoint):
+    while note in connection_file.running_daemons() if note else _is_taken(endpoint):
         if time.monotonic() > deadline:
             raise UnavailableError(f"the daemon at {endpoint} agreed to stop, but is still there")
         time.sleep(0.02)

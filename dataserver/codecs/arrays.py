@@ -13,19 +13,19 @@ from typing import Any, Protocol
 import numpy as np
 
 from dataserver.codecs.chunk_filters import Filters, Unpack
-from dataserver.sources.base import Packed
+from dataserver.sources.base import RecordBytes
 from dataserver.sources.extents import grouped
-from dataserver_client.schema import Array, Bytes, Column, Indices
+from dataserver_client.common.schema import Array, Bytes, Column, Indices
 
 
-class Layout(Protocol):
+class ArrayLayout(Protocol):
     @property
     def depth(self) -> int:
         """How many neighbouring records are stored, and so read, together."""
 
     def entries(self, records: Indices) -> Indices: ...
 
-    def decode(self, records: Indices, packed: Packed) -> Column: ...
+    def decode(self, records: Indices, packed: RecordBytes) -> Column: ...
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Rows:
     def entries(self, records: Indices) -> Indices:
         return records
 
-    def decode(self, records: Indices, packed: Packed) -> Array:
+    def decode(self, records: Indices, packed: RecordBytes) -> Array:
         shape = (len(records), *self.shape)
         if not math.prod(shape):
             return np.empty(shape, self.dtype)
@@ -61,7 +61,7 @@ class Texts:
     def entries(self, records: Indices) -> Indices:
         return records
 
-    def decode(self, records: Indices, packed: Packed) -> list[Any]:
+    def decode(self, records: Indices, packed: RecordBytes) -> list[Any]:
         values = [packed[row].tobytes() for row in range(len(packed))]
         return values if self.is_bytes else [x.decode("utf-8", "surrogatepass") for x in values]
 
@@ -126,7 +126,7 @@ class Chunks:
             content = unpack(stored, self.skipped.get(entry, 0))
         return content.view(self.dtype).reshape(self.chunk)
 
-    def decode(self, records: Indices, packed: Packed) -> Array:
+    def decode(self, records: Indices, packed: RecordBytes) -> Array:
         others = [axis for axis in range(len(self.shape)) if axis != self.axis]
         result = np.empty((len(records), *(self.shape[axis] for axis in others)), self.dtype)
         slabs, within = np.divmod(records, self.depth)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
-from dataserver_client.schema import Array
+from dataserver_client.common.schema import Array
 
 
 class Box(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dataserver_client.schema import Array
+from dataserver_client.common.schema import Array
 
 _LEGACY_AXES = ("num", "channels", "height", "width")
 

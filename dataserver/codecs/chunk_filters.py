@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from dataserver_client.common.schema import Bytes
 from dataserver_client.errors import BadRecordError
-from dataserver_client.schema import Bytes
 
 DEFLATE, SHUFFLE, FLETCHER32 = DIRECT = (1, 2, 3)
 TEMPLATE_NAME = "chunk"

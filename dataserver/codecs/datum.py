@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from dataserver.sources.varint import read_varint, write_varint
+from dataserver_client.common.schema import Array, Bytes
 from dataserver_client.errors import BadRecordError
-from dataserver_client.schema import Array, Bytes
 
 # A tag is a field's number times 8, plus its wire type.
 CHANNELS, HEIGHT, WIDTH, DATA, LABEL, FLOATS, FLOAT, ENCODED = 8, 16, 24, 34, 40, 50, 53, 56
@@ -16,7 +16,7 @@ _VARINT, _DELIMITED = 0, 2
 _FIXED_WIDTHS = {1: 8, 5: 4}
 
 
-class Run(NamedTuple):
+class PixelSpan(NamedTuple):
     """Where values lie in a record: `step` is 1 for bytes, 4 for floats, 5 for tagged floats."""
 
     start: int
@@ -28,7 +28,7 @@ class Datum(NamedTuple):
     form: Literal["raw", "float", "encoded"]
     values: Array  # (height, width, channels), or the bytes of an image file
     label: int
-    run: Run | None  # None if the values are scattered over the record
+    run: PixelSpan | None  # None if the values are scattered over the record
     label_at: range  # the bytes of the label's number
 
 
@@ -82,14 +82,14 @@ def _int32(number: int) -> int:
     return ((number + (1 << 31)) & 0xFFFFFFFF) - (1 << 31)
 
 
-def _values(record: Bytes, run: Run) -> Array:
+def _values(record: Bytes, run: PixelSpan) -> Array:
     if run.step == 1:
         return record[run.start : run.stop]
     count = -(-(run.stop - run.start) // run.step)
     return np.ndarray(count, "<f4", record, run.start, run.step)
 
 
-def _fields(record: Bytes) -> tuple[dict[int, int], Run | None, list[Run], range]:
+def _fields(record: Bytes) -> tuple[dict[int, int], PixelSpan | None, list[PixelSpan], range]:
     view, at = record.data, 0
     numbers: dict[int, int] = {}
     data, floats, label_at = None, [], range(0)
@@ -106,15 +106,15 @@ def _fields(record: Bytes) -> tuple[dict[int, int], Run | None, list[Run], range
             length, start = read_varint(view, start)
             at = start + length
             if tag == DATA:
-                data = Run(start, at, 1) if length else None
+                data = PixelSpan(start, at, 1) if length else None
             elif tag == FLOATS and length:
                 if length % 4:
                     raise ValueError("its floats are cut off")
-                floats.append(Run(start, at, 4))
+                floats.append(PixelSpan(start, at, 4))
         elif tag == FLOAT:
             others = record[start + 4 :: 5] != FLOAT
             at = start + 4 + 5 * (int(others.argmax()) if others.any() else len(others))
-            floats.append(Run(start, at, 5))
+            floats.append(PixelSpan(start, at, 5))
         elif wire in _FIXED_WIDTHS:
             at = start + _FIXED_WIDTHS[wire]
         else:

@@ -6,19 +6,19 @@ and the rest are shown to equal it everywhere else.
 
 import numpy as np
 
-from dataserver.codecs.datum import FLOAT, Datum, Run, parse_datum
-from dataserver.sources.base import Packed
-from dataserver_client.schema import Array, Bytes, Indices
+from dataserver.codecs.datum import FLOAT, Datum, PixelSpan, parse_datum
+from dataserver.sources.base import RecordBytes
+from dataserver_client.common.schema import Array, Bytes, Indices
 
 _MAX_FRAMING_BYTES = 64
 _MAX_LENGTH_SPREAD = 16  # the longest label and an optional flag
 _MAX_TEMPLATES = 64
 
 
-class _Template:
+class _DatumTemplate:
     """All that a Datum shares with others of its shape and length."""
 
-    def __init__(self, record: Bytes, datum: Datum, run: Run) -> None:
+    def __init__(self, record: Bytes, datum: Datum, run: PixelSpan) -> None:
         self.run = run
         self.form = datum.values.shape, datum.values.dtype
         self._strides = datum.values.strides
@@ -49,7 +49,7 @@ class _Template:
         labels: Indices = (128 ** np.arange(self._label_bytes)) @ digits
         return labels.astype(np.int32).astype(np.int64)
 
-    def view(self, packed: Packed, matrix: Bytes) -> Array:
+    def view(self, packed: RecordBytes, matrix: Bytes) -> Array:
         shape, dtype = self.form
         first = int(packed.starts[0]) + self.run.start
         strides = matrix.strides[0], *self._strides
@@ -60,9 +60,9 @@ class DatumRows:
     """Remembers the shapes that it has met. For one thread."""
 
     def __init__(self) -> None:
-        self._templates: dict[int, _Template] = {}
+        self._templates: dict[int, _DatumTemplate] = {}
 
-    def parse(self, packed: Packed) -> tuple[Array, Indices] | None:
+    def parse(self, packed: RecordBytes) -> tuple[Array, Indices] | None:
         """(rows, height, width, channels) and labels, or None to parse the records one by one.
 
         The pixels are a view of `packed`, unless labels of different lengths come before them.
@@ -74,7 +74,7 @@ class DatumRows:
         if longest - shortest > _MAX_LENGTH_SPREAD:
             return None
         labels = np.empty(len(packed), np.int64)
-        groups: list[tuple[_Template, Indices]] = []
+        groups: list[tuple[_DatumTemplate, Indices]] = []
         for size in range(shortest, longest + 1):
             rows = (packed.sizes == size).nonzero()[0]
             if not len(rows):
@@ -96,7 +96,7 @@ class DatumRows:
                 pixels[rows] = template.view(packed, matrix)[rows]
         return pixels, labels
 
-    def _learn(self, record: Bytes) -> _Template | None:
+    def _learn(self, record: Bytes) -> _DatumTemplate | None:
         datum = parse_datum(record)
         run = datum.run
         if datum.form == "encoded" or run is None:
@@ -105,5 +105,5 @@ class DatumRows:
             return None
         if len(self._templates) >= _MAX_TEMPLATES:
             self._templates.clear()
-        template = self._templates[len(record)] = _Template(record, datum, run)
+        template = self._templates[len(record)] = _DatumTemplate(record, datum, run)
         return template

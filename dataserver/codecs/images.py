@@ -5,8 +5,8 @@ from typing import Any
 from dataserver.codecs.base import ArrayImage, Box, Image
 from dataserver.codecs.jpeg import open_jpeg
 from dataserver.codecs.limits import SMALL_PIXELS, check_memory, image_settings
+from dataserver_client.common.schema import Array, Bytes
 from dataserver_client.errors import BadRecordError
-from dataserver_client.schema import Array, Bytes
 
 MAX_PIXELS = 1 << 28  # 16,384 square; the largest camera sensors have 200 million
 

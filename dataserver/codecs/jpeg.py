@@ -3,7 +3,7 @@
 import numpy as np
 
 from dataserver.codecs.base import Box
-from dataserver_client.schema import Array, Bytes
+from dataserver_client.common.schema import Array, Bytes
 
 try:
     from simplejpeg import decode_jpeg, decode_jpeg_header

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from dataserver_client.checks import byte_text
+from dataserver_client.common.checks import byte_text
 from dataserver_client.errors import BadRecordError
 
 # About what an idle worker takes. A smaller image is never refused for want of memory.
@@ -21,13 +21,13 @@ class ImageSettings(NamedTuple):
     ignores_exif: bool = False
 
 
-class Memory(NamedTuple):
+class ImageMemory(NamedTuple):
     most: int  # for one image; fixed while the daemon runs, so a replay finds the same records bad
     left: Callable[[], int]  # what this process could allocate now
 
 
 image_settings: ContextVar[ImageSettings | None] = ContextVar("image_settings", default=None)
-_memory: Memory | None = None
+_memory: ImageMemory | None = None
 
 
 @contextmanager
@@ -45,7 +45,7 @@ def applying(settings: ImageSettings) -> Iterator[None]:
         image_settings.reset(token)
 
 
-def limit_memory(memory: Memory | None) -> None:
+def limit_memory(memory: ImageMemory | None) -> None:
     global _memory
     _memory = memory
 

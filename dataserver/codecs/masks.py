@@ -10,8 +10,8 @@ from dataserver.codecs.base import Box, Image
 from dataserver.codecs.images import _Turned
 from dataserver.codecs.jpeg import JpegImage
 from dataserver.codecs.pillow import PillowImage
+from dataserver_client.common.schema import Array
 from dataserver_client.errors import BadRecordError
-from dataserver_client.schema import Array
 
 # Pillow's name for how grey samples are stored: the bits of each, and whether it inverts them.
 _NARROW_GREY = re.compile(r"[1L];([24]?)(I?)R?")

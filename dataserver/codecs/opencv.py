@@ -9,8 +9,8 @@ from dataserver.codecs.base import ArrayImage, Box, Image
 from dataserver.codecs.images import _Turned, all_pixels, open_image
 from dataserver.codecs.limits import check_memory
 from dataserver.codecs.signatures import image_format
+from dataserver_client.common.schema import Array, Bytes, Indices
 from dataserver_client.errors import BadRecordError
-from dataserver_client.schema import Array, Bytes, Indices
 
 Channels: TypeAlias = Literal["color", "gray", "native"]
 

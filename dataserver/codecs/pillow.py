@@ -11,8 +11,8 @@ import PIL.Image
 from dataserver.codecs.base import Box
 from dataserver.codecs.exif import ORIENTATION
 from dataserver.codecs.signatures import SIGNATURES, image_format
+from dataserver_client.common.schema import Array, Bytes
 from dataserver_client.errors import BadRecordError
-from dataserver_client.schema import Array, Bytes
 
 _BITS_PER_SAMPLE = 0x102
 _JPEG_FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from dataserver_client.common.schema import Array
 from dataserver_client.errors import BadRecordError
-from dataserver_client.schema import Array
 
 NUMBER_KINDS = "biufc"
 _PLAIN_DTYPE = re.compile(rf"[<>|=]?[{NUMBER_KINDS}SU]\d{{1,6}}", re.ASCII)

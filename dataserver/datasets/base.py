@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
-from dataserver.sources.base import Packed, Read
-from dataserver_client.schema import Columns, Field, Indices
+from dataserver.sources.base import Read, RecordBytes
+from dataserver_client.common.schema import Columns, Field, Indices
 from dataserver_client.transforms import Transform
 
 # Runs in a worker, on many rows at once: (records, one Packed for each Read) -> every field.
@@ -15,7 +15,7 @@ from dataserver_client.transforms import Transform
 # `codecs.base.Image`, or one (rows, height, width, channels) array with any strides. Columns may
 # be views of the Packed buffers. For a record that makes no sense it raises BadRecordError with
 # the reason alone: the engine retries with fewer rows to find the record, and adds its key.
-Decoder: TypeAlias = Callable[[Indices, Sequence[Packed]], Columns]
+Decoder: TypeAlias = Callable[[Indices, Sequence[RecordBytes]], Columns]
 
 
 class Dataset(ABC):

@@ -11,17 +11,17 @@ from dataserver.codecs.datum import Datum, parse_datum
 from dataserver.codecs.datum_rows import DatumRows
 from dataserver.codecs.images import open_image
 from dataserver.datasets.base import Dataset, Decoder
-from dataserver.datasets.target import Target, fingerprint_of, key_text
-from dataserver.sources.base import Packed, Read, fetch
-from dataserver.sources.indexed import KeyValueSource
+from dataserver.datasets.context import OpenContext, fingerprint_of, key_text
+from dataserver.sources.base import Read, RecordBytes, fetch
+from dataserver.sources.indexed_source import KeyValueSource
+from dataserver_client.common.schema import Array, Color, Columns, Field, Indices
 from dataserver_client.errors import BadRecordError, DatasetError
-from dataserver_client.schema import Array, Color, Columns, Field, Indices
 
 _SAMPLED_RECORDS = 64
 _SAMPLED_BYTES = 8 << 20
 
 
-def recognises(target: Target) -> bool:
+def recognises(target: OpenContext) -> bool:
     if target.database is None or is_digits_features(target.database):
         return False
     if target.database.find(b"num-samples") is not None:  # its labels have keys of their own
@@ -52,7 +52,7 @@ def sample_datums(source: KeyValueSource) -> tuple[list[Datum], int]:
 class CaffeDataset(Dataset):
     format = "caffe"
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: OpenContext) -> None:
         if target.database is None:
             raise DatasetError(f"{target.path} is not an LMDB or a LevelDB; leave out `format`")
         self._source, spec = target.database, target.spec
@@ -111,7 +111,7 @@ class DatumDecoder:
         self._exif_orientation = exif_orientation
         self._rows = DatumRows()
 
-    def __call__(self, records: Indices, reads: Sequence[Packed]) -> Columns:
+    def __call__(self, records: Indices, reads: Sequence[RecordBytes]) -> Columns:
         (packed,) = reads
         if (parsed := self._rows.parse(packed)) is not None:
             return {"image": self.conform(parsed[0], self._stored_color), "label": parsed[1]}

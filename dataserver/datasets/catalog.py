@@ -6,11 +6,11 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from dataserver.codecs.limits import ImageSettings, applying
-from dataserver.datasets import arrays, caffe, folder, image_list, joined, layouts, prototxt, python
+from dataserver.datasets import arrays, caffe, combine, folder, image_list, kv, prototxt, python
 from dataserver.datasets.base import Dataset
-from dataserver.datasets.joined.limited import Limited
-from dataserver.datasets.layouts.foreign import describe, explain
-from dataserver.datasets.target import Format, Target
+from dataserver.datasets.combine.image_limits import ImageLimitDataset
+from dataserver.datasets.context import Format, OpenContext
+from dataserver.datasets.kv.diagnosis import describe, explain
 from dataserver.sources.registry import Opener
 from dataserver_client.errors import DataChangedError, DatasetError, UsageError, unknown_name
 from dataserver_client.spec import DatasetSpec
@@ -18,8 +18,8 @@ from dataserver_client.spec import DatasetSpec
 # The first to recognise a path opens it, so the more particular formats come first.
 FORMATS = {
     **python.FORMATS,
-    **joined.FORMATS,
-    **layouts.FORMATS,
+    **combine.FORMATS,
+    **kv.FORMATS,
     "caffe": Format(caffe.recognises, caffe.CaffeDataset),
     **prototxt.FORMATS,
     **arrays.FORMATS,
@@ -39,23 +39,23 @@ def open_dataset(spec: DatasetSpec, opener: Opener) -> Dataset:
     if any(settings) and spec.python is None and spec.decoder is None:
         plain = replace(spec, max_pixels=None, exif_orientation=spec.exif_orientation is True)
         with applying(settings):
-            return Limited(open_dataset(plain, opener), settings)
+            return ImageLimitDataset(open_dataset(plain, opener), settings)
     for candidate in FORMATS.values():
         if candidate.setting and getattr(spec, candidate.setting) is not None:
-            return candidate.open(Target(Path(), spec, opener, open_dataset))
+            return candidate.open(OpenContext(Path(), spec, opener, open_dataset))
     path = _checked_path(spec)
     try:
         if not path.is_dir() and not path.is_file():
             raise DatasetError(_absent(path))
         try:
-            dataset = _open(Target(path, spec, opener, open_dataset))
+            dataset = _open(OpenContext(path, spec, opener, open_dataset))
         except DataChangedError:  # it met a stale or damaged index, which is gone now
-            dataset = _open(Target(path, spec, opener, open_dataset))
+            dataset = _open(OpenContext(path, spec, opener, open_dataset))
     except OSError as error:
         culprit = os.fsdecode(error.filename) if isinstance(error.filename, str | bytes) else path
         advice = "; give this user read access" if isinstance(error, PermissionError) else ""
         raise DatasetError(f"cannot read {culprit}: {error.strerror or error}{advice}") from error
-    if spec.size is not None and dataset.format != layouts.stylegan2.NAME:
+    if spec.size is not None and dataset.format != kv.stylegan2.NAME:
         raise UsageError(
             f"`size` chooses among a StyleGAN2 database's sizes, but {path} is {dataset.format!r}; "
             "leave it out, and use the Resize transform to resize"
@@ -76,12 +76,12 @@ def _checked_path(spec: DatasetSpec) -> Path:
     return Path(os.path.expanduser(spec.path)).absolute()
 
 
-def _open(target: Target) -> Dataset:
+def _open(target: OpenContext) -> Dataset:
     named = target.spec.format
     return (FORMATS[named] if named else _recognise(target)).open(target)
 
 
-def _recognise(target: Target) -> Format:
+def _recognise(target: OpenContext) -> Format:
     for candidate in FORMATS.values():
         if candidate.recognises and candidate.recognises(target):
             return candidate

@@ -10,12 +10,12 @@ import numpy as np
 
 from dataserver.codecs.signatures import has_image_suffix, image_format
 from dataserver.datasets.base import Dataset
+from dataserver.datasets.context import OpenContext, key_text
 from dataserver.datasets.image_files import CLASS_LABEL, FilesDecoder, ImageFiles
-from dataserver.datasets.target import Target, key_text
 from dataserver.sources.base import Progress
 from dataserver.sources.files import FilesSource, Listing
+from dataserver_client.common.schema import Indices
 from dataserver_client.errors import DatasetError
-from dataserver_client.schema import Indices
 
 log = logging.getLogger("dataserver")
 
@@ -26,11 +26,11 @@ _VAGUE_SUFFIXES = {"", ".dat", ".bin", ".img"}
 _NAMES_SHOWN = 5
 
 
-def recognises(target: Target) -> bool:
+def recognises(target: OpenContext) -> bool:
     return target.path.is_dir() and target.database is None
 
 
-def open_folder(target: Target) -> Dataset:
+def open_folder(target: OpenContext) -> Dataset:
     path, progress = target.path.resolve(), target.opener.progress
     if not path.is_dir():
         raise DatasetError(f"{target.path} is not a folder; leave out `format`")

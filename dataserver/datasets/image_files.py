@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 
 from dataserver.codecs.images import open_image
 from dataserver.datasets.base import Dataset, Decoder
-from dataserver.datasets.target import fingerprint_of, key_text
-from dataserver.sources.base import Packed, Read
+from dataserver.datasets.context import fingerprint_of, key_text
+from dataserver.sources.base import Read, RecordBytes
 from dataserver.sources.files import FilesSource
-from dataserver_client.schema import Column, Columns, Field, Indices
+from dataserver_client.common.schema import Column, Columns, Field, Indices
 
 # The labels of some records. It is pickled to every worker, so it is small.
 Labels: TypeAlias = Callable[[Indices], Column]
@@ -24,7 +24,7 @@ class FilesDecoder:
     labels: Labels | None
     exif_orientation: bool
 
-    def __call__(self, records: Indices, reads: Sequence[Packed]) -> Columns:
+    def __call__(self, records: Indices, reads: Sequence[RecordBytes]) -> Columns:
         columns: Columns = {
             name: [open_image(packed[row], self.exif_orientation) for row in range(len(packed))]
             for name, packed in zip(self.images, reads, strict=True)

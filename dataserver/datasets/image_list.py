@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 
 from dataserver.datasets.base import Dataset
+from dataserver.datasets.context import OpenContext
 from dataserver.datasets.image_files import CLASS_LABEL, FilesDecoder, ImageFiles, Labels
 from dataserver.datasets.list_file import ListFile
-from dataserver.datasets.target import Target
 from dataserver.sources.base import Progress
 from dataserver.sources.files import FilesSource, Listing
 from dataserver.sources.index import Index
+from dataserver_client.common.schema import Array, Field, Indices
 from dataserver_client.errors import DatasetError
-from dataserver_client.schema import Array, Field, Indices
 
 log = logging.getLogger("dataserver")
 
@@ -28,11 +28,11 @@ _LOCAL_NUMBER = re.compile(r"[-+]?\d[\d.,]*,\d[\d.,]*|[-+]?\d+(?:\.\d{3}){2,}")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
 
 
-def recognises(target: Target) -> bool:
+def recognises(target: OpenContext) -> bool:
     return target.path.is_file() and target.database is None and _list_file(target).names_images
 
 
-def open_list(target: Target) -> Dataset:
+def open_list(target: OpenContext) -> Dataset:
     lines = _list_file(target) if target.path.is_file() else None
     if lines is None or not lines.names_images:
         raise DatasetError(f"{target.path} is not a list of image files; leave out `format`")
@@ -64,7 +64,7 @@ def _own_folders(path: Path) -> list[Path]:
     return [path.parent.resolve(), path.resolve().parent]
 
 
-def _list_file(target: Target) -> ListFile:
+def _list_file(target: OpenContext) -> ListFile:
     if target.spec.root is None:
         bases = _own_folders(target.path)
         with suppress(FileNotFoundError):  # a daemon can outlive its working directory

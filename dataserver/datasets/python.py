@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from functools import partial
 
 from dataserver.datasets.base import Dataset, Decoder
-from dataserver.datasets.target import Format, Target, fingerprint_of
-from dataserver.sources.base import Packed, Read
-from dataserver.transforms.fetching import Fetch, examine
+from dataserver.datasets.context import Format, OpenContext, fingerprint_of
+from dataserver.sources.base import Read, RecordBytes
+from dataserver.usercode.dataset import Fetch, examine
+from dataserver_client.common.schema import Columns, Indices
 from dataserver_client.errors import UsageError
-from dataserver_client.schema import Columns, Indices
 from dataserver_client.spec import DatasetSpec
 from dataserver_client.usercode.map_style import Shipped, ship_dataset
-from dataserver_client.usercode.shipping import Code, code_of
+from dataserver_client.usercode.pickles import Code, code_of
 
 _SHARED_SETTINGS = ("format", "collate_fn", "transforms")
 
@@ -23,7 +23,7 @@ class PythonDataset(Dataset):
     format = "python"
     schema = ()
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: OpenContext) -> None:
         spec = target.spec
         _allow_only(spec, self.format)
         maker, token = ship_dataset(spec.python), secrets.token_hex(8)
@@ -49,7 +49,7 @@ class DecodedDataset(Dataset):
     format = "decoder"
     schema = ()
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: OpenContext) -> None:
         spec = target.spec
         _allow_only(spec, self.format, "path", "readers")
         decoder = code_of("decoder", spec.decoder)
@@ -71,7 +71,7 @@ class DecodedDataset(Dataset):
         return self._raw.decoder()
 
 
-def _no_columns(records: Indices, reads: Sequence[Packed]) -> Columns:
+def _no_columns(records: Indices, reads: Sequence[RecordBytes]) -> Columns:
     return {}
 
 

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from dataserver.engine.groups import Group, SnapshotFile
+from dataserver.engine.groups import SnapshotFile, WorkerGroup
 from dataserver.engine.loop import Loop
 from dataserver.engine.memory import numbers
-from dataserver.engine.pool import Loss, Parcel, Pool
-from dataserver.engine.worker.work import Call, Done, Raised, Returned
-from dataserver_client import parcels
+from dataserver.engine.pool import ProgramHandle, WorkerExit, WorkerPool
+from dataserver.engine.worker.messages import Call, Returned, TaskError, TaskResult
+from dataserver_client.common import shm_pickle
 from dataserver_client.errors import DatasetError, error_named
 
 T = TypeVar("T")
@@ -20,7 +20,7 @@ _ATTEMPTS = 3
 
 
 class Calls:
-    def __init__(self, loop: Loop, pool: Pool) -> None:
+    def __init__(self, loop: Loop, pool: WorkerPool) -> None:
         self.waiting: list[_Errand] = []
         self.pool = pool
         self._loop = loop
@@ -52,10 +52,10 @@ class Calls:
 
 
 class _Errand:
-    group: Group
+    group: WorkerGroup
 
     def __init__(self, calls: Calls, function: Callable[[], Any]) -> None:
-        self.parcel = Parcel(next(numbers), parcels.wrap(function))
+        self.parcel = ProgramHandle(next(numbers), shm_pickle.dump(function))
         self.future: Future[Any] = Future()
         self._calls = calls
         self._attempts = 0
@@ -63,16 +63,16 @@ class _Errand:
     def patience_s(self, warm: bool) -> float:
         return _PATIENCE_S
 
-    def answered(self, answer: Done | Returned | Raised, warm: bool) -> None:
+    def answered(self, answer: TaskResult | Returned | TaskError, warm: bool) -> None:
         self._calls.pool.forget(self.parcel.number)
         os.close(self.parcel.descriptor)
         self.group.release()
         if isinstance(answer, Returned):
             self.future.set_result(answer.value)
-        elif isinstance(answer, Raised):
+        elif isinstance(answer, TaskError):
             self.future.set_exception(error_named(*answer))
 
-    def lost(self, loss: Loss | None) -> None:
+    def lost(self, loss: WorkerExit | None) -> None:
         self._attempts += loss is not None
         if loss and (loss.stuck or self._attempts >= _ATTEMPTS):
             self.fail(f"the worker that was building the dataset {loss.cause}")
@@ -80,4 +80,4 @@ class _Errand:
             self._calls.waiting.append(self)
 
     def fail(self, message: str) -> None:
-        self.answered(Raised(DatasetError.__name__, message), warm=False)
+        self.answered(TaskError(DatasetError.__name__, message), warm=False)

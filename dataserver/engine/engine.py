@@ -6,18 +6,18 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from dataserver.engine.blueprint import Blueprint, draw_up
-from dataserver.engine.library import Holding
 from dataserver.engine.loop import Loop
 from dataserver.engine.memory import PASSING_DESCRIPTORS, numbers
+from dataserver.engine.open_datasets import DatasetHandle
 from dataserver.engine.plan import Plan
-from dataserver.engine.pool import Parcel
+from dataserver.engine.pool import ProgramHandle
+from dataserver.engine.recipe import CompiledRecipe, compile_recipe
 from dataserver.engine.resources import Resources
-from dataserver.engine.session import DESCRIPTORS, Outlet, Session
+from dataserver.engine.session import DESCRIPTORS, ReplySink, Session
 from dataserver.engine.settings import Settings
 from dataserver.engine.sharing import Sharing
 from dataserver.engine.turns import Turns
-from dataserver_client import parcels
+from dataserver_client.common import shm_pickle
 from dataserver_client.errors import DataServerError, LimitError, ReadError
 from dataserver_client.protocol.messages import Opened, Recipe
 from dataserver_client.spec import DatasetSpec
@@ -25,7 +25,7 @@ from dataserver_client.spec import DatasetSpec
 _VERIFY_EVERY_S = 1.0
 
 
-class Order(NamedTuple):
+class OpenRequest(NamedTuple):
     """What a client wants opened."""
 
     name: str
@@ -47,18 +47,18 @@ class Engine:
 
     def open(
         self,
-        order: Order,
-        outlet: Outlet,
+        order: OpenRequest,
+        outlet: ReplySink,
         on_opened: Callable[[Session, Opened], None],
         on_error: Callable[[DataServerError], None],
     ) -> None:
-        def prepare(holding: Holding, spec: DatasetSpec) -> tuple[Blueprint, int]:
-            blueprint = draw_up(
+        def prepare(holding: DatasetHandle, spec: DatasetSpec) -> tuple[CompiledRecipe, int]:
+            blueprint = compile_recipe(
                 order.name, holding.dataset, holding.identity, spec, order.recipe, order.trusted
             )
-            return blueprint, parcels.wrap(blueprint.program)
+            return blueprint, shm_pickle.dump(blueprint.program)
 
-        def begin(holding: Holding, prepared: tuple[Blueprint, int]) -> None:
+        def begin(holding: DatasetHandle, prepared: tuple[CompiledRecipe, int]) -> None:
             self.opening -= 1
             plan, sharing = self._plan(holding, *prepared)
             session = Session(self.resources, self.turns, plan, sharing, outlet, order.user)
@@ -85,13 +85,15 @@ class Engine:
         library.open(order.name, spec, prepare, begin, fail)
         self.opening += 1
 
-    def _plan(self, holding: Holding, blueprint: Blueprint, program: int) -> tuple[Plan, Sharing]:
+    def _plan(
+        self, holding: DatasetHandle, blueprint: CompiledRecipe, program: int
+    ) -> tuple[Plan, Sharing]:
         snapshot = holding.take_snapshot()
         key = blueprint.key + (snapshot.token if snapshot else "")
         if key in self._plans:
             os.close(program)
         else:
-            parcel = Parcel(next(numbers), program)
+            parcel = ProgramHandle(next(numbers), program)
             plan = Plan(
                 self.resources, blueprint, holding, parcel, snapshot, lambda: self._plans.pop(key)
             )

@@ -5,7 +5,7 @@ import time
 import weakref
 from typing import TYPE_CHECKING
 
-from dataserver_client import parcels
+from dataserver_client.common import shm_pickle
 from dataserver_client.usercode.modules import is_library_folder
 from dataserver_client.usercode.snapshot import Snapshot
 
@@ -23,11 +23,11 @@ class SnapshotFile:
         self.environment = snapshot.environment
         self.library_path = tuple(filter(is_library_folder, snapshot.search))
         self.preload = snapshot.libraries.preload
-        self.descriptor = parcels.wrap(snapshot)
+        self.descriptor = shm_pickle.dump(snapshot)
         weakref.finalize(self, os.close, self.descriptor)
 
 
-class Group:
+class WorkerGroup:
     def __init__(self, snapshot: SnapshotFile | None) -> None:
         self.snapshot = snapshot
         self.workers: list[Worker] = []
@@ -38,7 +38,7 @@ class Group:
         self._holders = 0
         self._released_at = 0.0
 
-    def hold(self) -> "Group":
+    def hold(self) -> "WorkerGroup":
         self._holders += 1
         return self
 

@@ -6,7 +6,7 @@ import resource
 import sys
 from pathlib import Path
 
-from dataserver.codecs.limits import Memory, limit_memory
+from dataserver.codecs.limits import ImageMemory, limit_memory
 from dataserver.engine import machine
 
 _VARIABLE = "DATASERVER_IMAGE_BYTES"
@@ -21,7 +21,7 @@ def host_limit() -> int:
 
 def set_limit(most: int) -> None:
     os.environ[_VARIABLE] = str(most)
-    limit_memory(Memory(most, _left))
+    limit_memory(ImageMemory(most, _left))
 
 
 def lift_limit() -> None:
@@ -31,7 +31,7 @@ def lift_limit() -> None:
 
 def inherit_limit() -> None:
     if _INHERITED.isdecimal():
-        limit_memory(Memory(int(_INHERITED), _left))
+        limit_memory(ImageMemory(int(_INHERITED), _left))
 
 
 def _address_space() -> int:

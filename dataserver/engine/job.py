@@ -10,14 +10,14 @@ from typing import Protocol
 
 import numpy as np
 
-from dataserver.engine.memory import Memory
+from dataserver.engine.memory import SharedBuffer
 from dataserver.engine.plan import Plan
 from dataserver.engine.resources import Resources
 from dataserver.engine.task import Rows, Task, contain
-from dataserver_client.checks import byte_text
+from dataserver_client.common.checks import byte_text
 from dataserver_client.errors import DataServerError, LimitError
 from dataserver_client.protocol.messages import BadRow, Block, Loose, Made, Want
-from dataserver_client.protocol.packing import pack
+from dataserver_client.protocol.serialization import pack
 
 
 class Lane(Protocol):
@@ -41,7 +41,7 @@ class Job:
         plan: Plan,
         lane: Lane,
         want: Want,
-        find_memory: Callable[["Job"], Memory | None],
+        find_memory: Callable[["Job"], SharedBuffer | None],
         on_end: Callable[["Job", Made | DataServerError], None],
     ) -> None:
         self.resources = resources
@@ -51,7 +51,7 @@ class Job:
         self.arrived = time.perf_counter()
         self.behind = False  # another job is further on with the same batches
         self.ended = False
-        self.memory: Memory | None = None
+        self.memory: SharedBuffer | None = None
         self.blocks: tuple[Block, ...] = ()
         self.size = 0
         self.busy_s = {"read": 0.0, "decode": 0.0, "transform": 0.0}
@@ -184,9 +184,9 @@ class Job:
 class Copy(Job):
     """A batch that has been made already, and only needs copying into the slot."""
 
-    _original: tuple[Made, Memory, int] | None = None
+    _original: tuple[Made, SharedBuffer, int] | None = None
 
-    def offer(self, made: Made, memory: Memory, size: int) -> None:
+    def offer(self, made: Made, memory: SharedBuffer, size: int) -> None:
         self._original = dataclasses.replace(made, id=self.want.id), memory.hold(), size
         self.lane.admit_later(self)
 

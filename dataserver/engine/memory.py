@@ -11,10 +11,10 @@ from collections.abc import Callable
 from typing import Literal, TypeAlias
 
 from dataserver.engine import machine
-from dataserver_client.checks import byte_text
+from dataserver_client.common.checks import byte_text
+from dataserver_client.common.schema import Bytes
+from dataserver_client.common.shm import anonymous_file, map_shared
 from dataserver_client.errors import LimitError
-from dataserver_client.memory import anonymous_file, map_shared
-from dataserver_client.schema import Bytes
 
 Use: TypeAlias = Literal["slots", "input", "pixels", "marks", "shared"]
 
@@ -92,7 +92,7 @@ class Budget:
         self._refused_at = time.monotonic()
 
 
-class Memory:
+class SharedBuffer:
     """An anonymous file that cannot be resized. It is freed when its last holder lets go.
 
     With `sparse`, pages come as they are written, and the holder charges for them.
@@ -134,7 +134,7 @@ class Memory:
         self.charged += size
         self._budget.used[self._use] += size
 
-    def hold(self) -> "Memory":
+    def hold(self) -> "SharedBuffer":
         self.holders += 1
         return self
 

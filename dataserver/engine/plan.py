@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dataserver.engine.blueprint import Blueprint
 from dataserver.engine.groups import SnapshotFile
-from dataserver.engine.library import Holding
-from dataserver.engine.pool import Parcel
+from dataserver.engine.open_datasets import DatasetHandle
+from dataserver.engine.pool import ProgramHandle
+from dataserver.engine.recipe import CompiledRecipe
 from dataserver.engine.resources import Resources
-from dataserver.engine.worker.work import Done, Forms
+from dataserver.engine.worker.messages import RowSpecs, TaskResult
 from dataserver_client.protocol.messages import Block
 
 _TASK_S = 0.08  # long enough to be worth its messages, short enough to take turns
@@ -28,9 +28,9 @@ class Plan:
     def __init__(
         self,
         resources: Resources,
-        blueprint: Blueprint,
-        holding: Holding,
-        parcel: Parcel,
+        blueprint: CompiledRecipe,
+        holding: DatasetHandle,
+        parcel: ProgramHandle,
         snapshot: SnapshotFile | None,
         on_closed: Callable[[], object],
     ) -> None:
@@ -49,7 +49,7 @@ class Plan:
         self._on_closed = on_closed
         self._holders = 0
         self._rows_timed = 0
-        self._odd_forms: list[Forms] = []
+        self._odd_forms: list[RowSpecs] = []
         self._shelves = [key for key in (blueprint.pixels, blueprint.marks) if key]
         resources.store.in_use.update(self._shelves)
 
@@ -89,7 +89,7 @@ class Plan:
         by_time = min(_TASK_S / self.row_s, max(_LEAST_TASK_S / self.row_s, spread))
         return max(min(by_size, math.ceil(by_time)), 1)
 
-    def learn(self, done: Done, rows: int, timed: bool) -> None:
+    def learn(self, done: TaskResult, rows: int, timed: bool) -> None:
         if timed:
             self._rows_timed += rows
             row_s = max((done.decode_s + done.transform_s) / rows, 1e-8)

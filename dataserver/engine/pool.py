@@ -9,24 +9,24 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from dataserver.engine.groups import Group, SnapshotFile
+from dataserver.engine.groups import SnapshotFile, WorkerGroup
 from dataserver.engine.loop import Loop
-from dataserver.engine.memory import Memory
-from dataserver.engine.processes import Forked, Starter, is_stopped
+from dataserver.engine.memory import SharedBuffer
+from dataserver.engine.processes import Forked, WorkerLauncher, is_stopped
 from dataserver.engine.settings import Settings
 from dataserver.engine.worker.channel import Channel
-from dataserver.engine.worker.work import (
-    Broken,
+from dataserver.engine.worker.messages import (
+    AttachBuffers,
     Call,
-    Done,
-    Handover,
-    Raised,
-    Ready,
     Restore,
     Returned,
-    Work,
+    TaskError,
+    TaskRequest,
+    TaskResult,
+    WorkerBroken,
+    WorkerReady,
 )
-from dataserver_client.memory import map_shared
+from dataserver_client.common.shm import map_shared
 
 log = logging.getLogger("dataserver")
 
@@ -39,12 +39,12 @@ _RETRY_START_S = 2.0
 _STOPPED_S = 1.0  # a worker that a signal has stopped is not waited for any longer
 
 
-class Parcel(NamedTuple):
+class ProgramHandle(NamedTuple):
     number: int
     descriptor: int
 
 
-class Loss(NamedTuple):
+class WorkerExit(NamedTuple):
     """Why a worker ended while it had this errand in hand."""
 
     cause: str
@@ -53,18 +53,18 @@ class Loss(NamedTuple):
     own: bool = False  # it was not working on records, so none of them is to blame
 
 
-class Errand(Protocol):
+class WorkItem(Protocol):
     def patience_s(self, warm: bool) -> float:
         """How long it may take; `warm` if the worker has run the same program before."""
 
-    def answered(self, answer: Done | Returned | Raised, warm: bool) -> None: ...
+    def answered(self, answer: TaskResult | Returned | TaskError, warm: bool) -> None: ...
 
-    def lost(self, loss: Loss | None) -> None:
+    def lost(self, loss: WorkerExit | None) -> None:
         """The worker is gone and can write no more. None if it had not begun this errand."""
 
 
 class Worker:
-    def __init__(self, starter: Starter, group: Group) -> None:
+    def __init__(self, starter: WorkerLauncher, group: WorkerGroup) -> None:
         ours, theirs = socket.socketpair()
         ours.setblocking(False)
         self.group = group
@@ -76,7 +76,7 @@ class Worker:
                 theirs, group.snapshot
             )  # its template's, until it is ready
         self.ready = False
-        self.errands: deque[tuple[Errand, int]] = deque()
+        self.errands: deque[tuple[WorkItem, int]] = deque()
         self.since = time.monotonic()  # when it began its start, or its present errand
         self.known: set[int] = set()
         self.warm: set[int] = set()
@@ -86,7 +86,7 @@ class Worker:
         self.broken: str | None = None
         self.on_records: Sequence[int] = b"\0"
 
-    def greet(self, ready: Ready, flag: int) -> None:
+    def greet(self, ready: WorkerReady, flag: int) -> None:
         if ready.pid != self.process.pid:
             self.process = Forked(ready.pid)
         try:
@@ -95,7 +95,9 @@ class Worker:
             os.close(flag)
         self.ready, self.since = True, time.monotonic()
 
-    def hand_over(self, memories: Sequence[Memory] = (), program: Parcel | None = None) -> None:
+    def hand_over(
+        self, memories: Sequence[SharedBuffer] = (), program: ProgramHandle | None = None
+    ) -> None:
         new = {memory.number: memory for memory in memories if memory.number not in self.known}
         descriptors = [memory.descriptor for memory in new.values()]
         number = None
@@ -107,10 +109,10 @@ class Worker:
             self.known.update(new)
             forget, self.forget = self.forget, []
             described = [(memory.number, memory.size, memory.sparse) for memory in new.values()]
-            self.channel.send(Handover(described, number, forget), descriptors)
+            self.channel.send(AttachBuffers(described, number, forget), descriptors)
 
 
-class Pool:
+class WorkerPool:
     """At most `workers` run at once, over all groups. The others are idle."""
 
     def __init__(self, loop: Loop, settings: Settings) -> None:
@@ -118,8 +120,8 @@ class Pool:
         self.replaced = 0
         self._loop = loop
         self._settings = settings
-        self._starter = Starter(settings.python_paths)
-        self._groups = {"": Group(None)}
+        self._starter = WorkerLauncher(settings.python_paths)
+        self._groups = {"": WorkerGroup(None)}
         self._dying: list[Worker] = []
         self._watched_at = time.monotonic()
         loop.ticks.append(self._watch)
@@ -131,25 +133,25 @@ class Pool:
         """Why no common worker can be started."""
         return self._groups[""].failure
 
-    def group_for(self, snapshot: SnapshotFile | None) -> Group:
+    def group_for(self, snapshot: SnapshotFile | None) -> WorkerGroup:
         """It is held, until its `release`."""
         token = snapshot.token if snapshot else ""
         if token not in self._groups:
-            self._groups[token] = Group(snapshot)
+            self._groups[token] = WorkerGroup(snapshot)
             self._start(self._groups[token])
         return self._groups[token].hold()
 
-    def groups_with_room(self) -> list[Group]:
+    def groups_with_room(self) -> list[WorkerGroup]:
         """Those that can take another errand once it is their turn, or must fail it."""
         return [x for x in self._groups.values() if x.failure or self._least_busy(x, True)]
 
-    def free_worker(self, group: Group) -> Worker | None:
+    def free_worker(self, group: WorkerGroup) -> Worker | None:
         """The least busy one that can take another errand now."""
         alone = len(group.workers) == len(self.workers)
         room = alone or sum(bool(x.errands) for x in self.workers) < self._settings.workers
         return self._least_busy(group, room)
 
-    def _least_busy(self, group: Group, idle_too: bool) -> Worker | None:
+    def _least_busy(self, group: WorkerGroup, idle_too: bool) -> Worker | None:
         best = None
         for worker in group.workers[: self._settings.workers]:
             usable = worker.ready and (idle_too or worker.errands)
@@ -160,10 +162,10 @@ class Pool:
     def assign(
         self,
         worker: Worker,
-        errand: Errand,
-        message: Work | Call,
-        program: Parcel,
-        memories: Sequence[Memory] = (),
+        errand: WorkItem,
+        message: TaskRequest | Call,
+        program: ProgramHandle,
+        memories: Sequence[SharedBuffer] = (),
     ) -> None:
         if not worker.errands:
             worker.since = time.monotonic()
@@ -174,13 +176,13 @@ class Pool:
         except OSError:
             self._end(worker)
 
-    def grow(self, waiting: Mapping[Group, int]) -> None:
+    def grow(self, waiting: Mapping[WorkerGroup, int]) -> None:
         """Start more workers where errands have had to wait for a while."""
         for group in self._groups.values():
             if len(group.workers) < self._settings.workers:
                 self._grow(group, waiting.get(group, 0))
 
-    def _grow(self, group: Group, waiting: int) -> None:
+    def _grow(self, group: WorkerGroup, waiting: int) -> None:
         waiting += sum(max(len(worker.errands) - 1, 0) for worker in group.workers)
         unused = sum(not worker.errands for worker in group.workers)
         now = time.monotonic()
@@ -195,7 +197,7 @@ class Pool:
             self._start(group)
             self._loop.hurry()
 
-    def _make_room(self, group: Group) -> bool:
+    def _make_room(self, group: WorkerGroup) -> bool:
         """Idle workers take memory, so beyond a limit a group grows at the largest one's cost."""
         if not group.workers or len(self.workers) <= 2 * self._settings.workers:
             return True
@@ -217,7 +219,7 @@ class Pool:
     def close(self) -> None:
         self._starter.close([worker.process for worker in (*self.workers, *self._dying)])
 
-    def _start(self, group: Group) -> None:
+    def _start(self, group: WorkerGroup) -> None:
         group.started_at = time.monotonic()
         try:
             worker = Worker(self._starter, group)
@@ -228,7 +230,7 @@ class Pool:
         group.workers.append(worker)
         self._loop.watch(worker.channel.socket.fileno(), lambda: self._hear(worker))
 
-    def _failed_start(self, group: Group, cause: str, weight: float = 1.0) -> None:
+    def _failed_start(self, group: WorkerGroup, cause: str, weight: float = 1.0) -> None:
         group.failed_starts += weight
         group.short_since = time.monotonic() + 0.1 * min(group.failed_starts, 50)
         if group.failed_starts >= _FAILED_STARTS and not any(x.ready for x in group.workers):
@@ -237,7 +239,7 @@ class Pool:
     def _hear(self, worker: Worker) -> None:
         try:
             messages = worker.channel.receive()
-            if messages and isinstance(messages[0][0], Ready):
+            if messages and isinstance(messages[0][0], WorkerReady):
                 ready, (flag,) = messages.pop(0)
                 worker.greet(ready, flag)
                 worker.group.failed_starts, worker.group.failure = 0, None
@@ -248,7 +250,7 @@ class Pool:
             return
         for answer, _ in messages:
             worker.since = time.monotonic()
-            if isinstance(answer, Broken):
+            if isinstance(answer, WorkerBroken):
                 worker.broken = answer.cause
                 self._end(worker)
                 return
@@ -338,20 +340,24 @@ class Pool:
 def _last_words(channel: Channel) -> str | None:
     """The daemon may notice a worker's end before it has read all that the worker sent."""
     try:
-        return next((x.cause for x, _ in channel.receive() if isinstance(x, Broken)), None)
+        return next((x.cause for x, _ in channel.receive() if isinstance(x, WorkerBroken)), None)
     except (EOFError, OSError):
         return None
 
 
-def _loss(worker: Worker) -> Loss:
+def _loss(worker: Worker) -> WorkerExit:
     status, own = worker.process.returncode, not worker.on_records[0]
     if worker.broken:
-        return Loss(worker.broken, own=True)
+        return WorkerExit(worker.broken, own=True)
     if worker.stopped:
-        return Loss("was stopped by a signal", killed=True, own=True)
+        return WorkerExit("was stopped by a signal", killed=True, own=True)
     if worker.stuck:
-        return Loss(f"was stuck for {time.monotonic() - worker.since:.0f} s", stuck=True, own=own)
+        return WorkerExit(
+            f"was stuck for {time.monotonic() - worker.since:.0f} s", stuck=True, own=own
+        )
     if status >= 0:
-        return Loss(f"exited with status {status}", own=own)
+        return WorkerExit(f"exited with status {status}", own=own)
     killed = -status in (signal.SIGKILL, signal.SIGTERM)
-    return Loss(f"died of signal {-status} ({signal.strsignal(-status)})", killed=killed, own=own)
+    return WorkerExit(
+        f"died of signal {-status} ({signal.strsignal(-status)})", killed=killed, own=own
+    )

@@ -18,7 +18,7 @@ from typing import Protocol
 
 from dataserver.engine.groups import SnapshotFile
 from dataserver.engine.worker.channel import Channel
-from dataserver.engine.worker.work import ONE_THREAD, Fork
+from dataserver.engine.worker.messages import ONE_THREAD, Fork
 from dataserver_client.connection.embedded import child_environment
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -67,7 +67,7 @@ class _Template:
         self.channel = Channel(ours)
 
 
-class Starter:
+class WorkerLauncher:
     def __init__(self, paths: Sequence[str]) -> None:
         self._paths = paths
         self._templates: dict[object, _Template] = {}  # the one that was used last comes last

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from dataserver.engine.loop import Loop
-from dataserver.engine.memory import Budget, Memory
+from dataserver.engine.memory import Budget, SharedBuffer
 from dataserver.sources.base import Source
+from dataserver_client.common.schema import Bytes, Indices
 from dataserver_client.errors import DataChangedError, DataServerError, ReadError
-from dataserver_client.schema import Bytes, Indices
 
 log = logging.getLogger("dataserver")
 
@@ -27,11 +27,11 @@ ALIGNMENT = 64
 
 
 @dataclass(eq=False, slots=True)
-class Request:
+class ReadRequest:
     entries: Indices
     starts: Indices | None  # in the input memory; None to announce the entries, not read them
     size: int
-    on_done: Callable[["Request"], None]  # called on the loop
+    on_done: Callable[["ReadRequest"], None]  # called on the loop
     verify: bool = False  # in place of announcing them, see that they are unchanged
     busy_s: float = 0.0
     error: DataServerError | None = None
@@ -46,9 +46,9 @@ class Reader:
         self.threads = 0
         self._loop = loop
         self._budget = budget
-        self.memory = Memory(budget, "input", budget.input_size(), sparse=True)
+        self.memory = SharedBuffer(budget, "input", budget.input_size(), sparse=True)
         self._extents: list[tuple[int, int]] = []
-        self._requests: queue.SimpleQueue[tuple[Request, Bytes] | None] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[tuple[ReadRequest, Bytes] | None] = queue.SimpleQueue()
         self._unanswered = 0
         self._answered_at = 0.0
         self._needed = 0  # by a large read, for which the others make way
@@ -67,7 +67,7 @@ class Reader:
         if self.idle:
             needed, self._needed = max(size, self._needed), 0
             if needed > self.memory.size:
-                larger = Memory(self._budget, "input", 2 * needed, sparse=True)
+                larger = SharedBuffer(self._budget, "input", 2 * needed, sparse=True)
                 self.memory.release()
                 self.memory = larger
         elif self._needed:
@@ -87,7 +87,7 @@ class Reader:
     def free(self, start: int) -> None:
         del self._extents[bisect.bisect_left(self._extents, (start, 0))]
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: ReadRequest) -> None:
         while self.threads < self.source.readers:
             self.threads += 1
             threading.Thread(target=self._serve, name="dataserver-reader", daemon=True).start()
@@ -100,7 +100,7 @@ class Reader:
         self._requests.put(None)
         self.memory.release()
 
-    def _answer(self, requests: list[Request]) -> None:
+    def _answer(self, requests: list[ReadRequest]) -> None:
         self._unanswered -= len(requests)
         self._answered_at = time.monotonic()
         for request in requests:
@@ -125,7 +125,7 @@ class Reader:
             del first, requests, into
         self._requests.put(None)  # for the other threads
 
-    def _handle(self, requests: list[Request], into: Bytes) -> None:
+    def _handle(self, requests: list[ReadRequest], into: Bytes) -> None:
         began = time.perf_counter()
         reads = [request for request in requests if request.starts is not None]
         if len(reads) < 2 or not self._read_together(reads, into):
@@ -138,7 +138,7 @@ class Reader:
         for request, weight in zip(reads, weights, strict=True):
             request.busy_s = busy_s * weight / sum(weights)
 
-    def _read_together(self, reads: list[Request], into: Bytes) -> bool:
+    def _read_together(self, reads: list[ReadRequest], into: Bytes) -> bool:
         """One call, which the source puts into disk order. If it fails, each is read alone."""
         entries = np.concatenate([request.entries for request in reads])
         starts = np.concatenate([r.starts for r in reads if r.starts is not None])
@@ -148,7 +148,7 @@ class Reader:
             return False
         return True
 
-    def _read_patiently(self, reads: list[Request], into: Bytes) -> None:
+    def _read_patiently(self, reads: list[ReadRequest], into: Bytes) -> None:
         """All that fail share each pause, so a broken disk is reported after seconds."""
         for pause_s in (*_RETRY_PAUSES_S, None):
             reads = [request for request in reads if not self._try(request, into)]
@@ -157,7 +157,7 @@ class Reader:
             log.warning("reading %s failed; trying again", self.source.path)
             time.sleep(pause_s)
 
-    def _try(self, request: Request, into: Bytes) -> bool:
+    def _try(self, request: ReadRequest, into: Bytes) -> bool:
         """False if it is worth trying again."""
         assert request.starts is not None
         request.error = None
@@ -172,7 +172,7 @@ class Reader:
             return not isinstance(error, OSError)
         return True
 
-    def _look_at(self, request: Request) -> None:
+    def _look_at(self, request: ReadRequest) -> None:
         try:
             (self.source.verify if request.verify else self.source.advise)(request.entries)
         except DataChangedError as error:

@@ -3,13 +3,13 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from dataserver.engine import image_memory, machine
-from dataserver.engine.library import Library
+from dataserver.engine.cache import RecordCache
 from dataserver.engine.loop import Loop
 from dataserver.engine.memory import Budget
-from dataserver.engine.pool import Pool
+from dataserver.engine.open_datasets import DatasetRegistry
+from dataserver.engine.pool import WorkerPool
 from dataserver.engine.reader import Reader
 from dataserver.engine.settings import Settings
-from dataserver.engine.store import Store
 from dataserver.sources.base import Source
 
 _OWN_DESCRIPTORS = 64  # for listening sockets, databases and the files that are being read
@@ -24,9 +24,9 @@ class Resources:
         self.budget = Budget(settings.memory, self.descriptor_limit - own)
         self._host_image_bytes = image_memory.host_limit()
         image_memory.set_limit(self.image_bytes)
-        self.pool = Pool(loop, settings)
-        self.library = Library(loop, self.pool)
-        self.store = Store(self.budget, settings)
+        self.pool = WorkerPool(loop, settings)
+        self.library = DatasetRegistry(loop, self.pool)
+        self.store = RecordCache(self.budget, settings)
         self.readers: dict[Source, Reader] = {}
         self.copier = ThreadPoolExecutor(1, "dataserver-copier")
         self.budget.on_freed = self.pool.forget

@@ -5,19 +5,19 @@ import time
 from collections import deque
 from typing import Protocol
 
-from dataserver.engine.gauge import Gauge
 from dataserver.engine.job import Job
-from dataserver.engine.memory import Memory
+from dataserver.engine.memory import SharedBuffer
 from dataserver.engine.plan import Plan
-from dataserver.engine.reader import Request
+from dataserver.engine.reader import ReadRequest
 from dataserver.engine.resources import Resources
+from dataserver.engine.session_stats import SessionStats
 from dataserver.engine.sharing import Sharing
 from dataserver.engine.slots import Slots
 from dataserver.engine.task import Task, contain
 from dataserver.engine.turns import Turns
+from dataserver_client.common.schema import Indices
 from dataserver_client.errors import DataServerError, LimitError, ProtocolError
 from dataserver_client.protocol.messages import MAX_ROWS, MAX_SLOTS, Alive, Failed, Made, Want
-from dataserver_client.schema import Indices
 
 _SLOW_DISK_S = 2.0
 _MAX_ROWS_ON_ORDER = 16 * MAX_ROWS
@@ -25,13 +25,13 @@ _VERIFIED_ROWS = 256
 DESCRIPTORS = 2  # its ZeroMQ connection, and its recipe's program
 
 
-class Outlet(Protocol):
+class ReplySink(Protocol):
     """The way to a client."""
 
     def send_failed(self, failed: Failed) -> None: ...
 
     def send_made(
-        self, made: Made, slot: int, memory: Memory | None, size: int, lasting: bool
+        self, made: Made, slot: int, memory: SharedBuffer | None, size: int, lasting: bool
     ) -> None:
         """Only `lasting` memory may be shared; any other must be held until it has been sent."""
 
@@ -43,13 +43,13 @@ class Session:
         turns: Turns,
         plan: Plan,
         sharing: Sharing,
-        outlet: Outlet,
+        outlet: ReplySink,
         user: str,
     ) -> None:
         self.plan = plan.hold()
         self.sharing = sharing
         self.user = user
-        self.gauge = Gauge()
+        self.gauge = SessionStats()
         self.slots = Slots(resources, lambda: turns.share(self), turns.reclaim)
         self.rows_on_order = 0
         self.waiting: dict[Job, None] = {}  # for memory, or for their turn to read
@@ -125,7 +125,7 @@ class Session:
         """Reading further ahead would only push its bytes out of the CPU's cache."""
         return len(self.ready) >= 2 * self._resources.settings.workers
 
-    def find_memory(self, job: Job) -> Memory | None:
+    def find_memory(self, job: Job) -> SharedBuffer | None:
         return self.slots.take(job.want.slot, job.size)
 
     def deliver(self, job: Job, outcome: Made | DataServerError) -> None:
@@ -179,9 +179,9 @@ class Session:
         for read in self.plan.dataset.reads(records) if len(records) else ():
             reader = self._resources.reader(read.source)
             if reader.silent_s() < _SLOW_DISK_S:  # or they would pile up
-                reader.submit(Request(read.entries, None, 0, self._on_hinted, verify))
+                reader.submit(ReadRequest(read.entries, None, 0, self._on_hinted, verify))
                 self.plan.hold()
 
-    def _on_hinted(self, request: Request) -> None:
+    def _on_hinted(self, request: ReadRequest) -> None:
         self._changed = self._changed or request.error
         self.plan.release()

@@ -10,7 +10,7 @@ from collections import Counter
 from typing import TYPE_CHECKING, TypeAlias
 
 from dataserver.engine.job import Copy, Job
-from dataserver.engine.memory import Memory
+from dataserver.engine.memory import SharedBuffer
 from dataserver.engine.resources import Resources
 from dataserver_client.errors import DataServerError
 from dataserver_client.protocol.messages import Made, Want
@@ -28,7 +28,7 @@ _LATECOMERS_S = 1.0  # the jobs of a sweep start one after another
 class _Kept:
     """A batch in memory that no client can write to."""
 
-    def __init__(self, memory: Memory) -> None:
+    def __init__(self, memory: SharedBuffer) -> None:
         self.memory = memory
         self.maker: Job | None = None
         self.made: Made | None = None
@@ -47,7 +47,7 @@ class Sharing:
         # For each session, the others that ask for the same, and for how many more Wants.
         self.twins: dict[Session, dict[Session, int]] = {}
         self._kept: dict[_Key, _Kept] = {}
-        self._spare: list[Memory] = []
+        self._spare: list[SharedBuffer] = []
         self._joined_at = 0.0
 
     def join(self, session: "Session") -> None:
@@ -107,9 +107,9 @@ class Sharing:
             return None
         kept = self._kept[key] = _Kept(memory)
 
-        def find_memory(job: Job) -> Memory:
+        def find_memory(job: Job) -> SharedBuffer:
             if job.size > kept.memory.size:  # the forms have changed meanwhile
-                larger = Memory(self._resources.budget, "shared", job.size)
+                larger = SharedBuffer(self._resources.budget, "shared", job.size)
                 kept.memory.release()
                 kept.memory = larger
             return kept.memory.hold()
@@ -137,7 +137,7 @@ class Sharing:
             copy.offer(kept.made if number else outcome, kept.memory, kept.size)
         self._prune()
 
-    def _memory(self, size: int) -> Memory | None:
+    def _memory(self, size: int) -> SharedBuffer | None:
         budget = self._resources.budget
         full = budget.used["shared"] + size > min(_KEPT_BYTES, budget.total // 8)
         full = full or budget.files["shared"] >= self._resources.descriptor_limit // 16
@@ -150,7 +150,7 @@ class Sharing:
                 memory.release()
             oldest = next((key for key, kept in self._kept.items() if kept.made), None)
             if not full or oldest is None:
-                return None if full else Memory(budget, "shared", size)
+                return None if full else SharedBuffer(budget, "shared", size)
             self._discard(oldest)
 
     def _prune(self) -> None:

@@ -8,9 +8,9 @@ import math
 import time
 from collections.abc import Callable
 
-from dataserver.engine.memory import PASSING_DESCRIPTORS, Memory
+from dataserver.engine.memory import PASSING_DESCRIPTORS, SharedBuffer
 from dataserver.engine.resources import Resources
-from dataserver_client.checks import byte_text
+from dataserver_client.common.checks import byte_text
 from dataserver_client.errors import LimitError
 
 _PATIENCE_S = 20.0
@@ -24,15 +24,15 @@ class Slots:
         self._resources = resources
         self._share = share  # of the whole
         self._reclaim = reclaim  # has every session `trim`
-        self._lasting: dict[int, Memory] = {}
-        self._passing: list[Memory] = []
+        self._lasting: dict[int, SharedBuffer] = {}
+        self._passing: list[SharedBuffer] = []
         self._refused_since = self._refused_at = -math.inf
 
     @property
     def size(self) -> int:
         return sum(m.size for m in (*self._lasting.values(), *self._passing) if m.holders)
 
-    def keeps(self, slot: int, memory: Memory) -> bool:
+    def keeps(self, slot: int, memory: SharedBuffer) -> bool:
         return self._lasting.get(slot) is memory
 
     def drop(self, slot: int) -> None:
@@ -50,7 +50,7 @@ class Slots:
                 return
             self.drop(slot)
 
-    def take(self, slot: int, size: int) -> Memory | None:
+    def take(self, slot: int, size: int) -> SharedBuffer | None:
         """Memory that nothing else is writing or sending, held for the caller; None to wait."""
         budget = self._resources.budget
         memory = self._lasting.get(slot)
@@ -67,12 +67,12 @@ class Slots:
             self._reclaim()  # a client that stands still would never give any back
         if budget.has_lasting_room(size) and not (greedy and budget.pressed):
             self._refused_at = -math.inf
-            memory = self._lasting[slot] = Memory(budget, "slots", size)
+            memory = self._lasting[slot] = SharedBuffer(budget, "slots", size)
             return memory.hold()
         self._passing = [memory for memory in self._passing if memory.holders]
         if budget.has_passing_room(size) and len(self._passing) < (1 if greedy else 2):
             self._refused_at = -math.inf
-            self._passing.append(Memory(budget, "slots", size))
+            self._passing.append(SharedBuffer(budget, "slots", size))
             return self._passing[-1]
         self._wait(size)
         return None

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from dataserver.engine.memory import Memory
-from dataserver.engine.pool import Loss, Worker
-from dataserver.engine.reader import ALIGNMENT, Reader, Request
-from dataserver.engine.store import Grant, Shelf
-from dataserver.engine.worker.work import Done, Raised, Returned, Work
+from dataserver.engine.cache import CacheSegment, Reservation
+from dataserver.engine.memory import SharedBuffer
+from dataserver.engine.pool import Worker, WorkerExit
+from dataserver.engine.reader import ALIGNMENT, Reader, ReadRequest
+from dataserver.engine.worker.messages import Returned, TaskError, TaskRequest, TaskResult
 from dataserver.sources.base import Read, lay_out
-from dataserver_client.checks import byte_text
+from dataserver_client.common.checks import byte_text
+from dataserver_client.common.schema import Indices
 from dataserver_client.errors import BadRecordError, DataServerError, LimitError, error_named
-from dataserver_client.schema import Indices
 
 if TYPE_CHECKING:
     from dataserver.engine.job import Job
@@ -60,12 +60,12 @@ class Task:
         self._own_losses = 0.0  # of workers that were not at its records, counted like blame
         self._where = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
         self._records = job.want.records[self._where]
-        self._cached: tuple[Shelf, Indices] | None = None
+        self._cached: tuple[CacheSegment, Indices] | None = None
         self._reads: list[tuple[Read, Indices, Indices, int]] | None = None
         self._extents: dict[Reader, int] = {}
         self._inputs: list[tuple[int, bytes, bytes]] = []
         self._unanswered = 0
-        self._grants: tuple[Grant | None, Grant | None] = None, None
+        self._grants: tuple[Reservation | None, Reservation | None] = None, None
 
     def cost_s(self) -> float:
         return len(self._rows) * (self.job.plan.row_s or 0.001)
@@ -96,7 +96,7 @@ class Task:
             starts = starts + free[reader]
             free[reader] += size
             self._inputs.append((reader.memory.number, starts.tobytes(), sizes.tobytes()))
-            reader.submit(Request(read.entries, starts, size, self._on_read))
+            reader.submit(ReadRequest(read.entries, starts, size, self._on_read))
         if not readers:
             job.lane.run_later(self)
         return True
@@ -133,7 +133,7 @@ class Task:
             )
         return False
 
-    def _on_read(self, request: Request) -> None:
+    def _on_read(self, request: ReadRequest) -> None:
         self.job.busy_s["read"] += request.busy_s
         if request.error:
             self.job.end(request.error)
@@ -149,10 +149,10 @@ class Task:
         marks = store.grant(shelf, shelf.places[records]) if shelf else None
         self._grants = pixels, marks
         slot = None if self._probe else job.memory
-        memories: list[Memory] = [reader.memory for reader in self._extents]
+        memories: list[SharedBuffer] = [reader.memory for reader in self._extents]
         memories += [grant.shelf.memory for grant in self._grants if grant]
         rows = self._rows
-        work = Work(
+        work = TaskRequest(
             job.plan.parcel.number,
             records.tobytes(),
             job.want.positions[self._where].tobytes(),
@@ -169,7 +169,7 @@ class Task:
         memories += [slot] if slot else []
         job.resources.pool.assign(worker, self, work, job.plan.parcel, memories)
 
-    def drop(self, done: Done | None = None) -> None:
+    def drop(self, done: TaskResult | None = None) -> None:
         """Give back all that `read` and `run` took."""
         self._free_input()
         for grant, shelved in zip(
@@ -192,20 +192,20 @@ class Task:
             return longest_s
         return min(max(self.job.plan.patience_s, 50 * self.cost_s()), longest_s)
 
-    def answered(self, answer: Done | Returned | Raised, warm: bool) -> None:
+    def answered(self, answer: TaskResult | Returned | TaskError, warm: bool) -> None:
         job = self.job
         with contain(job):
-            self.drop(answer if isinstance(answer, Done) else None)
+            self.drop(answer if isinstance(answer, TaskResult) else None)
             if job.ended:
                 return
-            if isinstance(answer, Done):
+            if isinstance(answer, TaskResult):
                 self._on_done(answer, warm)
-            elif isinstance(answer, Raised):
+            elif isinstance(answer, TaskError):
                 if answer.kind != BadRecordError.__name__ or job.plan.collated:
                     raise error_named(*answer)
                 self._narrow_down(answer.message)
 
-    def _on_done(self, done: Done, warm: bool) -> None:
+    def _on_done(self, done: TaskResult, warm: bool) -> None:
         job = self.job
         job.plan.learn(done, len(self._rows), timed=warm and not self._probe)
         if self._probe:
@@ -221,7 +221,7 @@ class Task:
             job.busy_s["transform"] += done.transform_s
         job.made(len(self._rows), done.loose, done.bad)
 
-    def lost(self, loss: Loss | None) -> None:
+    def lost(self, loss: WorkerExit | None) -> None:
         job = self.job
         with contain(job):
             self.drop()

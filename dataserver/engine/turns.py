@@ -3,7 +3,7 @@
 import time
 from typing import TYPE_CHECKING
 
-from dataserver.engine.groups import Group
+from dataserver.engine.groups import WorkerGroup
 from dataserver.engine.resources import Resources
 from dataserver_client.errors import DataServerError
 
@@ -75,7 +75,7 @@ class Turns:
         if self.admitting:
             self._admit()
             self._dispatch()
-        waiting: dict[Group, int] = {}
+        waiting: dict[WorkerGroup, int] = {}
         for call in self._resources.library.calls.waiting:
             waiting[call.group] = waiting.get(call.group, 0) + 1
         for session in self._runnable:

@@ -4,12 +4,12 @@ Both give the same bytes. Arguments that do not fit together raise ValueError. A
 target must not overlap.
 """
 
-from dataserver.native.cutting import cut
+from dataserver.native.crops import cut
 from dataserver.native.extension import MODE
 from dataserver.native.jpeg import jpeg_marks, jpeg_splice
 from dataserver.native.levels import lookup, subtract_scale
-from dataserver.native.reading import gather, read_files, stat_files
-from dataserver.native.resizing import resize, resize_batch
+from dataserver.native.reads import gather, read_files, stat_files
+from dataserver.native.resampler import resize, resize_batch
 
 __all__ = [
     "MODE",

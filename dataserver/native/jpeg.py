@@ -4,7 +4,7 @@ Without the extension there are no marks, and callers decode the whole image.
 """
 
 from dataserver.native import extension
-from dataserver_client.schema import Bytes
+from dataserver_client.common.schema import Bytes
 
 
 def jpeg_marks(data: Bytes | bytes | memoryview) -> bytes | None:

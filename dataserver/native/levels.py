@@ -3,7 +3,7 @@
 import numpy as np
 
 from dataserver.native import extension
-from dataserver_client.schema import Array
+from dataserver_client.common.schema import Array
 
 
 def lookup(source: Array, table: Array, target: Array) -> None:

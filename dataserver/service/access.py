@@ -11,10 +11,10 @@ from typing import NamedTuple
 import zmq
 
 from dataserver.engine.loop import Loop
-from dataserver.service.peers import Peer, user_name
+from dataserver.service.fd_socket import Peer, user_name
+from dataserver_client.connection.connection_file import ConnectionFile
+from dataserver_client.connection.daemon_socket import has_input
 from dataserver_client.connection.keys import KeyPair, key_text
-from dataserver_client.connection.link import has_input
-from dataserver_client.connection.notes import Note
 from dataserver_client.errors import AccessError
 
 log = logging.getLogger("dataserver.clients")
@@ -80,10 +80,10 @@ class Keyring:
             self._socket.send_multipart([version, number, code, b"", key.encode(), b""])
 
 
-class Examiner:
+class OwnerAuth:
     """Sets each connection a challenge of its own, which takes the daemon's note to answer."""
 
-    def __init__(self, note: Note) -> None:
+    def __init__(self, note: ConnectionFile) -> None:
         self._note = note
         self._salt = os.urandom(32)
 

@@ -14,12 +14,12 @@ from dataserver.engine.settings import Settings
 from dataserver.service.access import Access
 from dataserver.service.local_sockets import is_private
 from dataserver.service.standalone import Config
-from dataserver_client.checks import byte_count
+from dataserver_client.common.checks import byte_count
 from dataserver_client.connection.endpoints import resolve, socket_path, tcp_parts
 from dataserver_client.connection.keys import public_key
 from dataserver_client.errors import UsageError, unknown_name
 from dataserver_client.spec import DatasetSpec
-from dataserver_client.transforms import revive
+from dataserver_client.transforms import from_dict
 
 _Bytes = Annotated[int, BeforeValidator(lambda value: byte_count("it", value))]
 _Endpoints = Annotated[list[str], BeforeValidator(lambda x: [x] if isinstance(x, str) else x)]
@@ -187,7 +187,7 @@ def _spec(name: str, table: Any, file: Path) -> DatasetSpec:
             raise UsageError(_misplaced(key, "[datasets...]"))
         spec = DatasetSpec(table) if isinstance(table, str) else DatasetSpec(**table)
         for transform in spec.transforms:
-            revive(transform)
+            from_dict(transform)
     except UsageError as error:
         raise UsageError(f"{file}, dataset {name!r}: {error}") from None
     try:

@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import zmq
 
-from dataserver.engine.memory import Memory
+from dataserver.engine.memory import SharedBuffer
 from dataserver.engine.session import Session
-from dataserver.service.listening import Listener
-from dataserver.service.peers import Peer
+from dataserver.service.fd_socket import Peer
+from dataserver.service.listener import Listener
 from dataserver_client.protocol.messages import Failed, Made, Open, Reply, encode
 
 _MORE, _LAST = int(zmq.SNDMORE | zmq.NOBLOCK), int(zmq.NOBLOCK)
@@ -30,12 +30,12 @@ class Frames:
     """Holds the memory of the batches that ZeroMQ has yet to send."""
 
     def __init__(self) -> None:
-        self._sending: list[tuple[zmq.MessageTracker, Memory]] = []
+        self._sending: list[tuple[zmq.MessageTracker, SharedBuffer]] = []
 
     def __len__(self) -> int:
         return len(self._sending)
 
-    def send(self, listener: Listener, memory: Memory, size: int) -> None:
+    def send(self, listener: Listener, memory: SharedBuffer, size: int) -> None:
         content = memory.content[:size].data
         if size < _COPIED_BYTES:
             listener.router.send(content, _LAST)
@@ -83,7 +83,7 @@ class Connection:
         self.send(failed)
 
     def send_made(
-        self, made: Made, slot: int, memory: Memory | None, size: int, lasting: bool
+        self, made: Made, slot: int, memory: SharedBuffer | None, size: int, lasting: bool
     ) -> None:
         if memory is None:
             self.send(made)

@@ -20,10 +20,10 @@ from dataserver.engine.loop import Loop
 from dataserver.engine.session import Session
 from dataserver.engine.settings import Settings
 from dataserver.service.connection import Connection
-from dataserver.service.fellows import Fellows
-from dataserver.service.listening import Access, Listener
+from dataserver.service.listener import Access, Listener
+from dataserver.service.rank_check import RankChecker
 from dataserver.service.server import Server
-from dataserver_client import parcels
+from dataserver_client.common import shm_pickle
 from dataserver_client.connection.embedded import remove_if_dead
 from dataserver_client.errors import UsageError
 from dataserver_client.launchers import find_launch
@@ -39,7 +39,7 @@ class _Job:
     trusted = True
 
     def __init__(self, engine: Engine) -> None:
-        self.fellows = Fellows()
+        self.fellows = RankChecker()
         self._processes = {os.getppid()}
         self._served: set[int] = set()
         self._launch = find_launch()
@@ -62,7 +62,7 @@ class _Job:
 
         def unwrap() -> DatasetSpec:
             try:
-                spec: DatasetSpec = parcels.unwrap(parcel)
+                spec: DatasetSpec = shm_pickle.load(parcel)
             finally:
                 os.close(parcel)
             return spec

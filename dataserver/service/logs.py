@@ -9,11 +9,11 @@ from datetime import datetime
 from pathlib import Path
 from typing import TextIO
 
+from dataserver_client.common.text import printable
 from dataserver_client.errors import UsageError
-from dataserver_client.escaping import printable
 
 
-class Plain(logging.Formatter):
+class PlainFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         lines = [f"{self.formatTime(record)} {record.levelname} {record.getMessage()}"]
         if record.exc_info:
@@ -21,7 +21,7 @@ class Plain(logging.Formatter):
         return "\n".join(map(printable, lines))
 
 
-class Json(logging.Formatter):
+class JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         moment = datetime.fromtimestamp(record.created).astimezone()
         entry = {
@@ -43,7 +43,7 @@ class Log:
         if file:
             self._divert(file)
         handler = logging.StreamHandler(sys.stderr)
-        handler.setFormatter(Json() if as_json else Plain())
+        handler.setFormatter(JsonFormatter() if as_json else PlainFormatter())
         logging.root.addHandler(handler)
         logging.root.setLevel(logging.INFO)
         logging.captureWarnings(True)
@@ -55,7 +55,7 @@ class Log:
         except OSError as error:
             raise UsageError(f"cannot write the log file {file}: {error.strerror}") from None
         self._echo = logging.StreamHandler(os.fdopen(os.dup(2), "w", errors="backslashreplace"))
-        self._echo.setFormatter(Plain())
+        self._echo.setFormatter(PlainFormatter())
         logging.root.addHandler(self._echo)
         os.dup2(descriptor, 1)
         os.dup2(descriptor, 2)

@@ -9,12 +9,12 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
-from dataserver_client.escaping import printable
+from dataserver_client.common.text import printable
 
 _COUNTS = ("batches", "records", "bad", "wait")  # the other totals are stages
 
 
-class _Snapshot(Collector):
+class _StatusCollector(Collector):
     def __init__(self, status: Mapping[str, Any]) -> None:
         self._status = status
 
@@ -68,5 +68,5 @@ def _each(name: str, meaning: str, label: str | None, values: Mapping[str, float
 def exposition(status: Mapping[str, Any]) -> bytes:
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
-    registry.register(_Snapshot(status))
+    registry.register(_StatusCollector(status))
     return generate_latest(registry)

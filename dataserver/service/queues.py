@@ -16,7 +16,7 @@ _MAX_QUEUES = 10_000
 
 
 @dataclass
-class _Lane:
+class _Cursor:
     next: int = 0
     claims: dict[int, set[Hashable]] = field(default_factory=dict)  # not yet taken; by whom
 
@@ -25,7 +25,7 @@ class _Lane:
 class _Queue:
     terms: str
     members: set[Hashable] = field(default_factory=set)
-    lanes: dict[int, _Lane] = field(default_factory=dict)
+    lanes: dict[int, _Cursor] = field(default_factory=dict)
     taken: Counter[int] = field(default_factory=Counter)  # in each epoch
     unfinished: set[int] = field(default_factory=set)
     left_at: float = 0.0
@@ -39,7 +39,7 @@ class _Queue:
         if request.afresh:
             self.give_up_claims(member)
             return Turn()
-        lane = self.lanes.get(request.lane) or _Lane()
+        lane = self.lanes.get(request.lane) or _Cursor()
         if len(self.lanes) > _MAX_LANES or len(lane.claims) > 2 * MAX_SLOTS * len(self.members):
             raise LimitError("a loader claims far more steps of its queue than it takes")
         self.lanes[request.lane] = lane

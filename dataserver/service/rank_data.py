@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from dataserver.engine.library import Holding
+from dataserver.engine.open_datasets import DatasetHandle
 from dataserver.service.connection import Connection
 from dataserver_client.errors import DataChangedError
 
@@ -51,7 +51,7 @@ class RankDataChecker:
         self._groups: dict[Hashable, _Group] = {}
         self._views: dict[Connection, _View] = {}
 
-    def check(self, connection: Connection, holding: Holding, epoch: int) -> None:
+    def check(self, connection: Connection, holding: DatasetHandle, epoch: int) -> None:
         """Call for each Want. A loader that only looks at the length is compared with no other."""
         member = connection.opening.member
         if member.world_size == 1 or not (self._embedded or member.job):
@@ -71,7 +71,7 @@ class RankDataChecker:
             elif now - group.used_at > _FORGET_AFTER_S:
                 del self._groups[key]
 
-    def _enter(self, connection: Connection, holding: Holding, epoch: int) -> _View:
+    def _enter(self, connection: Connection, holding: DatasetHandle, epoch: int) -> _View:
         opening, dataset = connection.opening, holding.dataset
         member, seed = opening.member, opening.recipe.seed
         group = self._group(connection, holding)
@@ -94,7 +94,7 @@ class RankDataChecker:
             counterparts.append(view)
         return view
 
-    def _group(self, connection: Connection, holding: Holding) -> _Group:
+    def _group(self, connection: Connection, holding: DatasetHandle) -> _Group:
         member = connection.opening.member
         job = "" if self._embedded else member.job
         # A relative path, or the label of a dataset that has no one path, may mean other files.

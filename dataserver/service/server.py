@@ -9,18 +9,18 @@ from typing import Any, Protocol
 
 import zmq
 
-from dataserver.engine.engine import Engine, Order
+from dataserver.engine.engine import Engine, OpenRequest
 from dataserver.engine.loop import Loop
 from dataserver.engine.session import Session
-from dataserver.service.access import Caller, Examiner, local_caller
+from dataserver.service.access import Caller, OwnerAuth, local_caller
 from dataserver.service.connection import Connection, Frames, send
-from dataserver.service.listening import Listener
-from dataserver.service.peers import Peer, Peers
+from dataserver.service.fd_socket import FdSocket, Peer
+from dataserver.service.listener import Listener
 from dataserver.service.queues import Queues
 from dataserver.service.rank_data import RankDataChecker
-from dataserver.service.status import Ledger, for_guest
+from dataserver.service.status import ServerStats, for_guest
 from dataserver.service.supervision import stop_on_signals
-from dataserver_client.connection.link import has_input
+from dataserver_client.connection.daemon_socket import has_input
 from dataserver_client.errors import AccessError, DataServerError, LimitError, ProtocolError
 from dataserver_client.protocol import messages as m
 from dataserver_client.spec import DatasetSpec
@@ -32,7 +32,7 @@ _MESSAGES_AT_ONCE = 64
 _IDLE_S = 1800.0  # then a remote client is forgotten; it opens again if it is still there
 
 
-class Host(Protocol):
+class ServerMode(Protocol):
     """What differs between a standalone daemon and an embedded one."""
 
     trusted: bool  # clients may bring their own Python
@@ -55,13 +55,13 @@ class Server:
         loop: Loop,
         engine: Engine,
         listeners: Sequence[Listener],
-        host: Host,
-        examiner: Examiner | None = None,
+        host: ServerMode,
+        examiner: OwnerAuth | None = None,
         connection_class: type[Connection] = Connection,
     ) -> None:
         self.listeners = listeners
         self.connections: dict[tuple[Listener, bytes], Connection] = {}
-        self.ledger = Ledger(engine)
+        self.ledger = ServerStats(engine)
         self._loop = loop
         self._engine = engine
         self._host = host
@@ -74,7 +74,7 @@ class Server:
         self._lost: list[Connection] = []
         self._suspect_until = 0.0
         self.peers = {
-            listener: Peers(loop, listener.side, engine.resources.budget)
+            listener: FdSocket(loop, listener.side, engine.resources.budget)
             for listener in listeners
             if listener.side
         }
@@ -188,7 +188,9 @@ class Server:
         if peer:
             peer.on_gone = functools.partial(self._close, connection)
         spec = self._host.spec(connection)
-        order = Order(request.dataset, spec, request.recipe, self._host.trusted, connection.user)
+        order = OpenRequest(
+            request.dataset, spec, request.recipe, self._host.trusted, connection.user
+        )
 
         def on_error(error: DataServerError) -> None:
             if not connection.closed:

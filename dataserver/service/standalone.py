@@ -14,18 +14,18 @@ import zmq
 from dataserver.codecs import jpeg
 from dataserver.engine import machine
 from dataserver.engine.engine import Engine
-from dataserver.engine.library import Holding
 from dataserver.engine.loop import Loop
+from dataserver.engine.open_datasets import DatasetHandle
 from dataserver.engine.session import Session
 from dataserver.engine.settings import Settings
-from dataserver.service import journal
-from dataserver.service.access import Access, Examiner, Keyring
+from dataserver.service import access_log
+from dataserver.service.access import Access, Keyring, OwnerAuth
 from dataserver.service.connection import Connection
-from dataserver.service.listening import Listener
+from dataserver.service.listener import Listener
 from dataserver.service.server import Server
 from dataserver.service.supervision import Systemd, stop_on_signals
 from dataserver_client.connection import keys
-from dataserver_client.connection.notes import Note
+from dataserver_client.connection.connection_file import ConnectionFile
 from dataserver_client.connection.progress import ProgressLine
 from dataserver_client.errors import (
     AccessError,
@@ -58,7 +58,7 @@ class _Configured:
         self._loop = loop
         self._library = engine.resources.library
         self._specs = specs
-        self._open: dict[str, Holding] = {}
+        self._open: dict[str, DatasetHandle] = {}
         self._bar = ProgressLine()
         self._first_open_at = math.inf
         loop.ticks.append(self._show_progress)
@@ -85,7 +85,7 @@ class _Configured:
 
     def opened(self, connection: Connection, session: Session) -> None:
         self._keep(connection.opening.dataset, session.plan.holding)
-        journal.note(connection, "open", "opened %(dataset)s")
+        access_log.note(connection, "open", "opened %(dataset)s")
 
     def wanting(self, connection: Connection) -> None:
         pass
@@ -94,7 +94,7 @@ class _Configured:
         if session := connection.session:
             totals = session.gauge.totals
             text = "left %(dataset)s after %(batches)d batches, with %(bad)d bad records"
-            journal.note(connection, "close", text, batches=totals["batches"], bad=totals["bad"])
+            access_log.note(connection, "close", text, batches=totals["batches"], bad=totals["bad"])
 
     def datasets(self) -> dict[str, dict[str, object]]:
         return {
@@ -109,13 +109,13 @@ class _Configured:
             return {"state": "failed", "error": str(self.failures[name])}
         return {"state": "opening"}
 
-    def _keep(self, name: str, holding: Holding) -> None:
+    def _keep(self, name: str, holding: DatasetHandle) -> None:
         self._library.keep(name, holding, math.inf)
         self._open[name] = holding
         self._first_open_at = min(self._first_open_at, time.monotonic())
         self.failures.pop(name, None)
 
-    def _first_opened(self, name: str, holding: Holding, _: None) -> None:
+    def _first_opened(self, name: str, holding: DatasetHandle, _: None) -> None:
         self._bar.finish()
         self._keep(name, holding)
         log.info("%s: %s records (%s)", name, f"{holding.dataset.length:,}", holding.dataset.format)
@@ -164,20 +164,22 @@ def serve(config: Config, on_ready: Callable[[], None] = lambda: None) -> None:
     """Returns when stopped. Raises if it cannot listen, or if no dataset can be served."""
     machine.give_way_to_trainers()
     machine.keep_freed_memory()
-    loop, systemd, throttle = Loop(), Systemd(), journal.Throttle()
+    loop, systemd, throttle = Loop(), Systemd(), access_log.Throttle()
     stop_on_signals(loop)
-    journal.log.addFilter(throttle)
+    access_log.log.addFilter(throttle)
     loop.ticks += [systemd.beat, throttle.tick]
     # The note goes last of all, so that `stop` can wait for that.
     with contextlib.ExitStack() as last, contextlib.ExitStack() as stack:
         listeners = _listen(config, loop, stack)
-        note = Note([listener.endpoint for listener in listeners])
+        note = ConnectionFile([listener.endpoint for listener in listeners])
         with contextlib.suppress(OSError, AccessError):  # a container may have nowhere to write
             loop.ticks.append(last.enter_context(note.kept()))
         engine = Engine(loop, config.settings)
         stack.callback(engine.resources.close)
         host = _Configured(loop, engine, config.datasets)
-        server = Server(loop, engine, listeners, host, Examiner(note), journal.WatchedConnection)
+        server = Server(
+            loop, engine, listeners, host, OwnerAuth(note), access_log.WatchedConnection
+        )
         if config.http:
             from dataserver.service.http import Port
 

@@ -8,20 +8,20 @@ from typing import Any
 
 from dataserver import native
 from dataserver.engine.engine import Engine
-from dataserver.engine.gauge import Gauge, combined
+from dataserver.engine.session_stats import SessionStats, combined
 from dataserver.service.connection import Connection
 
 _TOGETHER_S = 2.0  # sessions that were last active within this of each other ran together
 
 
-class Ledger:
+class ServerStats:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._started = time.monotonic()
         self._retired: Counter[str] = Counter()
-        self._lately_retired: deque[Gauge] = deque(maxlen=64)
+        self._lately_retired: deque[SessionStats] = deque(maxlen=64)
 
-    def retire(self, gauge: Gauge) -> None:
+    def retire(self, gauge: SessionStats) -> None:
         self._retired.update(gauge.totals)
         if gauge.totals["batches"]:
             self._lately_retired.append(gauge)

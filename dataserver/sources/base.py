@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from dataserver_client.schema import Bytes, Indices
+from dataserver_client.common.schema import Bytes, Indices
 
 # Called now and then during slow work with (what, done, total or None). It raises to cancel.
 Progress: TypeAlias = Callable[[str, int, int | None], None]
@@ -73,7 +73,7 @@ class Read:
 
 
 @dataclass(frozen=True)
-class Packed:
+class RecordBytes:
     """The bytes of one Read, in the order of its entries. Valid only during one task."""
 
     buffer: Bytes
@@ -117,11 +117,11 @@ def lay_out(sizes: Indices) -> tuple[Indices, int]:
     return np.cumsum(sizes) - sizes, total
 
 
-def fetch(source: Source, entries: Indices | Sequence[int]) -> Packed:
+def fetch(source: Source, entries: Indices | Sequence[int]) -> RecordBytes:
     """Read on the calling thread: for opening and inspecting a dataset, not for serving it."""
     wanted = np.asarray(entries, dtype=np.int64)
     sizes = source.sizes(wanted)
     starts, length = lay_out(sizes)
     buffer = np.empty(length, np.uint8)
     source.read(wanted, buffer, starts)
-    return Packed(buffer, starts, sizes)
+    return RecordBytes(buffer, starts, sizes)

@@ -12,19 +12,19 @@ from pathlib import Path
 import numpy as np
 
 from dataserver import native
-from dataserver.sources.advice import will_need_ranges
 from dataserver.sources.base import Progress, Source
-from dataserver.sources.indexed import file_state, opened, spread
-from dataserver.sources.mapped import guard_against_maps
+from dataserver.sources.indexed_source import file_state, opened, spread
+from dataserver.sources.mapped_writes import guard_against_maps
+from dataserver.sources.readahead import will_need_ranges
+from dataserver_client.common.schema import Array, Bytes, Indices
 from dataserver_client.errors import DataChangedError
-from dataserver_client.schema import Array, Bytes, Indices
 
 _HASHED_WINDOWS = 256
 _CHECKED_FILES = 1000
 _COPIED_SINGLY_BYTES = 32 << 10
 
 
-class Watch:
+class FileStamp:
     """A file as it was at one moment. Make it before reading the file."""
 
     def __init__(self, path: Path) -> None:
@@ -60,10 +60,10 @@ class Watch:
             raise self.error()
 
 
-class Store(ABC):
+class ByteStore(ABC):
     """Bytes that can be read at any offset, for as long as the files they came from are as then."""
 
-    def __init__(self, watches: Sequence[Watch]) -> None:
+    def __init__(self, watches: Sequence[FileStamp]) -> None:
         self.watches = tuple(watches)
 
     def gather(self, offsets: Indices, sizes: Indices, into: Bytes, starts: Indices) -> None:
@@ -90,7 +90,7 @@ class Store(ABC):
         """Most stores hold nothing open."""
 
 
-class FileStore(Store):
+class FileStore(ByteStore):
     """The first watched file. It is opened for each read, since a list may name thousands."""
 
     def _gather(self, offsets: Indices, sizes: Indices, into: Bytes, starts: Indices) -> None:
@@ -102,10 +102,10 @@ class FileStore(Store):
             will_need_ranges(fd, offsets, sizes)
 
 
-class CopyStore(Store):
+class CopyStore(ByteStore):
     """A file made from the watched ones. It is held open, so it may be deleted at any time."""
 
-    def __init__(self, fd: int, watches: Sequence[Watch]) -> None:
+    def __init__(self, fd: int, watches: Sequence[FileStamp]) -> None:
         super().__init__(watches)
         self.fd = fd
         self._release = weakref.finalize(self, os.close, fd)
@@ -121,8 +121,8 @@ class CopyStore(Store):
         self._release()
 
 
-class MemoryStore(Store):
-    def __init__(self, content: Bytes, watches: Sequence[Watch] = ()) -> None:
+class MemoryStore(ByteStore):
+    def __init__(self, content: Bytes, watches: Sequence[FileStamp] = ()) -> None:
         super().__init__(watches)
         self.content = content
 
@@ -156,14 +156,14 @@ def grouped(numbers: Indices) -> Iterator[tuple[int, Indices | slice]]:
 class Extents:
     """`count` entries in blocks: block b holds `per_block` of `sizes[b]` bytes at `offsets[b]`."""
 
-    store: Store
+    store: ByteStore
     offsets: Indices
     sizes: Indices
     per_block: int
     count: int
 
     @classmethod
-    def even(cls, store: Store, offset: int, size: int, count: int) -> "Extents":
+    def even(cls, store: ByteStore, offset: int, size: int, count: int) -> "Extents":
         return cls(store, np.array([offset]), np.array([size]), max(count, 1), count)
 
     def locate(self, entries: Indices) -> tuple[Indices, Indices]:
@@ -197,7 +197,7 @@ class ExtentSource(Source):
     """The entries of several Extents, numbered one after another."""
 
     def __init__(
-        self, path: Path, extents: Sequence[Extents], fingerprint: str, watches: Sequence[Watch]
+        self, path: Path, extents: Sequence[Extents], fingerprint: str, watches: Sequence[FileStamp]
     ) -> None:
         self.path, self.fingerprint = path, fingerprint
         self._extents = extents

@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 
 from dataserver import native
-from dataserver.native.reading import modified_at, state_of
-from dataserver.sources.advice import will_need_file
+from dataserver.native.reads import modified_at, state_of
 from dataserver.sources.base import Progress
 from dataserver.sources.index import Chunk, Index, Notes, Strings, load_index
-from dataserver.sources.indexed import IndexedSource, outlast_tick, spread
+from dataserver.sources.indexed_source import IndexedSource, outlast_tick, spread
+from dataserver.sources.readahead import will_need_file
+from dataserver_client.common.schema import Array, Bytes, Indices
 from dataserver_client.errors import DataChangedError
-from dataserver_client.schema import Array, Bytes, Indices
 
 CHECKED_AT_OPEN = 100_000
 _SAMPLED = 1000

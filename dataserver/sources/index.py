@@ -22,8 +22,8 @@ from typing import IO, Any, TypeAlias
 import numpy as np
 
 from dataserver.sources.scratch import Scratch, cache_folder
+from dataserver_client.common.schema import Array, Bytes, Indices
 from dataserver_client.errors import DataChangedError
-from dataserver_client.schema import Array, Bytes, Indices
 
 log = logging.getLogger("dataserver")
 

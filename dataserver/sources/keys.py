@@ -3,9 +3,9 @@
 import numpy as np
 
 from dataserver.sources.base import Progress, Source
-from dataserver.sources.indexed import KeyValueSource
+from dataserver.sources.indexed_source import KeyValueSource
 from dataserver.sources.registry import Opener
-from dataserver_client.schema import Bytes, Indices
+from dataserver_client.common.schema import Bytes, Indices
 
 
 def open_keys(database: KeyValueSource, opener: Opener) -> Source:

@@ -14,12 +14,12 @@ import numpy as np
 
 from dataserver.sources.base import Progress
 from dataserver.sources.index import Chunk, Strings, load_index
-from dataserver.sources.indexed import KeyValueSource, change_times, file_state
+from dataserver.sources.indexed_source import KeyValueSource, change_times, file_state
 from dataserver.sources.leveldb_manifest import live_tables
 from dataserver.sources.registry import Opener
 from dataserver.sources.scratch import Scratch, cache_folder
+from dataserver_client.common.schema import Bytes, Indices
 from dataserver_client.errors import DataChangedError, DatasetError
-from dataserver_client.schema import Bytes, Indices
 
 _CHUNK_ENTRIES = 2048
 _TABLES_CHECKED_PER_READ = 8

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dataserver import native
-from dataserver.sources.advice import will_need_ranges
 from dataserver.sources.base import Progress
 from dataserver.sources.index import Chunk, load_index
-from dataserver.sources.indexed import KeyValueSource, change_times, file_state
+from dataserver.sources.indexed_source import KeyValueSource, change_times, file_state
 from dataserver.sources.lmdb_tree import Tree, has_magic
+from dataserver.sources.readahead import will_need_ranges
 from dataserver.sources.registry import Opener
+from dataserver_client.common.schema import Bytes, Indices
 from dataserver_client.errors import DatasetError
-from dataserver_client.schema import Bytes, Indices
 
 
 def open_lmdb(path: Path, opener: Opener) -> "LmdbSource | None":

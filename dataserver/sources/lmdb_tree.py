@@ -14,8 +14,8 @@ import numpy as np
 
 from dataserver import native
 from dataserver.sources.index import Chunk, Strings
+from dataserver_client.common.schema import Array, Bytes, Indices
 from dataserver_client.errors import DatasetError
-from dataserver_client.schema import Array, Bytes, Indices
 
 _MAGIC = b"\xde\xc0\xef\xbe"
 _MAGIC_AT_32_BIT = 12

@@ -11,7 +11,7 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from dataserver.cli.pack import pack
-from dataserver.datasets import packing
+from dataserver.tools import pack as packing
 from dataserver_client.errors import BadRecordError, DatasetError, UsageError
 from dataserver_client.spec import DatasetSpec
 from support.data import datum_class, image_file, picture, write_folder
@@ -112,7 +112,7 @@ def test_interruption_leaves_nothing(folder, out):
 def test_full_disk_leaves_nothing(folder, out):
     script = (
         "import resource, sys\n"
-        "from dataserver.datasets.packing import DatasetSpec, pack\n"
+        "from dataserver.tools.pack import DatasetSpec, pack\n"
         "resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))\n"
         "pack(DatasetSpec(sys.argv[1]), sys.argv[2], raw=True)"
     )

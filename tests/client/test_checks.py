@@ -1,20 +1,20 @@
 import numpy as np
 import pytest
 
-from dataserver_client import levels
-from dataserver_client.checks import byte_count, byte_text, choice, whole
+from dataserver_client.common import normalize
+from dataserver_client.common.checks import byte_count, byte_text, check_int, choice
 from dataserver_client.errors import UsageError
 from dataserver_client.transforms import Normalize
 
 
 def test_a_numpy_integer_becomes_a_plain_one():
-    assert repr(whole("size", np.int32(9), 1, 9)) == "9"
+    assert repr(check_int("size", np.int32(9), 1, 9)) == "9"
 
 
 @pytest.mark.parametrize("value", [0, 10, True, np.True_, 2.0, "2", None, np.ones(2, int)])
 def test_anything_else_is_no_whole_number(value):
     with pytest.raises(UsageError, match="size must be a whole number from 1 to 9"):
-        whole("size", value, 1, 9)
+        check_int("size", value, 1, 9)
 
 
 @pytest.mark.parametrize("value", [1, "True", None, np.ones(2)])
@@ -57,10 +57,10 @@ def test_sizes_as_text():
 
 def test_normalize_needs_a_value_for_each_channel():
     with pytest.raises(UsageError, match=r"3 means .* 1 channels"):
-        levels.table(Normalize((0, 0, 0)), 1)
+        normalize.table(Normalize((0, 0, 0)), 1)
 
 
 def test_bfloat16_rounds_to_even_and_keeps_nan():
     bits = np.array([[0x3F808000], [0x3F818000], [0x3F808001], [0x7FFFFFFF]], np.uint32)
-    rounded = levels.normalized(bits.view(np.float32), Normalize(dtype="bfloat16"))
+    rounded = normalize.normalized(bits.view(np.float32), Normalize(dtype="bfloat16"))
     assert rounded.ravel().tolist() == [0x3F80, 0x3F82, 0x3F81, 0x7FC0]

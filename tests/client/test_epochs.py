@@ -6,9 +6,9 @@ import warnings
 
 import pytest
 
-from dataserver_client import states
-from dataserver_client.epochs import Epochs
-from dataserver_client.schedules.base import State
+from dataserver_client import checkpoint
+from dataserver_client.epochs import EpochTracker
+from dataserver_client.sampling.base import SamplerState
 from support.schedules import dealt
 
 
@@ -16,10 +16,10 @@ class Trainer:
     """Drives Epochs as a loader does, over 100 records, and sees rank 0's first positions."""
 
     def __init__(self, world=1, step=25, last="even", saved=None):
-        self.schedule, self.epochs = dealt(100, step // world, 0, world, last), Epochs()
+        self.schedule, self.epochs = dealt(100, step // world, 0, world, last), EpochTracker()
         self.set_epoch = self.epochs.set_epoch
         if saved:
-            self.epochs.load(states.read(saved)[0])
+            self.epochs.load(checkpoint.read(saved)[0])
 
     def __iter__(self):
         current = self.epochs.begin(self.schedule, self.schedule.world_size)
@@ -36,7 +36,7 @@ class Trainer:
         return self.epochs.position(self.schedule)
 
     def save(self):
-        return json.loads(json.dumps(states.save(self.position(), 0, "", {})))
+        return json.loads(json.dumps(checkpoint.save(self.position(), 0, "", {})))
 
 
 def epoch(number, start=0):
@@ -64,7 +64,7 @@ def test_finishing_moves_on_even_if_the_end_is_never_asked_for(world):
 def test_after_leaving_early_only_a_lone_rank_moves_on(world, taken):
     trainer = Trainer(world)
     trainer.take(taken)
-    assert trainer.position() == State(0, 25 * taken)
+    assert trainer.position() == SamplerState(0, 25 * taken)
     assert list(trainer) == epoch(1 if world == 1 else 0)
 
 
@@ -98,7 +98,7 @@ def test_set_epoch_overrides(world, taken, named):
     trainer = Trainer(world)
     trainer.take(taken)
     trainer.set_epoch(named)
-    assert trainer.position() == State(named)
+    assert trainer.position() == SamplerState(named)
     assert [list(trainer), list(trainer)] == [epoch(named), epoch(named + 1)]
 
 
@@ -108,7 +108,7 @@ def test_set_epoch_within_a_pass_does_not_hide_what_is_consumed_after_it(world, 
     batches = iter(trainer)
     next(batches)
     trainer.set_epoch(named)
-    assert (next(batches), trainer.position()) == (25, State(0, 50))
+    assert (next(batches), trainer.position()) == (25, SamplerState(0, 50))
     assert list(trainer) == epoch(named)
 
 
@@ -159,9 +159,9 @@ def test_loading_overrides_a_named_epoch_and_every_open_pass(world):
         trainer.set_epoch(0)
         next(batches)
     trainer.set_epoch(9)
-    trainer.epochs.load(State(3, 50))
+    trainer.epochs.load(SamplerState(3, 50))
     list(passes[0])
-    assert (trainer.position(), list(trainer)) == (State(3, 50), epoch(3, 50))
+    assert (trainer.position(), list(trainer)) == (SamplerState(3, 50), epoch(3, 50))
 
 
 def test_a_remainder_too_short_for_drop_ends_its_epoch():

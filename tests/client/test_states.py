@@ -3,9 +3,9 @@ import json
 import numpy as np
 import pytest
 
-from dataserver_client import states
+from dataserver_client import checkpoint
 from dataserver_client.errors import DataChangedError, UsageError
-from dataserver_client.schedules.base import State
+from dataserver_client.sampling.base import SamplerState
 
 ORDER = {"shuffle": True, "records": "10 from 0 by 1"}
 # As the first release wrote it. Every later one must read it.
@@ -16,9 +16,9 @@ FIRST = json.loads(
 
 
 def test_the_first_releases_form_is_written_and_read():
-    assert states.save(State(3, 4, 2), -5, "abc", ORDER) == FIRST
-    assert states.read(FIRST | {"unknown": 1}) == (State(3, 4, 2), -5)
-    states.verify(FIRST, "train", "abc", ORDER)
+    assert checkpoint.save(SamplerState(3, 4, 2), -5, "abc", ORDER) == FIRST
+    assert checkpoint.read(FIRST | {"unknown": 1}) == (SamplerState(3, 4, 2), -5)
+    checkpoint.verify(FIRST, "train", "abc", ORDER)
 
 
 @pytest.mark.parametrize(
@@ -34,30 +34,30 @@ def test_the_first_releases_form_is_written_and_read():
 )
 def test_anything_else_is_refused(saved):
     with pytest.raises(UsageError):
-        states.read(saved)
+        checkpoint.read(saved)
 
 
 def test_a_later_version_says_to_upgrade():
     with pytest.raises(UsageError, match="Upgrade"):
-        states.read({"version": 2})
+        checkpoint.read({"version": 2})
 
 
 def test_changed_data_says_so():
     with pytest.raises(DataChangedError, match=r"train has changed.*set_epoch\(3\)"):
-        states.verify(FIRST, "train", "abd", ORDER)
+        checkpoint.verify(FIRST, "train", "abd", ORDER)
 
 
 @pytest.mark.parametrize("order", [ORDER | {"shuffle": "blocks"}, {"records": ORDER["records"]}])
 def test_another_order_names_the_setting(order):
     with pytest.raises(UsageError, match="shuffle=True"):
-        states.verify(FIRST, "train", "abc", order)
+        checkpoint.verify(FIRST, "train", "abc", order)
 
 
 @pytest.mark.parametrize("records", [range(1), range(5, 6, 3), range(2, 9, 3), range(8, -1, -4)])
 def test_a_digest_is_the_same_for_a_range_and_its_numbers(records):
-    assert states.digest(records) == states.digest(np.array(records))
+    assert checkpoint.digest(records) == checkpoint.digest(np.array(records))
 
 
 def test_other_records_have_other_digests():
     lists = [[0], [1], [0, 0], [0, 1], [1, 0], [0, 2], [0, 1, 2], [0, 1, 3], [0, 2, 1]]
-    assert len({states.digest(np.array(records)) for records in lists}) == len(lists)
+    assert len({checkpoint.digest(np.array(records)) for records in lists}) == len(lists)

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from dataserver_client.common.schema import Field
 from dataserver_client.errors import BadRecordError, DatasetError
-from dataserver_client.schema import Field
 from support.data import checksums, datum, picture, write_datums, write_values
 from support.reading import decode, fingerprint, load, opened
 

@@ -5,8 +5,8 @@ from functools import partial
 import numpy as np
 import pytest
 
+from dataserver_client.common.schema import Field
 from dataserver_client.errors import BadRecordError, DatasetError
-from dataserver_client.schema import Field
 from support.data import image_file, picture, write_entries
 from support.layouts import Touches, packed_with_msgpack
 from support.reading import as_array, decode, load, opened

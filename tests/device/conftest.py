@@ -8,13 +8,13 @@ import random
 import numpy as np
 import pytest
 
+from dataserver_client.common.schema import Field
 from dataserver_client.device import DeviceFeed, open_device
 from dataserver_client.device.cuda import CudaDevice
 from dataserver_client.errors import DeviceError
 from dataserver_client.protocol.messages import Opened
-from dataserver_client.schema import Field
 from dataserver_client.stats import Meter
-from dataserver_client.transforms import describe
+from dataserver_client.transforms import to_dict
 from support.simulated_device import SimulatedDevice
 
 _SCHEMA = (Field("image", "image", "uint8"), Field("label", "array", "int64"))
@@ -106,7 +106,7 @@ def feeding():
     """Makes a DeviceFeed for a `with` block."""
 
     def feeding(host, device, closing=None, layout="NCHW", schema=_SCHEMA, meter=None, depth=2):
-        opened = Opened(1000, schema, "", closing=closing and describe(closing))
+        opened = Opened(1000, schema, "", closing=closing and to_dict(closing))
         return contextlib.closing(DeviceFeed(host, device, opened, layout, meter or Meter(), depth))
 
     return feeding

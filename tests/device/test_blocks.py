@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from dataserver_client.device.pinning import pinned_block
+from dataserver_client.device.pinned_memory import pinned_block
 from dataserver_client.device.resident import Resident
 from dataserver_client.errors import DeviceError, UsageError
-from dataserver_client.feeding.fetcher import HostBatch
-from dataserver_client.schedules.base import State
+from dataserver_client.prefetch.fetcher import HostBatch
+from dataserver_client.sampling.base import SamplerState
 
 RANGES = [range(5), range(5, 9), range(9, 12), range(12, 12)]
 VALUES = np.arange(12 * 6, dtype=np.float32).reshape(12, 6)
@@ -63,14 +63,16 @@ def test_slices_of_a_block_stream_with_one_copy_each(simulated, feeding, read):
         def take(self, state, cancelled=None):
             rows = RANGES[state.offset]
             columns = {"data": self.frames[rows.start : rows.stop]}
-            return HostBatch(columns, len(rows), [], (0, self.block)), State(0, state.offset + 1)
+            return HostBatch(columns, len(rows), [], (0, self.block)), SamplerState(
+                0, state.offset + 1
+            )
 
         def close(self):
             pass
 
     with feeding(Slices(), simulated) as feed:
         for step, rows in enumerate(RANGES):
-            data = feed.take(State(0, step))[0].columns["data"]
+            data = feed.take(SamplerState(0, step))[0].columns["data"]
             np.testing.assert_array_equal(read(data), VALUES[rows], strict=True)
     start = Slices.block.ctypes.data
     assert simulated.copies == [(start + 24 * x.start, 24 * len(x), True) for x in RANGES[:3]]

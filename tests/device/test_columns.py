@@ -3,12 +3,20 @@
 import numpy as np
 import pytest
 
-from dataserver_client import levels
+from dataserver_client.common import normalize
+from dataserver_client.common.schema import Field
 from dataserver_client.errors import ProtocolError, UsageError
-from dataserver_client.schedules.base import State
-from dataserver_client.schema import Field
+from dataserver_client.sampling.base import SamplerState
 from dataserver_client.transforms import Normalize
-from dataserver_client.usercode.nesting import BFLOAT16, DICT, MARKED, SCALAR, Link, Place, name_of
+from dataserver_client.usercode.nesting import (
+    BFLOAT16,
+    DICT,
+    MARKED,
+    SCALAR,
+    LeafPath,
+    PathEntry,
+    name_of,
+)
 from support.slot_feed import SlotFeed, numbered
 
 
@@ -16,7 +24,7 @@ from support.slot_feed import SlotFeed, numbered
 def moved(feeding):
     def moved(columns, device, **settings):
         with feeding(SlotFeed(lambda step: dict(columns)), device, **settings) as feed:
-            return feed.take(State(0))[0].columns
+            return feed.take(SamplerState(0))[0].columns
 
     return moved
 
@@ -58,7 +66,7 @@ def test_a_closing_normalize_equals_the_workers(gpu, moved, read, dtype, layout,
     axes = (0, 3, 1, 2) if layout == "NCHW" else (0, 1, 2, 3)
     image = moved({"image": pixels.transpose(axes)}, gpu, closing=closing, layout=layout)["image"]
     assert str(image.dtype).removeprefix("torch.") == dtype
-    assert_same(read(image), levels.normalized(pixels, closing).transpose(axes))
+    assert_same(read(image), normalize.normalized(pixels, closing).transpose(axes))
 
 
 def test_only_images_are_normalized_each_by_one_kernel(simulated, moved, read):
@@ -68,7 +76,7 @@ def test_only_images_are_normalized_each_by_one_kernel(simulated, moved, read):
     columns = dict.fromkeys(["image", "image/1", "image_mask", "image/depth"], pixels)
     result = moved(columns | {"none": pixels[:0]}, simulated, closing=closing, schema=schema)
     for name in ("image", "image/1"):
-        assert_same(read(result[name]), levels.normalized(pixels, closing))
+        assert_same(read(result[name]), normalize.normalized(pixels, closing))
     for name in ("image_mask", "image/depth"):
         assert_same(read(result[name]), pixels)
     assert_same(read(result["none"]), np.zeros((0, 3, 8, 8), "f4"))
@@ -86,7 +94,7 @@ def test_bits_of_bfloat16_get_their_type_back(simulated, moved, read):
 
 def test_a_python_samples_marks_are_honoured(simulated, moved, read):
     bits, number = np.arange(8, dtype=np.uint16), np.array(3)
-    name = name_of(Place((Link(DICT, 0, "x"),), BFLOAT16))
+    name = name_of(LeafPath((PathEntry(DICT, 0, "x"),), BFLOAT16))
     result = moved({name: bits, "y": [[MARKED, bits, BFLOAT16], bits, [SCALAR, number]]}, simulated)
     marked, plain, scalar = result["y"]
     assert (result[name].dtype, marked[1].dtype, plain.dtype) == (BFLOAT16, BFLOAT16, "uint16")

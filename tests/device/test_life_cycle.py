@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from dataserver_client.device import feed as feed_module
-from dataserver_client.device.pinning import pinned_block
+from dataserver_client.device.pinned_memory import pinned_block
 from dataserver_client.errors import DatasetError, DeviceError, UnavailableError, UsageError
-from dataserver_client.feeding.prefetcher import Cancelled
-from dataserver_client.schedules.base import State
+from dataserver_client.prefetch.prefetcher import Cancelled
+from dataserver_client.sampling.base import SamplerState
 from dataserver_client.stats import Meter
 from support.slot_feed import SlotFeed, numbered, until
 
@@ -21,7 +21,7 @@ def copy_threads():
 
 
 def label(feed, step):
-    return feed.take(State(0, step))[0].columns["label"].get()[0] // 100
+    return feed.take(SamplerState(0, step))[0].columns["label"].get()[0] // 100
 
 
 def failing(step, error, times=1000):
@@ -38,7 +38,7 @@ def failing(step, error, times=1000):
 def test_one_thread_runs_ahead_and_allocates_only_at_its_start(simulated, feeding):
     host, meter = SlotFeed(), Meter()
     with feeding(host, simulated, meter=meter, depth=3) as feed:
-        assert feed.take(State(0))[1] == State(0, 1)
+        assert feed.take(SamplerState(0))[1] == SamplerState(0, 1)
         until(lambda: len(simulated.copies) == 2 * 4)
         allocations = simulated.allocations
         assert [label(feed, step) for step in range(1, 50)] == list(range(1, 50))
@@ -74,7 +74,7 @@ def test_replaced_slots_are_unpinned_and_unmapped(simulated, feeding):
 def test_slots_that_cannot_be_pinned_are_staged(simulated, feeding, caplog):
     simulated.can_pin, simulated.copy_lag_s = False, 0.002
     with feeding(SlotFeed(), simulated) as feed:
-        images = [feed.take(State(0, step))[0].columns["image"] for step in range(10)]
+        images = [feed.take(SamplerState(0, step))[0].columns["image"] for step in range(10)]
     for step, image in enumerate(images):
         np.testing.assert_array_equal(image.get(), numbered(step)["image"])
     assert all(copy.pinned for copy in simulated.copies)
@@ -138,11 +138,11 @@ def test_a_wait_can_be_called_off_interrupted_or_closed(simulated, feeding):
     host.endless = {1, 6}
     with feeding(host, simulated) as feed:
         with pytest.raises(Cancelled):
-            feed.take(State(0, 1), lambda: 1 in host.asked)
+            feed.take(SamplerState(0, 1), lambda: 1 in host.asked)
         main = threading.main_thread().ident
         with pytest.raises(KeyboardInterrupt):
             threading.Timer(0.05, signal.pthread_kill, (main, signal.SIGINT)).start()
-            feed.take(State(0, 1))
+            feed.take(SamplerState(0, 1))
         assert label(feed, 5) == 5
         until(lambda: 6 in host.asked)
     assert not copy_threads()
@@ -155,7 +155,7 @@ def test_close_gives_up_on_a_stuck_device_and_frees_later(simulated, feeding, mo
     host = SlotFeed()
     with simulated.stalled():
         with feeding(host, simulated) as feed:
-            image = feed.take(State(0))[0].columns["image"]
+            image = feed.take(SamplerState(0))[0].columns["image"]
         until(lambda: host.closed)
         assert "still busy" in caplog.text and simulated.leaks()
     until(lambda: not copy_threads())
@@ -181,7 +181,7 @@ def test_a_forked_child_leaves_the_device_alone(simulated, feeding):
             try:
                 signal.alarm(10)
                 with pytest.raises(DeviceError, match="spawn"):
-                    feed.take(State(0, 1))
+                    feed.take(SamplerState(0, 1))
                 blocks.clear()
                 feed.close()
                 status = 0

@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 import pytest
 
-from dataserver_client.schedules.base import State
+from dataserver_client.sampling.base import SamplerState
 from support.simulated_device import SimulatedDevice
 from support.slot_feed import SlotFeed, numbered
 
@@ -15,7 +15,7 @@ LAGS = {"copy": (0.002, 0.0), "caller": (0.0, 0.002), "both": (0.001, 0.001)}
 
 def take(feed, steps):
     """Nothing is read meanwhile: that would bring the streams back into step."""
-    return [feed.take(State(0, step))[0].columns for step in steps]
+    return [feed.take(SamplerState(0, step))[0].columns for step in steps]
 
 
 def checksum(columns, read=np.asarray):

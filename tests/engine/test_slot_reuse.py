@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import zmq
 
-from dataserver.engine.pool import Pool
+from dataserver.engine.pool import WorkerPool
 from dataserver.engine.settings import Settings
 from dataserver.service.connection import Frames
 from support.stepping import Client, SteppedLoop
@@ -60,7 +60,7 @@ def test_a_frame_that_is_still_on_its_way_is_not_overwritten(uncached, client):
 
 def test_a_workers_rows_go_to_another_only_once_it_is_dead(monkeypatch):
     loop, losses, ticks = SteppedLoop(), [], []
-    with contextlib.closing(Pool(loop, Settings(workers=1))) as pool:
+    with contextlib.closing(WorkerPool(loop, Settings(workers=1))) as pool:
         (worker,) = pool.workers
         loop.until(lambda: worker.ready)
         # As in a system call on a stalled disk, it outlasts the signal to end.

@@ -15,7 +15,7 @@ from PIL import Image
 
 from dataserver_client import BadRecordError, LimitError
 from dataserver_client import transforms as T
-from dataserver_client.connection.control import Line
+from dataserver_client.connection.control import ControlClient
 from dataserver_client.protocol.messages import MAX_REQUEST_BYTES, MAX_ROWS, Join, Open, Want
 from support.daemon import COMMAND, Daemon, digest, digests, eventually
 from support.data import write_datums
@@ -114,7 +114,7 @@ def test_each_limit_is_refused_with_its_numbers(stock, tmp_path):
             with pytest.raises(error, match=numbers):
                 digests(daemon.loader(name, **{"batch_size": 8, **options}))
             eventually(lambda: not daemon.status()["clients"])
-        with contextlib.closing(Line(daemon.tcp, 20)) as line:
+        with contextlib.closing(ControlClient(daemon.tcp, 20)) as line:
             for request in (Open("x" * MAX_REQUEST_BYTES), Join("x" * MAX_REQUEST_BYTES, "")):
                 with pytest.raises(LimitError, match=r"request takes 67\.1 MB.*limit is 67\.1 MB"):
                     line.ask(request)

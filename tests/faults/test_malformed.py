@@ -11,9 +11,9 @@ import zmq
 
 from dataserver_client import DataServerError, Loader, ProtocolError, UnavailableError
 from dataserver_client import transforms as T
+from dataserver_client.common.schema import Field
 from dataserver_client.protocol import messages as m
-from dataserver_client.protocol.packing import pack, unpack
-from dataserver_client.schema import Field
+from dataserver_client.protocol.serialization import pack, unpack
 from support.daemon import digests, eventually
 from support.faults import RAW
 
@@ -75,7 +75,7 @@ def reply_to(dealer, frames):
 def test_a_daemon_answers_nonsense_and_serves_on(faulty, unbroken):
     chance, rows = random.Random(7), np.arange(4)
     steps = (T.RandomResizedCrop(8), T.RandomHorizontalFlip(), T.Normalize(0.5, 0.2))
-    recipe = m.Recipe(("image", "key"), tuple(map(T.describe, steps)), "rgb")
+    recipe = m.Recipe(("image", "key"), tuple(map(T.to_dict, steps)), "rgb")
     opening, want = m.Open("raw", recipe), m.Want(1, rows, rows, 0, soon=rows, spent_s={"wait": 1})
     joining = m.Join("fuzz", "terms")
     exchanges = [

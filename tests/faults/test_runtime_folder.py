@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from dataserver_client.connection.notes import Note, living
+from dataserver_client.connection.connection_file import ConnectionFile, running_daemons
 from support.daemon import Daemon, command, digests, eventually, is_running
 from support.faults import RAW, children, trainer
 
@@ -85,9 +85,9 @@ def test_a_standalone_daemon_can_be_found_again(stock, unbroken, folder, monkeyp
 
 def test_a_note_is_written_again(folder, monkeypatch):
     monkeypatch.setenv("DATASERVER_RUNTIME_DIR", str(folder))
-    note = Note(["tcp://127.0.0.1:1"])
+    note = ConnectionFile(["tcp://127.0.0.1:1"])
     with note.kept() as restore:
         shutil.rmtree(folder)
         restore(), restore()
-        assert living() == [note]
+        assert running_daemons() == [note]
     assert not list(folder.iterdir())

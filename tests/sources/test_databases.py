@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from dataserver.sources.base import Packed, fetch
+from dataserver.sources.base import RecordBytes, fetch
 from dataserver_client.errors import DataChangedError, DatasetError
 from support.data import checksums, write_entries, write_values
 from support.reading import database, entries_of
@@ -98,5 +98,5 @@ def test_closing_or_cancelling_leaves_nothing_open(tmp_path, backend, cache):
 def test_a_matrix_never_reaches_past_its_buffer(tmp_path, backend):
     with database(write_values(tmp_path / "db", [b"x" * 900, b"y"], backend)) as source:
         assert fetch(source, [0, 1]).matrix() is None
-    rows = Packed(np.arange(6, dtype=np.uint8), np.array([0, 3]), np.array([3, 2])).matrix()
+    rows = RecordBytes(np.arange(6, dtype=np.uint8), np.array([0, 3]), np.array([3, 2])).matrix()
     assert rows.tolist() == [[0, 1, 2], [3, 4, 5]]

@@ -5,10 +5,10 @@ import struct
 
 import numpy as np
 
+from dataserver.ops import chain
+from dataserver.ops.renderer import DecodeTimer
+from dataserver.ops.steps import RowBatch, scratch
 from dataserver.sources.base import fetch
-from dataserver.transforms import chain
-from dataserver.transforms.rendering import Clock
-from dataserver.transforms.steps import Rows, scratch
 from support.reading import opened
 
 _PARAMETERS = {"Data": "data_param", "ImageData": "image_data_param", "HDF5Data": "hdf5_data_param"}
@@ -50,7 +50,7 @@ def transformed(dataset, records=None, positions=None, seed=0):
     decoder, leading = pickle.loads(pickle.dumps((dataset.decoder(), dataset.leading)))
     reads = [fetch(read.source, read.entries) for read in dataset.reads(records)]
     kinds = {field.name: field.kind for field in dataset.schema}
-    rows = Rows(decoder(records, reads), kinds, positions, seed, Clock(), records)
+    rows = RowBatch(decoder(records, reads), kinds, positions, seed, DecodeTimer(), records)
     chain.run(chain.compile_steps(chain.numbered(leading)), rows, scratch)
     for name in rows.named("image"):
         column = rows.columns[name]

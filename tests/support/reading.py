@@ -7,8 +7,8 @@ import numpy as np
 
 from dataserver.codecs.images import all_pixels
 from dataserver.datasets.catalog import open_dataset
-from dataserver.datasets.target import Target
-from dataserver.sources.base import Packed, fetch, lay_out
+from dataserver.datasets.context import OpenContext
+from dataserver.sources.base import RecordBytes, fetch, lay_out
 from dataserver.sources.registry import Opener
 from dataserver_client.spec import DatasetSpec
 
@@ -23,7 +23,7 @@ def opened(path, progress=None, **settings):
 def database(path, progress=None):
     """The key-value source at `path`."""
     with Opener(progress=progress) as opener:
-        yield Target(path, DatasetSpec(path), opener, open_dataset).database
+        yield OpenContext(path, DatasetSpec(path), opener, open_dataset).database
 
 
 def entries_of(source):
@@ -73,4 +73,4 @@ def packed(values):
     buffer = np.full(length, 0xA5, np.uint8)
     for start, value in zip(starts, values, strict=True):
         buffer[start : start + len(value)] = as_array(value)
-    return Packed(buffer, starts, sizes)
+    return RecordBytes(buffer, starts, sizes)

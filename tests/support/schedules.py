@@ -2,9 +2,9 @@
 
 from types import SimpleNamespace
 
-from dataserver_client.schedules.base import State
-from dataserver_client.schedules.choosing import choose_order, subset
-from dataserver_client.schedules.dealing import Dealt
+from dataserver_client.sampling.base import SamplerState
+from dataserver_client.sampling.factory import choose_order, subset
+from dataserver_client.sampling.sharded import ShardedBatchSampler
 
 
 def opened(length, weights=None, record_bytes=1000):
@@ -21,7 +21,7 @@ def dealt(
 ):
     facts = opened(length, **data)
     order, records = choose_order(facts, subset(records, facts.length), shuffle, seed)
-    return Dealt(order, records, batch, rank, world, last)
+    return ShardedBatchSampler(order, records, batch, rank, world, last)
 
 
 def one_pass(schedule, state):
@@ -38,7 +38,7 @@ def one_pass(schedule, state):
 def job(length, batch, world, last, state=None, **arguments):
     """Each rank's steps in one pass."""
     ranks = [dealt(length, batch, rank, world, last, **arguments) for rank in range(world)]
-    passes = [one_pass(schedule, state or State(0)) for schedule in ranks]
+    passes = [one_pass(schedule, state or SamplerState(0)) for schedule in ranks]
     assert len({after for _, after in passes}) == 1
     return [steps for steps, _ in passes]
 

@@ -6,11 +6,11 @@ import time
 
 import numpy as np
 
-from dataserver_client.feeding.fetcher import HostBatch
-from dataserver_client.feeding.prefetcher import Cancelled
-from dataserver_client.feeding.slots import Slots
-from dataserver_client.memory import anonymous_file, map_shared
-from dataserver_client.schedules.base import State
+from dataserver_client.common.shm import anonymous_file, map_shared
+from dataserver_client.prefetch.fetcher import HostBatch
+from dataserver_client.prefetch.leases import SlotLeases
+from dataserver_client.prefetch.prefetcher import Cancelled
+from dataserver_client.sampling.base import SamplerState
 
 
 def numbered(step, shape=(4, 3, 8, 8)):
@@ -31,7 +31,7 @@ class SlotFeed:
 
     def __init__(self, make=numbered, shared=True):
         self._make, self._shared = make, shared
-        self._slots = Slots()
+        self._slots = SlotLeases()
         self.memories = {}
         self.asked, self.threads = [], set()
         self.endless = set()  # steps that never come
@@ -46,7 +46,7 @@ class SlotFeed:
             raise Cancelled
         columns = self._make(step)
         slot = self._lend(columns) if self._shared and "image" in columns else None
-        return HostBatch(columns, 4, [], slot), State(state.epoch, step + 1)
+        return HostBatch(columns, 4, [], slot), SamplerState(state.epoch, step + 1)
 
     def _lend(self, columns):
         image = columns["image"]

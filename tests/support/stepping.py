@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dataserver.engine.engine import Engine, Order
+from dataserver.engine.engine import Engine, OpenRequest
 from dataserver.engine.loop import Loop
-from dataserver.engine.memory import Memory
+from dataserver.engine.memory import SharedBuffer
 from dataserver.engine.settings import Settings
-from dataserver_client.feeding.assembly import view
+from dataserver_client.prefetch.assembly import view
 from dataserver_client.protocol.messages import Recipe, Want
-from dataserver_client.transforms import describe
+from dataserver_client.transforms import to_dict
 
 
 class _Reached(Exception):
@@ -54,7 +54,7 @@ class SteppedEngine(Engine):
 
 class Sent(NamedTuple):
     columns: dict[str, np.ndarray]  # copies
-    memory: Memory
+    memory: SharedBuffer
     size: int
 
 
@@ -66,8 +66,8 @@ class Client:
         self._wants = []
         self._sent = {}
         self.session = None
-        recipe = Recipe(transforms=tuple(map(describe, transforms)), **recipe)
-        order = Order("data", lambda: spec, recipe, True, "user")
+        recipe = Recipe(transforms=tuple(map(to_dict, transforms)), **recipe)
+        order = OpenRequest("data", lambda: spec, recipe, True, "user")
         engine.open(order, self, self._on_opened, self._on_error)
         self._loop.until(lambda: self.session)
 

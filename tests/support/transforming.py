@@ -4,13 +4,13 @@ import numpy as np
 from PIL import Image
 
 from dataserver.codecs.base import ArrayImage
-from dataserver.transforms import chain
-from dataserver.transforms.geometry import Geometry
-from dataserver.transforms.placing import PLACERS
-from dataserver.transforms.rendering import Clock, whole_pixels
-from dataserver.transforms.steps import Rows, scratch
+from dataserver.ops import chain
+from dataserver.ops.geometric import PLACERS
+from dataserver.ops.geometry import Geometry
+from dataserver.ops.renderer import DecodeTimer, whole_pixels
+from dataserver.ops.steps import RowBatch, scratch
 from dataserver_client import transforms as T
-from dataserver_client.hashing import DRAWS, uniforms
+from dataserver_client.common.hashing import DRAWS, uniforms
 
 
 def transformed(transforms, positions=None, seed=0, room=scratch, **columns):
@@ -22,10 +22,10 @@ def transformed(transforms, positions=None, seed=0, room=scratch, **columns):
         for name, column in columns.items()
     }
     kinds = {name: "mask" if name == "mask" else "image" for name in columns}
-    rows = Rows(given, kinds, positions, seed, Clock(), positions)
+    rows = RowBatch(given, kinds, positions, seed, DecodeTimer(), positions)
     chain.run(chain.compile_steps(chain.numbered(transforms)), rows, room)
     return [
-        [row if isinstance(row, np.ndarray) else whole_pixels(row, Clock()) for row in column]
+        [row if isinstance(row, np.ndarray) else whole_pixels(row, DecodeTimer()) for row in column]
         for column in rows.columns.values()
     ]
 

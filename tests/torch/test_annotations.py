@@ -9,7 +9,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import torch
-from dataserver.transforms.calling import seeds_for
+from dataserver.usercode.call import seeds_for
 from dataserver_client import BadRecordError, DatasetSpec, Loader, UsageError
 from dataserver_client import transforms as T
 from support.arrays import noise, write_pictures

@@ -9,7 +9,7 @@ from torchvision.transforms import InterpolationMode, v2
 import torch
 from dataserver_client import DatasetSpec, Loader, UsageError
 from dataserver_client import transforms as T
-from dataserver_client.usercode.translating import routes
+from dataserver_client.usercode.from_torchvision import routes
 from support.data import image_file, picture, write_folder
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

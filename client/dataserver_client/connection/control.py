@@ -6,9 +6,9 @@ import time
 
 import zmq
 
+from dataserver_client.connection.connection_file import note_of, running_daemons
+from dataserver_client.connection.daemon_socket import DaemonSocket
 from dataserver_client.connection.endpoints import tcp_parts
-from dataserver_client.connection.link import Link
-from dataserver_client.connection.notes import living, note_of
 from dataserver_client.errors import UnavailableError
 from dataserver_client.protocol.messages import (
     Alive,
@@ -23,7 +23,7 @@ from dataserver_client.protocol.messages import (
 
 
 def no_daemon(endpoint: str, reason: object) -> UnavailableError:
-    others = [note.endpoints[0] for note in living() if endpoint not in note.endpoints]
+    others = [note.endpoints[0] for note in running_daemons() if endpoint not in note.endpoints]
     hint = f". You have a daemon at {', and at '.join(others)}" if others else ""
     listen = re.sub(r"tcp://\w+@", "tcp://", endpoint)
     return UnavailableError(
@@ -32,14 +32,14 @@ def no_daemon(endpoint: str, reason: object) -> UnavailableError:
     )
 
 
-class Line:
+class ControlClient:
     """A connection that is never made again. After any exception, close it."""
 
     def __init__(self, endpoint: str, timeout_s: float) -> None:
         self._endpoint = endpoint
         self._timeout_s = timeout_s
         try:
-            self._link = Link(endpoint)
+            self._link = DaemonSocket(endpoint)
         except ConnectionError as error:
             raise no_daemon(endpoint, error) from None
 
@@ -68,7 +68,7 @@ class Line:
 
 def ask(endpoint: str, request: Request, timeout_s: float = 5.0) -> Reply:
     """As the daemon's owner, if this user is that."""
-    line = Line(endpoint, timeout_s)
+    line = ControlClient(endpoint, timeout_s)
     try:
         if (
             isinstance(request, Status | Stop)

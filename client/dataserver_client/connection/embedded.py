@@ -55,7 +55,7 @@ def remove_if_dead(path: str) -> None:
             os.close(lock)
 
 
-class Starter:
+class DaemonLauncher:
     """Starts the daemon whenever none holds the job's socket, also after a crash."""
 
     def __init__(self, path: str) -> None:

@@ -4,7 +4,7 @@ import logging
 import sys
 import time
 
-from dataserver_client.escaping import printable
+from dataserver_client.common.text import printable
 from dataserver_client.protocol.messages import Alive
 
 log = logging.getLogger("dataserver")

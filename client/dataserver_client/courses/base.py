@@ -4,15 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from dataserver_client import states
-from dataserver_client.feeding.fetcher import Fetcher
-from dataserver_client.feeding.prefetcher import Feed, Prefetcher
+from dataserver_client import checkpoint
 from dataserver_client.options import Options
+from dataserver_client.prefetch.fetcher import Fetcher
+from dataserver_client.prefetch.prefetcher import BatchSource, Prefetcher
 from dataserver_client.protocol.messages import Opened
 from dataserver_client.ranks import Ranks
-from dataserver_client.schedules.base import Schedule
-from dataserver_client.schedules.choosing import choose_order, subset
-from dataserver_client.schedules.dealing import Dealt
+from dataserver_client.sampling.base import BatchSampler
+from dataserver_client.sampling.factory import choose_order, subset
+from dataserver_client.sampling.sharded import ShardedBatchSampler
 from dataserver_client.stats import Meter
 
 
@@ -29,7 +29,7 @@ class Setup:
     def resolved(self, name: str) -> Any:
         return self.options.resolved(name, self.opened)
 
-    def onto_device(self, feed: Feed) -> Feed:
+    def onto_device(self, feed: BatchSource) -> BatchSource:
         if not self.options.device:
             return feed
         from dataserver_client import device
@@ -41,22 +41,22 @@ class Setup:
 class Course:
     """One for each loader. It is pickled with the loader, and outlives its connections."""
 
-    def schedule(self, setup: Setup) -> Schedule:
+    def schedule(self, setup: Setup) -> BatchSampler:
         chosen = subset(setup.options.records, setup.opened.length)
         order, records = choose_order(setup.opened, chosen, setup.resolved("shuffle"), setup.seed)
         batch_size, last = setup.resolved("batch_size"), setup.resolved("last")
-        return Dealt(order, records, batch_size, *setup.ranks, last)
+        return ShardedBatchSampler(order, records, batch_size, *setup.ranks, last)
 
     def order(self, setup: Setup) -> dict[str, Any]:
         """What, besides the data and the seed, decides which record stands at a position."""
         order = {
             "shuffle": setup.resolved("shuffle"),
-            "records": states.digest(subset(setup.options.records, setup.opened.length)),
+            "records": checkpoint.digest(subset(setup.options.records, setup.opened.length)),
         }
         weights = setup.opened.defaults.get("weights")
         return order | {"weights": list(weights)} if weights else order
 
-    def feed(self, setup: Setup, schedule: Schedule, fetcher: Fetcher) -> Feed:
+    def feed(self, setup: Setup, schedule: BatchSampler, fetcher: Fetcher) -> BatchSource:
         return setup.onto_device(Prefetcher(fetcher, schedule, setup.options.prefetch))
 
     def release(self) -> None:

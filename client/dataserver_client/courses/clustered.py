@@ -12,25 +12,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dataserver_client import device, states
+from dataserver_client import checkpoint, device
 from dataserver_client.clustered import Clustered
+from dataserver_client.common.schema import Array, Indices
 from dataserver_client.courses.base import Cancel, Course, Setup
 from dataserver_client.device.home import DeviceHome
-from dataserver_client.device.pinning import movable, pinned_copies
+from dataserver_client.device.pinned_memory import movable, pinned_copies
 from dataserver_client.errors import DataChangedError, UsageError
-from dataserver_client.feeding.fetcher import Fetcher, HostBatch
-from dataserver_client.feeding.positions import read_positions
-from dataserver_client.feeding.prefetcher import Feed
-from dataserver_client.feeding.residence import HostHome, move_in
-from dataserver_client.feeding.stripe import Kept, Stripe
-from dataserver_client.origins import Embedded, Served
 from dataserver_client.planning import plan_rank
+from dataserver_client.prefetch.fetcher import Fetcher, HostBatch
+from dataserver_client.prefetch.positions import read_positions
+from dataserver_client.prefetch.prefetcher import BatchSource
+from dataserver_client.prefetch.residence import HostHome, move_in
+from dataserver_client.prefetch.stripe import Kept, Stripe
 from dataserver_client.protocol.messages import Member, Recipe
 from dataserver_client.ranks import local_size
-from dataserver_client.schedules.base import Schedule, State
-from dataserver_client.schedules.choosing import subset
-from dataserver_client.schedules.planned import Planned
-from dataserver_client.schema import Array, Indices
+from dataserver_client.sampling.base import BatchSampler, SamplerState
+from dataserver_client.sampling.clustered import ClusteredSampler
+from dataserver_client.sampling.factory import subset
+from dataserver_client.targets import EmbeddedTarget, RemoteTarget
 
 
 class _Scan(NamedTuple):
@@ -40,7 +40,7 @@ class _Scan(NamedTuple):
 
 
 class Striped(Course):
-    def __init__(self, batches: Clustered, origin: Served | Embedded) -> None:
+    def __init__(self, batches: Clustered, origin: RemoteTarget | EmbeddedTarget) -> None:
         self._batches = batches
         self._origin = origin
         self._scan: _Scan | None = None
@@ -53,7 +53,7 @@ class Striped(Course):
         """Let go of the stripe."""
         self._kept = {}
 
-    def schedule(self, setup: Setup) -> Schedule:
+    def schedule(self, setup: Setup) -> BatchSampler:
         scan, batches = self._scanned(setup), self._batches
         plan = plan_rank(
             scan.positions, *setup.ranks, batches.count, batches.method, batches.axis, setup.seed
@@ -61,7 +61,7 @@ class Striped(Course):
         plan = dataclasses.replace(plan, order=scan.records[plan.order])
         stand_in = int((plan.order if len(plan.order) else scan.records)[0])
         shuffle_seed = setup.seed if setup.resolved("shuffle") else None
-        return Planned(plan, setup.opened.length, stand_in, shuffle_seed)
+        return ClusteredSampler(plan, setup.opened.length, stand_in, shuffle_seed)
 
     def order(self, setup: Setup) -> dict[str, Any]:
         return {
@@ -71,11 +71,11 @@ class Striped(Course):
             **self._scanned(setup).digests,
         }
 
-    def feed(self, setup: Setup, schedule: Schedule, fetcher: Fetcher) -> Feed:
-        assert isinstance(schedule, Planned)
+    def feed(self, setup: Setup, schedule: BatchSampler, fetcher: Fetcher) -> BatchSource:
+        assert isinstance(schedule, ClusteredSampler)
         options, kept = setup.options, self._kept_for(setup, schedule)
         target = device.open_device(options.device, options.output) if options.device else None
-        inner: Feed
+        inner: BatchSource
         if options.resident:
             inner = _Resident(setup, kept, schedule, fetcher, target)
         elif target:
@@ -86,7 +86,7 @@ class Striped(Course):
             inner = Stripe(kept, schedule, fetcher, options.prefetch)
         return _Ranged(inner, schedule) if options.wants_range else inner
 
-    def _kept_for(self, setup: Setup, schedule: Planned) -> Kept:
+    def _kept_for(self, setup: Setup, schedule: ClusteredSampler) -> Kept:
         key = (os.getpid(), setup.ranks, setup.seed)
         if key not in self._kept:
             varying = setup.opened.draws  # which a stripe that is made once would freeze
@@ -124,7 +124,7 @@ class Striped(Course):
         # A fingerprint only samples a large file, but one moved position changes the plans.
         content = positions.astype(positions.dtype.newbyteorder("<")).tobytes()
         digests = {
-            "records": states.digest(records),
+            "records": checkpoint.digest(records),
             "positions": hashlib.sha256(content).hexdigest()[:16],
         }
         return _Scan(records, positions, digests)
@@ -157,7 +157,7 @@ class _Resident:
         self,
         setup: Setup,
         kept: Kept,
-        schedule: Planned,
+        schedule: ClusteredSampler,
         fetcher: Fetcher,
         target: device.Device | None,
     ) -> None:
@@ -169,7 +169,7 @@ class _Resident:
         once.last_epoch = 0
         self._host = Stripe(kept, once, fetcher, setup.options.prefetch, lambda column: True)
 
-    def take(self, state: State, cancelled: Cancel = None) -> tuple[HostBatch, State]:
+    def take(self, state: SamplerState, cancelled: Cancel = None) -> tuple[HostBatch, SamplerState]:
         kept = self._kept
         if kept.resident is None:
             kept.resident = self._load(cancelled)
@@ -191,7 +191,7 @@ class _Resident:
 
     def _batches(self, cancelled: Cancel) -> Iterator[tuple[range, HostBatch]]:
         for offset in range(len(self._schedule.ranges)):
-            state = State(0, offset)
+            state = SamplerState(0, offset)
             yield self._schedule.rows(state), self._host.take(state, cancelled)[0]
 
     def close(self) -> None:
@@ -201,11 +201,11 @@ class _Resident:
 class _Ranged:
     """Adds the field "range"."""
 
-    def __init__(self, inner: Feed, schedule: Planned) -> None:
+    def __init__(self, inner: BatchSource, schedule: ClusteredSampler) -> None:
         self._inner = inner
         self._schedule = schedule
 
-    def take(self, state: State, cancelled: Cancel = None) -> tuple[HostBatch, State]:
+    def take(self, state: SamplerState, cancelled: Cancel = None) -> tuple[HostBatch, SamplerState]:
         batch, after = self._inner.take(state, cancelled)
         columns: dict[str, Any] = {**batch.columns, "range": self._schedule.rows(state)}
         return batch._replace(columns=columns), after

@@ -9,17 +9,17 @@ import hashlib
 import threading
 from collections import deque
 
-from dataserver_client.connection.control import Line
+from dataserver_client.connection.control import ControlClient
 from dataserver_client.courses.base import Cancel, Course, Setup
 from dataserver_client.courses.ready import FirstCome, cut_to
 from dataserver_client.errors import DataServerError, ProtocolError, UnavailableError
-from dataserver_client.feeding.fetcher import Fetcher, HostBatch, Ticket
-from dataserver_client.feeding.prefetcher import Cancelled, Feed
 from dataserver_client.launchers import find_launch
+from dataserver_client.prefetch.fetcher import Fetcher, HostBatch, PendingBatch
+from dataserver_client.prefetch.prefetcher import BatchSource, Cancelled
 from dataserver_client.protocol.messages import Claim, Join, Request, Take, Turn
-from dataserver_client.protocol.packing import pack
+from dataserver_client.protocol.serialization import pack
 from dataserver_client.ranks import program_name
-from dataserver_client.schedules.base import Schedule, State, Step
+from dataserver_client.sampling.base import BatchIndices, BatchSampler, SamplerState
 
 _PATIENCE_S = 30.0
 
@@ -33,7 +33,7 @@ class Queued(Course):
         self._name = name
         self._daemon = ""
 
-    def feed(self, setup: Setup, schedule: Schedule, fetcher: Fetcher) -> Feed:
+    def feed(self, setup: Setup, schedule: BatchSampler, fetcher: Fetcher) -> BatchSource:
         sizes = [setup.resolved(name) for name in ("batch_size", "last")]
         terms = pack([setup.opened.fingerprint, self.order(setup), setup.seed, sizes])
         name = self._name
@@ -50,7 +50,7 @@ class _Desk:
     """The loader's line to the queue. The trainer and a device's copy thread both use it."""
 
     def __init__(self, endpoint: str, join: Join, timeout_s: float) -> None:
-        self._line = Line(endpoint, timeout_s)
+        self._line = ControlClient(endpoint, timeout_s)
         self._lock = threading.Lock()
         self._name = join.queue
         try:
@@ -77,22 +77,22 @@ class _Desk:
             self._line.close()
 
 
-def _numbered(schedule: Schedule, batch_size: int, epoch: int, number: int) -> Step:
+def _numbered(schedule: BatchSampler, batch_size: int, epoch: int, number: int) -> BatchIndices:
     return schedule.step(schedule.start(epoch)._replace(offset=number * batch_size))[0]
 
 
 class _Claiming:
     """Keeps claimed steps on order. An epoch is a lane, and a step's number its unit."""
 
-    def __init__(self, setup: Setup, schedule: Schedule, fetcher: Fetcher, desk: _Desk) -> None:
+    def __init__(self, setup: Setup, schedule: BatchSampler, fetcher: Fetcher, desk: _Desk) -> None:
         self._depth, self._batch_size = setup.options.prefetch, setup.resolved("batch_size")
         self._schedule = schedule
         self._fetcher = fetcher
         self._desk = desk
-        self._tickets: deque[tuple[int, int, Ticket]] = deque()
-        self._expected: State | None = None
+        self._tickets: deque[tuple[int, int, PendingBatch]] = deque()
+        self._expected: SamplerState | None = None
 
-    def take(self, state: State, cancelled: Cancel = None) -> tuple[HostBatch, State]:
+    def take(self, state: SamplerState, cancelled: Cancel = None) -> tuple[HostBatch, SamplerState]:
         epoch, tickets = state.epoch, self._tickets
         if state != self._expected:
             while tickets:
@@ -102,7 +102,7 @@ class _Claiming:
         self._fill(epoch)
         if not tickets or tickets[0][0] != epoch:
             if not self._claim(epoch, dry=True):
-                self._expected = State(epoch + 1)
+                self._expected = SamplerState(epoch + 1)
                 raise _Dry
             tickets.rotate(1)
         self._fetcher.pump(wait=False)
@@ -113,7 +113,7 @@ class _Claiming:
         _, unit, ticket = tickets.popleft()
         self._expected = None  # so that a step which fails is given back
         batch = self._fetcher.collect(ticket)
-        self._expected = after = State(epoch, state.offset + 1)
+        self._expected = after = SamplerState(epoch, state.offset + 1)
         self._fill(epoch)
         return batch._replace(claim=(epoch, unit)), after
 
@@ -124,7 +124,7 @@ class _Claiming:
 
     def _claim(self, epoch: int, dry: bool = False) -> bool:
         schedule = self._schedule
-        unit = self._desk.ask(Claim(epoch, schedule.steps(State(0)), dry)).number
+        unit = self._desk.ask(Claim(epoch, schedule.steps(SamplerState(0)), dry)).number
         if unit is not None:
             step = _numbered(schedule, self._batch_size, epoch, unit)
             self._tickets.append((epoch, unit, self._fetcher.ask(step, schedule.candidates())))
@@ -137,12 +137,12 @@ class _Claiming:
 class _Turns:
     """Runs on the trainer's thread, so that what was only prefetched never counts as taken."""
 
-    def __init__(self, setup: Setup, schedule: Schedule, fetcher: Fetcher, desk: _Desk) -> None:
+    def __init__(self, setup: Setup, schedule: BatchSampler, fetcher: Fetcher, desk: _Desk) -> None:
         self._setup = setup
         self._schedule = schedule
         self._desk = desk
         self._endless = setup.opened.defaults.get("mix") == "ready"
-        self._reached = State(0)
+        self._reached = SamplerState(0)
         self._in_hand: HostBatch | None = None
         try:
             self._inner = setup.onto_device(
@@ -154,29 +154,29 @@ class _Turns:
             desk.close()
             raise
 
-    def take(self, state: State, cancelled: Cancel = None) -> tuple[HostBatch, State]:
-        epoch, steps = state.epoch, self._schedule.steps(State(0))
+    def take(self, state: SamplerState, cancelled: Cancel = None) -> tuple[HostBatch, SamplerState]:
+        epoch, steps = state.epoch, self._schedule.steps(SamplerState(0))
         if not self._endless and self._reached.epoch != epoch:
-            self._reached = State(epoch)
+            self._reached = SamplerState(epoch)
         while True:
             if self._in_hand is None:
                 try:
                     self._in_hand, self._reached = self._inner.take(self._reached, cancelled)
                 except _Dry:
-                    self._reached = State(epoch + 1)
-                    return HostBatch.none(), State(epoch + 1)
+                    self._reached = SamplerState(epoch + 1)
+                    return HostBatch.none(), SamplerState(epoch + 1)
             batch = self._in_hand
             assert batch.claim is not None
             turn = self._desk.ask(Take(*batch.claim, epoch, steps))
             if turn.over and self._endless:  # the batch will do for the next epoch
-                return HostBatch.none(), State(epoch + 1)
+                return HostBatch.none(), SamplerState(epoch + 1)
             self._in_hand = None
             if turn.number is not None:
                 break
         if self._endless and turn.number == steps - 1:
             last = _numbered(self._schedule, self._setup.resolved("batch_size"), epoch, steps - 1)
             batch = cut_to(batch, len(last.records), self._setup.opened.collated)
-        return batch, State(epoch)
+        return batch, SamplerState(epoch)
 
     def close(self) -> None:
         self._in_hand = None

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from dataserver_client.batches import import_torch
 from dataserver_client.device import kernel
 from dataserver_client.device.base import Device, Event, Stream, out_of_memory
 from dataserver_client.errors import DeviceError
+from dataserver_client.output import import_torch
 from dataserver_client.ranks import local_rank
 
 # CUDA's numbers, where CuPy has no name for them.

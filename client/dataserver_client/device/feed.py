@@ -6,15 +6,15 @@ import threading
 import weakref
 from collections.abc import Callable
 
-from dataserver_client.checks import whole
+from dataserver_client.common.checks import check_int
 from dataserver_client.device.base import Device
-from dataserver_client.device.copier import Copier, Line
-from dataserver_client.device.manifest import Manifests
+from dataserver_client.device.prefetcher import UploadQueue, UploadThread
+from dataserver_client.device.upload import UploadPlanner
 from dataserver_client.errors import DeviceError
-from dataserver_client.feeding.fetcher import HostBatch
-from dataserver_client.feeding.prefetcher import Feed
+from dataserver_client.prefetch.fetcher import HostBatch
+from dataserver_client.prefetch.prefetcher import BatchSource
 from dataserver_client.protocol.messages import Opened
-from dataserver_client.schedules.base import State
+from dataserver_client.sampling.base import SamplerState
 from dataserver_client.stats import Meter
 
 log = logging.getLogger("dataserver")
@@ -30,21 +30,32 @@ class DeviceFeed:
     """
 
     def __init__(
-        self, host: Feed, device: Device, opened: Opened, layout: str, meter: Meter, depth: int = 2
+        self,
+        host: BatchSource,
+        device: Device,
+        opened: Opened,
+        layout: str,
+        meter: Meter,
+        depth: int = 2,
     ) -> None:
         self._device = device
         self._process = os.getpid()
-        self._line = Line()
-        copier = Copier(self._line, host, device, Manifests(opened, layout, device.output), meter)
+        self._line = UploadQueue()
+        copier = UploadThread(
+            self._line, host, device, UploadPlanner(opened, layout, device.output), meter
+        )
         thread = threading.Thread(
-            target=copier.run, args=(whole("depth", depth, 1),), name="dataserver-copy", daemon=True
+            target=copier.run,
+            args=(check_int("depth", depth, 1),),
+            name="dataserver-copy",
+            daemon=True,
         )
         thread.start()
         self._stop = weakref.finalize(self, _stop, self._line, thread, self._process, device.name)
 
     def take(
-        self, state: State, cancelled: Callable[[], bool] | None = None
-    ) -> tuple[HostBatch, State]:
+        self, state: SamplerState, cancelled: Callable[[], bool] | None = None
+    ) -> tuple[HostBatch, SamplerState]:
         if self._process != os.getpid():
             raise DeviceError('a forked process cannot use its parent\'s GPU. Start it by "spawn"')
         batch, buffer, after = self._line.take(state, cancelled)
@@ -59,7 +70,7 @@ class DeviceFeed:
         self._stop()
 
 
-def _stop(line: Line, thread: threading.Thread, process: int, device: str) -> None:
+def _stop(line: UploadQueue, thread: threading.Thread, process: int, device: str) -> None:
     if process != os.getpid():
         return
     line.end()

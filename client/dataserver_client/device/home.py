@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from dataserver_client.common.schema import Array, Columns
 from dataserver_client.device.base import Device
-from dataserver_client.device.pinning import Pins, lies_within, movable, pinned_copies
+from dataserver_client.device.pinned_memory import Pins, lies_within, movable, pinned_copies
 from dataserver_client.device.resident import Resident
 from dataserver_client.errors import DeviceError
-from dataserver_client.feeding.fetcher import HostBatch
+from dataserver_client.prefetch.fetcher import HostBatch
 from dataserver_client.protocol.messages import Opened
-from dataserver_client.schema import Array, Columns
 from dataserver_client.stats import Meter
 from dataserver_client.usercode.nesting import BFLOAT16
 

@@ -5,10 +5,10 @@ import os
 import weakref
 from typing import Any
 
+from dataserver_client.common.schema import Array
 from dataserver_client.device.base import Device, Event, Stream
 from dataserver_client.device.transfer import Transfer
 from dataserver_client.errors import UsageError
-from dataserver_client.schema import Array
 
 
 class Resident:

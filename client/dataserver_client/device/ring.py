@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from dataserver_client.common.schema import Bytes, Columns
 from dataserver_client.device.base import Device, Stream
-from dataserver_client.device.manifest import Cargo, Result, fulfilled
-from dataserver_client.device.pinning import pinned_block
+from dataserver_client.device.pinned_memory import pinned_block
 from dataserver_client.device.transfer import Transfer, await_event
-from dataserver_client.schema import Bytes, Columns
+from dataserver_client.device.upload import PendingArray, Upload, fulfilled
 
 
 def _grown(held: int, needed: int) -> int:
@@ -22,7 +22,7 @@ def _grown(held: int, needed: int) -> int:
     return needed + needed // 2 if held else needed
 
 
-class Buffer:
+class DeviceBuffer:
     """Belongs to one thread at a time. Use inside `device.selected()`."""
 
     def __init__(self, device: Device, stream: Stream) -> None:
@@ -32,7 +32,7 @@ class Buffer:
         self._address = self._size = 0
         self._staging: Bytes = np.empty(0, np.uint8)
 
-    def fill(self, cargo: Cargo, cancelled: Callable[[], bool]) -> float:
+    def fill(self, cargo: Upload, cancelled: Callable[[], bool]) -> float:
         """Begin the copies, once the last transfer is finished. Returns the seconds of staging."""
         staged_size, size = cargo.place()
         if size > self._size:
@@ -67,7 +67,7 @@ class Buffer:
         self._device.free_event(self._consumed)
         self._staging = np.empty(0, np.uint8)
 
-    def _make(self, result: Result, stream: Stream) -> Any:
+    def _make(self, result: PendingArray, stream: Stream) -> Any:
         array, target = self._device.empty(result.shape, result.dtype)
         source = self._address + result.source.offset
         if result.lookup:

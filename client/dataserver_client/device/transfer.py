@@ -3,10 +3,10 @@
 import time
 from collections.abc import Callable, Sequence
 
+from dataserver_client.common.schema import Array
 from dataserver_client.device.base import Device, Event, Stream
-from dataserver_client.device.pinning import address_of
-from dataserver_client.feeding.prefetcher import Cancelled
-from dataserver_client.schema import Array
+from dataserver_client.device.pinned_memory import address_of
+from dataserver_client.prefetch.prefetcher import Cancelled
 
 _SHORTEST_NAP_S, _LONGEST_NAP_S = 50e-6, 2e-3
 

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from dataserver_client.hashing import hashed
+from dataserver_client.common.hashing import hashed
 
 # Keeps these hashes unrelated to a loader's shuffles and transforms under the same seed.
 _PLANNING = int.from_bytes(b"plan", "big")

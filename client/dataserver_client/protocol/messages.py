@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeAlias, get_args
 
+from dataserver_client.common.schema import Color, Field, Indices
 from dataserver_client.errors import DataServerError, ProtocolError, error_named
-from dataserver_client.protocol.packing import RECURRING, pack, parser, unpack
-from dataserver_client.schema import Color, Field, Indices
+from dataserver_client.protocol.serialization import RECURRING, pack, parser, unpack
 
 VERSION = 1
 TOKEN_BYTES = 16

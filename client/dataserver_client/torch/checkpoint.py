@@ -13,21 +13,21 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from dataserver_client import states
-from dataserver_client.checks import whole
+from dataserver_client import checkpoint
+from dataserver_client.common.checks import check_int
+from dataserver_client.common.schema import Indices
 from dataserver_client.errors import UsageError
-from dataserver_client.schema import Indices
 from dataserver_client.torch import generators
 from dataserver_client.torch.progress import ranks_of
+from dataserver_client.torch.sampler_pass import Position
 from dataserver_client.torch.samplers import (
     SetEpochMixin,
     length_of,
     sampler_of,
     standard_sampler,
 )
-from dataserver_client.torch.sampling import Position
 from dataserver_client.usercode.map_style import summarize
-from dataserver_client.usercode.shipping import label_of
+from dataserver_client.usercode.pickles import label_of
 
 VERSION = 2
 NO_POSITION = {"version": 1, "route": "torch"}
@@ -50,7 +50,7 @@ def order_of(loader: Any, records: Indices | None = None) -> dict[str, Any]:
     chosen = standard.indices if records is None else records[standard.indices]
     return {
         "shuffle": standard.shuffle,
-        "records": states.digest(chosen),
+        "records": checkpoint.digest(chosen),
         "num_samples": standard.count,
     }
 
@@ -97,17 +97,17 @@ def save(loader: Any, position: Position, used: list[str] | None) -> dict[str, A
 
 
 def read(saved: Any) -> Position:
-    state, seed = states.read(saved, VERSION)
+    state, seed = checkpoint.read(saved, VERSION)
     sampler_epoch = saved.get("sampler_epoch")
     return Position(
         seed,
         state.epoch,
         state.offset,
-        whole("the state's repeat", saved.get("repeat", 0)),
-        None if sampler_epoch is None else whole("the state's sampler_epoch", sampler_epoch),
-        whole("the state's rewinds", saved.get("rewinds", 0)),
+        check_int("the state's repeat", saved.get("repeat", 0)),
+        None if sampler_epoch is None else check_int("the state's sampler_epoch", sampler_epoch),
+        check_int("the state's rewinds", saved.get("rewinds", 0)),
         saved["version"] < VERSION or bool(saved.get("version_1_order")),
-        whole("the state's seed_tag", saved.get("seed_tag", 0)),
+        check_int("the state's seed_tag", saved.get("seed_tag", 0)),
     )
 
 
@@ -133,8 +133,8 @@ def verify(
     elif fingerprint == saved.get("first_fingerprint"):
         fingerprint = saved["fingerprint"]
     if "files" in saved and "files" in identity:
-        states.verify({**saved, "fingerprint": saved["files"]}, name, identity["files"], order)
-    states.verify(saved, name, fingerprint, order)
+        checkpoint.verify({**saved, "fingerprint": saved["files"]}, name, identity["files"], order)
+    checkpoint.verify(saved, name, fingerprint, order)
 
 
 def restore(loader: Any, saved: Mapping[str, Any], position: Position) -> Position:
@@ -142,7 +142,7 @@ def restore(loader: Any, saved: Mapping[str, Any], position: Position) -> Positi
     ranks, name = ranks_of(loader), type(sampler_of(loader)).__name__
     try:
         rank, world_size, checksum = saved.get("drawn") or (*ranks, None)
-        early = tuple(whole("the state's early", number) for number in saved.get("early", ()))
+        early = tuple(check_int("the state's early", number) for number in saved.get("early", ()))
         began, now, ahead = _unpacked(saved.get("generators"))
     except (TypeError, ValueError, zlib.error):
         raise UsageError("this state is damaged. Pass what state_dict() returned") from None

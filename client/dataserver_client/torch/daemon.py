@@ -12,20 +12,20 @@ import numpy as np
 
 import torch
 from dataserver_client.errors import DataChangedError, DatasetError, LimitError, UsageError
-from dataserver_client.feeding.fetcher import Fetcher, Ticket
-from dataserver_client.feeding.slots import MAX_HELD
-from dataserver_client.feeding.tolerance import Tolerance
-from dataserver_client.origins import find_origin
+from dataserver_client.prefetch.error_policy import ErrorPolicy
+from dataserver_client.prefetch.fetcher import Fetcher, PendingBatch
+from dataserver_client.prefetch.leases import MAX_HELD
 from dataserver_client.protocol.messages import MAX_SLOTS, Member, Recipe
 from dataserver_client.ranks import find_ranks, local_size
-from dataserver_client.schedules.base import Step
+from dataserver_client.sampling.base import BatchIndices
 from dataserver_client.stats import Meter
-from dataserver_client.torch.fetching import BatchFetcher, Result, request_for
-from dataserver_client.torch.image_folder import FolderDescription, describe, split_samples
-from dataserver_client.torch.listing import ABSENT, FolderListing, NotListed
+from dataserver_client.targets import find_target
+from dataserver_client.torch.fetcher import BatchFetcher, FetchResult, request_for
+from dataserver_client.torch.folder_index import ABSENT, FolderListing, NotListed
+from dataserver_client.torch.image_folder import FolderDescription, describe_folder, split_samples
 from dataserver_client.torch.patches import NeedsPython
-from dataserver_client.torch.sampling import BatchIndices, SamplerPass
-from dataserver_client.transforms import describe as describe_transform
+from dataserver_client.torch.sampler_pass import SampledIndices, SamplerPass
+from dataserver_client.transforms import to_dict
 
 log = logging.getLogger("dataserver")
 
@@ -33,20 +33,20 @@ _LEAST_PREFETCH, _MOST_PREFETCH = 4, MAX_SLOTS - MAX_HELD - 2
 _MOST_WORKERS = 1024
 
 
-class _Connection:
+class _RouteConnection:
     """The folder, opened for one pipeline and seed. Opening makes the daemon look for changes."""
 
     def __init__(self, folder: FolderDescription, seed: int, loader: Any, meter: Meter) -> None:
         self.settings = _settings(folder)
         self.process_id = os.getpid()
         spec = {"format": "folder", "max_pixels": folder.max_pixels}
-        origin = find_origin(folder.root, None, spec)
-        transforms = tuple(map(describe_transform, folder.pipeline.transforms))
+        origin = find_target(folder.root, None, spec)
+        transforms = tuple(map(to_dict, folder.pipeline.transforms))
         recipe = Recipe(("image",), transforms, seed=seed, like_pillow=True)
         servers = origin.connect(recipe, Member(workers=_workers(loader)), loader.timeout or None)
         self.close = weakref.finalize(self, servers.close)
         self.fingerprint = servers.open().fingerprint
-        self.fetcher = Fetcher(servers, meter, Tolerance(origin.name, "raise", None), seed)
+        self.fetcher = Fetcher(servers, meter, ErrorPolicy(origin.name, "raise", None), seed)
 
 
 class DaemonRoute:
@@ -55,11 +55,11 @@ class DaemonRoute:
     def __init__(self) -> None:
         self.listing: FolderListing | None = None
         self.in_trainer = 0  # how many batches the dataset itself had to load
-        self._latest: _Connection | None = None  # it keeps the daemon and its caches alive
+        self._latest: _RouteConnection | None = None  # it keeps the daemon and its caches alive
 
     def check(self, loader: Any) -> FolderDescription:
         """Raises NeedsPython unless the daemon can serve the loader as it is now."""
-        folder = describe(loader)
+        folder = describe_folder(loader)
         if self.listing and self.listing.place == (folder.root, os.path.abspath(folder.root)):
             try:
                 self.listing.require(folder.samples)
@@ -79,8 +79,8 @@ class DaemonRoute:
 
     def connect(
         self, folder: FolderDescription, seed: int, loader: Any, meter: Meter
-    ) -> tuple[_Connection, FolderListing]:
-        self._latest = connection = _Connection(folder, seed, loader, meter)
+    ) -> tuple[_RouteConnection, FolderListing]:
+        self._latest = connection = _RouteConnection(folder, seed, loader, meter)
         listing = self.listing
         place = folder.root, os.path.abspath(folder.root)
         if not listing or (listing.place, listing.fingerprint) != (place, connection.fingerprint):
@@ -95,13 +95,13 @@ class DaemonRoute:
 
 
 class _Asked(NamedTuple):
-    batch: BatchIndices
-    ticket: Ticket | None  # None if the daemon cannot make it
+    batch: SampledIndices
+    ticket: PendingBatch | None  # None if the daemon cannot make it
     labels: Any = None
     reason: str = ""
 
 
-class DaemonPass(Iterator[Result]):
+class DaemonPass(Iterator[FetchResult]):
     """The daemon makes every batch that it can make exactly, and the dataset itself any other.
 
     So an odd file or index gives torch's batch or torch's error, whatever is odd about it.
@@ -119,11 +119,11 @@ class DaemonPass(Iterator[Result]):
         self._folder = folder
         ahead = loader.num_workers * (loader.prefetch_factor or 0)
         self._depth = ahead and min(max(ahead, _LEAST_PREFETCH), _MOST_PREFETCH)
-        self._link: tuple[_Connection, FolderListing] | None = None
+        self._link: tuple[_RouteConnection, FolderListing] | None = None
         self._asked: deque[_Asked] = deque()
         self._batches = sampler.untaken()
 
-    def __next__(self) -> Result:
+    def __next__(self) -> FetchResult:
         try:
             for _ in range(2):
                 try:
@@ -140,7 +140,7 @@ class DaemonPass(Iterator[Result]):
         self._disconnect()
         return self._load_here(batch, reason)
 
-    def _next(self) -> Result:
+    def _next(self) -> FetchResult:
         if self._link and not (
             self._link[0].close.alive and self._link[0].process_id == os.getpid()
         ):
@@ -156,7 +156,7 @@ class DaemonPass(Iterator[Result]):
         if images is None:
             return self._load_here(batch, reason)
         images = torch.from_numpy(images).view(self._folder.pipeline.dtype)
-        return Result(batch.number, [images, torch.from_numpy(labels)])
+        return FetchResult(batch.number, [images, torch.from_numpy(labels)])
 
     def _fill(self, count: int) -> None:
         while len(self._asked) < count and (batch := next(self._batches, None)):
@@ -165,9 +165,9 @@ class DaemonPass(Iterator[Result]):
             except (NeedsPython, LimitError, OverflowError) as reason:
                 self._asked.append(_Asked(batch, None, reason=str(reason)))
 
-    def _ask(self, batch: BatchIndices) -> _Asked:
+    def _ask(self, batch: SampledIndices) -> _Asked:
         if not self._depth:  # with num_workers=0, torch shows every change from the next batch on
-            self._folder = describe(self._loader)
+            self._folder = describe_folder(self._loader)
             if self._link and self._link[0].settings != _settings(self._folder):
                 self._link = None
         selected = self._folder.select(batch.index)
@@ -182,10 +182,12 @@ class DaemonPass(Iterator[Result]):
         for at in np.flatnonzero(records == ABSENT)[:1]:
             raise NeedsPython(f"{paths[at]} is not among the images that dataserver finds there")
         labelled = np.array(labels, np.int64)
-        step = Step(records, self._sampler.positions(batch, selected[0]), self._sampler.start.epoch)
+        step = BatchIndices(
+            records, self._sampler.positions(batch, selected[0]), self._sampler.start.epoch
+        )
         return _Asked(batch, connection.fetcher.ask(step, range(0)), labelled)
 
-    def _collect(self, ticket: Ticket) -> tuple[Any, str]:
+    def _collect(self, ticket: PendingBatch) -> tuple[Any, str]:
         """The images, or None and the reason."""
         assert self._link is not None
         fetcher, timeout_s = self._link[0].fetcher, self._loader.timeout
@@ -202,7 +204,7 @@ class DaemonPass(Iterator[Result]):
             return None, f"{made.bad[0][1].key}: {made.bad[0][1].reason}"
         return made.columns["image"], ""
 
-    def _load_here(self, batch: BatchIndices, reason: str) -> Result:
+    def _load_here(self, batch: SampledIndices, reason: str) -> FetchResult:
         result = BatchFetcher(self._loader).fetch(request_for(self._sampler, batch))
         if not result.failure:
             if not self._route.in_trainer:

@@ -13,19 +13,19 @@ from typing import Any, TypeVar
 import numpy as np
 from torch.utils import data
 
+from dataserver_client.common.schema import Indices
 from dataserver_client.errors import UsageError
-from dataserver_client.feeding.tolerance import Tolerance
-from dataserver_client.schema import Indices
+from dataserver_client.prefetch.error_policy import ErrorPolicy
 from dataserver_client.stats import Meter
 from dataserver_client.torch import checkpoint, samplers
 from dataserver_client.torch.daemon import DaemonPass, DaemonRoute
-from dataserver_client.torch.fetching import Result
+from dataserver_client.torch.fetcher import FetchResult
 from dataserver_client.torch.image_folder import FolderDescription, unwrap
 from dataserver_client.torch.patches import NeedsPython
 from dataserver_client.torch.progress import Progress
-from dataserver_client.torch.sampling import SamplerPass
+from dataserver_client.torch.sampler_pass import SamplerPass
 from dataserver_client.torch.workers import WorkerPass, WorkerSet, in_trainer, start_workers
-from dataserver_client.usercode.shipping import label_of
+from dataserver_client.usercode.pickles import label_of
 
 _Sample_co = TypeVar("_Sample_co", covariant=True)
 _SIGNATURE = inspect.signature(data.DataLoader.__init__)
@@ -119,7 +119,7 @@ class DataLoader(data.DataLoader[_Sample_co]):  # type: ignore[misc]
         names = folder.pipeline.names if folder else ()
         return {
             **self._meter.report(),
-            **Tolerance("", "raise", None).report(),
+            **ErrorPolicy("", "raise", None).report(),
             "transforms": [{"name": name, "route": "built-in"} for name in names],
             "dataset": dataset,
             "sampler": sampler,
@@ -191,7 +191,7 @@ class _BatchIterator(Iterator[Any]):
         self._loader = loader
         self._lock = threading.Lock()  # threads that share a pass must not take the same batch
         self._sampler: SamplerPass | None = None
-        self._results: Iterator[Result] | None = None
+        self._results: Iterator[FetchResult] | None = None
         self._failed: int | None = None
         # A dataset may fill itself in as it is read, and a resumed run starts without that.
         if loader._first_fingerprint is None:
@@ -253,7 +253,7 @@ class _BatchIterator(Iterator[Any]):
             meter.delivered(rows, time.perf_counter() - began)
             return result.batch
 
-    def _begin(self) -> Iterator[Result]:
+    def _begin(self) -> Iterator[FetchResult]:
         loader = self._loader
         if self._begun is None or self._is_outdated():
             self._start_sampler()

@@ -10,12 +10,12 @@ import numpy as np
 from torch.utils import data
 
 import torch
-from dataserver_client.schema import Indices
+from dataserver_client.common.schema import Indices
 from dataserver_client.torch import patches
 from dataserver_client.torch.patches import NeedsPython
-from dataserver_client.torch.pipelines import Pipeline, translate
+from dataserver_client.torch.pipelines import TranslatedPipeline, translate
 from dataserver_client.torch.samplers import as_indices
-from dataserver_client.usercode.shipping import label_of
+from dataserver_client.usercode.pickles import label_of
 
 _FOLDERS = "torchvision.datasets.folder"
 _CLASSES = ("ImageFolder", "DatasetFolder", "ImageNet")
@@ -29,7 +29,7 @@ class FolderDescription:
     """All that decides an ImageFolder's samples."""
 
     root: str
-    pipeline: Pipeline
+    pipeline: TranslatedPipeline
     max_pixels: int | None
     samples: list[Any]
     subsets: tuple[Any, ...]  # each Subset's indices, from the outside in
@@ -52,7 +52,7 @@ class FolderDescription:
         return indices, [self.samples[at] for at in chosen.tolist()]
 
 
-def describe(loader: Any) -> FolderDescription:
+def describe_folder(loader: Any) -> FolderDescription:
     """Raises NeedsPython unless every part is of an exact class that is known."""
     folder, subsets = unwrap(loader.dataset)
     module, pillow = sys.modules.get(_FOLDERS), sys.modules.get("PIL.Image")

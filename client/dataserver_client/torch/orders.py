@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 import torch
-from dataserver_client.hashing import ORDER, hashed, key_of
-from dataserver_client.schedules.orders import Sequential, Shuffled, items_at
-from dataserver_client.schema import Indices
+from dataserver_client.common.hashing import ORDER, hashed, key_of
+from dataserver_client.common.schema import Indices
+from dataserver_client.sampling.permutations import Sequential, Shuffled, items_at
 from dataserver_client.torch.samplers import StandardSampler
 
 _CHUNK = 4096

@@ -10,15 +10,15 @@ from torch.utils import data
 
 import torch
 from dataserver_client import transforms as T
+from dataserver_client.common.normalize import NormalizeTable
+from dataserver_client.common.pillow_order import order_is_known
 from dataserver_client.errors import UsageError
-from dataserver_client.levels import Lookup
-from dataserver_client.pillow_order import order_is_known
 from dataserver_client.torch.patches import (
     NeedsPython,
     require_unpatched_modules,
     require_unpatched_object,
 )
-from dataserver_client.usercode.shipping import label_of
+from dataserver_client.usercode.pickles import label_of
 
 _FLIPS = ("RandomHorizontalFlip", "RandomVerticalFlip")
 _TO_TENSOR = ("ToTensor", "ToImage", "PILToTensor")
@@ -31,13 +31,13 @@ _MODULES = [
 
 
 @dataclass(frozen=True)
-class Pipeline:
+class TranslatedPipeline:
     names: tuple[str, ...]  # of the user's steps
     transforms: tuple[T.Transform, ...]
     dtype: Any
 
 
-def translate(transform: Any) -> Pipeline:
+def translate(transform: Any) -> TranslatedPipeline:
     """Raises NeedsPython for a pipeline with any step that is not known exactly."""
     steps = list(_flattened(transform))
     require_unpatched_modules(*_MODULES)
@@ -58,7 +58,7 @@ def translate(transform: Any) -> Pipeline:
         else:
             raise NeedsPython(f"its {name} follows the conversion to a tensor")
     lookup, dtype = _table(by_level)
-    return Pipeline(tuple(name for name, _ in steps), (*before, *lookup, *after), dtype)
+    return TranslatedPipeline(tuple(name for name, _ in steps), (*before, *lookup, *after), dtype)
 
 
 def _flattened(step: Any) -> Iterator[tuple[str, Any]]:
@@ -82,7 +82,7 @@ def _flattened(step: Any) -> Iterator[tuple[str, Any]]:
 def _geometric(name: str, step: Any, least: tuple[int, int]) -> T.Transform:
     try:
         if name in _FLIPS:
-            return T.revive({"name": name, "p": step.p})
+            return T.from_dict({"name": name, "p": step.p})
         if name == "Resize":
             return T.Resize(step.size, step.interpolation, step.max_size)
         if name == "RandomResizedCrop":
@@ -131,7 +131,7 @@ def _least_after(transform: Any, before: tuple[int, int]) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else size
 
 
-def _table(steps: list[Any]) -> tuple[list[Lookup], Any]:
+def _table(steps: list[Any]) -> tuple[list[NormalizeTable], Any]:
     """Runs the steps themselves on every level. None of them draws a random number."""
     from PIL import Image
 
@@ -152,4 +152,4 @@ def _table(steps: list[Any]) -> tuple[list[Lookup], Any]:
         return [], batch.dtype
     if dtype not in ("float32", "float16", "bfloat16"):
         raise NeedsPython(f"its transform gives {dtype}")
-    return [Lookup(table.view(torch.uint8).numpy().tobytes(), dtype)], batch.dtype
+    return [NormalizeTable(table.view(torch.uint8).numpy().tobytes(), dtype)], batch.dtype

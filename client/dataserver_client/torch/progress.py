@@ -6,10 +6,11 @@ from typing import Any
 
 from torch.utils import data
 
-from dataserver_client.hashing import key_of
+from dataserver_client.common.hashing import key_of
 from dataserver_client.ranks import Ranks, find_ranks
 from dataserver_client.torch import generators
 from dataserver_client.torch.generators import seed_generator
+from dataserver_client.torch.sampler_pass import Position, SamplerPass
 from dataserver_client.torch.samplers import (
     announced_epoch,
     epoch_holder,
@@ -17,7 +18,6 @@ from dataserver_client.torch.samplers import (
     nested_samplers,
     sampler_of,
 )
-from dataserver_client.torch.sampling import Position, SamplerPass
 
 _REMEMBERED_PASSES = 1024
 

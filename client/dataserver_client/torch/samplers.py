@@ -7,8 +7,8 @@ from typing import Any, Literal
 import numpy as np
 from torch.utils import data
 
-from dataserver_client.checks import whole
-from dataserver_client.schema import Indices
+from dataserver_client.common.checks import check_int
+from dataserver_client.common.schema import Indices
 
 _MAX_EPOCH = 1 << 31
 
@@ -21,7 +21,7 @@ class SetEpochMixin:
     batch_sampler_used: Any = None  # the user's, if the loader uses that and not this sampler
 
     def set_epoch(self, epoch: int) -> None:
-        self.epoch = whole("epoch", epoch, 0, _MAX_EPOCH)
+        self.epoch = check_int("epoch", epoch, 0, _MAX_EPOCH)
         self.calls += 1
         # Scripts look here first for a `set_epoch`, and would take this one for their sampler's.
         for sampler in nested_samplers(self.batch_sampler_used):

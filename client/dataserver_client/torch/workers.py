@@ -28,19 +28,19 @@ from torch.utils.data._utils import signal_handling
 from torch.utils.data._utils.pin_memory import pin_memory
 
 import torch
+from dataserver_client.common.hashing import key_of
 from dataserver_client.errors import BadRecordError, DatasetError
-from dataserver_client.hashing import key_of
-from dataserver_client.torch.fetching import (
+from dataserver_client.torch.fetcher import (
     BatchFetcher,
-    Failure,
-    Request,
-    Result,
+    FetchFailure,
+    FetchRequest,
+    FetchResult,
     raised,
     request_for,
 )
 from dataserver_client.torch.generators import GLOBAL, get_states
-from dataserver_client.torch.sampling import SamplerPass
-from dataserver_client.torch.seeding import seed_globals
+from dataserver_client.torch.sampler_pass import SamplerPass
+from dataserver_client.torch.seeds import seed_globals
 
 log = logging.getLogger("dataserver")
 
@@ -91,19 +91,21 @@ class _WorkerDataset:
         self._init_fn = loader.worker_init_fn
         self._in_hand = in_hand  # the number of each worker's batch, in shared memory
         self._id = 0
-        self._failure: Failure | None = None
+        self._failure: FetchFailure | None = None
 
-    def __getitem__(self, request: Request | Result | _Initialize) -> Result | _Initialized:
+    def __getitem__(
+        self, request: FetchRequest | FetchResult | _Initialize
+    ) -> FetchResult | _Initialized:
         if isinstance(request, _Initialize):
             self._initialize(request.seed)
             states = get_states(GLOBAL) if self._init_fn else {}
             return _Initialized(
                 request.seed, [zlib.crc32(repr(x).encode()) for x in states.values()]
             )
-        if isinstance(request, Result):  # a failure that only has to arrive in its turn
+        if isinstance(request, FetchResult):  # a failure that only has to arrive in its turn
             return request
         if self._failure:
-            return Result(request.number, None, self._failure)
+            return FetchResult(request.number, None, self._failure)
         self._in_hand[self._id] = request.number
         result = self._fetcher.fetch(request, in_trainer=False)
         self._in_hand[self._id] = _IDLE
@@ -129,10 +131,10 @@ def _report_unpicklable_batches() -> None:
 
     def report(queue: Any, error: Exception, item: Any) -> None:
         match item:
-            case (turn, Result(number=number, failure=None)):
+            case (turn, FetchResult(number=number, failure=None)):
                 failure = raised("sending a batch to the trainer", error)
-                queue.put((turn, Result(number, None, failure)))
-            case (turn, Result(failure=Failure(cause=type()) as failure)):
+                queue.put((turn, FetchResult(number, None, failure)))
+            case (turn, FetchResult(failure=FetchFailure(cause=type()) as failure)):
                 failure.cause = None
                 queue.put(item)
             case _:
@@ -176,14 +178,14 @@ def start_workers(loader: Any, start: Callable[[Any], Any]) -> Any:
     return start(multiprocessing.get_context("fork"))
 
 
-def in_trainer(loader: Any, sampler: SamplerPass) -> Iterator[Result]:
+def in_trainer(loader: Any, sampler: SamplerPass) -> Iterator[FetchResult]:
     """For num_workers=0. Each batch is loaded when it is asked for."""
     fetcher = BatchFetcher(loader)
     if threading.current_thread() is not threading.main_thread():
         warnings.warn(_OTHER_THREAD, stacklevel=4)
     pins = loader.pin_memory and _can_pin()
 
-    def load() -> Result | None:
+    def load() -> FetchResult | None:
         if (batch := sampler.first_untaken()) is None:
             return None
         result = fetcher.fetch(request_for(sampler, batch))
@@ -240,7 +242,7 @@ class WorkerSet:
         self._requests.source = itertools.chain(greetings, requests)
         self._iterator._reset(self._loader, first_iter=first)
 
-    def next(self) -> Result | None:
+    def next(self) -> FetchResult | None:
         """None at the end of the pass."""
         while isinstance(result := next(self._iterator, None), _Initialized):
             for checksum in result.checksums:
@@ -292,7 +294,7 @@ def _fail_on_death(reader: Any, processes: list[Any]) -> None:
     reader._poll, reader._recv = poll, lambda size: receive(proxy, size, read)
 
 
-class WorkerPass(Iterator[Result]):
+class WorkerPass(Iterator[FetchResult]):
     """One pass through torch's workers. It goes on from its position after any worker's death."""
 
     def __init__(self, loader: Any, workers: WorkerSet, sampler: SamplerPass) -> None:
@@ -300,10 +302,10 @@ class WorkerPass(Iterator[Result]):
         workers.owner = sampler
         self._running = False
         self._blame: Counter[int] = Counter()  # in halves of a crash, by batch
-        self._failed: dict[int, Failure] = {}
+        self._failed: dict[int, FetchFailure] = {}
         self._starts = self._fruitless = 0
 
-    def __next__(self) -> Result:
+    def __next__(self) -> FetchResult:
         while True:
             self._start_if_needed()
             try:
@@ -351,7 +353,7 @@ class WorkerPass(Iterator[Result]):
             if batch and self._blame[number] >= 2 * _CRASHES:
                 what = f"the batch of the records {reprlib.repr(batch.index)}"
                 message = f"{what}: each worker that was given it {cause}"
-                self._failed[number], self._fruitless = Failure(BadRecordError, message), 0
+                self._failed[number], self._fruitless = FetchFailure(BadRecordError, message), 0
         if self._fruitless >= _FRUITLESS_STARTS:
             self._fruitless = 0
             raise DatasetError(
@@ -361,10 +363,12 @@ class WorkerPass(Iterator[Result]):
             )
 
 
-def _requests(sampler: SamplerPass, failed: dict[int, Failure]) -> Iterator[Request | Result]:
+def _requests(
+    sampler: SamplerPass, failed: dict[int, FetchFailure]
+) -> Iterator[FetchRequest | FetchResult]:
     for batch in sampler.untaken():
         failure = failed.get(batch.number)
-        yield Result(batch.number, None, failure) if failure else request_for(sampler, batch)
+        yield FetchResult(batch.number, None, failure) if failure else request_for(sampler, batch)
 
 
 def _cause(status: int) -> str:

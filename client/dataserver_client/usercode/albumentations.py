@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dataserver_client.hashing import key_of
+from dataserver_client.common.hashing import key_of
 
 _GENERATORS: dict[str, Callable[[int], Any]] = {
     "random_generator": np.random.default_rng,

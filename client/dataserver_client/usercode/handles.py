@@ -22,8 +22,8 @@ class Reducers:
     """For one pickle. It imports no library: an object of one means that it is loaded."""
 
     def __init__(self) -> None:
-        self.shared = shared_memory.Reducer()
-        self._lmdb = lmdb_handles.Reducer()
+        self.shared = shared_memory.SharedMemoryReducer()
+        self._lmdb = lmdb_handles.LmdbReducer()
         self._torch = sys.modules.get("torch")
         self._h5py = sys.modules.get("h5py")
 

@@ -12,9 +12,9 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 
 from dataserver_client.usercode.modules import MAIN, is_users, is_users_function, namespace_of
-from dataserver_client.usercode.refusing import DROP_IN, refuse
+from dataserver_client.usercode.pickles import Code
+from dataserver_client.usercode.refusals import DROP_IN, refuse
 from dataserver_client.usercode.shared_memory import authentication_key
-from dataserver_client.usercode.shipping import Code
 from dataserver_client.usercode.uses import Uses
 
 Libraries: TypeAlias = dict[str, dict[str, Any]]  # the globals of each module that is no user's

@@ -17,7 +17,7 @@ _WAY_OUT = "keep the Environment alone, and call begin() and open_db() in __geti
 _environments: weakref.WeakValueDictionary[tuple[int, int], Any] = weakref.WeakValueDictionary()
 
 
-class Shared:
+class SharedEnvironment:
     """One user's hold on an Environment, which closes when the last hold is gone."""
 
     def __init__(self, environment: Any) -> None:
@@ -30,19 +30,19 @@ class Shared:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """By default a copy begins empty, and `__getattr__` would call itself for ever."""
-        return Shared, (self._environment,)
+        return SharedEnvironment, (self._environment,)
 
     def close(self) -> None:
         self._environment = None
 
-    def __enter__(self) -> "Shared":
+    def __enter__(self) -> "SharedEnvironment":
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
 
 
-def open_shared(path: Any, *arguments: Any, **options: Any) -> Shared:
+def open_shared(path: Any, *arguments: Any, **options: Any) -> SharedEnvironment:
     """`lmdb.open` for a worker, which holds the datasets of many loaders and ranks."""
     import lmdb
 
@@ -53,12 +53,12 @@ def open_shared(path: Any, *arguments: Any, **options: Any) -> Shared:
         return status.st_dev, status.st_ino
 
     with contextlib.suppress(OSError, KeyError):
-        return Shared(_environments[identity()])
+        return SharedEnvironment(_environments[identity()])
     if len(arguments) < 2:
         options["max_dbs"] = max(options.get("max_dbs", 0), _MAX_DATABASES)
     environment = lmdb.Environment(path, *arguments, **options)
     _environments[identity()] = environment
-    return Shared(environment)
+    return SharedEnvironment(environment)
 
 
 def signature(transaction: Any) -> str:
@@ -70,7 +70,7 @@ def signature(transaction: Any) -> str:
     return digest.hexdigest()
 
 
-class Reducer:
+class LmdbReducer:
     """A transaction or named database does not say whose it is, so it is found by its content."""
 
     def __init__(self) -> None:
@@ -125,7 +125,7 @@ def _mapped_files() -> set[str]:
     return files
 
 
-def _reopen(file: str, readahead: bool = True) -> Shared:
+def _reopen(file: str, readahead: bool = True) -> SharedEnvironment:
     in_folder = os.path.basename(file) == "data.mdb"
     path = os.path.dirname(file) if in_folder else file
     return open_shared(path, subdir=in_folder, readonly=True, lock=False, readahead=readahead)

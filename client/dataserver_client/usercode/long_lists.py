@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from dataserver_client.schema import Bytes, Indices
+from dataserver_client.common.schema import Bytes, Indices
 
 LONG = 1 << 15
 _TEXTS = {str, bytes, pathlib.PosixPath, pathlib.PurePosixPath, np.str_}

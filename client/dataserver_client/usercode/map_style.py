@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dataserver_client.common.schema import Bytes
 from dataserver_client.errors import UsageError
-from dataserver_client.schema import Bytes
-from dataserver_client.usercode.shipping import Code, Packer, code_of, label_of, ship
+from dataserver_client.usercode.pickles import Code, Packer, code_of, label_of, ship
 
 _SHARED_BYTES = 1 << 16
 _HASHED_BYTES = 1 << 22

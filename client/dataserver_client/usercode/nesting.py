@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from dataserver_client.errors import AccessError, ProtocolError, UsageError
-from dataserver_client.usercode.shipping import find_class
+from dataserver_client.usercode.pickles import find_class
 
 # A container's form starts with one of these.
 STORED = ""  # the fields that a dataset's schema lists
@@ -25,7 +25,7 @@ NO_TENSOR = "ndarray"  # a collate_fn made it an array, not a tensor
 OPENING = "/[["  # between a field and the rest of a name
 
 
-class Link(NamedTuple):
+class PathEntry(NamedTuple):
     """From a container to one of its members."""
 
     form: str
@@ -33,8 +33,8 @@ class Link(NamedTuple):
     key: Any
 
 
-class Place(NamedTuple):
-    links: tuple[Link, ...]
+class LeafPath(NamedTuple):
+    links: tuple[PathEntry, ...]
     mark: str = ""
 
     @property
@@ -43,7 +43,7 @@ class Place(NamedTuple):
 
 
 @functools.lru_cache(4096)
-def name_of(place: Place) -> str:
+def name_of(place: LeafPath) -> str:
     first = place.links[0]
     name = str(first.key)
     if len(place.links) == 1 and first.form == STORED and not place.mark:
@@ -54,20 +54,22 @@ def name_of(place: Place) -> str:
 
 
 @functools.lru_cache(4096)
-def place_of(name: str) -> Place:
+def place_of(name: str) -> LeafPath:
     start = name.find(OPENING)
     if start < 0:
-        return Place((Link(STORED, 0, name),))
+        return LeafPath((PathEntry(STORED, 0, name),))
     try:
         *links, mark = json.loads(name[start + 1 :])
-        place = Place(tuple(Link(str(form), int(at), key) for form, at, key in links), str(mark))
+        place = LeafPath(
+            tuple(PathEntry(str(form), int(at), key) for form, at, key in links), str(mark)
+        )
         hash(place)
     except (ValueError, TypeError, RecursionError):
         raise ProtocolError(f"{name[:80]!r} is not the name of a column") from None
     return place
 
 
-def disagreement(links: Iterable[Link]) -> UsageError:
+def disagreement(links: Iterable[PathEntry]) -> UsageError:
     where = "".join(f"[{link.key!r}]" for link in links if link.form != ALONE)
     return UsageError(
         f"the records of a batch differ in form at sample{where}. Give them all the same keys in "
@@ -77,13 +79,13 @@ def disagreement(links: Iterable[Link]) -> UsageError:
 
 
 @dataclass
-class Node:
+class TreeSpec:
     """A container, or with a `column` one of its leaves."""
 
     form: str = STORED
     number: int = 0
     column: str | None = None
-    members: dict[Any, "Node"] = field(default_factory=dict)
+    members: dict[Any, "TreeSpec"] = field(default_factory=dict)
 
     def build(self, leaf: Callable[[str], Any], trusted: bool) -> Any:
         if self.column is not None:
@@ -93,15 +95,15 @@ class Node:
         return container(self.form, values, trusted)
 
 
-def tree_of(names: Iterable[str]) -> Node:
-    root = Node()
+def tree_of(names: Iterable[str]) -> TreeSpec:
+    root = TreeSpec()
     for name in names:
         node, links = root, place_of(name).links
         for depth, link in enumerate(links):
             if node.column is not None or (node.form and link.form not in (node.form, STORED)):
                 raise disagreement(links[:depth])
             node.form = node.form or link.form
-            node = node.members.setdefault(link.key, Node(number=link.number))
+            node = node.members.setdefault(link.key, TreeSpec(number=link.number))
         if node.column is not None or node.members:
             raise disagreement(links)
         node.column = name

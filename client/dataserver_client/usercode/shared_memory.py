@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dataserver_client.memory import map_shared
-from dataserver_client.schema import Array, Bytes
+from dataserver_client.common.schema import Array, Bytes
+from dataserver_client.common.shm import map_shared
 from dataserver_client.usercode.open_files import Located, identity_of, locate
 
 _C_DATA = (ctypes._SimpleCData, ctypes.Array, ctypes.Structure, ctypes.Union)
@@ -34,7 +34,7 @@ class _Mapping(NamedTuple):
     path: str
 
 
-class Reducer:
+class SharedMemoryReducer:
     def __init__(self) -> None:
         self.held: list[object] = []  # the trainer must keep these, or their memory is reused
         self._torch = sys.modules.get("torch")

@@ -9,32 +9,32 @@ from dataserver_client.usercode.map_style import Shipped
 from dataserver_client.usercode.modules import Path
 
 
-class Plain(NamedTuple):
+class PlainValue(NamedTuple):
     value: Any
 
 
-class Named(NamedTuple):
+class NamedValue(NamedTuple):
     """A module, or a function or class in one."""
 
     module: str
     qualname: str
 
 
-class Copied(NamedTuple):
+class CopiedValue(NamedTuple):
     number: int  # among the snapshot's `copies`
 
 
-class Uncopied(NamedTuple):
+class UncopiedValue(NamedTuple):
     """The worker keeps what the import made if that has one of these types, or else refuses it."""
 
     types: tuple[str, ...]
     reason: str
 
 
-Value: TypeAlias = Plain | Named | Copied | Uncopied
+Value: TypeAlias = PlainValue | NamedValue | CopiedValue | UncopiedValue
 
 
-class Copy(NamedTuple):
+class ObjectCopy(NamedTuple):
     shipped: Shipped
     imports: frozenset[str]  # the user's modules that loading it imports
 
@@ -63,7 +63,7 @@ class Snapshot:
     search: tuple[str, ...]
     folder: str
     modules: dict[str, ModuleState]
-    copies: dict[int, Copy]
+    copies: dict[int, ObjectCopy]
     first_imports: tuple[str, ...]  # of the user's modules
     libraries: LibraryState
 

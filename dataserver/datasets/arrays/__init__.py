@@ -6,22 +6,22 @@ from functools import partial
 from pathlib import Path
 
 from dataserver.datasets.arrays import hdf5_list
-from dataserver.datasets.arrays.choosing import choose, selected
 from dataserver.datasets.arrays.cxi import choose_cxi, is_cxi
 from dataserver.datasets.arrays.dataset import ArrayDataset, ArraySource, Table
+from dataserver.datasets.arrays.field_selection import choose, selected
 from dataserver.datasets.arrays.hdf5 import hdf5_file, is_hdf5
 from dataserver.datasets.arrays.numpy_files import kind_of, numpy_arrays
 from dataserver.datasets.arrays.stored import InMemory
 from dataserver.datasets.base import Dataset
+from dataserver.datasets.context import Format, OpenContext
 from dataserver.datasets.settings import allow_only
-from dataserver.datasets.target import Format, Target
-from dataserver.sources.extents import Watch
+from dataserver.sources.extents import FileStamp
 from dataserver_client.errors import DatasetError, UsageError
 
 _SETTINGS = ("select", "axis")
 
 
-def _open(format: str, gather: Callable[[Target], Table], target: Target) -> Dataset:
+def _open(format: str, gather: Callable[[OpenContext], Table], target: OpenContext) -> Dataset:
     spec, has_root = target.spec, format == "hdf5-list"
     allow_only(spec, f"the format {format!r}", "path", *_SETTINGS, *["root"] * has_root)
     source = target.opener.open(
@@ -35,11 +35,11 @@ def _open(format: str, gather: Callable[[Target], Table], target: Target) -> Dat
     return ArrayDataset(format, source)
 
 
-def _is_numpy(kind: str, target: Target) -> bool:
+def _is_numpy(kind: str, target: OpenContext) -> bool:
     return target.path.is_file() and kind_of(target.path) == kind
 
 
-def _numpy(target: Target) -> Table:
+def _numpy(target: OpenContext) -> Table:
     if not target.path.is_file() or not kind_of(target.path):
         raise DatasetError(f"{target.path} is not a .npy or .npz file; leave out `format`")
     table = Table()
@@ -48,14 +48,14 @@ def _numpy(target: Target) -> Table:
     return table
 
 
-def _is_cxi(target: Target) -> bool:
+def _is_cxi(target: OpenContext) -> bool:
     if not is_hdf5(target.path):
         return False
     with hdf5_file(target.path, target.opener.progress) as file:
         return is_cxi(file)
 
 
-def _hdf5(target: Target, as_cxi: bool = False) -> Table:
+def _hdf5(target: OpenContext, as_cxi: bool = False) -> Table:
     if not is_hdf5(target.path):
         raise DatasetError(f"{target.path} is not an HDF5 file; leave out `format`")
     table, spec, where = Table(), target.spec, str(target.path)
@@ -68,8 +68,8 @@ def _hdf5(target: Target, as_cxi: bool = False) -> Table:
     return table
 
 
-def _hdf5_list(target: Target) -> Table:
-    watch, paths = Watch(target.path), hdf5_list.listed_files(target)
+def _hdf5_list(target: OpenContext) -> Table:
+    watch, paths = FileStamp(target.path), hdf5_list.listed_files(target)
     table, spec = Table(len(paths)), replace(target.spec, axis=target.spec.axis or 0)
     table.watches.append(watch)
     for number, path in enumerate(paths):
@@ -80,13 +80,13 @@ def _hdf5_list(target: Target) -> Table:
     return table
 
 
-def _open_list(target: Target) -> Dataset:
+def _open_list(target: OpenContext) -> Dataset:
     if not target.path.is_file() or is_hdf5(target.path):
         raise DatasetError(f"{target.path} is not a text file that lists HDF5 files, one a line")
     return _open("hdf5-list", _hdf5_list, target)
 
 
-def _open_memory(target: Target) -> Dataset:
+def _open_memory(target: OpenContext) -> Dataset:
     spec, table, where = target.spec, Table(), "the dict of arrays"
     if spec.arrays is None:
         raise UsageError('format = "arrays" takes `arrays` in place of a path')

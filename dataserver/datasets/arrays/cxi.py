@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from dataserver.datasets.arrays.choosing import Choice, choose, field_names, selected
+from dataserver.datasets.arrays.field_selection import FieldSelection, choose, field_names, selected
 from dataserver.datasets.arrays.hdf5 import Hdf5Array, Hdf5File
 from dataserver.datasets.arrays.stored import InMemory, Stored
 from dataserver_client.errors import DatasetError
@@ -34,7 +34,7 @@ def _find(file: Hdf5File, role: str) -> Hdf5Array | None:
     return next((array for array in found if array is not None), None)
 
 
-def choose_cxi(file: Hdf5File, spec: DatasetSpec) -> Choice:
+def choose_cxi(file: Hdf5File, spec: DatasetSpec) -> FieldSelection:
     unwanted = {"data", "position"} - {*selected(spec).values()} if spec.select else set()
     known = {role: x for role in _PLACES if role not in unwanted and (x := _find(file, role))}
     wanted = [name for name in selected(spec).values() if name not in known]

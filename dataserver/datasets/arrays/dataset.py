@@ -12,17 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from dataserver.codecs.arrays import Chunks, Layout
-from dataserver.datasets.arrays.choosing import Choice
+from dataserver.codecs.arrays import ArrayLayout, Chunks
+from dataserver.datasets.arrays.field_selection import FieldSelection
 from dataserver.datasets.arrays.stored import InMemory, Piece, Stored, as_bytes
 from dataserver.datasets.base import Dataset, Decoder
-from dataserver.datasets.target import fingerprint_of
-from dataserver.sources.base import Packed, Progress, Read
-from dataserver.sources.extents import Extents, ExtentSource, Watch, grouped
-from dataserver.sources.mapped import unwatched_writers
-from dataserver_client.checks import byte_text
+from dataserver.datasets.context import fingerprint_of
+from dataserver.sources.base import Progress, Read, RecordBytes
+from dataserver.sources.extents import Extents, ExtentSource, FileStamp, grouped
+from dataserver.sources.mapped_writes import unwatched_writers
+from dataserver_client.common.checks import byte_text
+from dataserver_client.common.schema import Column, Columns, Field, Indices
 from dataserver_client.errors import BadRecordError, DatasetError
-from dataserver_client.schema import Column, Columns, Field, Indices
 
 log = logging.getLogger("dataserver")
 
@@ -39,7 +39,7 @@ _MAX_GROUP_CHUNKS = 8
 class Run:
     """A Piece, without its store."""
 
-    layout: Layout
+    layout: ArrayLayout
     first: int  # record of the layout
     entry: int  # of the source, at which the layout's start
 
@@ -61,13 +61,13 @@ class StoredField:
         parts = [run.layout.entries(own) + run.entry for run, _, own in self.split(records)]
         return np.concatenate(parts) if parts else records
 
-    def decode(self, records: Indices, packed: Packed) -> Column:
+    def decode(self, records: Indices, packed: RecordBytes) -> Column:
         is_text, shape, done = self.field.kind == "text", self.field.shape or (), 0
         result = np.empty((len(records), *shape), object if is_text else self.field.dtype)
         for run, rows, own in self.split(records):
             part = slice(done, done := done + len(run.layout.entries(own)))
             values = run.layout.decode(
-                own, Packed(packed.buffer, packed.starts[part], packed.sizes[part])
+                own, RecordBytes(packed.buffer, packed.starts[part], packed.sizes[part])
             )
             if isinstance(values, list):
                 values = np.array(values, object)
@@ -83,7 +83,7 @@ class StoredField:
 class ArrayDecoder:
     fields: tuple[StoredField, ...]
 
-    def __call__(self, records: Indices, reads: Sequence[Packed]) -> Columns:
+    def __call__(self, records: Indices, reads: Sequence[RecordBytes]) -> Columns:
         columns = {}
         for stored, packed in zip(self.fields, reads, strict=True):
             try:
@@ -102,11 +102,11 @@ class Table:
         self.schema: dict[str, Field] = {}
         self.constants: dict[str, Any] = {}
         self.left_out: dict[str, str] = {}
-        self.watches: list[Watch] = []
+        self.watches: list[FileStamp] = []
         self.names: list[str] = []
         self.lengths: list[int] = []
 
-    def add(self, choice: Choice, where: str) -> None:
+    def add(self, choice: FieldSelection, where: str) -> None:
         """Call while the file is open."""
         if self.names and choice.fields.keys() != self.schema.keys():
             raise DatasetError(
@@ -207,7 +207,7 @@ class ArraySource(ExtentSource):
         )
 
 
-def _meaning(layout: Layout) -> object:
+def _meaning(layout: ArrayLayout) -> object:
     if isinstance(layout, Chunks):
         return layout.dtype.str, layout.axis, layout.chunk, layout.filters.numbers, str(layout.fill)
     return layout

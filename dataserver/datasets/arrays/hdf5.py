@@ -15,9 +15,9 @@ from dataserver.datasets.arrays import hdf5_virtual
 from dataserver.datasets.arrays.hdf5_chunks import chunk_piece
 from dataserver.datasets.arrays.stored import InMemory, Piece, Stored, flaw_of
 from dataserver.sources.base import Progress
-from dataserver.sources.extents import Extents, FileStore, Watch
+from dataserver.sources.extents import Extents, FileStamp, FileStore
+from dataserver_client.common.schema import Column
 from dataserver_client.errors import DataServerError, DatasetError
-from dataserver_client.schema import Column
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _MAX_OBJECTS = 10_000
@@ -66,7 +66,7 @@ def _reading(what: object) -> Iterator[None]:
 class Hdf5File:
     def __init__(self, h5py: Any, path: Path, progress: Progress, stack: ExitStack) -> None:
         self.h5py, self.path, self.progress, self._stack = h5py, path, progress, stack
-        self.watch = Watch(path)
+        self.watch = FileStamp(path)
         try:
             self.root = stack.enter_context(h5py.File(path, "r", locking=False))
         except OSError as error:
@@ -135,7 +135,9 @@ class Hdf5Array(Stored):
         self.file, self.array, self._nesting = file, array, nesting
         self.home = Path(os.fsdecode(array.file.filename)).absolute()  # a link may lead elsewhere
         self.label = f"{array.name} in {self.home}"
-        self.watches = [file.watch] if self.home == file.path else [Watch(self.home), file.watch]
+        self.watches = (
+            [file.watch] if self.home == file.path else [FileStamp(self.home), file.watch]
+        )
         self._sources: list[tuple[Any, Hdf5Array]] | None = None
         self.shape = array.shape or ()
         try:
@@ -162,7 +164,7 @@ class Hdf5Array(Stored):
                 source.sources()
                 self.watches = [*self.watches, *source.watches]
             raw_files = [Path(name).absolute() for name, _, _ in self.array.external or ()]
-            self.watches = [*self.watches, *map(Watch, raw_files)]
+            self.watches = [*self.watches, *map(FileStamp, raw_files)]
             self._sources = sources
         return self._sources
 

@@ -13,10 +13,10 @@ from dataserver.codecs.arrays import Chunks, Rows
 from dataserver.codecs.chunk_filters import DIRECT, TEMPLATE_NAME, Filters
 from dataserver.datasets.arrays.hdf5_layout import has_unfiltered_edges, lists_chunks_correctly
 from dataserver.datasets.arrays.stored import Piece
-from dataserver.sources.extents import Extents, Store
-from dataserver.sources.indexed import spread
+from dataserver.sources.extents import ByteStore, Extents
+from dataserver.sources.indexed_source import spread
+from dataserver_client.common.schema import Indices
 from dataserver_client.errors import BadRecordError, DatasetError
-from dataserver_client.schema import Indices
 
 if TYPE_CHECKING:
     from dataserver.datasets.arrays.hdf5 import Hdf5Array
@@ -30,7 +30,7 @@ _COMPARED_BYTES = 2 << 20  # for each array, and a list may name thousands
 _LARGEST_COMPARED_BYTES = 64 << 20
 
 
-def chunk_piece(stored: "Hdf5Array", store: Store, axis: int) -> Piece | None:
+def chunk_piece(stored: "Hdf5Array", store: ByteStore, axis: int) -> Piece | None:
     """None unless these chunks are known to read as HDF5 itself reads them."""
     filters = _filters(stored)
     unfiltered_edges = has_unfiltered_edges(stored.array)
@@ -80,7 +80,7 @@ def _agrees_with_h5py(stored: "Hdf5Array", layout: Chunks, chunks: Extents) -> b
     return True
 
 
-def _index(stored: "Hdf5Array", store: Store) -> tuple[Indices, Indices, dict[int, int]]:
+def _index(stored: "Hdf5Array", store: ByteStore) -> tuple[Indices, Indices, dict[int, int]]:
     """Each chunk's offset and size, in C order, and the filters that some chunks skipped."""
     array, found, width = stored.array, packed_list("q"), 3 + len(stored.shape)
     grid = -(-np.array(stored.shape) // array.chunks)

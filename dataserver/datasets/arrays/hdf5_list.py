@@ -8,14 +8,14 @@ from itertools import islice
 from pathlib import Path
 
 from dataserver.datasets.arrays.hdf5 import is_hdf5
-from dataserver.datasets.target import Target
+from dataserver.datasets.context import OpenContext
 from dataserver_client.errors import DatasetError
 
 _SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5")
 _HEAD_BYTES = 4096
 
 
-def recognises(target: Target) -> bool:
+def recognises(target: OpenContext) -> bool:
     if not target.path.is_file():
         return False
     bases = _bases(target)
@@ -27,7 +27,7 @@ def recognises(target: Target) -> bool:
     return False
 
 
-def listed_files(target: Target) -> list[Path]:
+def listed_files(target: OpenContext) -> list[Path]:
     """The files, from whichever one base holds the first of them."""
     bases, files = _bases(target), []
     for place, (number, line) in enumerate(_lines(target.path)):
@@ -53,7 +53,7 @@ def listed_files(target: Target) -> list[Path]:
     return files
 
 
-def _bases(target: Target) -> list[Path]:
+def _bases(target: OpenContext) -> list[Path]:
     if target.spec.root is not None:
         return [Path(target.spec.root).expanduser().absolute()]
     bases = [target.path.parent, target.path.resolve().parent]

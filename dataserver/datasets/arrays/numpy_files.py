@@ -17,10 +17,10 @@ import numpy as np
 
 from dataserver.datasets.arrays.stored import BLOCK_BYTES, Piece, Stored, flaw_of
 from dataserver.sources.base import Progress
-from dataserver.sources.extents import CopyStore, Extents, FileStore, Store, Watch
-from dataserver.sources.unpacked import unpacked
+from dataserver.sources.extents import ByteStore, CopyStore, Extents, FileStamp, FileStore
+from dataserver.sources.unpack_cache import unpacked
+from dataserver_client.common.schema import Array
 from dataserver_client.errors import DataServerError, DatasetError
-from dataserver_client.schema import Array
 
 if TYPE_CHECKING:
     from zipfile import ZipFile, ZipInfo
@@ -54,7 +54,7 @@ def numpy_arrays(path: Path, progress: Progress) -> Iterator[dict[str, Stored]]:
     """The arrays of a file, by name. That of a .npy file is called `data`."""
     import zipfile
 
-    store: Store = FileStore([Watch(path)])
+    store: ByteStore = FileStore([FileStamp(path)])
     with path.open("rb") as file:
         wrapper = _WRAPPERS.get(file.read(3))
     if wrapper:
@@ -80,7 +80,7 @@ def _unwrap(wrapper: str, path: Path) -> IO[bytes]:
     return file
 
 
-def _file_of(store: Store) -> IO[bytes]:
+def _file_of(store: ByteStore) -> IO[bytes]:
     if not isinstance(store, CopyStore):
         return store.watches[0].path.open("rb")
     file = io.BufferedReader(io.FileIO(store.fd, closefd=False))
@@ -110,7 +110,7 @@ def _blocks(open_file: _Open, path: Path) -> Iterator[bytes]:
             yield block
 
 
-def _member(archive: "ZipFile", member: "ZipInfo", store: Store, progress: Progress) -> Stored:
+def _member(archive: "ZipFile", member: "ZipInfo", store: ByteStore, progress: Progress) -> Stored:
     if member.flag_bits & 1:
         raise DatasetError(f"{store.watches[0].path} is encrypted; unpack it first")
     start = None
@@ -129,7 +129,7 @@ class _Npy(Stored):
         name: str,
         open_file: _Open,
         size: int,
-        store: Store,
+        store: ByteStore,
         start: int | None,
         progress: Progress,
     ) -> None:

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from dataserver.codecs.arrays import Layout, Rows, Texts
+from dataserver.codecs.arrays import ArrayLayout, Rows, Texts
 from dataserver.sources.base import Progress
-from dataserver.sources.extents import Extents, MemoryStore, Watch
-from dataserver.sources.unpacked import unpacked
-from dataserver_client.schema import Array, Column
+from dataserver.sources.extents import Extents, FileStamp, MemoryStore
+from dataserver.sources.unpack_cache import unpacked
+from dataserver_client.common.schema import Array, Column
 
 BLOCK_BYTES = 32 << 20
 
@@ -21,7 +21,7 @@ BLOCK_BYTES = 32 << 20
 class Piece:
     """A run of a field's records: `count` of a layout's, from `first` on."""
 
-    layout: Layout
+    layout: ArrayLayout
     extents: Extents
     count: int
     first: int = 0
@@ -30,7 +30,7 @@ class Piece:
 class Stored(ABC):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]  # object for text of any length
-    watches: Sequence[Watch] = ()
+    watches: Sequence[FileStamp] = ()
     flaw: str | None = None  # why it cannot be served
 
     @property
@@ -68,7 +68,7 @@ class Stored(ABC):
 
 
 class InMemory(Stored):
-    def __init__(self, values: Column, watches: Sequence[Watch] = ()) -> None:
+    def __init__(self, values: Column, watches: Sequence[FileStamp] = ()) -> None:
         self._values, self.watches = values, watches
         if isinstance(values, list):
             self.shape, self.dtype = (len(values),), np.dtype(object)

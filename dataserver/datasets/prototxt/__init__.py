@@ -7,13 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from dataserver.datasets.base import Dataset
+from dataserver.datasets.context import Format, OpenContext
 from dataserver.datasets.prototxt.images import LayerImages
 from dataserver.datasets.prototxt.layer import read_layer
 from dataserver.datasets.prototxt.net import Net
 from dataserver.datasets.prototxt.places import find_base, locate
 from dataserver.datasets.prototxt.tables import open_tables
 from dataserver.datasets.prototxt.text import read_text
-from dataserver.datasets.target import Format, Target
 from dataserver_client.errors import DatasetError, UsageError
 from dataserver_client.spec import DatasetSpec
 
@@ -64,7 +64,7 @@ def needs_choice(path: str | os.PathLike[str]) -> bool:
     return Net(Path(os.path.expanduser(path)).absolute()).layer_count > 1
 
 
-def open_untransformed(target: Target) -> Dataset:
+def open_untransformed(target: OpenContext) -> Dataset:
     """What the layer's mean is taken of. Its mean_file need not exist yet."""
     layer = read_layer(target.path, target.spec)
     if layer.type == "HDF5Data":
@@ -72,7 +72,7 @@ def open_untransformed(target: Target) -> Dataset:
     return LayerImages(layer, find_base(replace(layer, mean_file=None), target.spec.root), target)
 
 
-def _open(target: Target) -> Dataset:
+def _open(target: OpenContext) -> Dataset:
     if not target.path.is_file():
         raise DatasetError(f"{target.path} is not a prototxt file; leave out `format`")
     layer = read_layer(target.path, target.spec)

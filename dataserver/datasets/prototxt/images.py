@@ -11,17 +11,17 @@ from dataserver.codecs.blob import parse_mean
 from dataserver.codecs.images import all_pixels
 from dataserver.datasets.base import Dataset, Decoder
 from dataserver.datasets.caffe import CaffeDataset, recognises
-from dataserver.datasets.prototxt.decoding import DatumsDecoder, ListedDecoder
+from dataserver.datasets.context import OpenContext, fingerprint_of, key_text
+from dataserver.datasets.prototxt.decoders import DatumsDecoder, ListedDecoder
+from dataserver.datasets.prototxt.image_list import open_listed
 from dataserver.datasets.prototxt.layer import Layer
-from dataserver.datasets.prototxt.listing import open_listed
 from dataserver.datasets.prototxt.places import locate
-from dataserver.datasets.target import Target, fingerprint_of, key_text
+from dataserver.ops.caffe import Transformer
+from dataserver.ops.renderer import images_of
 from dataserver.sources.base import Read, Source, fetch
-from dataserver.sources.indexed import spread
-from dataserver.transforms.caffe import Transformer
-from dataserver.transforms.rendering import images_of
+from dataserver.sources.indexed_source import spread
+from dataserver_client.common.schema import Color, Field, Indices
 from dataserver_client.errors import BadRecordError, DatasetError
-from dataserver_client.schema import Color, Field, Indices
 
 _SAMPLED_RECORDS = 9
 _MAX_MEAN_BYTES = 1 << 30
@@ -32,7 +32,7 @@ class LayerImages(Dataset):
 
     format = "prototxt"
 
-    def __init__(self, layer: Layer, base: Path, target: Target) -> None:
+    def __init__(self, layer: Layer, base: Path, target: OpenContext) -> None:
         self._layer, self._base = layer, base
         self.notes: list[str] = []
         self._decoder: DatumsDecoder | ListedDecoder
@@ -82,7 +82,7 @@ class LayerImages(Dataset):
     def decoder(self) -> Decoder:
         return self._decoder
 
-    def _open_datums(self, target: Target) -> Source:
+    def _open_datums(self, target: OpenContext) -> Source:
         layer, path = self._layer, locate(self._base, self._layer.source)
         database = replace(target, path=path)
         if database.database is None or not recognises(database):
@@ -96,7 +96,7 @@ class LayerImages(Dataset):
         self._decoder = DatumsDecoder(layer.tops, layer.channels, target.spec.exif_orientation)
         return database.database
 
-    def _open_list(self, target: Target) -> Source:
+    def _open_list(self, target: OpenContext) -> Source:
         layer = self._layer
         path = locate(self._base, layer.source)
         source = open_listed(path, layer.root_folder, self._base, target.opener)

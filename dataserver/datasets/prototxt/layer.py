@@ -5,8 +5,8 @@ from pathlib import Path
 
 from dataserver.codecs.opencv import Channels
 from dataserver.datasets.prototxt.net import Input, Net, Phase, phase_of
-from dataserver.datasets.prototxt.text import Block
-from dataserver.transforms.caffe import Transformer
+from dataserver.datasets.prototxt.text import TextMessage
+from dataserver.ops.caffe import Transformer
 from dataserver_client.spec import DatasetSpec
 
 _MOVED = ("scale", "mean_file", "crop_size", "mirror")  # to transform_param, after V1
@@ -68,7 +68,7 @@ def read_layer(path: Path, spec: DatasetSpec) -> Layer:
         raise own.fault(f"the layer has no batch_size; add one to {name}")
     if chosen.v1:
         moved = {setting: own.entries[setting] for setting in _MOVED if setting in own}
-        transform = Block(path, transform.line, transform.entries | moved)
+        transform = TextMessage(path, transform.line, transform.entries | moved)
     if "mean_file" in transform and "mean_value" in transform:
         raise transform.fault("mean_file and mean_value exclude each other; keep one", "mean_value")
     phase, tops = phase_of(block) or state.phase, _tops(chosen)
@@ -107,14 +107,14 @@ def _tops(layer: Input) -> tuple[str, ...]:
     return tops
 
 
-def _new_size(own: Block) -> tuple[int, int] | None:
+def _new_size(own: TextMessage) -> tuple[int, int] | None:
     size = own.whole("new_width"), own.whole("new_height")
     if any(size) and not 0 < min(size) <= max(size) <= _MAX_SIDE:
         raise own.fault(f"give both new_height and new_width, from 1 to {_MAX_SIDE:,}, or neither")
     return size if any(size) else None
 
 
-def _channels(layer: Input, own: Block, transform: Block) -> Channels:
+def _channels(layer: Input, own: TextMessage, transform: TextMessage) -> Channels:
     if layer.type == "ImageData":
         return "color" if own.flag("is_color", True) else "gray"
     color, gray = transform.flag("force_color"), transform.flag("force_gray")
@@ -123,7 +123,7 @@ def _channels(layer: Input, own: Block, transform: Block) -> Channels:
     return "color" if color else "gray" if gray else "native"
 
 
-def _ignored(layer: Input, own: Block, transform: Block) -> list[str]:
+def _ignored(layer: Input, own: TextMessage, transform: TextMessage) -> list[str]:
     notes = [
         f"{name} outside transform_param is ignored, as in Caffe"
         for name in _MOVED

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
-from dataserver.datasets.prototxt.text import Block, parse
+from dataserver.datasets.prototxt.text import TextMessage, parse
 from dataserver_client.errors import DatasetError, UsageError, unknown_name
 
 Phase: TypeAlias = Literal["train", "test"]
@@ -21,7 +21,7 @@ _V1_TYPES = {
 _ANY_LEVEL = -(1 << 31)
 
 
-class State(NamedTuple):
+class NetState(NamedTuple):
     phase: Phase
     stages: tuple[str, ...] = ()
 
@@ -30,7 +30,7 @@ class State(NamedTuple):
         return f"phase={self.phase!r}" + (f", stage={stages!r}" if stages else "")
 
 
-def phase_of(block: Block) -> Phase | None:
+def phase_of(block: TextMessage) -> Phase | None:
     word = block.choice("phase", ("TRAIN", "TEST"))
     return None if word is None else "train" if word == "TRAIN" else "test"
 
@@ -39,14 +39,14 @@ def phase_of(block: Block) -> Phase | None:
 class Input:
     """A layer that has no bottom, and so brings data into the net."""
 
-    block: Block
+    block: TextMessage
     type: str
     v1: bool
 
     def __str__(self) -> str:
         return f"the {self.type} layer {self.block.text('name')!r} on line {self.block.line}"
 
-    def kept(self, state: State, level: int) -> bool:
+    def kept(self, state: NetState, level: int) -> bool:
         includes, excludes = self.block.blocks("include"), self.block.blocks("exclude")
         if includes and excludes:
             raise self.block.fault("a layer has include or exclude rules, not both; keep one kind")
@@ -54,7 +54,7 @@ class Input:
         return any(matches) if includes else not any(matches)
 
 
-def _matches(rule: Block, state: State, level: int) -> bool:
+def _matches(rule: TextMessage, state: NetState, level: int) -> bool:
     rule.allow("rule", ("phase", "stage", "not_stage", "min_level", "max_level"))
     least, most = (rule.whole(name, level, _ANY_LEVEL) for name in ("min_level", "max_level"))
     return (
@@ -83,11 +83,11 @@ class Net:
                 raise DatasetError(f"{path} is a solver whose net is in {named!r}; name that file")
         raise self._none_served(inputs)
 
-    def states(self) -> list[State]:
+    def states(self) -> list[NetState]:
         """The states that the file provides for, in which it has a layer that can be served."""
         rules = [rule for layer in self._served for rule in layer.block.blocks("include")]
         states = [
-            State(phase, stages)
+            NetState(phase, stages)
             for phase in PHASES
             for stages in dict.fromkeys(
                 [(), *(tuple(r.texts("stage")) for r in rules if phase_of(r) in (None, phase))]
@@ -95,7 +95,7 @@ class Net:
         ]
         return [s for s in states if any(layer.type in SERVED for layer in self._active(s))]
 
-    def choose(self, phase: Phase | None, stage: Stage) -> tuple[Input, State, list[Input]]:
+    def choose(self, phase: Phase | None, stage: Stage) -> tuple[Input, NetState, list[Input]]:
         """The layer for a dataset's settings, the state they mean, and the other inputs then."""
         state = self._state(phase, stage)
         active = self._active(state)
@@ -109,26 +109,26 @@ class Net:
             raise self._none_served(active) if active else self._ask(f"no data layer for {state}")
         return served[0], state, [layer for layer in active if layer is not served[0]]
 
-    def _state(self, phase: Phase | None, stage: Stage) -> State:
+    def _state(self, phase: Phase | None, stage: Stage) -> NetState:
         stages = () if stage is None else stage if isinstance(stage, tuple) else (stage,)
         for name in stages:
             if name not in self._stages:
                 raise UsageError(f"{self.path}: {unknown_name('stage', name, self._stages)}")
         if phase is not None:
-            return State(phase, stages)
+            return NetState(phase, stages)
         if len(self._served) > 1:
             raise self._ask(f"{len(self._served)} data layers")
-        offered = [State(known, stages) for known in PHASES] if stages else self.states()
+        offered = [NetState(known, stages) for known in PHASES] if stages else self.states()
         for state in sorted(offered, key=lambda state: state.phase != "test"):
             if any(layer.type in SERVED for layer in self._active(state)):
                 return state
-        return State("test", stages)
+        return NetState("test", stages)
 
-    def _nets_for(self, phase: Phase) -> list[Block]:
+    def _nets_for(self, phase: Phase) -> list[TextMessage]:
         nets = self._file.blocks(f"{phase}_net_param") + self._file.blocks("net_param")
         return nets or [self._file]
 
-    def _active(self, state: State) -> list[Input]:
+    def _active(self, state: NetState) -> list[Input]:
         # Of a solver's several test states, the stages that were asked for pick one.
         given = self._file.blocks(f"{state.phase}_state")
         if len(given) > 1:
@@ -139,7 +139,7 @@ class Net:
             for each in (net.block("state"), *given):
                 stages += tuple(each.texts("stage"))
                 level = each.whole("level", level, _ANY_LEVEL)
-            merged = State(state.phase, stages)
+            merged = NetState(state.phase, stages)
             active += [layer for layer in _inputs(net) if layer.kept(merged, level)]
         return active
 
@@ -162,7 +162,7 @@ class Net:
         )
 
 
-def _inputs(net: Block) -> Iterator[Input]:
+def _inputs(net: TextMessage) -> Iterator[Input]:
     v1 = "layers" in net
     if v1 and "layer" in net:
         raise net.fault("`layer` and `layers` are mixed, which Caffe refuses; use one", "layers")
@@ -180,10 +180,10 @@ def _inputs(net: Block) -> Iterator[Input]:
         yield Input(block, _V1_TYPES.get(kind, kind) if v1 else kind, v1)
 
 
-def _stages_in(block: Block) -> Iterator[str]:
+def _stages_in(block: TextMessage) -> Iterator[str]:
     for name, entries in block.entries.items():
         for entry in entries:
-            if isinstance(entry, Block):
+            if isinstance(entry, TextMessage):
                 yield from _stages_in(entry)
             elif name in ("stage", "not_stage"):
                 yield entry.value

@@ -7,8 +7,8 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from dataserver.datasets.prototxt.image_list import RULES, lines
 from dataserver.datasets.prototxt.layer import Layer
-from dataserver.datasets.prototxt.listing import RULES, lines
 from dataserver.datasets.prototxt.text import read_text
 from dataserver_client.errors import DatasetError
 

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from dataserver.datasets.base import Dataset, Decoder
+from dataserver.datasets.context import OpenContext, fingerprint_of
 from dataserver.datasets.prototxt.layer import Layer
 from dataserver.datasets.prototxt.places import locate
-from dataserver.datasets.target import Target, fingerprint_of
-from dataserver.sources.base import Packed, Read
+from dataserver.sources.base import Read, RecordBytes
+from dataserver_client.common.schema import Columns, Field, Indices
 from dataserver_client.errors import DatasetError, UsageError
-from dataserver_client.schema import Columns, Field, Indices
 from dataserver_client.spec import DatasetSpec
 
 
@@ -21,7 +21,7 @@ from dataserver_client.spec import DatasetSpec
 class _AsFloats:
     stored: Decoder
 
-    def __call__(self, records: Indices, reads: Sequence[Packed]) -> Columns:
+    def __call__(self, records: Indices, reads: Sequence[RecordBytes]) -> Columns:
         columns = self.stored(records, reads)
         return {name: np.asarray(column, np.float32) for name, column in columns.items()}
 
@@ -56,7 +56,7 @@ class LayerTables(Dataset):
         return self._stored.chunks(records)
 
 
-def open_tables(layer: Layer, base: Path, target: Target) -> LayerTables:
+def open_tables(layer: Layer, base: Path, target: OpenContext) -> LayerTables:
     spec = DatasetSpec(
         locate(base, layer.source),
         format="hdf5-list",

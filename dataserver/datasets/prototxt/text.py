@@ -38,12 +38,12 @@ class Token(NamedTuple):
 
 
 @dataclass
-class Block:
+class TextMessage:
     """A message. Its readers raise DatasetError, with the line, for a value of the wrong kind."""
 
     path: Path
     line: int
-    entries: dict[str, list["Token | Block"]] = field(default_factory=dict)
+    entries: dict[str, list["Token | TextMessage"]] = field(default_factory=dict)
 
     def __contains__(self, name: str) -> bool:
         return name in self.entries
@@ -57,17 +57,17 @@ class Block:
             if name not in names:
                 raise self.fault(unknown_name(f"{what} setting", name, names), name)
 
-    def blocks(self, name: str) -> list["Block"]:
+    def blocks(self, name: str) -> list["TextMessage"]:
         found = self.entries.get(name, [])
-        blocks = [entry for entry in found if isinstance(entry, Block)]
+        blocks = [entry for entry in found if isinstance(entry, TextMessage)]
         if len(blocks) < len(found):
             raise self.fault(f"{name} must be a block: write {name} {{ ... }}", name)
         return blocks
 
-    def block(self, name: str) -> "Block":
+    def block(self, name: str) -> "TextMessage":
         """An empty one if it is absent."""
         self._once(name)
-        return next(iter(self.blocks(name)), Block(self.path, self.line))
+        return next(iter(self.blocks(name)), TextMessage(self.path, self.line))
 
     def texts(self, name: str) -> list[str]:
         return self._values(name, "text", "text in quotes")
@@ -141,7 +141,7 @@ def read_text(path: Path, head_only: bool = False) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def parse(path: Path) -> Block:
+def parse(path: Path) -> TextMessage:
     if path.stat().st_size > _MAX_BYTES:
         raise DatasetError(f"{path} is too large for a prototxt; copy its data layers to a new one")
     return _Parser(path, read_text(path)).block(1, None, 0)
@@ -173,8 +173,8 @@ class _Parser:
         self._path, self._tokens = path, _tokens(text)
         self._next = next(self._tokens)
 
-    def block(self, line: int, closer: str | None, depth: int) -> Block:
-        block = Block(self._path, line)
+    def block(self, line: int, closer: str | None, depth: int) -> TextMessage:
+        block = TextMessage(self._path, line)
         if depth > _MAX_DEPTH:
             raise block.fault("blocks are nested too deeply; check the braces")
         while not (self._skip(closer) if closer else self._next.kind == "end"):
@@ -189,17 +189,17 @@ class _Parser:
             self._skip(",", ";")
         return block
 
-    def _values(self, name: str, depth: int) -> list[Token | Block]:
+    def _values(self, name: str, depth: int) -> list[Token | TextMessage]:
         if not self._skip("["):
             return [self._value(name, depth)]
-        values: list[Token | Block] = []
+        values: list[Token | TextMessage] = []
         while not self._skip("]"):
             if values and not self._skip(","):
                 raise self._expected(", or ]")
             values.append(self._value(name, depth))
         return values
 
-    def _value(self, name: str, depth: int) -> Token | Block:
+    def _value(self, name: str, depth: int) -> Token | TextMessage:
         first = self._next
         if first.value in _CLOSERS:
             return self.block(first.line, _CLOSERS[self._take().value], depth + 1)

@@ -11,37 +11,37 @@ import traceback
 from typing import Any
 
 from dataserver.engine import machine
+from dataserver.engine.worker.cache_view import MappedBuffer
 from dataserver.engine.worker.channel import Channel
-from dataserver.engine.worker.pipeline import Pipeline
-from dataserver.engine.worker.shelving import Mapped
-from dataserver.engine.worker.template import fork_workers
-from dataserver.engine.worker.work import (
+from dataserver.engine.worker.messages import (
     ONE_THREAD,
-    Broken,
+    AttachBuffers,
     Call,
-    Done,
-    Handover,
-    Raised,
-    Ready,
     Restore,
     Returned,
-    Work,
+    TaskError,
+    TaskRequest,
+    TaskResult,
+    WorkerBroken,
+    WorkerReady,
 )
-from dataserver.transforms import blame
-from dataserver.transforms.calling import load
-from dataserver_client import parcels
-from dataserver_client.checks import byte_text
+from dataserver.engine.worker.pipeline import Pipeline
+from dataserver.engine.worker.template import fork_workers
+from dataserver.usercode import blame
+from dataserver.usercode.call import load
+from dataserver_client.common import shm_pickle
+from dataserver_client.common.checks import byte_text
+from dataserver_client.common.shm import anonymous_file, map_shared
 from dataserver_client.errors import BadRecordError, DataServerError, LimitError, UsageError
-from dataserver_client.memory import anonymous_file, map_shared
-from dataserver_client.usercode.refusing import Refused, refusals
+from dataserver_client.usercode.refusals import Refused, refusals
 
 _PR_SET_PDEATHSIG = 1
 _ADOPTION_S = 10.0
 
 
-class Worker:
+class WorkerMain:
     def __init__(self) -> None:
-        self._memories: dict[int, Mapped] = {}
+        self._memories: dict[int, MappedBuffer] = {}
         self._parcels: dict[int, int] = {}
         self._pipelines: dict[int, Pipeline] = {}
         self._snapshot: int | None = None  # until it has been restored
@@ -51,21 +51,21 @@ class Worker:
         flag = anonymous_file("flag")
         os.ftruncate(flag, 1)
         blame.share_flag(map_shared(flag, 1))
-        channel.send(Ready(os.getpid()), [flag])
+        channel.send(WorkerReady(os.getpid()), [flag])
         os.close(flag)
         while True:
             for message, descriptors in channel.receive():
-                if isinstance(message, Handover):
+                if isinstance(message, AttachBuffers):
                     self._take_over(message, descriptors)
                 elif isinstance(message, Restore):
                     (self._snapshot,) = descriptors
                 else:
                     channel.send(self._answer(message))
 
-    def _take_over(self, handover: Handover, descriptors: list[int]) -> None:
+    def _take_over(self, handover: AttachBuffers, descriptors: list[int]) -> None:
         for number in handover.forget:
             self._pipelines.pop(number, None)
-            held = self._memories.pop(number, Mapped(None, None)).descriptor
+            held = self._memories.pop(number, MappedBuffer(None, None)).descriptor
             for descriptor in (held, self._parcels.pop(number, None)):
                 if descriptor is not None:
                     os.close(descriptor)
@@ -79,19 +79,19 @@ class Worker:
             except OSError as error:
                 error.strerror = f"{error.strerror}, to map {byte_text(size)} of shared memory"
                 raise
-            self._memories[number] = Mapped(content, descriptor if sparse else None)
+            self._memories[number] = MappedBuffer(content, descriptor if sparse else None)
             if not sparse:
                 os.close(descriptor)
 
-    def _answer(self, message: Work | Call) -> Done | Returned | Raised:
+    def _answer(self, message: TaskRequest | Call) -> TaskResult | Returned | TaskError:
         answer = None
         with contextlib.suppress(Refused):
             answer = self._attempt(message)
         if refusals or answer is None:  # and for good, since the code may have gone on without it
-            return Raised(UsageError.__name__, refusals[0])
+            return TaskError(UsageError.__name__, refusals[0])
         return answer
 
-    def _attempt(self, message: Work | Call) -> Done | Returned | Raised:
+    def _attempt(self, message: TaskRequest | Call) -> TaskResult | Returned | TaskError:
         try:
             if self._snapshot is not None:
                 self._restore(self._snapshot)
@@ -104,29 +104,31 @@ class Worker:
         except Exception as error:
             ours = isinstance(error, DataServerError)
             if (not ours or isinstance(error, BadRecordError)) and (lack := blame.shortage(error)):
-                return Raised(LimitError.__name__, f"a worker {lack}")
+                return TaskError(LimitError.__name__, f"a worker {lack}")
             if ours:
-                return Raised(type(error).__name__, str(error))
+                return TaskError(type(error).__name__, str(error))
             if isinstance(error, MemoryError):
-                return Raised(LimitError.__name__, f"a worker ran out of memory: {error}")
-            return Raised(DataServerError.__name__, f"a worker failed:\n{traceback.format_exc()}")
+                return TaskError(LimitError.__name__, f"a worker ran out of memory: {error}")
+            return TaskError(
+                DataServerError.__name__, f"a worker failed:\n{traceback.format_exc()}"
+            )
 
     def _restore(self, descriptor: int) -> None:
-        from dataserver_client.usercode.restoring import Restorer
+        from dataserver_client.usercode.snapshot_reader import SnapshotReader
 
-        snapshot = parcels.unwrap(descriptor)
+        snapshot = shm_pickle.load(descriptor)
         if self._restorer is None:
             os.environ.clear()
             os.environ.update(snapshot.environment | ONE_THREAD)
             time.tzset()
-            self._restorer = Restorer(snapshot)
+            self._restorer = SnapshotReader(snapshot)
         load(snapshot.libraries.apply, "the libraries' settings")
         load(self._restorer.import_modules, "the trainer's modules")
         self._snapshot = None
         os.close(descriptor)
 
     def _unwrap(self, number: int) -> Any:
-        return parcels.unwrap(self._parcels[number])
+        return shm_pickle.load(self._parcels[number])
 
 
 def _end_with(daemon: int) -> None:
@@ -158,12 +160,12 @@ def main() -> None:
             _await_adoption(daemon)
             _end_with(daemon)
         channel.socket.set_inheritable(False)
-        Worker().serve(channel)
+        WorkerMain().serve(channel)
     except (EOFError, OSError, MemoryError) as error:
         lack = blame.shortage(error)
         if lack or not isinstance(error, EOFError | ConnectionError):
             with contextlib.suppress(OSError):
-                channel.send(Broken(lack or f"failed with {error!r}"))
+                channel.send(WorkerBroken(lack or f"failed with {error!r}"))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from dataserver_client import parcels
+from dataserver_client.common import shm_pickle
 
 _HEADER = struct.Struct("<II")  # the payload's length (0 for a parcel), and its descriptors
 # Larger payloads go as a parcel, so that a few messages always fit in the socket's buffer.
@@ -29,7 +29,7 @@ class Channel:
         if len(payload) <= _INLINE_BYTES:
             self._write(payload, descriptors)
             return
-        parcel = parcels.wrap(pickle.PickleBuffer(payload))
+        parcel = shm_pickle.dump(pickle.PickleBuffer(payload))
         try:
             self._write(b"", [parcel, *descriptors])
         finally:
@@ -57,7 +57,7 @@ class Channel:
             payload, data = data[_HEADER.size : end], data[end:]
             descriptors = [self._descriptors.popleft() for _ in range(count)]
             if not length:
-                payload = parcels.unwrap(descriptors[0])
+                payload = shm_pickle.load(descriptors[0])
                 os.close(descriptors.pop(0))
             messages.append((pickle.loads(payload), descriptors))
         self._received = data

@@ -11,20 +11,20 @@ from dataserver.codecs.exif import tags_of
 from dataserver.codecs.images import clip_deep_samples
 from dataserver.datasets.base import Decoder
 from dataserver.engine.image_memory import inherit_limit
-from dataserver.engine.worker.caching import through_cache
-from dataserver.engine.worker.cropping import Marking
-from dataserver.engine.worker.shelving import Mapped, OpenShelf
-from dataserver.engine.worker.work import Done, Work, indices
-from dataserver.engine.worker.writing import Writer
-from dataserver.sources.base import Packed
-from dataserver.transforms import chain
-from dataserver.transforms.color import recolor_column
-from dataserver.transforms.pairs import Rechecked, check_pairs
-from dataserver.transforms.rendering import Clock, images_of
-from dataserver.transforms.steps import Move, Room, Rows, scratch
-from dataserver.transforms.traits import Traits
+from dataserver.engine.worker.cache_view import MappedBuffer, SegmentView
+from dataserver.engine.worker.jpeg_roi import JpegIndexer
+from dataserver.engine.worker.messages import TaskRequest, TaskResult, indices
+from dataserver.engine.worker.output import SlotWriter
+from dataserver.engine.worker.pixel_cache import through_cache
+from dataserver.ops import chain
+from dataserver.ops.color import recolor_column
+from dataserver.ops.pairs import Rechecked, check_pairs
+from dataserver.ops.renderer import DecodeTimer, images_of
+from dataserver.ops.steps import Move, Room, RowBatch, scratch
+from dataserver.ops.traits import Traits
+from dataserver.sources.base import RecordBytes
+from dataserver_client.common.schema import Array, Color, Columns, Field, Kind
 from dataserver_client.errors import UsageError, unknown_name
-from dataserver_client.schema import Array, Color, Columns, Field, Kind
 from dataserver_client.transforms import Python, Transform
 from dataserver_client.usercode.provenance import every_transform, source_of
 
@@ -78,18 +78,20 @@ class Pipeline:
         sees_all = any(isinstance(step, Python) and step.input == "sample" for step in steps)
         self._wanted = None if sees_all else program.fields
 
-    def run(self, work: Work, memories: Mapping[int, Mapped]) -> Done:
+    def run(self, work: TaskRequest, memories: Mapping[int, MappedBuffer]) -> TaskResult:
         began = time.perf_counter()
         program = self._program
         pixels, marks = (
-            access and OpenShelf(access, memories[access.memory])
+            access and SegmentView(access, memories[access.memory])
             for access in (work.pixels, work.marks)
         )
         records, positions = indices(work.records), indices(work.positions)
-        rows = Rows({}, dict(self._kinds), positions, program.seed, Clock(), records, work.epoch)
+        rows = RowBatch(
+            {}, dict(self._kinds), positions, program.seed, DecodeTimer(), records, work.epoch
+        )
         rows.like_pillow = program.like_pillow
         rows.keeps_modes = self._keeps_modes
-        marking = marks and Marking(marks, self._images)
+        marking = marks and JpegIndexer(marks, self._images)
         wanted = np.flatnonzero(np.equal(pixels.places, 0)) if pixels else slice(None)
         if not pixels or not all(pixels.places):
             self._decode(rows, records[wanted], work, memories)
@@ -99,7 +101,9 @@ class Pipeline:
                 )
         rows.wanted = self._wanted  # only now: what is cached must be checked for any loader
         slot = memories[work.slot].content if work.slot else None
-        writer = Writer(work, slot, 1 if program.collated else len(records), program.channels_first)
+        writer = SlotWriter(
+            work, slot, 1 if program.collated else len(records), program.channels_first
+        )
         # With nothing after them, the leading steps write straight into the slot.
         self._prepare(rows, scratch if self._all or program.color else writer.room)
         cacheable_bytes = self._cacheable_bytes(rows) if work.measure else 0
@@ -114,7 +118,7 @@ class Pipeline:
         if marking:
             marking.keep()
         as_expected = work.slot and forms == {name: b[:2] for name, b in work.blocks.items()}
-        return Done(
+        return TaskResult(
             rows.clock.decode_s,
             time.perf_counter() - began - rows.clock.decode_s,
             None if as_expected else forms,
@@ -126,11 +130,15 @@ class Pipeline:
         )
 
     def _decode(
-        self, rows: Rows, records: Array, work: Work, memories: Mapping[int, Mapped]
+        self,
+        rows: RowBatch,
+        records: Array,
+        work: TaskRequest,
+        memories: Mapping[int, MappedBuffer],
     ) -> None:
         began = time.perf_counter()
         reads = [
-            Packed(memories[memory].content, indices(starts), indices(sizes))
+            RecordBytes(memories[memory].content, indices(starts), indices(sizes))
             for memory, starts, sizes in work.inputs
         ]
         columns = self._program.decoder(records, reads)
@@ -146,7 +154,7 @@ class Pipeline:
             check_pairs(rows, False, self._sizes_later)
         rows.clock.decode_s += time.perf_counter() - began
 
-    def _prepare(self, rows: Rows, room: Room) -> None:
+    def _prepare(self, rows: RowBatch, room: Room) -> None:
         chain.run(self._leading, rows, room)
         if not self._program.schema and not self._program.collated:
             check_pairs(rows, True, self._sizes_later)
@@ -158,13 +166,13 @@ class Pipeline:
                 if name in rows.traits:
                     rows.traits[name] = [Traits(info=x.info) for x in rows.traits[name]]
 
-    def _through_cache(self, rows: Rows, shelf: OpenShelf) -> None:
+    def _through_cache(self, rows: RowBatch, shelf: SegmentView) -> None:
         kinds: dict[str, Kind] = {**self._kinds, **{_TRAITS + x: "text" for x in self._tagged}}
         fresh = rows.columns | {_TRAITS + name: traits for name, traits in rows.traits.items()}
         rows.columns = through_cache(fresh, rows.records, kinds, shelf, rows.clock)
         rows.traits = {name: list(rows.columns.pop(_TRAITS + name)) for name in self._tagged}
 
-    def _cacheable_bytes(self, rows: Rows) -> int:
+    def _cacheable_bytes(self, rows: RowBatch) -> int:
         channels = 1 if self._program.color == "gray" else 3
         stages = self._fixed.stages(rows).values()
         return channels * sum(int(each[-1].window[:, 2:].prod(axis=1).sum()) for each in stages)

@@ -8,9 +8,14 @@ import socket
 import sys
 
 from dataserver.engine.worker.channel import Channel
-from dataserver.engine.worker.work import Broken, Fork
+from dataserver.engine.worker.messages import Fork, WorkerBroken
 
-_ALWAYS_NEEDED = ("cloudpickle", "lmdb", "numpy.random", "dataserver_client.usercode.restoring")
+_ALWAYS_NEEDED = (
+    "cloudpickle",
+    "lmdb",
+    "numpy.random",
+    "dataserver_client.usercode.snapshot_reader",
+)
 
 
 def fork_workers(channel: Channel) -> Channel:
@@ -44,7 +49,7 @@ def _fork_orphan(theirs: Channel) -> bool:
             return True
     except OSError as error:
         with contextlib.suppress(OSError):
-            theirs.send(Broken(f"could not be forked: {error.strerror}"))
+            theirs.send(WorkerBroken(f"could not be forked: {error.strerror}"))
     if os.getpid() != template:
         os._exit(0)
     return False

@@ -44,9 +44,9 @@ def plant_in_decoder():
 
 def plant_in_handover():
     from dataserver.engine.worker.channel import Channel
-    from dataserver_client import memory
+    from dataserver_client.common import shm
 
-    map_shared, receive = memory.map_shared, Channel.receive
+    map_shared, receive = shm.map_shared, Channel.receive
 
     def faulty_map(descriptor, size, **options):
         return map_shared(descriptor, 1 << 60 if size > 1 and is_on("no-maps") else size, **options)
@@ -56,7 +56,7 @@ def plant_in_handover():
             resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
         return receive(self)
 
-    memory.map_shared, Channel.receive = faulty_map, faulty_receive
+    shm.map_shared, Channel.receive = faulty_map, faulty_receive
 
 
 def plant_in_source():

@@ -1,0 +1,177 @@
+"""The form in which the trainer receives a batch."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dataserver_client.common.schema import Columns
+from dataserver_client.errors import UsageError
+from dataserver_client.protocol.messages import Opened
+from dataserver_client.usercode.nesting import (
+    BFLOAT16,
+    FIELDS,
+    OPENING,
+    PLAIN,
+    STORED,
+    TreeSpec,
+    batch_type,
+    place_of,
+    tree_of,
+    unwrap_cell,
+)
+
+_NO_BFLOAT16 = 'NumPy and CuPy have no bfloat16. Use output="torch", or float16'
+_NUMBERS = (int, float, np.number, np.bool_)
+
+
+@functools.lru_cache(16)
+def _tree_of(names: tuple[str, ...]) -> TreeSpec:
+    """A field of our own, where it was asked for, stands in for a sample's member of that name."""
+    ours = tuple(name + OPENING for name in ("record", "key", "range") if name in names)
+    return tree_of(name for name in names if not name.startswith(ours))
+
+
+def import_torch() -> Any:
+    try:
+        import torch
+    except ImportError:
+        raise UsageError('output="torch" needs PyTorch: `pip install torch`') from None
+    return torch
+
+
+class BatchBuilder:
+    """Columns to a named tuple, or to the structure of a Python dataset's own samples.
+
+    On the host, a tensor costs no copy. Only a `trusted` daemon's pickles are opened. `keeps_form`
+    is for a course whose empty batches have all their columns.
+    """
+
+    def __init__(
+        self, opened: Opened, output: str, trusted: bool = False, keeps_form: bool = False
+    ) -> None:
+        self._fields = {field.name: field for field in opened.schema}
+        self._marks = {field.name: field.dtype for field in opened.schema}
+        if output != "torch" and BFLOAT16 in self._marks.values():
+            raise UsageError(_NO_BFLOAT16)
+        self._names = tuple(self._marks)
+        self._collated = opened.collated
+        self._plain = bool(self._names) and not self._collated  # most batches are just their blocks
+        self._trusted = trusted
+        self._keeps_form = keeps_form
+        self._torch = import_torch() if output == "torch" else None
+
+    def __call__(self, columns: Columns) -> Any:
+        """None for a Python dataset's batch of which no record is left."""
+        if self._plain and columns.keys() == self._marks.keys():
+            blocks = [columns[name] for name in self._names]
+            if list not in map(type, blocks):
+                if self._torch is not None:
+                    blocks = list(map(self._array, blocks, self._marks.values()))
+                return batch_type(self._names)._make(blocks)
+        tree = _tree_of(tuple(name for name, column in columns.items() if _is_present(column)))
+        has_rows = self._keeps_form or any(map(len, columns.values()))
+        if not has_rows:  # what is left of a nested form would depend on earlier batches
+            tree = _tree_of(tuple(name for name in columns if OPENING not in name))
+
+        def build(node: TreeSpec) -> Any:
+            return node.build(lambda name: self._leaf(name, columns), self._trusted)
+
+        members = {str(key): node for key, node in tree.members.items()}
+        if tree.form == STORED:
+            names = self._names or tuple(members)
+        elif tree.form.startswith(FIELDS):  # a transform may have added or dropped some
+            added = sorted(members.keys() - self._names, key=lambda name: members[name].number)
+            names = (*(name for name in self._names if name in members), *added)
+        elif self._names and (members.keys() <= set(self._names)):
+            names = self._names
+        else:
+            return build(tree)
+        for name in set(names) - members.keys() if has_rows else ():
+            raise UsageError(f"the dataset's samples have no field {name!r}")
+        if not names:
+            return None
+        return batch_type(names)._make(
+            build(members[name]) if name in members else self._without_rows(name) for name in names
+        )
+
+    def _without_rows(self, name: str) -> Any:
+        """From the schema: every record was skipped, and none yet has shown the field's form."""
+        field = self._fields[name]
+        shape = (0, 0, 0) if field.kind in ("image", "mask") else field.shape
+        if field.kind == "text" or shape is None or not field.dtype:
+            return []
+        dtype = np.int16 if field.dtype == BFLOAT16 else field.dtype
+        return self._array(np.empty((0, *shape), dtype), field.dtype)
+
+    def _leaf(self, name: str, columns: Columns) -> Any:
+        column, place = columns[name], place_of(name)
+        mark = place.mark or self._marks.get(name, "")
+        if name in self._marks:
+            return self._stored(column, mark)
+        if self._collated and place.links[0].form != STORED:
+            if not isinstance(column, list):
+                return self._array(column[0, ...], mark)
+            return unwrap_cell(column[0], self._trusted, lambda x, own: self._array(x, own or mark))
+        if not isinstance(column, list):
+            return self._array(column, mark)
+        return self._listed(column, mark)
+
+    def _stored(self, column: Any, mark: str) -> Any:
+        if not isinstance(column, list):
+            return self._array(column, mark)
+        # A Python transform's values start with a tag. Rows of stored text are plain lists.
+        if any(isinstance(cell, list) and cell and type(cell[0]) is int for cell in column):
+            return self._listed(column, mark)
+        return [self._array(cell, mark) for cell in column]
+
+    def _listed(self, cells: list[Any], mark: str) -> Any:
+        def array(value: Any, own: str) -> Any:
+            is_number = isinstance(value, np.ndarray) and not value.ndim and not (own or mark)
+            return value.item() if is_number else self._array(value, own or mark)
+
+        values = [unwrap_cell(cell, self._trusted, array) for cell in cells]
+        block = _numbers(values)
+        return values if block is None else self._array(block, "")
+
+    def _array(self, value: Any, mark: str) -> Any:
+        if mark == BFLOAT16 and self._torch is None:
+            raise UsageError(_NO_BFLOAT16)
+        if self._torch is None:
+            return value
+        if not isinstance(value, np.ndarray) or value.dtype.kind not in "biufc":
+            return value
+        tensor = self._torch.from_numpy(value.astype(value.dtype.newbyteorder("="), copy=False))
+        return tensor.view(self._torch.bfloat16) if mark == BFLOAT16 else tensor
+
+
+def _is_present(column: Any) -> bool:
+    """A slot that was laid out for an earlier batch can have columns that this one lacks."""
+    return not (isinstance(column, list) and column and all(cell is None for cell in column))
+
+
+def as_block(column: Any) -> Any:
+    """The array that a column of lists of numbers becomes; any other column as it is."""
+    if not isinstance(column, list):
+        return column
+    if not all(isinstance(cell, list) and len(cell) == 2 and cell[0] == PLAIN for cell in column):
+        return column
+    block = _numbers([cell[1] for cell in column])
+    return column if block is None else block
+
+
+def _numbers(values: Sequence[Any]) -> Any:
+    """One array of numbers, or of lists of numbers that are all of one shape; else None."""
+    first: Any = values
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    if not isinstance(first, _NUMBERS):
+        return None
+    try:
+        block = np.array(values)
+    except ValueError:
+        return None
+    # NumPy makes floats of integers that no one dtype holds, which would round them.
+    exact = block.dtype.kind != "f" or isinstance(first, float) or not (abs(block) >= 2**53).any()
+    return block if block.dtype.kind in "biufc" and exact else None

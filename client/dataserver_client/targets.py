@@ -1,0 +1,163 @@
+"""Where a loader's batches come from: a name on some servers, or data for the embedded daemon."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from dataserver_client.common import shm_pickle
+from dataserver_client.connection import endpoints
+from dataserver_client.connection.embedded import DaemonLauncher, job_endpoint
+from dataserver_client.connection.server_pool import ServerPool
+from dataserver_client.errors import UsageError
+from dataserver_client.protocol.messages import Member, Open, Recipe
+from dataserver_client.spec import DatasetSpec
+from dataserver_client.transforms import Python, Views
+from dataserver_client.usercode.from_torchvision import transform_list
+from dataserver_client.usercode.map_style import ship_dataset
+from dataserver_client.usercode.pickles import Code, Held, code_of
+from dataserver_client.usercode.snapshot import SpecWithSnapshot, with_process_group
+
+if TYPE_CHECKING:
+    from dataserver_client.usercode.snapshot_writer import SnapshotWriter
+
+_FEW = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class RemoteTarget:
+    name: str
+    endpoints: tuple[str, ...]
+
+    def connect(self, recipe: Recipe, member: Member, timeout_s: float | None) -> ServerPool:
+        return ServerPool(self.endpoints, Open(self.name, recipe, member=member), timeout_s)
+
+
+@dataclasses.dataclass(frozen=True)
+class EmbeddedTarget:
+    name: str
+    spec: DatasetSpec
+    frozen: shm_pickle.Frozen | None = None  # of a spec with Python, whose arrays must not change
+    held: Held | None = None
+
+    def connect(self, recipe: Recipe, member: Member, timeout_s: float | None) -> ServerPool:
+        endpoint = job_endpoint()
+        starter = DaemonLauncher(endpoints.socket_path(endpoint) or "")
+        opening = Open(self.name, recipe, member=member)
+        spec = with_process_group(self.spec)
+        unchanged = self.frozen if spec is self.spec else None
+        attachment = unchanged.descriptor() if unchanged else shm_pickle.dump(spec)
+        return ServerPool([endpoint], opening, timeout_s, starter, attachment)
+
+
+def find_target(
+    data: Any, server: Any, settings: Mapping[str, Any], transforms: Sequence[Any] | None = None
+) -> RemoteTarget | EmbeddedTarget:
+    if server is None:
+        return _embedded(_spec_of(data, settings), transforms or ())
+    if not isinstance(data, str):
+        raise UsageError(
+            f"with server=, name one of that daemon's datasets, not a {type(data).__name__}. "
+            "Leave server out to serve this through an embedded daemon"
+        )
+    if settings:
+        raise UsageError(f"with server=, {next(iter(settings))} belongs in the daemon's config")
+    several = isinstance(server, Sequence) and not isinstance(server, str)
+    if several and not server:
+        raise UsageError("server is an empty list. Name an endpoint, or leave it out")
+    return RemoteTarget(data, tuple(map(endpoints.resolve, server if several else [server])))
+
+
+def _embedded(given: DatasetSpec, transforms: Sequence[Any]) -> EmbeddedTarget:
+    shipping = _CodePickler()
+    spec = shipping.shipped(given)._anchored(os.getcwd())
+    name = given.path or (spec.python.code.label if spec.python else "the dataset")
+    shipping.note(transforms)
+    if not shipping.codes:
+        return EmbeddedTarget(name, spec)
+    copier = shipping.copier
+    spec = SpecWithSnapshot(spec, copier.snapshot(shipping.codes))
+    held = Held([copier.reducers.shared.held, *(code.held for code in shipping.codes)])
+    frozen = shm_pickle.Frozen(spec)
+    return EmbeddedTarget(name, frozen.value, frozen, held)
+
+
+def _spec_of(data: Any, settings: Mapping[str, Any]) -> DatasetSpec:
+    if isinstance(data, str | os.PathLike):
+        return DatasetSpec(data, **settings)
+    if isinstance(data, DatasetSpec):
+        if settings:
+            raise UsageError(f"give {next(iter(settings))} to the DatasetSpec, not to the Loader")
+        return data
+    if data is None:
+        raise UsageError("a Loader needs data: a path, a dataset or a dict of arrays, not None")
+    if type(data) is dict and all(isinstance(name, str) for name in data):
+        return DatasetSpec(**{**settings, "arrays": data})
+    if type(data) in (tuple, list) and len(data) <= _FEW and "collate_fn" not in settings:
+        _refuse_parts(data)
+    return DatasetSpec(**{**settings, "python": data})
+
+
+def _refuse_parts(data: Sequence[Any]) -> None:
+    """Any list is a dataset, but these would give a few records that nobody meant."""
+    otherwise = "If each is really one record, pass DatasetSpec(python=...)"
+    if data and all(map(_names_dataset, data)):
+        raise UsageError(f"give several datasets as DatasetSpec(sources=[...]). {otherwise}")
+    lengths = {tuple(getattr(part, "shape", ())[:1]) for part in data}
+    if type(data) is tuple and len(data) > 1 and len(lengths) == 1 and lengths != {()}:
+        raise UsageError(f'give several arrays as a dict, such as {{"x": x, "y": y}}. {otherwise}')
+
+
+def _names_dataset(value: Any) -> bool:
+    if isinstance(value, str | os.PathLike):
+        return os.path.isdir(value)
+    return isinstance(value, DatasetSpec)
+
+
+class _CodePickler:
+    """Turns the user's Python into opaque bytes, and lists it."""
+
+    def __init__(self) -> None:
+        self.codes: list[Code] = []
+
+    @functools.cached_property
+    def copier(self) -> "SnapshotWriter":
+        from dataserver_client.usercode.snapshot_writer import SnapshotWriter
+
+        return SnapshotWriter()
+
+    def note(self, transforms: Sequence[Any]) -> None:
+        for transform in transforms:
+            if isinstance(transform, Python):
+                self.codes.append(transform.fn)
+            for view in transform.views if isinstance(transform, Views) else ():
+                self.note(view)
+
+    def shipped(self, value: Any) -> Any:
+        """In the specs that a spec is made of too."""
+        if type(value) in (tuple, list):
+            return type(value)(map(self.shipped, value))
+        if type(value) is dict:
+            return {name: self.shipped(member) for name, member in value.items()}
+        if not isinstance(value, DatasetSpec):
+            return value
+        if value.collate_fn is not None and value.python is None and value.decoder is None:
+            raise UsageError(
+                "collate_fn needs a Python dataset or a `decoder`. To change other datasets' "
+                'records, use T.Python(fn, input="sample")'
+            )
+        given = {name: member for name, member in vars(value).items() if member is not None}
+        for name, member in given.items():
+            if name == "python":
+                given[name] = ship_dataset(member, self.copier.packer())
+                self.codes.append(given[name].code)
+            elif name in ("collate_fn", "decoder"):
+                given[name] = code_of(name, member, self.copier.packer())
+                self.codes.append(given[name])
+            elif name == "transforms":
+                given[name] = transform_list(member)
+                self.note(given[name])
+            elif name != "arrays":
+                given[name] = self.shipped(member)
+        return DatasetSpec(**given)

@@ -1,0 +1,151 @@
+"""Loads one batch from the user's dataset as torch would, but seeded and timed."""
+
+import contextlib
+import functools
+import reprlib
+import time
+import traceback
+from typing import Any, NamedTuple
+
+from torch.utils import data
+
+from dataserver_client.common.hashing import PYTHON, hashed_one
+from dataserver_client.errors import BadRecordError, DataServerError, DatasetError
+from dataserver_client.torch.sampler_pass import SampledIndices, SamplerPass
+from dataserver_client.torch.seeds import call_seeded, seed_globals
+from dataserver_client.usercode.pickles import label_of
+
+# The keys that version 1 gave the seeds of a dataset and of its collate_fn.
+_DATASET, _COLLATE = (PYTHON, 1 << 32, 0), 1
+_BUILT_IN_ATTRIBUTES = ("errno", "strerror", "filename", "filename2", "name", "path")
+
+
+class FetchRequest(NamedTuple):
+    number: int
+    key: Any  # what the sampler gave
+    seed: int
+    position: int
+
+
+class FetchFailure:
+    """An error on its way to the trainer. It is no tuple, so that pinning leaves it alone."""
+
+    def __init__(
+        self, kind: type[DataServerError], message: str, original: BaseException | None = None
+    ) -> None:
+        self.kind, self.message, self.original = kind, message, original
+        self.cause = None if original is None else type(original)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker can send a class only by its name, so a base stands in for a local one."""
+        named = (
+            base for base in getattr(self.cause, "__mro__", ()) if "<" not in base.__qualname__
+        )
+        return {**vars(self), "original": None, "cause": next(named, None)}
+
+    def error(self) -> DataServerError:
+        """It is of the user's exception's class too, so `except` works as it does with torch."""
+        cause, error = self.cause, self.kind(self.message)
+        if cause and issubclass(cause, Exception) and not issubclass(cause, StopIteration):
+            with contextlib.suppress(TypeError):  # the two cannot be combined
+                both = _combined(self.kind, cause)  # type: ignore[arg-type]
+                error = both.__new__(both)
+                error.args = (self.message,)
+        original, self.original = self.original, None  # its frames lead back to this object
+        if original is not None:
+            vars(error).update(vars(original))
+            for name in _BUILT_IN_ATTRIBUTES:
+                with contextlib.suppress(AttributeError, TypeError):
+                    setattr(error, name, getattr(original, name))
+            error.__cause__ = original
+        return error
+
+
+class FetchResult(NamedTuple):
+    number: int
+    batch: Any
+    failure: FetchFailure | None = None
+    busy_s: dict[str, float] | None = None  # the dataset counts as decoding
+
+
+def request_for(sampler: SamplerPass, batch: SampledIndices) -> FetchRequest:
+    return FetchRequest(batch.number, batch.index, sampler.seed, sampler.first_position(batch))
+
+
+class BatchFetcher:
+    def __init__(self, loader: Any) -> None:
+        self.dataset = loader.dataset
+        self._collate = loader.collate_fn
+        self._batched = loader.batch_sampler is not None
+
+    def fetch(self, request: FetchRequest, in_trainer: bool = True) -> FetchResult:
+        seed = hashed_one(request.position, request.seed, *_DATASET)
+        # In the trainer, SystemExit may come from a signal's handler, and must end the script.
+        caught = (Exception,) if in_trainer else (Exception, SystemExit)
+        result: FetchResult = call_seeded(lambda: self._fetch(request, caught), seed, in_trainer)
+        return result
+
+    def _fetch(self, request: FetchRequest, caught: tuple[type[BaseException], ...]) -> FetchResult:
+        dataset, key, began = self.dataset, request.key, time.perf_counter()
+        together = getattr(dataset, "__getitems__", None) if self._batched else None
+        samples: Any = []
+        try:
+            if together:
+                samples = together(key)
+            elif self._batched:
+                for key in request.key:
+                    samples.append(dataset[key])
+            else:
+                samples = dataset[key]
+        except caught as error:
+            failure = self._blame(request.key, error) if together else self._bad(key, error)
+            return FetchResult(request.number, None, failure)
+        fetched = time.perf_counter()
+        try:
+            if self._collate not in _DRAW_NOTHING:
+                seed_globals(hashed_one(request.position, request.seed, *_DATASET, _COLLATE))
+            batch = self._collate(samples)
+        except caught as error:
+            what = f"for records {reprlib.repr(request.key)}, collate_fn"
+            return FetchResult(request.number, None, raised(what, error))
+        busy_s = {"decode": fetched - began, "transform": time.perf_counter() - fetched}
+        return FetchResult(request.number, batch, None, busy_s)
+
+    def _blame(self, keys: Any, error: BaseException) -> FetchFailure:
+        """`__getitems__` does not say which record failed, so they are tried one by one."""
+        with contextlib.suppress(TypeError):  # its keys need not be iterable
+            for key in keys:
+                try:
+                    self.dataset.__getitems__([key])
+                except Exception as single:
+                    return self._bad(key, single)
+        return raised(f"for records {reprlib.repr(keys)}, {label_of(self.dataset)}", error)
+
+    def _bad(self, key: Any, error: BaseException) -> FetchFailure:
+        name = key.item() if getattr(key, "ndim", None) == 0 else key
+        message = f"record {reprlib.repr(name)} of {label_of(self.dataset)}: {_told(error)}"
+        return FetchFailure(BadRecordError, message, error)
+
+
+def raised(what: str, error: BaseException) -> FetchFailure:
+    return FetchFailure(DatasetError, f"{what} raised {_told(error)}", error)
+
+
+_DRAW_NOTHING = (data.default_collate, data.default_convert)
+
+
+def _told(error: BaseException) -> str:
+    """One line, and then the traceback from the user's first frame."""
+    frames = error.__traceback__ and error.__traceback__.tb_next
+    summary = f"{type(error).__name__}: {error}".splitlines()[0]
+    return f"{summary}\n{''.join(traceback.format_exception(type(error), error, frames)).rstrip()}"
+
+
+@functools.cache
+def _combined(kind: Any, cause: type) -> Any:
+    members = {
+        "__module__": kind.__module__,
+        "__str__": lambda error: str(kind(*error.args)),
+        "__reduce__": lambda error: (kind, error.args),
+    }
+    return cause if issubclass(cause, kind) else type(kind.__name__, (kind, cause), members)

@@ -1,0 +1,264 @@
+"""Carries a user's Python to the workers as opaque bytes, and objects from it back again."""
+
+import collections
+import functools
+import importlib
+import io
+import itertools
+import marshal
+import os
+import pickle
+import pkgutil
+import sys
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from dataserver_client.errors import UsageError
+from dataserver_client.usercode.handles import Reducers
+from dataserver_client.usercode.modules import attributes_of, cells_of, is_importable
+from dataserver_client.usercode.refusals import DROP_IN
+from dataserver_client.usercode.shared_memory import SharedError
+from dataserver_client.usercode.uses import Uses, is_cached_function, names_in
+
+_SEARCHED = 20_000
+
+# Classes that travel by value, by their keys: as this process has them, and those that it received.
+_classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+_received: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
+
+
+class Held(list[object]):
+    """Objects that the trainer must keep for its workers' sake. They are never sent."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Held, ()
+
+
+class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, value: Any) -> Any:
+        """Persistent ids are only used to pickle one object in the place of another."""
+        return value
+
+
+@dataclass(frozen=True)
+class Code:
+    """A pickled object and where its imports are found; with no pickle, a "module:name"."""
+
+    label: str
+    pickled: bytes = field(default=b"", repr=False)
+    search: tuple[str, ...] = field(default=(), repr=False)
+    folder: str = field(default="", repr=False)
+    # These two are for the trainer, so a description leaves them out.
+    uses: Any = field(default=None, repr=False, compare=False)
+    held: Any = field(default=None, repr=False, compare=False)
+
+    def enter(self) -> None:
+        """Make relative paths mean what they did in the trainer."""
+        if self.folder and os.path.isdir(self.folder):
+            os.chdir(self.folder)
+
+    def load(self, buffers: Sequence[Any] = ()) -> Any:
+        """This runs the user's code, so it is for workers only."""
+        self.enter()
+        sys.path[:0] = [entry for entry in self.search if entry not in sys.path]
+        importlib.invalidate_caches()
+        if not self.pickled:
+            return pkgutil.resolve_name(self.label)
+        unpickler = _Unpickler(io.BytesIO(self.pickled), buffers=buffers)
+        value = unpickler.load()
+        for kind, key in unpickler.load().items():
+            _received[kind] = key
+            _classes.setdefault(key, kind)
+        return value
+
+
+def code_of(what: str, value: Any, packer: "Packer | None" = None) -> Code:
+    """A callable or a "module:name" as Code. Nothing is imported or run."""
+    if isinstance(value, Code):
+        return value
+    if isinstance(value, str):
+        module, _, name = value.partition(":")
+        if all(part.isidentifier() for part in (*module.split("."), *name.split("."))):
+            return Code(value, search=search_path())
+    elif callable(value):
+        return ship(value, packer=packer)
+    raise UsageError(f'{what} must be a callable, or its name as "module:name", not {value!r:.200}')
+
+
+def label_of(value: object) -> str:
+    value = value.func if isinstance(value, functools.partial) else value
+    if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType | types.MethodType):
+        return value.__name__
+    return type(value).__name__
+
+
+def ship(
+    value: object,
+    label: str = "",
+    aside: Callable[[Any], bool] | None = None,
+    packer: "Packer | None" = None,
+) -> Code:
+    """`aside` is pickle's `buffer_callback`: what it keeps must be given to `Code.load`."""
+    label, packer = label or label_of(value), packer or Packer()
+    try:
+        return packer.dump(value, label, aside)
+    except Exception as error:
+        part = _path_to(packer.latest, value)
+        way_out = (
+            "Create that part on first use, or for a dataset pass a function that builds it"
+            if not isinstance(error, SharedError)
+            else f"Or use {DROP_IN}"
+        )
+        raise UsageError(
+            f"{label} cannot be sent to the workers{part and f' because of {part}'}: {error}. "
+            + way_out
+        ) from error
+
+
+class Packer:
+    """Makes one pickle. What cannot be imported in a worker goes by value."""
+
+    def __init__(self, reducers: Reducers | None = None) -> None:
+        self.reducers = reducers or Reducers()
+        self.uses = Uses()
+        self.file = io.BytesIO()
+        self.replace: Callable[[Any], Any] | None = None  # gives an object's persistent id
+        self.latest: object = None  # the object that a failure is about
+        self._importable = functools.cache(self.importable)
+        self._classes: dict[type, str] = {}
+        self._lent: list[types.ModuleType] = []
+
+    def importable(self, name: str | None) -> bool:
+        return is_importable(name)
+
+    def dump(self, value: object, label: str, aside: Any = None) -> Code:
+        import cloudpickle
+
+        self._by_value = set(cloudpickle.list_registry_pickle_by_value())
+        pickler = _pickler()(self.file, self.reduce, aside, self.replace)
+        try:
+            pickler.dump(value)
+            pickler.dump(dict(self._classes))
+        finally:
+            for module in self._lent:
+                cloudpickle.unregister_pickle_by_value(module)
+        _classes.update({key: kind for kind, key in self._classes.items()})
+        held = Held(self.reducers.shared.held)
+        return Code(label, self.file.getvalue(), *self.location(), self.uses, held)
+
+    def location(self) -> tuple[tuple[str, ...], str]:
+        return search_path(), os.getcwd()
+
+    def reduce(self, item: Any) -> Any:
+        import cloudpickle
+
+        self.latest, kind = item, type(item)
+        self.uses.note(item)
+        if kind is types.CodeType:  # cloudpickle drops the file that a traceback names
+            return marshal.loads, (marshal.dumps(item),)
+        if is_cached_function(item) and not self._importable(item.__module__):
+            return reduce_cached(item)
+        if not issubclass(kind, type | types.FunctionType | types.ModuleType):
+            reduced = self.reducers(item)
+            return _reduce_forwarding(item) if reduced is NotImplemented else reduced
+        name = item.__name__ if issubclass(kind, types.ModuleType) else item.__module__
+        if not self._importable(name) and name not in self._by_value and name in sys.modules:
+            self._by_value.add(name)
+            cloudpickle.register_pickle_by_value(sys.modules[name])
+            self._lent.append(sys.modules[name])
+        if issubclass(kind, type) and (name in self._by_value or "<locals>" in item.__qualname__):
+            self._classes[item] = class_key(item)
+        return NotImplemented
+
+
+def reduce_cached(function: Any) -> Any:
+    return _cached, (function.__wrapped__, function.cache_parameters())
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _reduce_forwarding(item: Any) -> Any:
+    """Unpickling asks an empty object for `__setstate__`, which few `__getattr__`s survive."""
+    kind: Any = type(item)
+    plain = kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
+    if not plain or not hasattr(kind, "__getattr__") or hasattr(kind, "__setstate__"):
+        return NotImplemented
+    reduced = item.__reduce_ex__(5)
+    return (*reduced, _set_attributes) if type(reduced[2]) is dict else reduced
+
+
+def _set_attributes(item: object, attributes: dict[str, Any]) -> None:
+    object.__getattribute__(item, "__dict__").update(attributes)
+
+
+def _path_to(part: object, whole: object) -> str:
+    """As the user would write it, or empty if it is not near."""
+    waiting, seen = collections.deque([("", whole)]), {id(whole)}
+    while waiting and len(seen) < _SEARCHED:
+        path, value = waiting.popleft()
+        if value is part:
+            return path.lstrip(".")
+        members: dict[str, Any] = {f".{name}": x for name, x in attributes_of(value).items()}
+        if type(value) in (dict, list, tuple):
+            pairs = value.items() if type(value) is dict else enumerate(value)  # type: ignore[arg-type]
+            members = {f"[{key!r}]": x for key, x in itertools.islice(pairs, 64)}
+        elif type(value) is types.FunctionType:
+            code, scope, path = value.__code__, value.__globals__, ""
+            members = {name: scope[name] for name in names_in(code).globals & scope.keys()}
+            members |= {code.co_freevars[number]: x for number, x in cells_of(value)}
+        elif issubclass(type(value), types.ModuleType):
+            continue
+        members[".__class__"] = type(value)
+        waiting += [(path + name, x) for name, x in members.items() if id(x) not in seen]
+        seen.update(map(id, members.values()))
+    return ""
+
+
+def search_path() -> tuple[str, ...]:
+    return tuple(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
+
+
+def class_key(kind: type) -> str:
+    return _received.get(kind) or f"{kind.__module__}:{kind.__qualname__}"
+
+
+def find_class(key: str) -> Any:
+    """The trainer's own class, of which a worker may have had a copy. It may import."""
+    return _classes.get(key) or pkgutil.resolve_name(key)
+
+
+def ship_back(value: object) -> bytes:
+    """Classes that came by value return by name: a copy would overwrite the trainer's methods."""
+
+    def reduce(item: Any) -> Any:
+        known = isinstance(item, type) and item in _received
+        return (find_class, (_received[item],)) if known else NotImplemented
+
+    file = io.BytesIO()
+    _pickler()(file, reduce).dump(value)
+    return file.getvalue()
+
+
+@functools.cache
+def _pickler() -> Any:
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def __init__(
+            self, file: Any, reduce: Callable[[Any], Any], aside: Any = None, replace: Any = None
+        ) -> None:
+            if replace:
+                self.persistent_id = replace
+            super().__init__(file, protocol=5, buffer_callback=aside)
+            self._reduce = reduce
+
+        def reducer_override(self, item: Any) -> Any:
+            reduced = self._reduce(item)
+            return super().reducer_override(item) if reduced is NotImplemented else reduced
+
+    return Pickler

@@ -1,0 +1,160 @@
+"""Turns a command's PATH and settings into the datasets that it means."""
+
+import dataclasses
+import logging
+import os
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from dataserver_client.errors import UsageError, unknown_name
+from dataserver_client.spec import DatasetSpec
+
+if TYPE_CHECKING:
+    from dataserver_client.loader import Loader
+
+DatasetOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="One of a config file's or net's datasets.")
+]
+FormatOption = Annotated[
+    str | None, typer.Option("--format", metavar="NAME", help="If not told from the content.")
+]
+RootOption = Annotated[
+    str | None, typer.Option(metavar="DIR", help="Where a list's or net's paths start.")
+]
+PhaseOption = Annotated[str | None, typer.Option(metavar="train|test", help="A net's phase.")]
+StageOption = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="A net's stage; may be repeated.")
+]
+SetOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="Any dataset setting, as in a config; may be repeated."
+    ),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="For programs.")]
+WorkersOption = Annotated[
+    int | None, typer.Option(metavar="N", help="Most decoding processes; one a core by default.")
+]
+
+_ALWAYS_TEXT = ("format", "root", "python", "decoder", "collate_fn")
+
+
+def settings_of(assignments: Sequence[str] | None, **flags: Any) -> dict[str, Any]:
+    """A value is TOML, or else bare text. A dotted key fills a table."""
+    settings: dict[str, Any] = {}
+    for assignment in assignments or ():
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not equals or not key:
+            raise UsageError(f"--set takes KEY=VALUE, such as axis=1, not {assignment!r}")
+        name, dot, member = key.partition(".")
+        value = _value_of(key, text)
+        if dot:
+            before = settings.get(name)
+            value = {**(before if isinstance(before, dict) else {}), member: value}
+        settings[name] = value
+    if "path" in settings:
+        raise UsageError("give the path as the command's argument, not through --set")
+    return settings | {name: value for name, value in flags.items() if value}
+
+
+def _value_of(key: str, text: str) -> Any:
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError as error:
+        if text.startswith(("[", "{")):
+            raise UsageError(
+                f"--set {key}: {text} is not valid TOML ({error}). Put the text inside it in "
+                "double quotes, and the whole in single ones for the shell"
+            ) from None
+        return text
+    return text if key in _ALWAYS_TEXT and not isinstance(value, str) else value
+
+
+def choose(
+    path: str, name: str | None, settings: Mapping[str, Any]
+) -> DatasetSpec | dict[str, DatasetSpec]:
+    """One dataset, or by name all those of a config file or of a net that has several."""
+    from dataserver.datasets import prototxt
+
+    unnamed = path.partition("=")[2]
+    if os.path.exists(unnamed) and not os.path.lexists(path):
+        raise UsageError(f"only `serve` takes NAME=PATH; give {unnamed} alone")
+    folders: tuple[str, ...] = (os.getcwd(),)
+    own = DatasetSpec(path, **settings)._anchored(os.getcwd())
+    found: Mapping[str, DatasetSpec] = {}
+    if path.lower().endswith(".toml"):
+        from dataserver.service.config import load_config
+
+        config = load_config([str(own.path)], {})
+        folders = (*config.settings.python_paths, *folders)
+        found = config.datasets
+    elif not (own.phase or own.stage or own.format) and prototxt.is_prototxt(path):
+        found = prototxt.datasets_of(path) if name or prototxt.needs_choice(path) else {}
+    if not found:
+        if name is not None:
+            raise UsageError(f"{path} is one dataset already; leave out --dataset")
+        return _ready(own, folders)
+    changes = {setting: getattr(own, setting) for setting in settings}
+    specs = {
+        key: _ready(dataclasses.replace(spec, **changes), folders) for key, spec in found.items()
+    }
+    if name is not None and name not in specs:
+        raise UsageError(f"{path}: {unknown_name('dataset', name, specs)}")
+    return specs if name is None else specs[name]
+
+
+def only_one(chosen: DatasetSpec | dict[str, DatasetSpec], path: str) -> DatasetSpec:
+    if isinstance(chosen, DatasetSpec):
+        return chosen
+    if len(chosen) > 1:
+        raise UsageError(f"{path} has the datasets {', '.join(chosen)}; choose with --dataset")
+    return next(iter(chosen.values()))
+
+
+def in_order(spec: DatasetSpec, batch_size: int, **options: Any) -> "Loader":
+    """A loader of every record once, whatever the dataset's mix, defaults and collate_fn."""
+    from dataserver_client.loader import Loader
+
+    spec = dataclasses.replace(spec, mix=None, weights=None, collate_fn=None)
+    return Loader(
+        spec, batch_size, shuffle=False, rank=0, world_size=1, last="even", pixel_cache=0, **options
+    )
+
+
+@contextmanager
+def no_warnings() -> Iterator[None]:
+    """For a command whose own output says what the log would."""
+    logger = logging.getLogger("dataserver")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def _ready(spec: DatasetSpec, folders: tuple[str, ...]) -> DatasetSpec:
+    """With its transforms checked, and the Python that it names looked for in these folders."""
+    from dataserver_client.transforms import from_dict
+    from dataserver_client.usercode.map_style import Shipped
+    from dataserver_client.usercode.pickles import code_of
+
+    def located(what: str, name: object) -> Any:
+        return name and dataclasses.replace(code_of(what, name), search=folders)
+
+    def walk(part: Any) -> Any:
+        if isinstance(part, Mapping):
+            return {k: located(k, x) if k == "fn" else walk(x) for k, x in part.items()}
+        return list(map(walk, part)) if isinstance(part, list | tuple) else part
+
+    return dataclasses.replace(
+        spec,
+        python=spec.python and Shipped(located("python", spec.python)),
+        decoder=located("decoder", spec.decoder),
+        collate_fn=located("collate_fn", spec.collate_fn),
+        transforms=tuple(map(from_dict, walk(spec.transforms))),
+    )

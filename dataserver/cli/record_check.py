@@ -1,0 +1,41 @@
+"""Finds a dataset's bad records, by having the workers decode them all."""
+
+from typing import Any
+
+from dataserver.cli.dataset_args import in_order
+from dataserver.sources.base import Progress
+from dataserver_client.spec import DatasetSpec
+from dataserver_client.transforms import Python
+
+_BATCH_SIZE = 256
+
+
+def find_bad_records(
+    spec: DatasetSpec, length: int, workers: int | None, progress: Progress
+) -> list[dict[str, Any]]:
+    """Each one's record, key and reason, in order."""
+    # Being given a whole sample decodes every field of it, and then none is left to send.
+    discard = Python(lambda sample: {"decoded": True}, input="sample")
+    found: list[dict[str, Any]] = []
+    start = 0
+    while start < length:
+        with in_order(
+            spec,
+            _BATCH_SIZE,
+            records=slice(start, None),
+            transforms=[discard],
+            fields=["record"],
+            on_error="skip",
+            max_bad_records=length,
+            workers=workers,
+        ) as loader:
+            for step, _ in enumerate(loader, 1):
+                progress("checking", min(start + step * _BATCH_SIZE, length), length)
+                stats = loader.stats()
+                overflowed = stats["skipped"] > len(stats["bad_records"])
+                if overflowed:
+                    break
+        found += stats["bad_records"]
+        # One loader lists only so many, so another goes on from the last of those.
+        start = found[-1]["record"] + 1 if overflowed else length
+    return found

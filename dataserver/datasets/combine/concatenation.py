@@ -1,0 +1,256 @@
+"""Datasets end to end. Which of them a batch draws from is for the client's schedule to say."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from dataserver.codecs.mask_dtype import Widened
+from dataserver.datasets.base import Dataset, Decoder
+from dataserver.datasets.combine.parts import (
+    JoinedDecoder,
+    Part,
+    PartDecoder,
+    equal,
+    open_part,
+    shared_defaults,
+)
+from dataserver.datasets.context import OpenContext, fingerprint_of
+from dataserver.ops.color import recolor_column
+from dataserver.ops.renderer import images_of
+from dataserver.sources.base import Read, RecordBytes
+from dataserver.sources.extents import grouped
+from dataserver_client.common.schema import Color, Column, Columns, Field, Indices
+from dataserver_client.errors import DatasetError, UsageError
+
+# The other settings of a mix hold for each of its sources that does not have its own.
+_OWN_SETTINGS = ("sources", "mix", "weights", "transforms")
+
+
+def open_mix(target: OpenContext) -> Dataset:
+    spec = target.spec
+    if spec.sources is None:
+        raise UsageError('format = "mix" takes `sources` in place of a path')
+    shared = {name: getattr(spec, name) for name in spec._given() if name not in _OWN_SETTINGS}
+    if spec.format == "mix":
+        del shared["format"]
+    parts = []
+    for number, part in enumerate(spec.sources):
+        inherited = {name: value for name, value in shared.items() if name not in part._given()}
+        parts.append(open_part(target, f"sources[{number}]", replace(part, **inherited)))
+    return ConcatDataset(
+        parts, spec.mix or ("weighted" if spec.weights else "concat"), spec.weights
+    )
+
+
+def _split(starts: Indices, records: Indices) -> Iterator[tuple[int, Indices | slice, Indices]]:
+    """For each part that has some of these records: its number, their rows, and its own numbers."""
+    for number, rows in grouped(np.searchsorted(starts, records, side="right") - 1):
+        yield number, rows, records[rows] - starts[number]
+
+
+class ConcatDataset(Dataset):
+    format = "mix"
+
+    def __init__(self, parts: Sequence[Part], mix: str, weights: Sequence[float] | None) -> None:
+        datasets = [part.dataset for part in parts]
+        first = datasets[0]
+        _require_same_steps(parts)
+        self._parts = parts
+        self.part_lengths = tuple(dataset.length for dataset in datasets)
+        self._starts = np.cumsum([0, *self.part_lengths[:-1]])
+        self.length = sum(self.part_lengths)
+        self.schema = _joint_schema(parts)
+        self.fingerprint = fingerprint_of("mix", [x.fingerprint for x in datasets], weights)
+        self.compressed = any(dataset.compressed for dataset in datasets)
+        self.leading, self.transforms = first.leading, first.transforms
+        defaults: dict[str, Any] = shared_defaults(datasets)
+        if mix != "concat":
+            defaults |= {"mix": mix, **({"weights": list(weights)} if weights else {})}
+        self.defaults = defaults
+        self.constants = {
+            name: value
+            for name, value in first.constants.items()
+            if all(name in x.constants and equal(x.constants[name], value) for x in datasets)
+        }
+        self.facts = {"mix": mix, "sources": {part.name: part.dataset.length for part in parts}}
+        if classes := _classes(parts):
+            self.facts = {**self.facts, "classes": classes}
+
+    def reads(self, records: Indices) -> list[Read]:
+        pieces = _split(self._starts, records)
+        return [read for number, _, own in pieces for read in self._parts[number].reads(own)]
+
+    def keys(self, records: Indices) -> list[str]:
+        keys = np.empty(len(records), object)
+        for number, rows, own in _split(self._starts, records):
+            keys[rows] = np.array(self._parts[number].dataset.keys(own), object)
+        return list(keys)
+
+    def decoder(self) -> Decoder:
+        colors = tuple({f.name: f.color for f in part.dataset.schema} for part in self._parts)
+        decoders = tuple(part.decoder for part in self._parts)
+        return _MixDecoder(decoders, self._starts, self.schema, colors, bool(self.leading))
+
+    def only(self, fields: Sequence[str]) -> Dataset:
+        if self.leading:
+            return self
+        narrowed = copy.copy(self)
+        narrowed._parts = [part.only(fields) for part in self._parts]
+        narrowed.schema = tuple(field for field in self.schema if field.name in fields)
+        narrowed.compressed = any(part.dataset.compressed for part in narrowed._parts)
+        return narrowed
+
+    def chunks(self, records: Indices) -> Indices | None:
+        numbers, any_shared = np.empty_like(records), False
+        for number, rows, own in _split(self._starts, records):
+            chunks = self._parts[number].dataset.chunks(own)
+            any_shared |= chunks is not None
+            numbers[rows] = (own if chunks is None else chunks) * len(self._parts) + number
+        return numbers if any_shared else None
+
+
+def _require_same_steps(parts: Sequence[Part]) -> None:
+    first = parts[0].dataset
+    for part in parts:
+        # A step that fetches records by number would be given the mix's numbers.
+        if part.dataset.leading and len(parts) > 1 and not part.decoder.usual_reads:
+            raise UsageError(
+                f"{part.name} is a Python dataset, which cannot be one of several sources; "
+                "join them in Python, as torch's ConcatDataset does"
+            )
+        if (part.dataset.leading, part.dataset.transforms) != (first.leading, first.transforms):
+            raise UsageError(
+                f"{parts[0].name} and {part.name} bring different decoders or transforms of their "
+                "own; give all sources the same, or name the databases themselves"
+            )
+
+
+def _classes(parts: Sequence[Part]) -> object:
+    """Folders number their classes by name, so those of a mix must agree."""
+    named = [(part, x) for part in parts if (x := part.dataset.facts.get("classes"))]
+    lists = [(part, names) for part, names in named if isinstance(names, list)]
+    longest, classes = max(lists, key=lambda pair: len(pair[1]), default=(parts[0], []))
+    for part, names in lists:
+        for label, (one, other) in enumerate(zip(classes, names, strict=False)):
+            if one != other:
+                raise DatasetError(
+                    f"label {label} is the class {one!r} in {longest.name}, but {other!r} in "
+                    f"{part.name}. Give each the same class folders (empty ones count), or use "
+                    "list files, which give the labels"
+                )
+    return classes
+
+
+def _joint_schema(parts: Sequence[Part]) -> tuple[Field, ...]:
+    joint = {field.name: field for field in parts[0].dataset.schema}
+    for part in parts[1:]:
+        own = {field.name: field for field in part.dataset.schema}
+        if own.keys() != joint.keys():
+            raise DatasetError(
+                f"{part.name} has the fields {list(own)}, but {parts[0].name} has {list(joint)}. "
+                "Sources need the same fields; `select` and `zip` choose and rename them"
+            )
+        for name, field in own.items():
+            if (both := _joint_field(joint[name], field)) is None:
+                raise DatasetError(
+                    f"{name} is {_described(field)} in {part.name}, but {_described(joint[name])} "
+                    "in the sources before it, so they cannot share a batch. Serve them apart"
+                )
+            joint[name] = both
+    return tuple(joint.values())
+
+
+def _described(field: Field) -> str:
+    return (
+        f"{field.dtype} {field.kind} of shape {field.shape if field.shape is not None else 'any'}"
+    )
+
+
+def _joint_field(one: Field, other: Field) -> Field | None:
+    if one == other:
+        return one
+    dtype = _joint_dtype(one, other)
+    if one.kind != other.kind or dtype is None:
+        return None
+    shapes = [shape for shape in (one.shape, other.shape) if shape is not None]
+    color: Color | None = one.color
+    if one.color != other.color:
+        if one.color is None or other.color is None:
+            return None
+        color = "rgb" if "rgb" in (one.color, other.color) else "bgr"
+    if one.kind in ("image", "mask"):
+        if color is None and len({shape[2] for shape in shapes}) > 1:
+            return None
+        if color not in (None, "gray"):
+            shapes = [(*shape[:2], 3) for shape in shapes]
+    elif len(set(shapes)) > 1:
+        return None
+    shape = shapes[0] if len(shapes) == 2 and shapes[0] == shapes[1] else None
+    return Field(one.name, one.kind, dtype, shape, color)
+
+
+def _joint_dtype(one: Field, other: Field) -> str | None:
+    """One that holds both exactly. An image's type also says what its values mean."""
+    if one.dtype == other.dtype:
+        return one.dtype
+    if {one.kind, other.kind} & {"image", "text"}:
+        return None
+    dtypes = np.dtype(one.dtype), np.dtype(other.dtype)
+    if any(dtype.kind not in "biufc" for dtype in dtypes):
+        return None
+    joint = np.promote_types(*dtypes)
+    inexact = joint.kind in "fc" and any(x.kind in "iu" and x.itemsize == 8 for x in dtypes)
+    return None if inexact else str(joint)
+
+
+@dataclass(frozen=True)
+class _MixDecoder(JoinedDecoder):
+    parts: tuple[PartDecoder, ...]
+    starts: Indices
+    schema: tuple[Field, ...]
+    colors: tuple[dict[str, Color | None], ...]  # of each part's fields
+    unfinished: bool  # leading transforms follow, so the columns are not yet the schema's
+
+    def read_count(self, records: Indices) -> int:
+        return sum(self.parts[n].read_count(own) for n, _, own in _split(self.starts, records))
+
+    def __call__(self, records: Indices, reads: Sequence[RecordBytes]) -> Columns:
+        left = list(reads)
+        found: dict[str, list[tuple[Indices | slice, Column]]] = {}
+        for number, rows, own in _split(self.starts, records):
+            columns = self.parts[number].take(own, left)
+            if not self.unfinished:
+                colors = self.colors[number]
+                columns = {
+                    f.name: _conformed(columns[f.name], f, colors[f.name]) for f in self.schema
+                }
+            for name, column in columns.items():
+                found.setdefault(name, []).append((rows, column))
+        pictures = {field.name for field in self.schema if field.kind in ("image", "mask")}
+        return {name: _merged(each, len(records), name in pictures) for name, each in found.items()}
+
+
+def _conformed(column: Column, field: Field, color: Color | None) -> Column:
+    if field.color and color != field.color:
+        return recolor_column(column, color, field.color)
+    if field.kind == "mask" and isinstance(column, list):
+        return [Widened(image, np.dtype(field.dtype)) for image in column]
+    return column.astype(field.dtype, copy=False) if isinstance(column, np.ndarray) else column
+
+
+def _merged(pieces: list[tuple[Indices | slice, Column]], count: int, is_picture: bool) -> Column:
+    if len(pieces) == 1:
+        return pieces[0][1]
+    forms = {(x.shape[1:], x.dtype) if isinstance(x, np.ndarray) else None for _, x in pieces}
+    if len(forms) == 1 and (form := forms.pop()):
+        merged = np.empty((count, *form[0]), form[1])
+        for rows, column in pieces:
+            merged[rows] = column
+        return merged
+    values = np.empty(count, object)
+    for rows, column in pieces:
+        values[rows] = np.fromiter(images_of(column) if is_picture else column, object, len(column))
+    return list(values)

@@ -1,0 +1,187 @@
+"""Any dataset, with some fields taken as another kind: arrays as images, or images as masks."""
+
+import copy
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import numpy as np
+
+from dataserver.codecs.base import Image
+from dataserver.codecs.images import all_pixels
+from dataserver.codecs.mask_dtype import Widened
+from dataserver.datasets.base import Dataset, Decoder
+from dataserver.datasets.combine.parts import JoinedDecoder, Part, PartDecoder
+from dataserver.datasets.context import OpenContext, fingerprint_of
+from dataserver.sources.base import Read, RecordBytes, fetch
+from dataserver.sources.indexed_source import spread
+from dataserver_client.common.schema import Color, Column, Columns, Field, Indices, Kind
+from dataserver_client.errors import BadRecordError, DatasetError, UsageError, unknown_name
+
+_SAMPLED_MASKS = 16
+_MAX_USUAL_CHANNELS = 4
+_COLORS: dict[int, Color] = {1: "gray", 3: "rgb"}
+
+
+@dataclass(frozen=True)
+class _ToPictures:
+    channels_first: bool
+
+    def __call__(self, column: Column) -> Column:
+        rows = np.asarray(column)
+        if rows.ndim == 3:
+            return rows[..., None]
+        return rows.transpose(0, 2, 3, 1) if self.channels_first else rows
+
+
+@dataclass(frozen=True)
+class _ToMasks:
+    dtype: str
+    channels: int
+
+    def __call__(self, column: Column) -> Column:
+        if isinstance(column, np.ndarray):
+            return column
+        return [Widened(mask, np.dtype(self.dtype), self.channels) for mask in _stored(column)]
+
+
+@dataclass(frozen=True)
+class _ToArrays:
+    shape: tuple[int, ...]
+
+    def __call__(self, column: Column) -> Column:
+        rows = column if isinstance(column, np.ndarray) else [all_pixels(x) for x in column]
+        for row in rows[:1] if isinstance(rows, np.ndarray) else rows:
+            if row.shape != self.shape:
+                raise BadRecordError(f"it is {row.shape}, but the others are {self.shape}")
+        return np.asarray(rows).transpose(0, 3, 1, 2)
+
+
+_Change: TypeAlias = _ToPictures | _ToMasks | _ToArrays
+
+
+def _stored(images: Sequence[Image]) -> list[Image]:
+    from dataserver.codecs.masks import as_stored
+
+    return [as_stored(image) for image in images]
+
+
+def open_kinds(target: OpenContext) -> Dataset:
+    spec = target.spec
+    if spec.kinds is None:
+        raise UsageError("`kinds` is a setting, not a format; leave out `format`")
+    dataset = target.open(replace(spec, kinds=None, channels=None), target.opener)
+    return with_kinds(dataset, spec.kinds, spec.channels)
+
+
+def with_kinds(dataset: Dataset, kinds: Mapping[str, Kind], channels: str | None) -> Dataset:
+    fields = {field.name: field for field in dataset.schema}
+    changes: dict[str, _Change] = {}
+    for name, kind in kinds.items():
+        if name not in fields:
+            raise UsageError(f"in kinds: {unknown_name('field', name, fields)}")
+        field = fields[name]
+        if kind == field.kind:
+            continue
+        if dataset.leading or field.kind in ("text", "mask"):
+            cause = "its own Python or transforms" if dataset.leading else f"its kind, {field.kind}"
+            raise UsageError(f"{name} cannot be made of kind {kind!r}, because of {cause}")
+        if field.kind == "array":
+            fields[name], changes[name] = _as_picture(field, kind, channels)
+        elif kind == "mask":
+            fields[name], changes[name] = _as_mask(field, dataset)
+        elif field.shape is None:
+            raise UsageError(f'{name} may vary in size, so it cannot be of kind "array"')
+        else:
+            shape = (field.shape[2], *field.shape[:2])
+            fields[name] = Field(name, "array", field.dtype, shape)
+            changes[name] = _ToArrays(field.shape)
+    if channels and not any(isinstance(change, _ToPictures) for change in changes.values()):
+        raise UsageError("`channels` applies only to arrays that `kinds` makes images or masks")
+    return CastDataset(dataset, tuple(fields.values()), changes) if changes else dataset
+
+
+def _as_picture(field: Field, kind: Kind, channels: str | None) -> tuple[Field, _Change]:
+    shape = field.shape or ()
+    if len(shape) not in (2, 3) or not all(shape) or np.dtype(field.dtype).kind not in "biuf":
+        raise UsageError(
+            f"a record of {field.name} is {field.dtype} {field.shape}, but the kind {kind!r} needs "
+            "real numbers with a height, a width and perhaps channels. Leave it an array"
+        )
+    first = channels == "first"
+    if len(shape) == 3 and channels is None:
+        first, last = (side <= _MAX_USUAL_CHANNELS for side in shape[::2])
+        if first == last:
+            raise UsageError(
+                f"a record of {field.name} is {shape}, so it is not clear where its channels are. "
+                'Set channels = "first" or "last"'
+            )
+    shape = (*shape, 1) if len(shape) == 2 else (*shape[1:], shape[0]) if first else shape
+    color = _COLORS.get(shape[2]) if kind == "image" else None
+    return Field(field.name, kind, field.dtype, shape, color), _ToPictures(first)
+
+
+def _as_mask(field: Field, dataset: Dataset) -> tuple[Field, _Change]:
+    """Its type and channels are those of a sample."""
+    dataset = dataset.only([field.name])
+    decode, samples, fault = dataset.decoder(), [], None
+    for records in spread(dataset.length, _SAMPLED_MASKS)[:, None]:
+        reads = [fetch(read.source, read.entries) for read in dataset.reads(records)]
+        try:
+            column = decode(records, reads)[field.name]
+            mask = column[0] if isinstance(column, np.ndarray) else all_pixels(*_stored(column))
+            samples.append((mask.dtype, mask.shape[2]))
+        except BadRecordError as error:
+            fault = fault or f"{dataset.keys(records)[0]}: {error}"
+    if not samples:
+        raise DatasetError(f"no record of {field.name} can be read as a mask. {fault}")
+    channels = Counter(count for _, count in samples).most_common(1)[0][0]
+    dtype = str(np.result_type(*(dtype for dtype, count in samples if count == channels)))
+    shape = field.shape and (*field.shape[:2], channels)
+    return Field(field.name, "mask", dtype, shape), _ToMasks(dtype, channels)
+
+
+class CastDataset(Dataset):
+    def __init__(
+        self, dataset: Dataset, schema: tuple[Field, ...], changes: Mapping[str, _Change]
+    ) -> None:
+        self._part, self.schema, self._changes = Part("", dataset), schema, changes
+        self.fingerprint = fingerprint_of(dataset.fingerprint, schema, changes)
+        self.format, self.length, self.facts = dataset.format, dataset.length, dataset.facts
+        self.compressed, self.part_lengths = dataset.compressed, dataset.part_lengths
+        self.defaults, self.constants = dataset.defaults, dataset.constants
+        self.transforms = dataset.transforms
+
+    def reads(self, records: Indices) -> list[Read]:
+        return self._part.reads(records)
+
+    def keys(self, records: Indices) -> list[str]:
+        return self._part.dataset.keys(records)
+
+    def decoder(self) -> Decoder:
+        return _KindsDecoder(self._part.decoder, self._changes)
+
+    def only(self, fields: Sequence[str]) -> Dataset:
+        narrowed = copy.copy(self)
+        narrowed._part = self._part.only(fields)
+        narrowed.schema = tuple(field for field in self.schema if field.name in fields)
+        narrowed._changes = {name: x for name, x in self._changes.items() if name in fields}
+        narrowed.compressed = narrowed._part.dataset.compressed
+        return narrowed
+
+    def chunks(self, records: Indices) -> Indices | None:
+        return self._part.dataset.chunks(records)
+
+
+@dataclass(frozen=True)
+class _KindsDecoder(JoinedDecoder):
+    part: PartDecoder
+    changes: Mapping[str, _Change]
+
+    def read_count(self, records: Indices) -> int:
+        return self.part.read_count(records)
+
+    def __call__(self, records: Indices, reads: Sequence[RecordBytes]) -> Columns:
+        columns = self.part.decoder(records, reads)
+        return columns | {name: change(columns[name]) for name, change in self.changes.items()}

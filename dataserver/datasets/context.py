@@ -1,0 +1,50 @@
+"""A path that is being recognised and opened as a dataset."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from dataserver.datasets.base import Dataset
+from dataserver.sources.indexed_source import KeyValueSource
+from dataserver.sources.leveldb import open_leveldb
+from dataserver.sources.lmdb import open_lmdb
+from dataserver.sources.registry import Opener
+from dataserver_client.spec import DatasetSpec
+
+_DATABASES = (open_lmdb, open_leveldb)
+
+
+@dataclass(frozen=True)
+class OpenContext:
+    path: Path  # absolute; it exists, unless a Format's `setting` stands in for it
+    spec: DatasetSpec
+    opener: Opener
+    open: Callable[[DatasetSpec, Opener], Dataset]  # for a dataset that is made of others
+
+    @cached_property
+    def database(self) -> KeyValueSource | None:
+        """The key-value database at this path, opened once for all the layouts that look at it."""
+        return next(filter(None, (find(self.path, self.opener) for find in _DATABASES)), None)
+
+
+class Format(NamedTuple):
+    recognises: Callable[[OpenContext], bool] | None  # None: only when asked for
+    open: Callable[[OpenContext], Dataset]
+    setting: str | None = None  # a dataset setting that asks for this format and needs no path
+
+
+def fingerprint_of(*parts: object) -> str:
+    """Join sources' fingerprints and the plain settings that affect what their records mean.
+
+    Saved states hold the result. It covers each part's `repr`, so a dataclass that is passed here
+    must keep its name and its fields.
+    """
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+
+
+def key_text(key: bytes) -> str:
+    """A key or file name as text that any encoder accepts."""
+    return key.decode("utf-8", "backslashreplace")

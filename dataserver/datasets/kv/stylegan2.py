@@ -1,0 +1,67 @@
+"""StyleGAN2's layout: each picture at several sizes, under keys like `256-00042`, and `length`."""
+
+import re
+
+import numpy as np
+
+from dataserver.datasets.context import OpenContext
+from dataserver.datasets.kv.base import (
+    KeyValueDataset,
+    database_of,
+    every_entry,
+    image_part,
+    mostly_images,
+    named,
+    sample,
+)
+from dataserver.datasets.kv.numbered_keys import counted, declared_count
+from dataserver.sources.indexed_source import KeyValueSource
+from dataserver_client.errors import DatasetError, UsageError
+
+NAME = "stylegan2"
+_COUNT = b"length"
+_KEY = re.compile(rb"([1-9]\d{0,4})-\d{5,}")
+_MAX_SIZES = 32
+
+
+def recognises(target: OpenContext) -> bool:
+    if declared_count(target, _COUNT) is None:
+        return False
+    database = database_of(target)
+    pictures = sum(len(database.prefixed(b"%d-" % size)) for size in _sizes(database))
+    # `length` is the last key.
+    return pictures == len(database) - 1 > 0 and mostly_images(
+        sample(database, every_entry, pictures)
+    )
+
+
+def open_stylegan2(target: OpenContext) -> KeyValueDataset:
+    database, size = database_of(target), target.spec.size
+    sizes = _sizes(database)
+    if not sizes:
+        raise DatasetError(f"{named(database)} has no keys like '256-00000'; leave out `format`")
+    held = f"{named(database)} holds StyleGAN2 pictures of size {', '.join(map(str, sizes))}"
+    if size is None and len(sizes) > 1:
+        raise DatasetError(
+            f"{held}; choose one with the `size` setting, such as size = {sizes[-1]}"
+        )
+    if size is not None and (not isinstance(size, int) or size not in sizes):
+        raise UsageError(f"{held}, and none of {size!r}; set `size` to one that it has")
+    size = size or sizes[0]
+    prefix = b"%d-" % size
+    length, entries, warnings = counted(target, NAME, _COUNT, [prefix])
+    return KeyValueDataset(
+        NAME, target, length, [image_part(target, entries[prefix])], warnings, size=size
+    )
+
+
+def _sizes(database: KeyValueSource) -> list[int]:
+    sizes: list[int] = []
+    entry = 0
+    while entry < len(database) and len(sizes) < _MAX_SIZES:
+        match = _KEY.fullmatch(database.keys(np.array([entry]))[0])
+        if match is None:
+            break
+        sizes.append(int(match[1]))
+        entry = database.prefixed(match[1] + b"-").stop
+    return sorted(sizes)

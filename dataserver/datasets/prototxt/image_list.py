@@ -1,0 +1,87 @@
+"""An ImageData layer's list, read by Caffe's rules and not by those of other list files."""
+
+import os
+import re
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from dataserver.datasets.prototxt.text import read_text
+from dataserver.sources.base import Progress
+from dataserver.sources.files import FilesSource, Listing
+from dataserver.sources.registry import Opener
+from dataserver_client.errors import DatasetError
+
+_ATOI = re.compile(r"\s*([-+]?\d+)", re.ASCII)
+_PADDED = re.compile(r"(.*\S)( +)([-+]?\d+)", re.ASCII)
+RULES = (
+    "Each line of an ImageData list is a path, one space and a label, and root_folder goes in "
+    "front with no slash added"
+)
+
+
+class ImageDataLine(NamedTuple):
+    number: int
+    name: str
+    label: str
+
+
+def lines(path: Path, root_folder: str, head_only: bool = False) -> Iterator[ImageDataLine]:
+    """Blank lines and spare spaces around a label, at which Caffe would abort, are left out."""
+    for number, line in enumerate(read_text(path, head_only).split("\n"), 1):
+        if line.strip():
+            padded = _PADDED.fullmatch(line.rstrip())
+            name, space, label = padded.groups() if padded else line.rpartition(" ")
+            written = (name if space else line).encode("utf-8", "surrogateescape")
+            yield ImageDataLine(number, root_folder + os.fsdecode(written), label)
+
+
+def open_listed(path: Path, root_folder: str, base: Path, opener: Opener) -> FilesSource:
+    """The index has the column `labels`, and the note `odd_labels` with the first such line."""
+    variant = "ImageData", root_folder
+
+    def build() -> FilesSource:
+        def fill(listing: Listing) -> None:
+            _fill(listing, path, root_folder, opener.progress)
+
+        return FilesSource(path, base, fill, opener.progress, variant)
+
+    return opener.open(path, build, base, *variant)
+
+
+def _fill(listing: Listing, path: Path, root_folder: str, progress: Progress) -> None:
+    listing.watch(path)
+    labels: list[int] = []
+    for line in lines(path, root_folder):
+        if not len(labels) % 1000:
+            progress("checking listed files", len(labels), None)
+        listing.add(*_file(listing.base, line, path))
+        digits = _ATOI.match(line.label)
+        label = int(digits[1][:20]) if digits else 0
+        if not -(1 << 31) <= label < 1 << 31:
+            raise DatasetError(f"line {line.number} of {path} has a label beyond 32 bits; lower it")
+        if digits is None or digits[0] != line.label:
+            listing.notes.setdefault("odd_labels", [line.number, ascii(line.label), label])
+        labels.append(label)
+    if not labels:
+        raise DatasetError(f"{path} lists no images. {RULES}")
+    listing.columns["labels"] = np.array(labels, np.int32)
+
+
+def _file(base: Path, line: ImageDataLine, path: Path) -> tuple[str, os.stat_result]:
+    for name in (line.name, line.name.replace("\\", "/")):
+        try:
+            status = os.stat(os.path.join(base, name))
+        except PermissionError:
+            raise
+        except (OSError, ValueError):
+            continue
+        if stat.S_ISREG(status.st_mode):
+            return name, status
+    raise DatasetError(
+        f"line {line.number} of {path} leads to {line.name!r}, but from {base} there is no such "
+        f"file. {RULES}"
+    )

@@ -1,0 +1,196 @@
+"""Checks a recipe against a dataset, and works out the program that makes its batches."""
+
+import dataclasses
+import hashlib
+import pickle
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dataserver import native
+from dataserver.datasets.base import Dataset
+from dataserver.engine.cache import CacheKey
+from dataserver.engine.worker.messages import RowSpecs
+from dataserver.engine.worker.pipeline import Program
+from dataserver.ops.chain import cache_key
+from dataserver.ops.geometric import FIXED, PLACERS
+from dataserver.sources.base import Source
+from dataserver.sources.indexed_source import spread
+from dataserver_client.common.schema import Field
+from dataserver_client.errors import AccessError, UsageError, unknown_name
+from dataserver_client.protocol.messages import Opened, Recipe
+from dataserver_client.protocol.serialization import pack
+from dataserver_client.spec import DatasetSpec
+from dataserver_client.transforms import Normalize, Transform, from_dict, to_dict
+from dataserver_client.usercode.provenance import restore_sources
+
+_ALWAYS_THERE = (Field("record", "array", "int64", ()), Field("key", "text", "str"))
+_SAMPLED_RECORDS = 64
+
+
+@dataclass(frozen=True)
+class CompiledRecipe:
+    key: str  # equal for recipes whose batches are equal
+    opened: Opened
+    dataset: Dataset
+    program: Program
+    forms: RowSpecs | None  # if the schema tells them
+    sends_keys: bool
+    runs_python: bool
+    pixels: CacheKey | None
+    marks: CacheKey | None
+
+
+def identity_of(dataset: Dataset, sources: Sequence[Source]) -> str:
+    """Unlike a fingerprint, which samples, this is never shared by datasets that differ."""
+    content = dataset.schema, dataset.decoder(), dataset.leading
+    return _digest(dataset.fingerprint, [id(source) for source in sources], content)
+
+
+def compile_recipe(
+    name: str, dataset: Dataset, identity: str, spec: DatasetSpec, recipe: Recipe, trusted: bool
+) -> CompiledRecipe:
+    configured = tuple(map(from_dict, spec.transforms))
+    transforms = configured or dataset.transforms
+    if recipe.transforms is not None:
+        configured, transforms = (), tuple(map(from_dict, recipe.transforms))
+        restore_sources(transforms, recipe.sources)
+        if not trusted and any(transform._runs_python for transform in transforms):
+            raise AccessError(
+                "a standalone daemon runs only the Python that its own config names. Put the "
+                "transform in the dataset's `transforms` there, or leave out server="
+            )
+    runs_python = any(transform._runs_python for transform in (*dataset.leading, *transforms))
+    fields = _fields(name, dataset, recipe.fields, runs_python)
+    own = {field.name for field in dataset.schema}
+    needed = own if runs_python or dataset.leading else own & {field.name for field in fields}
+    reduced = dataset.only(sorted(needed)) if needed and needed != own else dataset
+    schema = tuple(field for field in dataset.schema if field.name in needed)
+    if transforms and not runs_python and not any(_is_spatial(field) for field in dataset.schema):
+        raise UsageError(
+            f"{name} has no image for {type(transforms[0]).__name__} to work on. If an array holds "
+            "images, say so in the dataset's `kinds`"
+        )
+    fields = tuple(_as_delivered(field, transforms, recipe) for field in fields)
+    closing = None
+    if recipe.on_device and _can_close_on_device(dataset, transforms):
+        closing, transforms = to_dict(transforms[-1]), transforms[:-1]
+    program = Program(
+        reduced.decoder(),
+        schema,
+        dataset.leading,
+        recipe.color,
+        transforms,
+        None if recipe.fields is None else frozenset(recipe.fields),
+        recipe.layout == "NCHW",
+        recipe.seed,
+        dataset.collated,
+        recipe.like_pillow,
+    )
+    defaults = dict(dataset.defaults)
+    opened = Opened(
+        dataset.length,
+        fields,
+        dataset.fingerprint,
+        hashlib.sha256(pack([defaults, [to_dict(t, code=False) for t in configured]])).hexdigest()[
+            :16
+        ],
+        tuple(dataset.part_lengths),
+        _record_bytes(dataset),
+        defaults,
+        dict(dataset.constants),
+        closing,
+        dataset.collated,
+        _notes(name, schema, recipe, dataset),
+        any(type(step) not in (*FIXED, Normalize) for step in (*dataset.leading, *transforms)),
+    )
+    sends_keys = "key" not in own and any(field.name == "key" for field in fields)
+    cacheable = dataset.compressed and not dataset.leading and any(map(_is_spatial, schema))
+    prefix = pack([schema, recipe.color, recipe.like_pillow, cache_key(transforms)])
+    can_crop = cacheable and bool(transforms) and native.MODE != "python"
+    return CompiledRecipe(
+        _digest(identity, dataclasses.replace(program, fields=None), recipe.fields),
+        opened,
+        reduced,
+        program,
+        None if runs_python or dataset.leading else _known_forms(schema),
+        sends_keys,
+        runs_python,
+        CacheKey("pixels", identity, prefix) if cacheable else None,
+        CacheKey("marks", identity, pack(schema)) if can_crop else None,
+    )
+
+
+def _is_spatial(field: Field) -> bool:
+    return field.kind in ("image", "mask")
+
+
+def _fields(
+    name: str, dataset: Dataset, asked: tuple[str, ...] | None, open_ended: bool
+) -> tuple[Field, ...]:
+    if asked is None:
+        return dataset.schema
+    known = {field.name: field for field in (*dataset.schema, *_ALWAYS_THERE)}
+    known |= {field.name: field for field in dataset.schema}
+    if dataset.collated:
+        raise UsageError("with a collate_fn, a batch is what that returns; leave out `fields`")
+    for field in asked:
+        if field not in known and not open_ended:
+            raise UsageError(f"{name}: {unknown_name('field', field, known)}")
+    return tuple(known.get(field, Field(field, "array", "", ())) for field in asked)
+
+
+def _as_delivered(field: Field, transforms: Sequence[Transform], recipe: Recipe) -> Field:
+    if not _is_spatial(field):
+        return field
+    if transforms or recipe.color:
+        field = dataclasses.replace(field, shape=None)
+    if field.kind == "mask":
+        return field
+    dtypes = [field.dtype, *(t.dtype for t in transforms if isinstance(t, Normalize))]
+    return dataclasses.replace(field, dtype=dtypes[-1], color=recipe.color or field.color)
+
+
+def _can_close_on_device(dataset: Dataset, transforms: Sequence[Transform]) -> bool:
+    """Whether a closing Normalize is sure to be given uint8."""
+    images = [field for field in dataset.schema if field.kind == "image"]
+    return (
+        bool(transforms and images and not dataset.leading)
+        and type(transforms[-1]) is Normalize
+        and all(type(transform) in PLACERS for transform in transforms[:-1])
+        and all(field.dtype == "uint8" for field in images)
+    )
+
+
+def _known_forms(schema: Sequence[Field]) -> RowSpecs | None:
+    if any(map(_is_spatial, schema)):
+        return None
+    return {
+        field.name: (np.dtype(field.dtype).str, field.shape)
+        for field in schema
+        if field.kind == "array" and field.shape is not None
+    }
+
+
+def _record_bytes(dataset: Dataset) -> int:
+    records = spread(dataset.length, _SAMPLED_RECORDS)
+    reads = dataset.reads(records)
+    return sum(int(read.source.sizes(read.entries).sum()) for read in reads) // len(records)
+
+
+def _notes(name: str, schema: Sequence[Field], recipe: Recipe, dataset: Dataset) -> tuple[str, ...]:
+    own = [*dataset.facts.get("notes", ()), *dataset.facts.get("warnings", ())]
+    if recipe.color or dataset.format != "caffe" or all(f.color != "bgr" for f in schema):
+        return tuple(own)
+    return (
+        *own,
+        f'{name} holds raw Datums, which come as stored: Caffe writes BGR. Pass color="rgb" to '
+        'convert them, or color="bgr" to keep them and silence this note',
+    )
+
+
+def _digest(*parts: object) -> str:
+    digest = hashlib.sha256()
+    digest.update(pickle.dumps(parts, 5, buffer_callback=lambda part: digest.update(part.raw())))
+    return digest.hexdigest()

@@ -1,0 +1,55 @@
+"""Joins a task's cached records and its freshly decoded ones, and keeps the latter."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from dataserver.codecs.base import ArrayImage
+from dataserver.engine.worker.cache_view import SegmentView
+from dataserver.ops.renderer import DecodeTimer, images_of, whole_pixels
+from dataserver_client.common.schema import Column, Columns, Indices, Kind
+
+_SPATIAL = ("image", "mask")
+
+
+def through_cache(
+    fresh: Columns,
+    records: Indices,
+    kinds: Mapping[str, Kind],
+    shelf: SegmentView,
+    clock: DecodeTimer,
+) -> Columns:
+    """`fresh` holds the rows that have no place on the shelf; the result holds them all."""
+    spatial = [kind in _SPATIAL for kind in kinds.values()]
+    decoded = zip(*(_rows(fresh[name], kind) for name, kind in kinds.items() if fresh), strict=True)
+    rows = []
+    for record, place in zip(records.tolist(), shelf.places, strict=True):
+        values = shelf.get(place) if place else list(next(decoded))
+        if not place:
+            images = [value for value, is_image in zip(values, spatial, strict=True) if is_image]
+            # An image that finds no room stays undecoded, so that only its crop will be.
+            if shelf.has_room(sum(3 * image.size[0] * image.size[1] for image in images)):
+                values = [
+                    whole_pixels(value, clock) if is_image else value
+                    for value, is_image in zip(values, spatial, strict=True)
+                ]
+                shelf.put(record, values)
+        rows.append(values)
+    return {
+        name: _column(list(values), kind)
+        for (name, kind), values in zip(kinds.items(), zip(*rows, strict=True), strict=True)
+    }
+
+
+def _rows(column: Column, kind: Kind) -> Any:
+    if kind in _SPATIAL:
+        return images_of(column)
+    return column if isinstance(column, list) else [column[n, ...] for n in range(len(column))]
+
+
+def _column(values: list[Any], kind: Kind) -> Column:
+    if kind in _SPATIAL:
+        return [ArrayImage(value) if isinstance(value, np.ndarray) else value for value in values]
+    alike = all(isinstance(x, np.ndarray) and x.shape == values[0].shape for x in values)
+    return np.array(values) if alike else values

@@ -1,0 +1,144 @@
+"""Caffe's DataTransformer: crop, subtract the mean at the source pixel, scale, mirror.
+
+Saved states replay its draws, so how they are used must never change.
+"""
+
+import functools
+import time
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from dataserver import native
+from dataserver.codecs.base import Box
+from dataserver.ops.renderer import OutputRows, sizes_of
+from dataserver.ops.steps import Path, Room, RowBatch, Step, scratch, step_for
+from dataserver_client.common.hashing import DRAWS, uniforms
+from dataserver_client.common.schema import Array, Indices
+from dataserver_client.errors import BadRecordError
+from dataserver_client.transforms import Transform
+
+_FLOAT = np.dtype(np.float32)
+# Below this many values a crop, two more passes over a batch cost less than a call a record.
+_SMALL_CROP = 16_384
+
+
+@dataclass(frozen=True)
+class _Transformer(Transform):
+    """Only a dataset makes one, so the underscore keeps it out of the clients' list."""
+
+    top: str
+    crop_size: int = 0
+    random_crop: bool = False
+    mirror: bool = False
+    scale: float = 1.0
+    mean_values: tuple[float, ...] = ()
+    mean_shape: tuple[int, ...] | None = None  # channels, height, width
+    mean_image: bytes = field(default=b"", repr=False)  # float32; unlike an array, it hashes
+
+    def check(self, height: int, width: int, channels: int) -> None:
+        """Raises BadRecordError where Caffe would abort on an image of this shape."""
+        shape = f"{channels}x{height}x{width}"
+        if self.mean_shape not in (None, (channels, height, width)):
+            raise BadRecordError(
+                f"the image is {shape} (channels x height x width), but mean_file is "
+                f"{'x'.join(map(str, self.mean_shape or ()))}; make one with `dataserver mean`, "
+                "or use mean_value"
+            )
+        if len(self.mean_values) not in (0, 1, channels):
+            raise BadRecordError(
+                f"the image is {shape} (channels x height x width), but mean_value is given "
+                f"{len(self.mean_values)} times; give it once, or once for each channel"
+            )
+        if self.crop_size > min(height, width):
+            raise BadRecordError(
+                f"the image is {shape} (channels x height x width), which is too small for "
+                f"crop_size {self.crop_size}; lower it, or store larger images"
+            )
+
+
+Transformer = _Transformer
+
+
+class _Transforming:
+    def __init__(self, settings: Transformer, path: Path) -> None:
+        self._settings, self._path = settings, path
+        if settings.mean_shape is None:
+            self._mean = np.array(settings.mean_values or (0,), _FLOAT)
+        else:
+            planes = np.frombuffer(settings.mean_image, _FLOAT).reshape(settings.mean_shape)
+            self._mean = planes.transpose(1, 2, 0)
+
+    def __call__(self, rows: RowBatch, room: Room) -> None:
+        name, scale = self._settings.top, self._settings.scale
+        if name not in rows.columns:
+            return
+        column = rows.columns[name]
+        if isinstance(column, np.ndarray):
+            rows.columns[name] = self._block(column, rows, room)
+            return
+        sizes = sizes_of(column)
+        corners, mirrored = self._draw(sizes, rows)
+        side = self._settings.crop_size
+        alike = side or (sizes == sizes[0]).all()
+        canvas = OutputRows(len(column), functools.partial(room, name) if alike else None)
+        for image, (x, y), mirror in zip(column, corners.tolist(), mirrored, strict=True):
+            width, height = image.size
+            box = Box(x, y, min(side, width) or width, min(side, height) or height)
+            began = time.perf_counter()
+            pixels = image.pixels(box)
+            rows.clock.decode_s += time.perf_counter() - began
+            mean = self._mean_for((1, height, width, pixels.shape[2]))
+            target = canvas.next_row(pixels.shape, _FLOAT)[None, :, :: -1 if mirror else 1]
+            window = mean[:, y : y + box.height, x : x + box.width]
+            native.subtract_scale(pixels[None], window, scale, target)
+        rows.columns[name] = canvas.column()
+
+    def _block(self, source: Array, rows: RowBatch, room: Room) -> Array:
+        settings, mean = self._settings, self._mean_for(source.shape)
+        height, width = (settings.crop_size or side for side in source.shape[1:3])
+        target = room(settings.top, (len(source), height, width, source.shape[3]), _FLOAT)
+        corners, mirrored = self._draw(sizes_of(source), rows)
+        if not settings.mirror and not settings.random_crop:
+            x, y = corners[0].tolist()
+            window = np.s_[:, y : y + height, x : x + width]
+            native.subtract_scale(source[window], mean[window], settings.scale, target)
+        elif target[0].size < _SMALL_CROP:
+            flips = np.zeros((len(source), 2), bool)
+            flips[:, 0] = mirrored
+
+            def cut(whole: Array) -> Array:
+                part = scratch(settings.top, target.shape, whole.dtype)
+                native.cut(whole, part, corners, flips)
+                return part
+
+            mean = mean[:, :height, :width] if settings.mean_shape is None else cut(mean)
+            native.subtract_scale(cut(source), mean, settings.scale, target)
+        else:
+            for row, ((x, y), mirror) in enumerate(zip(corners.tolist(), mirrored, strict=True)):
+                crop = np.s_[row : row + 1, y : y + height, x : x + width]
+                into = target[row : row + 1, :, :: -1 if mirror else 1]
+                native.subtract_scale(source[crop], mean[crop], settings.scale, into)
+        return target
+
+    def _mean_for(self, shape: tuple[int, ...]) -> Array:
+        self._settings.check(*shape[1:])
+        return np.broadcast_to(self._mean, shape)
+
+    def _draw(self, sizes: Indices, rows: RowBatch) -> tuple[Indices, Array]:
+        """Each crop's corner (x, y), and whether it is mirrored."""
+        settings = self._settings
+        spare = np.maximum(sizes - (settings.crop_size or sizes), 0)
+        corners, mirrored = spare // 2, np.zeros(len(sizes), bool)
+        if settings.random_crop or settings.mirror:
+            draws = uniforms(rows.positions, 3, rows.seed, DRAWS, *self._path)
+            if settings.random_crop:
+                corners = (draws[:, :2] * (spare + 1)).astype(np.int64)
+            if settings.mirror:
+                mirrored = draws[:, 2] < 0.5
+        return corners, mirrored
+
+
+@step_for.register
+def _transforming(transform: _Transformer, path: Path) -> Step:
+    return _Transforming(transform, path)

@@ -1,0 +1,137 @@
+"""Checks that a record's masks belong to its images, in size and in orientation."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dataserver.codecs.exif import orientation_in, tags_of
+from dataserver.ops.coordinates import canvas_sizes, find_coordinates, values_of
+from dataserver.ops.geometry import is_scaled
+from dataserver.ops.renderer import sizes_of
+from dataserver.ops.rows import RowBatch, title_of
+from dataserver.ops.steps import Room, Step
+from dataserver.usercode.images import array_pictures, find_pictures
+from dataserver_client.common.schema import Kind
+from dataserver_client.errors import BadRecordError
+
+_FIRST_TRANSPOSING = 5  # of the EXIF orientations
+
+
+class _Picture(NamedTuple):
+    name: str
+    size: tuple[int, int]
+    orientation: int = 1  # that is still to be applied
+
+    @property
+    def upright(self) -> tuple[int, int]:
+        return self.size[::-1] if self.orientation >= _FIRST_TRANSPOSING else self.size
+
+    def __str__(self) -> str:
+        tag = f" with EXIF orientation {self.orientation}" if self.orientation != 1 else ""
+        return f"{title_of(self.name)} is {self.size[0]}x{self.size[1]}{tag}"
+
+
+def check_pairs(rows: RowBatch, from_python: bool, sizes_later: bool = False) -> None:
+    """For records as the dataset gives them. With `sizes_later`, see `Rechecked`."""
+    if not from_python and _is_one_block_size(rows):
+        return
+    for _, images, mask in _pairs(rows, with_tags=True):
+        faults = [_orientation_fault(image, mask, from_python) for image in images]
+        if any(
+            not fault and is_scaled(image.size, mask.size)
+            for image, fault in zip(images, faults, strict=True)
+        ):
+            continue
+        if fault := next(filter(None, faults), None):
+            raise BadRecordError(fault)
+        if not sizes_later:
+            raise BadRecordError(_size_fault(images[0], mask, from_python))
+
+
+def _is_one_block_size(rows: RowBatch) -> bool:
+    """Stored arrays have no tags, and so need no look at each row."""
+    columns = [rows.columns[name] for name in rows.named("image", "mask")]
+    sizes = {x.shape[1:3] if isinstance(x, np.ndarray) else None for x in columns}
+    return len(sizes) == 1 and None not in sizes
+
+
+class Rechecked(NamedTuple):
+    """A first step that sees whole samples, and so may bring a mask to its image's size."""
+
+    step: Step
+
+    def __call__(self, rows: RowBatch, room: Room) -> None:
+        unfit = {row for row, _, _ in _misfits(rows)}
+        self.step(rows, room)
+        for row, image, mask in _misfits(rows) if unfit else ():
+            if row in unfit:
+                raise BadRecordError(_size_fault(image, mask, True))
+
+
+def prepare_pictures(rows: RowBatch, step: str) -> None:
+    """Before a step that needs images: finds them among arrays, and checks any masks there."""
+    if find_pictures(rows, step):
+        for _, image, mask in _misfits(rows):
+            raise BadRecordError(_size_fault(image, mask, True))
+
+
+def _misfits(rows: RowBatch) -> Iterator[tuple[int, _Picture, _Picture]]:
+    for row, images, mask in _pairs(rows, with_tags=False):
+        if not any(is_scaled(image.size, mask.size) for image in images):
+            yield row, images[0], mask
+
+
+def _pairs(rows: RowBatch, with_tags: bool) -> Iterator[tuple[int, Sequence[_Picture], _Picture]]:
+    """Each row's images with each of its masks. Boxes and keypoints count by their canvas."""
+    arrays = array_pictures(rows, needed=False)
+
+    def names(kind: Kind) -> list[str]:
+        return [*rows.named(kind), *(name for name in arrays if arrays[name][0] == kind)]
+
+    def pictures(name: str, tagged: bool) -> list[_Picture]:
+        column = arrays[name][1] if name in arrays else rows.columns[name]
+        turns = [1] * len(column)
+        if tagged and name in rows.traits:
+            turns = [orientation_in(traits.info) for traits in rows.traits[name]]
+        elif tagged and not isinstance(column, np.ndarray):
+            turns = [orientation_in(tags_of(image)) for image in column]
+        sizes = sizes_of(column).tolist()
+        return [_Picture(name, tuple(size), turn) for size, turn in zip(sizes, turns, strict=True)]
+
+    masks = [pictures(name, with_tags) for name in names("mask") if rows.keeps(name)]
+    for name in filter(rows.keeps, find_coordinates(rows).typed):
+        sizes = canvas_sizes(values_of(rows.columns[name])).tolist()
+        masks.append([_Picture(name, tuple(size)) for size in sizes])
+    images = [pictures(name, with_tags) for name in names("image")] if masks else []
+    for column in masks if images else ():
+        for row, mask in enumerate(column):
+            yield row, [each[row] for each in images], mask
+
+
+def _orientation_fault(image: _Picture, mask: _Picture, from_python: bool) -> str | None:
+    """None if the tags agree, or if the sizes show that the mask was drawn on the stored pixels."""
+    if image.orientation == mask.orientation or not is_scaled(image.upright, mask.upright):
+        return None
+    tagged = title_of((image if image.orientation != 1 else mask).name)
+    if from_python:
+        apply = f"call PIL.ImageOps.exif_transpose on {tagged} in the dataset"
+        ignore = "drop its tags there, with image.info.clear()"
+    else:
+        apply = f"set exif_orientation=True (in a zip, on the part that gives {tagged})"
+        ignore = 'set exif_orientation="ignore"'
+    if not is_scaled(image.size, mask.size):
+        return f"{image}, but {mask}. Their sizes agree once both are upright, so {apply}"
+    return (
+        f"{image} and {mask}, so their sizes do not tell which way up they match. If they match "
+        f"as a viewer shows them, {apply}. If they match as stored, {ignore}"
+    )
+
+
+def _size_fault(image: _Picture, mask: _Picture, from_python: bool) -> str:
+    advice = "Store the two at one size, or at sizes one whole factor apart"
+    if from_python:
+        advice += ". If the second is no mask, return it as an array under a key that says so"
+    elif is_scaled(image.size[::-1], mask.size):
+        advice += ". If the mask was drawn on the stored pixels, leave out exif_orientation=True"
+    return f"{image}, but {mask} (width x height), so they cannot line up. {advice}"

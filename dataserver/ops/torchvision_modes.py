@@ -1,0 +1,96 @@
+"""Gives torchvision's result where a translated step's built-in would give another.
+
+That is so for images other than 8-bit grey and RGB, for tensors, and for the masks of v2.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from dataserver.ops.geometry import Stage
+from dataserver.ops.traits import TENSOR, Traits, as_input, as_pil, pixels_of_pil
+from dataserver.usercode.call import blaming_record
+from dataserver_client import transforms as T
+from dataserver_client.common.normalize import normalized
+from dataserver_client.common.schema import Array
+from dataserver_client.usercode.provenance import ALIASED, is_from_v2
+
+# Resizes all of some pixels to a (width, height).
+Resizer: TypeAlias = Callable[[Array, Sequence[int]], Array]
+
+_NATIVE_MODES = ("", "L", "RGB")
+# Blending these modes' bytes gives nonsense, whichever step asks for it.
+_CODED_MODES = ("P", "PA", "LAB")
+
+
+def resizer_for(stage: Stage, traits: Traits, is_mask: bool) -> Resizer | None:
+    """None where the extension's resize is right."""
+    if not stage.interpolation:
+        return None
+    if is_mask:
+        return _resize_mask if is_from_v2(stage.source) else None
+    if stage.source and traits.form == TENSOR:
+        return functools.partial(_resize_tensor, stage)
+    if traits.mode in _CODED_MODES or (stage.source and traits.mode not in _NATIVE_MODES):
+        return functools.partial(_resize_pil, stage, traits)
+    return None
+
+
+def _resize_mask(pixels: Array, size: Sequence[int]) -> Array:
+    """torch's "nearest" takes the pixel under each new one's corner, and Pillow's its centre."""
+
+    def nearest(length: int, new_length: int) -> Array:
+        places = np.arange(new_length, dtype=np.float32) * (np.float32(length) / new_length)
+        return np.minimum(places.astype(np.intp), length - 1)
+
+    rows, columns = nearest(pixels.shape[0], size[1]), nearest(pixels.shape[1], size[0])
+    return pixels[rows].take(columns, axis=1)
+
+
+def _resize_pil(stage: Stage, traits: Traits, pixels: Array, size: Sequence[int]) -> Array:
+    from PIL import Image
+
+    kernel = Image.Resampling[str(stage.interpolation).upper()]
+    with blaming_record():
+        return pixels_of_pil(as_pil(pixels, traits).resize(tuple(size), kernel))
+
+
+def _resize_tensor(stage: Stage, pixels: Array, size: Sequence[int]) -> Array:
+    from torchvision.transforms import InterpolationMode, functional, v2
+
+    resize = v2.functional.resize if is_from_v2(stage.source) else functional.resize
+    resized = resize(
+        as_input(pixels, "tensor"),
+        [size[1], size[0]],
+        InterpolationMode(stage.interpolation),
+        antialias=ALIASED not in stage.source,
+    )
+    planes: Array = resized.numpy()
+    return planes.transpose(1, 2, 0)
+
+
+def converted(values: Array, normalize: T.Normalize, source: Sequence[str], mode: str) -> Array:
+    """What the torchvision steps in `source` make of values that are not uint8."""
+    values = values.astype(values.dtype.newbyteorder("="), copy=False)
+    for version, _, name in (step.partition(".") for step in source):
+        if name == "ToTensor":  # it scales only uint8
+            values = values.astype(np.int16) if mode == "I;16" else values
+        elif name == "Normalize":
+            values = _normalized(values, normalize)
+        elif values.dtype.kind in "iu":
+            largest, floats = np.iinfo(values.dtype.name).max, values.astype(np.float32)
+            values = floats * np.float32(1 / largest) if version == "v2" else floats / largest
+        else:
+            values = values.astype(np.float32, copy=False)
+    return values
+
+
+def _normalized(values: Array, normalize: T.Normalize) -> Array:
+    in_float32 = normalized(values, normalize)  # it checks the number of channels too
+    if values.dtype.name not in ("float16", "float64"):
+        return in_float32
+    mean, std = (np.array(x, values.dtype) for x in (normalize.mean, normalize.std))
+    result: Any = (values - mean) / std
+    return np.asarray(result)

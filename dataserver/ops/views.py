@@ -1,0 +1,99 @@
+"""Runs T.Views: several chains from one decode."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dataserver.codecs.base import ArrayImage
+from dataserver.ops.coordinates import find_coordinates, is_typed, values_of
+from dataserver.ops.renderer import whole_pixels
+from dataserver.ops.steps import Room, RowBatch
+from dataserver.usercode.records import refuse_bfloat16
+from dataserver_client.common.schema import Array, Column
+from dataserver_client.errors import UsageError
+from dataserver_client.usercode.nesting import VIEWS, LeafPath, PathEntry, name_of, place_of
+
+_MAX_COLUMNS = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Branch:
+    """Each chain sees only the record's pictures, boxes and keypoints, under plain names."""
+
+    chains: Sequence[Callable[[RowBatch, Room], None]]
+    drops_objects: bool = False  # then each view needs its own labels too
+
+    def __call__(self, rows: RowBatch, room: Room) -> None:
+        names = rows.named("image", "mask")
+        if not 0 < len(names) * len(self.chains) <= _MAX_COLUMNS:
+            raise UsageError(f"Views must make from 1 to {_MAX_COLUMNS} images of each record")
+        own = {_plain_name(name, names, rows): name for name in names}
+        found = find_coordinates(rows)
+        labels = _labels(rows) if found.typed and self.drops_objects else []
+        for name in (*found.typed, *labels):
+            key = place_of(name).keys[-1]
+            plain = key if isinstance(key, str) else "labels" if name in labels else "boxes"
+            own[f"{plain} {len(own)}" if plain in own else plain] = name
+        inner = dataclasses.replace(
+            rows,
+            columns={plain: _decoded(rows, name) for plain, name in own.items()},
+            kinds={plain: rows.kinds[name] for plain, name in own.items()},
+            traits={plain: rows.traits[name] for plain, name in own.items() if name in rows.traits},
+            wanted=rows.wanted and frozenset(x for x, name in own.items() if rows.keeps(name)),
+            outside=found.plain,
+        )
+        for number, chain in enumerate(self.chains):
+            link = PathEntry(f"{VIEWS}{len(self.chains)}", number, number)
+            rename = functools.partial(_outer_name, own, link)
+            view = dataclasses.replace(
+                inner, columns={**inner.columns}, kinds={**inner.kinds}, traits={**inner.traits}
+            )
+            chain(view, functools.partial(_renamed_room, room, rename))
+            for name, column in view.columns.items():
+                rows.columns[rename(name)], rows.kinds[rename(name)] = column, view.kinds[name]
+                if name in view.traits:
+                    rows.traits[rename(name)] = view.traits[name]
+
+
+def _plain_name(name: str, names: Sequence[str], rows: RowBatch) -> str:
+    first, *deeper = place_of(name).links
+    if not deeper and isinstance(first.key, str) and len(names) > 1:
+        return first.key
+    alike = [other for other in names if rows.kinds[other] == rows.kinds[name]]
+    return rows.kinds[name] + (f" {alike.index(name)}" if name != alike[0] else "")
+
+
+def _labels(rows: RowBatch) -> list[str]:
+    """The columns in which torchvision looks for one label an object."""
+    return [
+        name
+        for name in rows.named("array")
+        if "label" in str(place_of(name).keys[-1]).lower() or place_of(name).keys == (1,)
+        if any(getattr(x, "ndim", 0) and not is_typed(x) for x in values_of(rows.columns[name]))
+    ]
+
+
+def _decoded(rows: RowBatch, name: str) -> Column:
+    column = rows.columns.pop(name)
+    if rows.kinds[name] == "array":
+        return column
+    refuse_bfloat16(name)
+    if isinstance(column, np.ndarray):
+        return column
+    return [ArrayImage(whole_pixels(image, rows.clock)) for image in column]
+
+
+def _outer_name(own: Mapping[str, str], view: PathEntry, name: str) -> str:
+    (first, *deeper), mark = place_of(name)
+    if first.key not in own:
+        raise UsageError(f"inside Views, a transform must return a dict of {list(own)} alone")
+    return name_of(LeafPath((*place_of(own[first.key]).links, view, *deeper), mark))
+
+
+def _renamed_room(
+    room: Room, rename: Callable[[str], str], name: str, shape: tuple[int, ...], dtype: Any
+) -> Array:
+    return room(rename(name), shape, dtype)

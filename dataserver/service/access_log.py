@@ -1,0 +1,59 @@
+"""Logs what clients do, without letting them flood the log."""
+
+import logging
+import time
+from collections import Counter
+
+from dataserver.engine.memory import SharedBuffer
+from dataserver.service.connection import Connection
+from dataserver_client.protocol.messages import Made
+
+log = logging.getLogger("dataserver.clients")
+
+_LINES, _WINDOW_S = 60, 60.0
+_MOST_CHARACTERS = 500
+
+
+class Throttle(logging.Filter):
+    """Passes so many lines of each kind a minute, and counts the rest."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._since = time.monotonic()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        self._counts[record.msg] += 1
+        return self._counts[record.msg] <= _LINES
+
+    def tick(self) -> None:
+        if time.monotonic() - self._since > _WINDOW_S:
+            self.flush()
+
+    def flush(self) -> None:
+        if left_out := sum(max(count - _LINES, 0) for count in self._counts.values()):
+            logging.getLogger("dataserver").warning("left out %d lines about clients", left_out)
+        self._counts.clear()
+        self._since = time.monotonic()
+
+
+def note(
+    connection: Connection, event: str, text: str, level: int = logging.INFO, **facts: object
+) -> None:
+    """`text` is a template of the facts, which a JSON log also gets one by one."""
+    pid = connection.peer.pid if connection.peer else None
+    facts = {"user": connection.user, "pid": pid, "dataset": connection.opening.dataset, **facts}
+    facts = {k: v[:_MOST_CHARACTERS] if isinstance(v, str) else v for k, v in facts.items()}
+    who = "%(user)s (pid %(pid)s) " if pid else "%(user)s "
+    log.log(level, who + text, facts, extra={"facts": {"event": event, **facts}})
+
+
+class WatchedConnection(Connection):
+    """Logs the bad records that pass through it."""
+
+    def send_made(
+        self, made: Made, slot: int, memory: SharedBuffer | None, size: int, lasting: bool
+    ) -> None:
+        super().send_made(made, slot, memory, size, lasting)
+        for row in made.bad:
+            text = "met the bad record %(key)s in %(dataset)s: %(reason)s"
+            note(self, "bad_record", text, logging.WARNING, key=row.key, reason=row.reason)

@@ -1,0 +1,107 @@
+"""Notices writes to a file through a memory map, which need not move its modification time.
+
+The kernel moves that time only at the first write to a clean page. So a file's dirty pages are
+flushed before it is read, after which any write shows. A file system in memory has no clean pages,
+and others may behave in any way, so there a sample of the content is compared as well.
+"""
+
+import functools
+import hashlib
+import itertools
+import os
+import stat
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from dataserver import native
+from dataserver.sources.indexed_source import opened, outlast_tick, spread
+from dataserver_client.common.schema import Bytes, Indices
+
+_FLUSHING_SUFFICES = {"btrfs", "ext2", "ext3", "ext4", "f2fs", "nfs", "nfs4", "xfs"}
+_IN_MEMORY = {"hugetlbfs", "ramfs", "tmpfs"}
+_WINDOW_BYTES = 64
+_WINDOWS = 256
+_TURNS = 32  # each read compares one in so many of the windows
+# The kernel flushes within a minute by itself, and asking for it costs even a clean file 2 ms.
+_CLEAN_AFTER_S = 3600.0
+_SEARCH_S = 1.0
+
+
+class ContentSample:
+    """Small windows, spread evenly over a file."""
+
+    def __init__(self, path: Path, size: int) -> None:
+        self._path = path
+        self._width = min(size, _WINDOW_BYTES)
+        self._offsets = spread(size - self._width + 1, _WINDOWS)
+        self._content = self._read(self._offsets)
+        self._turns = itertools.count()
+
+    def digest(self) -> str:
+        return hashlib.sha256(self._content.data).hexdigest()
+
+    def differs(self, thorough: bool) -> bool:
+        """Unless `thorough`, it compares a part, and the next part at the next call."""
+        part = slice(None) if thorough else slice(next(self._turns) % _TURNS, None, _TURNS)
+        return self._read(self._offsets[part]).tobytes() != self._content[part].tobytes()
+
+    def _read(self, offsets: Indices) -> Bytes:
+        content = np.empty((len(offsets), self._width), np.uint8)
+        sizes, starts = np.full(len(offsets), self._width), np.arange(len(offsets)) * self._width
+        with opened(self._path) as fd:
+            native.gather(fd, offsets, sizes, content.reshape(-1), starts)
+        return content
+
+
+def guard_against_maps(path: Path, status: os.stat_result) -> ContentSample | None:
+    """Make later writes move the time in `status`. Where that is unsure, give a sample to check."""
+    if not stat.S_ISREG(status.st_mode) or not status.st_size:
+        return None
+    outlast_tick(status.st_mtime_ns)
+    with suppress(OSError):
+        if time.time() - status.st_ctime < _CLEAN_AFTER_S:
+            with opened(path) as fd:
+                getattr(os, "fdatasync", os.fsync)(fd)  # it needs no write access
+        if _file_system(status.st_dev) in _FLUSHING_SUFFICES:
+            return None
+    try:
+        return ContentSample(path, status.st_size)
+    except EOFError:  # it has shrunk, which its size shows
+        return None
+
+
+def unwatched_writers(paths: Iterable[Path]) -> dict[Path, int]:
+    """Those files in memory that a process is seen to have mapped for writing, and the process."""
+    wanted = {}
+    for path in paths:
+        with suppress(OSError):
+            status = path.stat()
+            if _file_system(device := status.st_dev) in _IN_MEMORY:
+                wanted[b"%02x:%02x %d" % (os.major(device), os.minor(device), status.st_ino)] = path
+    found, deadline = {}, time.monotonic() + _SEARCH_S
+    for process in reversed(_processes()) if wanted else ():
+        with suppress(OSError):
+            for line in Path(f"/proc/{process}/maps").read_bytes().split(b"\n"):
+                if b" rw-s " in line and (file := b" ".join(line.split()[3:5])) in wanted:
+                    found[wanted[file]] = process
+        if time.monotonic() > deadline:
+            break
+    return found
+
+
+def _processes() -> list[int]:
+    return sorted(int(name) for name in os.listdir("/proc") if name.isdecimal())
+
+
+@functools.cache
+def _file_system(device: int) -> str | None:
+    number = b"%d:%d" % (os.major(device), os.minor(device))
+    with suppress(OSError), open("/proc/self/mountinfo", "rb") as mounts:
+        for line in mounts:
+            if line.split()[2] == number:
+                return os.fsdecode(line.partition(b" - ")[2].split()[0])
+    return None
