@@ -183,6 +183,7 @@ class Made:
     busy_s: dict[str, float] = field(default_factory=dict)  # for each stage
     held_s: float = 0.0  # from the Want's arrival until now
     lanes: dict[str, float] = field(default_factory=dict)  # its share of each stage's threads
+    prefetch: int = 0  # how many Wants in flight would keep its share of the workers busy
 
 
 @dataclass(frozen=True)
