@@ -130,13 +130,17 @@ def library_modules() -> Libraries:
 
 
 def constants(loaded: Libraries, package: str) -> dict[int, tuple[str, str]]:
-    """The module and name of each of a package's globals, by its id. With no name, of them all."""
-    return {
-        id(value): (module, name)
-        for module, namespace in loaded.items()
-        if package in ("", _top(module)) and module not in ("sys", "builtins")
-        for name, value in list(namespace.items())
-    }
+    """Map the id of each global of a package, or of all packages, to its module and name.
+
+    A class's own name wins over an alias, which a worker may replace, as it does `lmdb.open`.
+    """
+    found: dict[int, tuple[str, str]] = {}
+    for module, namespace in loaded.items():
+        if package in ("", _top(module)) and module not in ("sys", "builtins"):
+            for name, value in list(namespace.items()):
+                if id(value) not in found or type(value) is not type or value.__name__ == name:
+                    found[id(value)] = module, name
+    return found
 
 
 def process_group() -> tuple[int, int] | None:
