@@ -8,7 +8,7 @@ from dataserver_client import DataServerError, UsageError
 from support.arrays import noise, with_palette, write_hdf5, write_pictures
 from support.daemon import command
 from support.data import checksums, datum, write_datums, write_entries, write_folder, write_values
-from support.nets import layer, write_net
+from support.prototxt import layer, write_net
 
 ORANGE = (250, 120, 10)
 

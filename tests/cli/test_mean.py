@@ -10,7 +10,8 @@ from dataserver.cli.mean import mean
 from dataserver.codecs.blob import parse_mean
 from dataserver_client.errors import BadRecordError, DatasetError, UsageError
 from support.data import datum, image_file, write_datums, write_values
-from support.nets import blob, layer, tops_of, write_net
+from support.nets import tops_of
+from support.prototxt import blob, layer, write_net
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (7, 4, 5, 6), np.uint8)
 

@@ -18,7 +18,7 @@ from dataserver_client import transforms as T
 from support.arrays import noise, write_pictures
 from support.daemon import Daemon
 from support.data import datum_class, image_file, picture, write_values
-from support.nets import layer, write_net
+from support.prototxt import layer, write_net
 
 SMALL = image_file(picture(0, 8, 8), "png")
 

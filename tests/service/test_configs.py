@@ -10,7 +10,7 @@ from dataserver.service.config import _File, load_config
 from dataserver_client import UsageError
 from support.daemon import Daemon, command
 from support.data import image_file, write_datums, write_folder
-from support.nets import layer, write_net
+from support.prototxt import layer, write_net
 
 ROOT = Path(__file__).parents[2]
 KEY = "a" * 52

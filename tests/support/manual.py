@@ -9,7 +9,7 @@ import numpy as np
 from dataserver_client import DatasetSpec, Loader
 from support.arrays import write_hdf5
 from support.data import picture, write_datums, write_folder
-from support.nets import layer, write_net
+from support.prototxt import layer, write_net
 from support.scans import make_scan, write_cxi
 
 ROOT = Path(__file__).parents[2]

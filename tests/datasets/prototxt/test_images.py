@@ -9,7 +9,8 @@ from dataserver.codecs.images import all_pixels
 from dataserver.codecs.opencv import OpenCvImage, Stretched
 from dataserver_client.errors import BadRecordError, DatasetError
 from support.data import datum_class, image_file, picture, write_values
-from support.nets import layer, tops_of, transformed, write_net
+from support.nets import tops_of, transformed
+from support.prototxt import layer, write_net
 from support.reading import as_array, opened
 
 RGB = picture(0, 24, 16)

@@ -9,7 +9,7 @@ import pytest
 from dataserver_client import Loader
 from dataserver_client import transforms as T
 from support.data import write_datums
-from support.nets import layer, write_net
+from support.prototxt import layer, write_net
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (10, 3, 8, 8), np.uint8)
 MEAN = np.float32([10, 20, 30])[:, None, None]

@@ -10,7 +10,8 @@ from dataserver.datasets.prototxt.layer import read_layer
 from dataserver_client.errors import DataServerError, DatasetError, UsageError
 from dataserver_client.spec import DatasetSpec
 from support.data import write_datums, write_entries
-from support.nets import layer, tops_of, write_net
+from support.nets import tops_of
+from support.prototxt import layer, write_net
 from support.reading import opened
 
 TRAIN, TEST = "include { phase: TRAIN }", "include { phase: TEST }"

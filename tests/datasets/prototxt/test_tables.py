@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 
 from dataserver_client.errors import DatasetError
-from support.nets import layer, tops_of, transformed, write_net
+from support.nets import tops_of, transformed
+from support.prototxt import layer, write_net
 from support.reading import opened
 
 VALUES = np.arange(60.0).reshape(5, 3, 2, 2) / 7

@@ -7,7 +7,8 @@ import pytest
 from dataserver_client.errors import BadRecordError, DatasetError, UsageError
 from dataserver_client.transforms import from_dict
 from support.data import datum, write_datums, write_values
-from support.nets import blob, delimited, layer, tops_of, transformed, write_net
+from support.nets import tops_of, transformed
+from support.prototxt import blob, delimited, layer, write_net
 from support.reading import fingerprint, opened
 
 RANDOM = np.random.default_rng(0)
