@@ -135,6 +135,10 @@ class RecordCache:
     def has(self, key: CacheKey | None) -> bool:
         return key in self._shelves
 
+    def datasets_with_pixels(self) -> set[str]:
+        """Return their identities. Any thread may call this."""
+        return {key.dataset for key in list(self._shelves) if key.use == "pixels"}
+
     def wants_measure(self, key: CacheKey | None) -> bool:
         if key is None or self._settings.pixel_cache is not None:
             return False

@@ -54,12 +54,12 @@ class DatasetHandle:
 
 
 class DatasetRegistry:
-    def __init__(self, loop: Loop, pool: WorkerPool) -> None:
+    def __init__(self, loop: Loop, pool: WorkerPool, is_cached: Callable[[Source], bool]) -> None:
         self.holdings: set[DatasetHandle] = set()
         self.progress: dict[str, Alive] = {}  # of the datasets that are being opened
         self.calls = Calls(loop, pool)
         self._loop = loop
-        self.registry = Registry()
+        self.registry = Registry(is_cached)
         self._kept: dict[str, tuple[DatasetHandle, float]] = {}
         self._unused_since: dict[str, float] = {}
         loop.ticks.append(self._expire)

@@ -25,7 +25,7 @@ class Resources:
         self._host_image_bytes = image_memory.host_limit()
         image_memory.set_limit(self.image_bytes)
         self.pool = WorkerPool(loop, settings)
-        self.library = DatasetRegistry(loop, self.pool)
+        self.library = DatasetRegistry(loop, self.pool, self._is_cached)
         self.store = RecordCache(self.budget, settings)
         self.readers: dict[Source, Reader] = {}
         self.copier = ThreadPoolExecutor(1, "dataserver-copier")
@@ -48,6 +48,11 @@ class Resources:
         self.copier.shutdown(cancel_futures=True)
         if all(reader.idle for reader in self.readers.values()):  # never close under a read
             self.library.close()
+
+    def _is_cached(self, source: Source) -> bool:
+        """Whether cached pixels or a shared batch may come from it. Runs on opening threads."""
+        others = {x.identity for x in list(self.library.holdings) if source not in x.sources}
+        return bool(self.budget.files["shared"] or self.store.datasets_with_pixels() - others)
 
     def _tidy(self) -> None:
         open_sources = self.library.sources()

@@ -62,6 +62,10 @@ class Source(ABC):
         """
         return self.changed()
 
+    def outdated_if_uncached(self, progress: Progress) -> bool:
+        """Like `outdated` when no cache holds its entries, so it may leave them to `read`."""
+        return self.outdated(progress)
+
     @abstractmethod
     def close(self) -> None: ...
 

@@ -28,15 +28,15 @@ _INDEX_VERSION = 2
 
 
 class Listing:
-    """The files of a source, as they are found. Names start at `base`, or are absolute."""
+    """Collects a source's files as they are found. Names are relative to `base`, or absolute."""
 
     def __init__(self, base: Path) -> None:
         self.base = base
         self.names: list[bytes] = []
-        self.columns: dict[str, Array] = {}  # such as labels: kept, and in the fingerprint
-        self.notes: Notes = {}  # kept, but not in the fingerprint
+        self.columns: dict[str, Array] = {}  # such as labels; stored and fingerprinted
+        self.notes: Notes = {}  # stored, but not fingerprinted
         self._sizes, self._times = array("q"), array("q")
-        # Reads check this alone: a chmod or a new hard link must not end a running epoch.
+        # Reads check only the modification time, so a chmod or a new link does not end an epoch.
         self._modified = array("q")
         self._watched: list[bytes] = []
         self._watched_times = array("q")
@@ -80,10 +80,10 @@ class Listing:
 
 
 class FilesSource(IndexedSource):
-    """Holds no descriptor between reads.
+    """A source with one file for each entry. It holds no descriptor between reads.
 
-    `fill` lists at least one file. It runs only if there is no current index for `path`, `base`
-    and `variant`.
+    Every read checks the file's size and modification time against the index. `fill` must list at
+    least one file, and runs only if there is no current index for `path`, `base` and `variant`.
     """
 
     def __init__(
@@ -160,7 +160,13 @@ class FilesSource(IndexedSource):
         # Reading a file checks it, but a cache can serve any file that has been read before.
         files = self._were_read.copy()
         files[_checked_at_open(len(files))] = True
-        if differs := self._differs(self.index, np.flatnonzero(files), None, progress):
+        return self._check(np.flatnonzero(files), progress)
+
+    def outdated_if_uncached(self, progress: Progress) -> bool:
+        return self._check(_checked_at_open(len(self)), progress)
+
+    def _check(self, files: Indices, progress: Progress) -> bool:
+        if differs := self._differs(self.index, files, None, progress):
             self.index.discard()  # the next source checks fewer files, and might accept it
         return differs
 
@@ -219,7 +225,7 @@ def _any_changed(folder: int, index: Index, files: Indices, progress: Progress |
 
 
 def _time(status: os.stat_result) -> int:
-    """The later of a file's two times: archives and copies put the first one back."""
+    """Return the later of mtime and ctime, since archives and copies restore the mtime."""
     return min(max(status.st_mtime_ns, status.st_ctime_ns), 2**63 - 1)
 
 

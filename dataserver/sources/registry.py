@@ -16,7 +16,8 @@ T = TypeVar("T")
 class Registry:
     """The open sources of one process. Each closes when its last Opener does."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_cached: Callable[[Source], bool] = lambda source: True) -> None:
+        self._is_cached = is_cached  # whether a cache may serve its entries without a read
         self._lock = threading.Lock()
         self._opening: defaultdict[Hashable, threading.Lock] = defaultdict(threading.Lock)
         self._current: dict[Hashable, Source] = {}
@@ -42,7 +43,8 @@ class Registry:
                     return cast(S, source)
                 began = time.monotonic()
                 try:
-                    if not source.outdated(progress):
+                    cached = self._is_cached(source)
+                    if not (source.outdated if cached else source.outdated_if_uncached)(progress):
                         self._checked_at[source] = began
                         return cast(S, source)
                 except BaseException:

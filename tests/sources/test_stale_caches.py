@@ -1,6 +1,8 @@
 """A new loader never gets what a cache kept of a file that has changed since."""
 
+import contextlib
 import os
+import re
 import sys
 import threading
 import time
@@ -10,6 +12,7 @@ import pytest
 
 from dataserver.sources import files
 from dataserver.sources.registry import Opener, Registry
+from dataserver_client import DataChangedError
 from dataserver_client import transforms as T
 from support.daemon import Daemon
 from support.data import datum, image_file, picture, write_folder, write_values
@@ -18,9 +21,14 @@ from support.reading import decode, opened
 COUNT, VICTIM = 24, 7
 # This daemon treats a few files as it would millions: it samples them, and the fingerprint too.
 AS_IF_LARGE = """
-from dataserver.sources import files, indexed
+from dataserver.sources import files, indexed_source
 files.CHECKED_AT_OPEN, files._SAMPLED, files._CHECKED_AT_ONCE = 0, 2, 4
-indexed._HASHED_BYTES = 1
+indexed_source._HASHED_BYTES = 1
+import sys
+def counted(folder, index, checked, progress, check=files._any_changed):
+    print(f"checked {len(checked)} files", file=sys.stderr, flush=True)
+    return check(folder, index, checked, progress)
+files._any_changed = counted
 from dataserver.cli import main
 main()
 """
@@ -87,6 +95,38 @@ def test_a_jpeg_that_is_replaced(served):
     assert victim().min() < 200
     made["jpeg"][1].write_bytes(image_file(np.full_like(picture(0, 96, 96), 255)))
     assert victim().min() == 255
+
+
+@pytest.fixture
+def without_pixel_cache(tmp_path):
+    folder, victim = bitmaps(tmp_path / "folder", "folder")
+    command = [sys.executable, "-c", AS_IF_LARGE]
+    with Daemon(f"folder={folder}", "--pixel-cache=0", "--workers=1", command=command) as daemon:
+        yield lambda: daemon.loader("folder", COUNT, shuffle=False), daemon, victim
+
+
+def test_files_that_no_cache_holds_are_checked_only_when_read(without_pixel_cache):
+    loader, daemon, victim = without_pixel_cache
+    for _ in range(2):
+        with loader() as each:
+            assert len(list(each)) == 1
+    assert set(re.findall(r"checked (\d+) files", daemon.log)) == {"2"}
+    victim.write_bytes(image_file(flat(200), "bmp"))
+    with loader() as new, contextlib.suppress(DataChangedError):
+        assert next(iter(new)).image[VICTIM].max() == 200
+    with loader() as new:
+        assert next(iter(new)).image[VICTIM].max() == 200
+
+
+def test_shared_batches_without_a_pixel_cache(without_pixel_cache):
+    loader, daemon, victim = without_pixel_cache
+    with loader() as ahead, loader() as behind:
+        for each in (ahead, behind) * 3 + (ahead,) * 3:
+            assert len(list(each)) == 1
+        assert daemon.status()["caches"]["shared"]["hits"]
+        swap(victim, image_file(flat(VICTIM), "bmp"), image_file(flat(200), "bmp"))
+        with loader() as new:
+            assert [next(iter(new)).image[VICTIM].max() for _ in range(12)] == [200] * 12
 
 
 def test_a_leveldb_table_that_is_edited_in_place(tmp_path):
