@@ -8,8 +8,7 @@ import numpy as np
 
 from dataserver.datasets.base import Dataset
 from dataserver.ops.renderer import sizes_of
-from dataserver.sources.base import fetch
-from dataserver.sources.indexed_source import spread
+from dataserver.sources.base import evenly_spaced, fetch
 from dataserver_client.common.checks import byte_text
 from dataserver_client.common.schema import Field
 from dataserver_client.errors import BadRecordError
@@ -53,7 +52,7 @@ def _sampled_sizes(dataset: Dataset) -> dict[str, dict[str, Any]]:
         return {}
     reduced = dataset.only(list(sizes))
     decoder = reduced.decoder()
-    for records in spread(dataset.length, _SAMPLED_RECORDS)[:, None]:
+    for records in evenly_spaced(dataset.length, _SAMPLED_RECORDS)[:, None]:
         with contextlib.suppress(BadRecordError):  # --check lists those
             reads = [fetch(read.source, read.entries) for read in reduced.reads(records)]
             columns = decoder(records, reads)

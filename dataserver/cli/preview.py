@@ -14,9 +14,8 @@ from PIL import Image
 from dataserver.cli.contact_sheet import Cell, cell_of, draw_sheet
 from dataserver.cli.dataset_args import in_order
 from dataserver.datasets.base import Dataset
-from dataserver.sources.base import Source
+from dataserver.sources.base import Source, evenly_spaced
 from dataserver.sources.files import FilesSource
-from dataserver.sources.indexed_source import spread
 from dataserver_client.errors import BadRecordError, DataServerError, UsageError, unknown_name
 from dataserver_client.planning import plan_batches
 from dataserver_client.spec import DatasetSpec
@@ -29,7 +28,7 @@ _BLOCK = 65_536
 
 def write_sheet(spec: DatasetSpec, dataset: Dataset, out: Path) -> str:
     """Returns what the picture shows."""
-    records = spread(dataset.length, _SHOWN_RECORDS)
+    records = evenly_spaced(dataset.length, _SHOWN_RECORDS)
     steps = [
         dataclasses.replace(step, dtype="float32") if isinstance(step, Normalize) else step
         for step in spec.transforms  # NumPy has no bfloat16

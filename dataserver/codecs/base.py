@@ -4,6 +4,8 @@ from typing import NamedTuple, Protocol
 
 from dataserver_client.common.schema import Array
 
+EXIF_ORIENTATION = 0x112
+
 
 class Box(NamedTuple):
     left: int

@@ -4,10 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from dataserver.codecs.base import Image
+from dataserver.codecs.base import EXIF_ORIENTATION, Image
 from dataserver_client.errors import BadRecordError
 
-ORIENTATION = 0x112
 # The keys of a PIL image's `info` in which Pillow looks for tags.
 _KEYS = ("exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp")
 _PNG_CHUNK = re.compile(b"eXIf")
@@ -42,7 +41,7 @@ def orientation_in(info: Mapping[str, Any]) -> int:
     holder = PIL.Image.Image()
     holder.info = dict(info.items())
     try:
-        orientation = holder.getexif().get(ORIENTATION)
+        orientation = holder.getexif().get(EXIF_ORIENTATION)
     except Exception:  # Pillow fails in many ways on damaged tags
         return 1
     return orientation if isinstance(orientation, int) and 1 <= orientation <= 8 else 1

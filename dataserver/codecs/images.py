@@ -1,10 +1,13 @@
-"""Opens an image file of any common kind, by its content."""
+"""Opens an image file of any common kind, if its header shows that it is within the limits."""
 
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 from dataserver.codecs.base import ArrayImage, Box, Image
 from dataserver.codecs.jpeg import open_jpeg
-from dataserver.codecs.limits import SMALL_PIXELS, check_memory, image_settings
+from dataserver_client.common.checks import byte_text
 from dataserver_client.common.schema import Array, Bytes
 from dataserver_client.errors import BadRecordError
 
@@ -22,6 +25,10 @@ _TURNS = {
     7: (True, -1, -1),
     8: (True, -1, 1),
 }
+# About what an idle worker takes. A smaller image is never refused for want of memory.
+SMALL_BYTES = 64 << 20
+# No decoder takes more bytes a pixel than this, so smaller images need no estimate.
+SMALL_PIXELS = SMALL_BYTES // 32
 
 
 def open_image(data: Bytes, exif_orientation: bool = False) -> Image:
@@ -74,3 +81,53 @@ class _Turned:
         whole = all_pixels(self.stored)
         whole = whole.swapaxes(0, 1) if self._swap else whole
         return ArrayImage(whole[:: self._row_step, :: self._column_step]).pixels(box)
+
+
+class ImageSettings(NamedTuple):
+    """A dataset's settings that hold for every image file in it, and in its parts."""
+
+    max_pixels: int | None = None
+    ignores_exif: bool = False
+
+
+class ImageMemory(NamedTuple):
+    most: int  # for one image; fixed while the daemon runs, so a replay finds the same records bad
+    left: Callable[[], int]  # what this process could allocate now
+
+
+image_settings: ContextVar[ImageSettings | None] = ContextVar("image_settings", default=None)
+_memory: ImageMemory | None = None
+
+
+@contextmanager
+def applying(settings: ImageSettings) -> Iterator[None]:
+    """What `settings` leaves open stays as the dataset around this one has it."""
+    outer = image_settings.get() or ImageSettings()
+    token = image_settings.set(
+        ImageSettings(
+            settings.max_pixels or outer.max_pixels, settings.ignores_exif or outer.ignores_exif
+        )
+    )
+    try:
+        yield
+    finally:
+        image_settings.reset(token)
+
+
+def limit_memory(memory: ImageMemory | None) -> None:
+    global _memory
+    _memory = memory
+
+
+def check_memory(size: tuple[int, int], pixel_bytes: int) -> None:
+    """Raises BadRecordError if an image of this size cannot be given so many bytes a pixel."""
+    needed = size[0] * size[1] * pixel_bytes
+    if _memory is None or needed <= SMALL_BYTES:
+        return
+    room = _memory.most if needed > _memory.most else _memory.left()
+    if needed > room:
+        raise BadRecordError(
+            f"the image is {size[0]}x{size[1]}, which takes {byte_text(needed)} of memory to "
+            f"decode, and there is room for {byte_text(room)}. Store a smaller copy, or give the "
+            "daemon more memory: its `memory` setting, its container's limit or its `ulimit -v`"
+        )

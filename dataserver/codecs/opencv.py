@@ -6,8 +6,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from dataserver.codecs.base import ArrayImage, Box, Image
-from dataserver.codecs.images import _Turned, all_pixels, open_image
-from dataserver.codecs.limits import check_memory
+from dataserver.codecs.images import _Turned, all_pixels, check_memory, open_image
 from dataserver.codecs.signatures import image_format
 from dataserver_client.common.schema import Array, Bytes, Indices
 from dataserver_client.errors import BadRecordError

@@ -8,8 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 import numpy as np
 import PIL.Image
 
-from dataserver.codecs.base import Box
-from dataserver.codecs.exif import ORIENTATION
+from dataserver.codecs.base import EXIF_ORIENTATION, Box
 from dataserver.codecs.signatures import SIGNATURES, image_format
 from dataserver_client.common.schema import Array, Bytes
 from dataserver_client.errors import BadRecordError
@@ -51,7 +50,7 @@ class PillowImage:
             return 1
         try:
             with self.opened() as image:
-                orientation = image.getexif().get(ORIENTATION)
+                orientation = image.getexif().get(EXIF_ORIENTATION)
         except BadRecordError:  # damaged tags need not mean damaged pixels
             return 1
         return orientation if isinstance(orientation, int) and 1 <= orientation <= 8 else 1

@@ -13,7 +13,7 @@ from dataserver.codecs.images import open_image
 from dataserver.datasets.base import Dataset, Decoder
 from dataserver.datasets.context import OpenContext, fingerprint_of, key_text
 from dataserver.sources.base import Read, RecordBytes, fetch
-from dataserver.sources.indexed_source import KeyValueSource
+from dataserver.sources.key_value import KeyValueSource
 from dataserver_client.common.schema import Array, Color, Columns, Field, Indices
 from dataserver_client.errors import BadRecordError, DatasetError
 
@@ -40,7 +40,7 @@ def is_digits_features(source: KeyValueSource) -> bool:
 
 def sample_datums(source: KeyValueSource) -> tuple[list[Datum], int]:
     """The sound Datums among some records, and how many records that was."""
-    affordable = _SAMPLED_BYTES * len(source) // max(source.index.notes["bytes"], 1)
+    affordable = _SAMPLED_BYTES * len(source) // max(source.index.metadata["bytes"], 1)
     records = fetch(source, source.sample(min(max(affordable, 4), _SAMPLED_RECORDS)))
     datums = []
     for row in range(len(records)):
@@ -71,7 +71,7 @@ class CaffeDataset(Dataset):
         self.facts = {
             "storage": self._source.storage,
             "datums": " and ".join(forms),
-            "bytes": self._source.index.notes["bytes"],
+            "bytes": self._source.index.metadata["bytes"],
         }
 
     def reads(self, records: Indices) -> list[Read]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 
-from dataserver.codecs.limits import ImageSettings, applying
+from dataserver.codecs.images import ImageSettings, applying
 from dataserver.datasets import arrays, caffe, combine, folder, image_list, kv, prototxt, python
 from dataserver.datasets.base import Dataset
 from dataserver.datasets.combine.image_limits import ImageLimitDataset
@@ -27,6 +27,10 @@ FORMATS = {
     "list": Format(image_list.recognises, image_list.open_list),
     "text-list": Format(None, image_list.open_list),
 }
+_HINTS = {
+    "size": ". It chooses among a StyleGAN2 database's sizes; to resize, use the Resize transform",
+    **dict.fromkeys(("select", "axis"), ". `select` and `axis` are for arrays"),
+}
 
 
 def open_dataset(spec: DatasetSpec, opener: Opener) -> Dataset:
@@ -40,9 +44,9 @@ def open_dataset(spec: DatasetSpec, opener: Opener) -> Dataset:
         plain = replace(spec, max_pixels=None, exif_orientation=spec.exif_orientation is True)
         with applying(settings):
             return ImageLimitDataset(open_dataset(plain, opener), settings)
-    for candidate in FORMATS.values():
+    for name, candidate in FORMATS.items():
         if candidate.setting and getattr(spec, candidate.setting) is not None:
-            return candidate.open(OpenContext(Path(), spec, opener, open_dataset))
+            return _open(OpenContext(Path(), spec, opener, open_dataset), name)
     path = _checked_path(spec)
     try:
         if not path.is_dir() and not path.is_file():
@@ -55,13 +59,6 @@ def open_dataset(spec: DatasetSpec, opener: Opener) -> Dataset:
         culprit = os.fsdecode(error.filename) if isinstance(error.filename, str | bytes) else path
         advice = "; give this user read access" if isinstance(error, PermissionError) else ""
         raise DatasetError(f"cannot read {culprit}: {error.strerror or error}{advice}") from error
-    if spec.size is not None and dataset.format != kv.stylegan2.NAME:
-        raise UsageError(
-            f"`size` chooses among a StyleGAN2 database's sizes, but {path} is {dataset.format!r}; "
-            "leave it out, and use the Resize transform to resize"
-        )
-    if (spec.select or spec.axis is not None) and dataset.format not in arrays.FORMATS:
-        raise UsageError(f"`select` and `axis` are for arrays, but {path} is {dataset.format!r}")
     for source in opener.sources:
         source.readers = max(source.readers, spec.readers)
     return dataset
@@ -76,15 +73,25 @@ def _checked_path(spec: DatasetSpec) -> Path:
     return Path(os.path.expanduser(spec.path)).absolute()
 
 
-def _open(target: OpenContext) -> Dataset:
-    named = target.spec.format
-    return (FORMATS[named] if named else _recognise(target)).open(target)
+def _open(target: OpenContext, format: str | None = None) -> Dataset:
+    format = format or target.spec.format or _recognise(target)
+    _allow_only(format, target.spec)
+    return FORMATS[format].open(target)
 
 
-def _recognise(target: OpenContext) -> Format:
-    for candidate in FORMATS.values():
+def _allow_only(format: str, spec: DatasetSpec) -> None:
+    """Refuse the settings that this format does not list, which it would otherwise ignore."""
+    allowed, refusal = FORMATS[format].settings, FORMATS[format].refusal
+    for name in spec._given():
+        if allowed is not None and name not in (*allowed, "format", "transforms"):
+            usual = f"the format {format!r}; leave it out{_HINTS.get(name, '')}"
+            raise UsageError(f"the setting `{name}` does not apply to {refusal or usual}")
+
+
+def _recognise(target: OpenContext) -> str:
+    for name, candidate in FORMATS.items():
         if candidate.recognises and candidate.recognises(target):
-            return candidate
+            return name
     if target.database is not None:
         raise DatasetError(explain(target.database))
     with target.path.open("rb") as file:

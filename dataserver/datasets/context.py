@@ -8,13 +8,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dataserver.datasets.base import Dataset
-from dataserver.sources.indexed_source import KeyValueSource
+from dataserver.sources.key_value import KeyValueSource
 from dataserver.sources.leveldb import open_leveldb
 from dataserver.sources.lmdb import open_lmdb
 from dataserver.sources.registry import Opener
 from dataserver_client.spec import DatasetSpec
 
 _DATABASES = (open_lmdb, open_leveldb)
+
+# Databases, images and nets accept all of these, even those that they have no use for, because a
+# mix passes its settings on to sources of different formats.
+USUAL_SETTINGS = (
+    *("path", "readers", "root", "stored_color", "exif_orientation"),
+    *("phase", "stage", "collate_fn"),
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,8 @@ class Format(NamedTuple):
     recognises: Callable[[OpenContext], bool] | None  # None: only when asked for
     open: Callable[[OpenContext], Dataset]
     setting: str | None = None  # a dataset setting that asks for this format and needs no path
+    settings: tuple[str, ...] | None = USUAL_SETTINGS  # None if it passes all on to its parts
+    refusal: str = ""  # how the error for any other setting ends, if not in the usual way
 
 
 def fingerprint_of(*parts: object) -> str:

@@ -39,7 +39,7 @@ def open_folder(target: OpenContext) -> Dataset:
         _Walk(listing, progress).run()
 
     source = target.opener.open(path, lambda: FilesSource(path, path, fill, progress), "folder")
-    facts = source.index.notes["facts"]
+    facts = source.index.metadata["facts"]
     for warning in facts.get("warnings", ()):
         log.warning("%s: %s", path, warning)
     labels = _ClassLabels(np.array(source.index.whole("class_ends")))
@@ -95,7 +95,7 @@ class _Walk:
         }
         warnings = [f"{what}: {_some(names)}" for what, names in oddities.items() if names]
         facts = {"classes": [key_text(os.fsencode(name)) for name in classes]}
-        listing.notes["facts"] = facts | ({"warnings": warnings} if warnings else {})
+        listing.metadata["facts"] = facts | ({"warnings": warnings} if warnings else {})
         listing.columns["class_ends"] = np.array(ends, np.int64)
 
     def _images_below(self, top: str, ancestors: _Ancestors) -> _Images:

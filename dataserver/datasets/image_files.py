@@ -54,7 +54,7 @@ class ImageFiles(Dataset):
         images = [Field(name, "image", "uint8", None, "rgb") for name in decoder.images]
         self.schema = (*images, label) if label else tuple(images)
         self.fingerprint = fingerprint_of(source.fingerprint, self._width, decoder.exif_orientation)
-        self.facts = {**facts, "bytes": source.index.notes["bytes"]}
+        self.facts = {**facts, "bytes": source.index.metadata["bytes"]}
 
     def reads(self, records: Indices) -> list[Read]:
         return [Read(self._source, records * self._width + n) for n in self._columns]

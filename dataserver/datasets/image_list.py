@@ -45,7 +45,7 @@ def open_list(target: OpenContext) -> Dataset:
         return FilesSource(target.path, lines.base, fill, progress, [format])
 
     source = target.opener.open(target.path, build, format, lines.base)
-    count = source.index.notes["images"]
+    count = source.index.metadata["images"]
     images = ("image", *(f"image{number}" for number in range(2, count + 1)))
     label, labels = _label_field(source.index)
     decoder = FilesDecoder(images, labels, target.spec.exif_orientation)
@@ -87,20 +87,20 @@ def _fill(listing: Listing, lines: ListFile, as_text: bool, progress: Progress) 
             listing.add(*file)
         labels.append(row.label)
         numbers.append(row.line)
-    count = listing.notes["images"] = len(lines.path_columns)
+    count = listing.metadata["images"] = len(lines.path_columns)
     if not as_text and not any(labels):
         if count > 1:
-            listing.notes["label"] = None
+            listing.metadata["label"] = None
             return
         labels = ["0"] * len(labels)
     values = None if as_text else _as_numbers(labels, numbers, lines.path)
     if values is None:
         encoded = [label.encode() for label in labels]
-        listing.notes["label"] = "text"
+        listing.metadata["label"] = "text"
         listing.columns["label_text"] = np.frombuffer(b"".join(encoded), np.uint8)
         listing.columns["label_bounds"] = _narrowed(np.cumsum([0, *map(len, encoded)]))
     else:
-        listing.notes["label"] = list(values.shape[1:])
+        listing.metadata["label"] = list(values.shape[1:])
         listing.columns["labels"] = values.ravel()
 
 
@@ -151,7 +151,7 @@ def _narrowed(values: Array) -> Array:
 
 
 def _label_field(index: Index) -> tuple[Field | None, Labels | None]:
-    shape = index.notes["label"]
+    shape = index.metadata["label"]
     if shape is None:
         return None, None
     if shape == "text":

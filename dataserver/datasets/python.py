@@ -14,8 +14,6 @@ from dataserver_client.spec import DatasetSpec
 from dataserver_client.usercode.map_style import Shipped, ship_dataset
 from dataserver_client.usercode.pickles import Code, code_of
 
-_SHARED_SETTINGS = ("format", "collate_fn", "transforms")
-
 
 class PythonDataset(Dataset):
     """A map-style dataset. It has no schema: a batch takes the form of its samples."""
@@ -25,9 +23,9 @@ class PythonDataset(Dataset):
 
     def __init__(self, target: OpenContext) -> None:
         spec = target.spec
-        _allow_only(spec, self.format)
+        _check_format(spec, self.format)
         maker, token = ship_dataset(spec.python), secrets.token_hex(8)
-        summary = maker.summary or target.opener.outsource(partial(examine, maker, token))
+        summary = maker.summary or target.opener.run_in_worker(partial(examine, maker, token))
         self.length, self.fingerprint = summary
         self.leading = (Fetch(maker, _collate_of(spec), token, length=self.length),)
         self.collated = spec.collate_fn is not None
@@ -51,7 +49,7 @@ class DecodedDataset(Dataset):
 
     def __init__(self, target: OpenContext) -> None:
         spec = target.spec
-        _allow_only(spec, self.format, "path", "readers")
+        _check_format(spec, self.format)
         decoder = code_of("decoder", spec.decoder)
         raw = DatasetSpec(spec.path, format="raw", readers=spec.readers)
         self._raw = target.open(raw, target.opener)
@@ -79,17 +77,14 @@ def _collate_of(spec: DatasetSpec) -> Code | None:
     return None if spec.collate_fn is None else code_of("collate_fn", spec.collate_fn)
 
 
-def _allow_only(spec: DatasetSpec, setting: str, *others: str) -> None:
-    if getattr(spec, setting) is None:
-        raise UsageError(f'format = "{setting}" needs the setting `{setting}`')
-    for name in spec._given():
-        if name not in (setting, *others, *_SHARED_SETTINGS):
-            raise UsageError(f"`{name}` does not apply to a dataset with `{setting}`; leave it out")
+def _check_format(spec: DatasetSpec, setting: str) -> None:
     if spec.format not in (None, setting, "raw"):
         raise UsageError(f'`{setting}` does not go with format = "{spec.format}"; leave that out')
 
 
 FORMATS = {
-    "python": Format(None, PythonDataset, "python"),
-    "decoder": Format(None, DecodedDataset, "decoder"),
+    "python": Format(None, PythonDataset, "python", ("python", "collate_fn")),
+    "decoder": Format(
+        None, DecodedDataset, "decoder", ("decoder", "collate_fn", "path", "readers")
+    ),
 }

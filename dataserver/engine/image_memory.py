@@ -6,7 +6,7 @@ import resource
 import sys
 from pathlib import Path
 
-from dataserver.codecs.limits import ImageMemory, limit_memory
+from dataserver.codecs.images import ImageMemory, limit_memory
 from dataserver.engine import machine
 
 _VARIABLE = "DATASERVER_IMAGE_BYTES"

@@ -144,6 +144,6 @@ class _Opener(Opener):
     def _report(self, what: str, done: int, total: int | None) -> None:
         self._library.progress[self._name] = Alive(f"{what} {self._name}", done, total)
 
-    def outsource(self, call: Callable[[], T]) -> T:
+    def run_in_worker(self, call: Callable[[], T]) -> T:
         self._report("building", 0, None)
         return self._library.calls.run(call, self.snapshot)

@@ -15,8 +15,7 @@ from dataserver.engine.worker.messages import RowSpecs
 from dataserver.engine.worker.pipeline import Program
 from dataserver.ops.chain import cache_key
 from dataserver.ops.geometric import FIXED, PLACERS
-from dataserver.sources.base import Source
-from dataserver.sources.indexed_source import spread
+from dataserver.sources.base import Source, evenly_spaced
 from dataserver_client.common.schema import Field
 from dataserver_client.errors import AccessError, UsageError, unknown_name
 from dataserver_client.protocol.messages import Opened, Recipe
@@ -174,7 +173,7 @@ def _known_forms(schema: Sequence[Field]) -> RowSpecs | None:
 
 
 def _record_bytes(dataset: Dataset) -> int:
-    records = spread(dataset.length, _SAMPLED_RECORDS)
+    records = evenly_spaced(dataset.length, _SAMPLED_RECORDS)
     reads = dataset.reads(records)
     return sum(int(read.source.sizes(read.entries).sum()) for read in reads) // len(records)
 

@@ -29,7 +29,7 @@ class Listener:
         self.endpoint = endpoint
         self.path = endpoints.socket_path(endpoint)
         self.keyring = None if self.path else keyring
-        self.side: LocalSockets | None = None
+        self.local_sockets: LocalSockets | None = None
         self.monitor: zmq.Socket[bytes] | None = None
         self.router = router = context.socket(zmq.ROUTER)
         router.linger = 0
@@ -41,8 +41,8 @@ class Listener:
                 self._bind_tcp(tcp, access)
             elif self.path:
                 os.makedirs(os.path.dirname(self.path), exist_ok=True)
-                self.side = LocalSockets(router, self.path, access.group, lock)
-                self.side.bind()
+                self.local_sockets = LocalSockets(router, self.path, access.group, lock)
+                self.local_sockets.bind()
         except (OSError, zmq.ZMQError) as error:
             self.close()
             raise UnavailableError(
@@ -90,5 +90,5 @@ class Listener:
             self.router.disable_monitor()
             self.monitor.close(linger=0)
         self.router.close(linger=200)  # for the answer to `stop`
-        if self.side is not None:
-            self.side.close()
+        if self.local_sockets is not None:
+            self.local_sockets.close()

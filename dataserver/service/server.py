@@ -74,9 +74,9 @@ class Server:
         self._lost: list[Connection] = []
         self._suspect_until = 0.0
         self.peers = {
-            listener: FdSocket(loop, listener.side, engine.resources.budget)
+            listener: FdSocket(loop, listener.local_sockets, engine.resources.budget)
             for listener in listeners
-            if listener.side
+            if listener.local_sockets
         }
         for listener in listeners:
             loop.watch(listener.router.fileno(), lambda: None)  # the chore does the reading

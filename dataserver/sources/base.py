@@ -129,3 +129,8 @@ def fetch(source: Source, entries: Indices | Sequence[int]) -> RecordBytes:
     buffer = np.empty(length, np.uint8)
     source.read(wanted, buffer, starts)
     return RecordBytes(buffer, starts, sizes)
+
+
+def evenly_spaced(length: int, count: int) -> Indices:
+    """At most `count` numbers below `length`, evenly spaced, with the first and the last."""
+    return np.linspace(0, length - 1, min(count, length)).round().astype(np.int64)

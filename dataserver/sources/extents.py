@@ -12,52 +12,18 @@ from pathlib import Path
 import numpy as np
 
 from dataserver import native
-from dataserver.sources.base import Progress, Source
-from dataserver.sources.indexed_source import file_state, opened, spread
-from dataserver.sources.mapped_writes import guard_against_maps
+from dataserver.sources.base import Progress, Source, evenly_spaced
+from dataserver.sources.changes import (
+    FileStamp,
+    changed_error,
+    opened,
+)
 from dataserver.sources.readahead import will_need_ranges
 from dataserver_client.common.schema import Array, Bytes, Indices
-from dataserver_client.errors import DataChangedError
 
 _HASHED_WINDOWS = 256
 _CHECKED_FILES = 1000
 _COPIED_SINGLY_BYTES = 32 << 10
-
-
-class FileStamp:
-    """A file as it was at one moment. Make it before reading the file."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        status = path.stat()
-        self.size = status.st_size
-        self._state = file_state(status)
-        self._change_time = status.st_ctime_ns  # copies put the other time back
-        self._sample = guard_against_maps(path, status)
-        self.stamp: tuple[object, ...] = (*self._state, self._change_time)
-        if self._sample:
-            self.stamp += (self._sample.digest(),)
-
-    def changed(self, thorough: bool = False) -> bool:
-        try:
-            status = self.path.stat()
-            if file_state(status) != self._state:
-                return True
-            if thorough and status.st_ctime_ns != self._change_time:
-                return True
-            return self._sample is not None and self._sample.differs(thorough)
-        except (EOFError, FileNotFoundError, NotADirectoryError):
-            return True
-
-    def error(self) -> DataChangedError:
-        return DataChangedError(
-            f"{self.path} was changed, replaced or removed while in use; "
-            "wait until nothing writes to it, then open it again"
-        )
-
-    def require_unchanged(self) -> None:
-        if self.changed():
-            raise self.error()
 
 
 class ByteStore(ABC):
@@ -70,7 +36,7 @@ class ByteStore(ABC):
         try:
             self._gather(offsets, sizes, into, starts)
         except (EOFError, FileNotFoundError, NotADirectoryError):
-            raise self.watches[0].error() from None
+            raise changed_error(self.watches[0].path) from None
         for watch in self.watches:
             watch.require_unchanged()
 
@@ -185,7 +151,7 @@ class Extents:
         ends = np.cumsum(lengths)
         if ends[-1] > most_bytes:
             window = most_bytes // _HASHED_WINDOWS
-            places = spread(int(ends[-1]) - window + 1, _HASHED_WINDOWS)
+            places = evenly_spaced(int(ends[-1]) - window + 1, _HASHED_WINDOWS)
             blocks = np.searchsorted(ends, places, side="right")
             left = ends[blocks] - places
             offsets, lengths = offsets[blocks] + lengths[blocks] - left, np.minimum(left, window)
@@ -230,7 +196,7 @@ class ExtentSource(Source):
             extents.store.advise(*extents.locate(own))
 
     def changed(self) -> bool:
-        some = spread(len(self._watches), _CHECKED_FILES).tolist()
+        some = evenly_spaced(len(self._watches), _CHECKED_FILES).tolist()
         try:
             return any(self._watches[number].changed() for number in some)
         except OSError:

@@ -12,9 +12,9 @@ import numpy as np
 
 from dataserver import native
 from dataserver.native.reads import modified_at, state_of
-from dataserver.sources.base import Progress
-from dataserver.sources.index import Chunk, Index, Notes, Strings, load_index
-from dataserver.sources.indexed_source import IndexedSource, outlast_tick, spread
+from dataserver.sources.base import Progress, evenly_spaced
+from dataserver.sources.changes import outlast_tick
+from dataserver.sources.index import Chunk, Index, IndexedSource, Metadata, Strings, load_index
 from dataserver.sources.readahead import will_need_file
 from dataserver_client.common.schema import Array, Bytes, Indices
 from dataserver_client.errors import DataChangedError
@@ -34,7 +34,7 @@ class Listing:
         self.base = base
         self.names: list[bytes] = []
         self.columns: dict[str, Array] = {}  # such as labels; stored and fingerprinted
-        self.notes: Notes = {}  # stored, but not fingerprinted
+        self.metadata: Metadata = {}  # stored, but not fingerprinted
         self._sizes, self._times = array("q"), array("q")
         # Reads check only the modification time, so a chmod or a new link does not end an epoch.
         self._modified = array("q")
@@ -107,8 +107,8 @@ class FilesSource(IndexedSource):
         self._adopt(index)
         self._were_read = np.zeros(len(self), bool)
 
-    def _notes(self, progress: Progress) -> Notes:
-        return super()._notes(progress) | self._listing.notes
+    def _metadata(self, progress: Progress) -> Metadata:
+        return super()._metadata(progress) | self._listing.metadata
 
     def _identity(self) -> bytes:
         return self._listing.identity()
@@ -154,7 +154,7 @@ class FilesSource(IndexedSource):
         )
 
     def changed(self) -> bool:
-        return self._differs(self.index, spread(len(self), _SAMPLED), _SAMPLED)
+        return self._differs(self.index, evenly_spaced(len(self), _SAMPLED), _SAMPLED)
 
     def outdated(self, progress: Progress) -> bool:
         # Reading a file checks it, but a cache can serve any file that has been read before.
@@ -180,7 +180,7 @@ class FilesSource(IndexedSource):
         if index.discarded:
             return True
         watched = index.count("watched_times")
-        some_watched = spread(watched, most_watched or watched)
+        some_watched = evenly_spaced(watched, most_watched or watched)
         try:
             times = [_time_of(name) for name in index.strings("watched", some_watched)]
             if times != index.take("watched_times", some_watched).tolist():
@@ -199,7 +199,7 @@ class FilesSource(IndexedSource):
 
 
 def _checked_at_open(count: int) -> Indices:
-    return spread(count, count if count <= CHECKED_AT_OPEN else _SAMPLED)
+    return evenly_spaced(count, count if count <= CHECKED_AT_OPEN else _SAMPLED)
 
 
 def _any_changed(folder: int, index: Index, files: Indices, progress: Progress | None) -> bool:

@@ -21,6 +21,7 @@ from typing import IO, Any, TypeAlias
 
 import numpy as np
 
+from dataserver.sources.base import Progress, Source, evenly_spaced
 from dataserver.sources.scratch import Scratch, cache_folder
 from dataserver_client.common.schema import Array, Bytes, Indices
 from dataserver_client.errors import DataChangedError
@@ -28,6 +29,8 @@ from dataserver_client.errors import DataChangedError
 log = logging.getLogger("dataserver")
 
 READ_WHOLE_BYTES = 8 << 20
+_HASHED_BYTES = 32 << 20
+_HASHED_ENTRIES = 1024
 _VERSION = 1
 _BLOCK_BITS = 14
 _BLOCK = 1 << _BLOCK_BITS
@@ -49,17 +52,19 @@ class Strings:
 
 # Some rows of some columns. Each column's rows are joined in the order that they come.
 Chunk: TypeAlias = Mapping[str, Array | Strings]
-Notes: TypeAlias = dict[str, Any]
+Metadata: TypeAlias = dict[str, Any]
 
 
 class Index:
-    """Read-only columns, and `notes` of plain data. Thread-safe.
+    """Read-only columns, and `metadata` of plain data. Thread-safe.
 
     Damage found in use discards the file and raises DataChangedError.
     """
 
-    def __init__(self, content: Bytes, columns: Mapping[str, Sequence[Any]], notes: Notes) -> None:
-        self.notes = notes
+    def __init__(
+        self, content: Bytes, columns: Mapping[str, Sequence[Any]], metadata: Metadata
+    ) -> None:
+        self.metadata = metadata
         self.discarded = False
         self.file: Path | None = None
         self._content = content
@@ -133,6 +138,69 @@ class Index:
             self._all_checked = not self._unchecked.any()
 
 
+class IndexedSource(Source):
+    """A source whose index has at least the columns `sizes` and `keys`."""
+
+    index: Index
+
+    def __len__(self) -> int:
+        return self.index.count("sizes")
+
+    def sizes(self, entries: Indices) -> Indices:
+        return self.index.take("sizes", entries).astype(np.int64, copy=False)
+
+    def keys(self, entries: Indices) -> list[bytes]:
+        return self.index.strings("keys", entries)
+
+    def sample(self, count: int) -> Indices:
+        """Entries that show what the source holds: a spread, the smallest and the largest."""
+        chosen = {*evenly_spaced(len(self), count).tolist(), *self.index.metadata["extremes"]}
+        return np.array(sorted(chosen), np.int64)
+
+    def _adopt(self, index: Index) -> None:
+        self.index = index
+        self.fingerprint = index.metadata["fingerprint"]
+
+    def _build(
+        self,
+        name: Sequence[object],
+        stamp: object,
+        scan: Callable[[], Iterable[Chunk]],
+        progress: Progress,
+    ) -> Index:
+        def annotate(index: Index) -> Metadata:
+            self.index = index
+            return self._metadata(progress)
+
+        return build_index(name, stamp, scan, annotate)
+
+    def _metadata(self, progress: Progress) -> Metadata:
+        sizes = self.index.whole("sizes")
+        total = int(sizes.sum(dtype=np.int64))
+        digest = hashlib.sha256(sizes.data)
+        digest.update(self._identity())
+        count = len(self)
+        if total > _HASHED_BYTES:
+            count = min(max(_HASHED_BYTES * count // total, 2), _HASHED_ENTRIES)
+        hashed = evenly_spaced(len(self), count)
+        for first in range(0, len(hashed), _HASHED_ENTRIES):
+            progress("fingerprinting", first, len(hashed))
+            entries = hashed[first : first + _HASHED_ENTRIES]
+            lengths = self.sizes(entries)
+            content = np.empty(lengths.sum(), np.uint8)
+            self.read(entries, content, np.cumsum(lengths) - lengths)
+            digest.update(content.data)
+        return {
+            "fingerprint": digest.hexdigest()[:32],
+            "bytes": total,
+            "extremes": [int(sizes.argmin()), int(sizes.argmax())],
+        }
+
+    def _identity(self) -> bytes:
+        """What the fingerprint covers besides sizes and content."""
+        return hashlib.sha256(self.index.whole("keys").data).digest()
+
+
 def load_index(name: Sequence[object], stamp: object) -> Index | None:
     """The index that was saved under `name` with an equal `stamp`, if it is there and sound."""
     path = _file_for(name)
@@ -161,7 +229,7 @@ def build_index(
     name: Sequence[object],
     stamp: object,
     scan: Callable[[], Iterable[Chunk]],
-    annotate: Callable[[Index], Notes],
+    annotate: Callable[[Index], Metadata],
 ) -> Index:
     """Index what `scan` yields, in bounded memory, and save it in one atomic step.
 
@@ -181,10 +249,10 @@ def build_index(
                 return file
 
             index, file, columns = _assemble(scan(), new_file)
-            index.notes = annotate(index)
+            index.metadata = annotate(index)
             sealed = int(time.time()) // 2 * 2 - 2  # in the past, and exact on any file system
             saved = {"stamp": repr(stamp), "sealed": sealed, "columns": columns}
-            text = json.dumps(saved | {"notes": index.notes}).encode()
+            text = json.dumps(saved | {"notes": index.metadata}).encode()
             with _writing_cache():
                 file.seek(0, os.SEEK_END)
                 file.write(text + _FOOTER.pack(len(text), zlib.crc32(text)))
@@ -201,7 +269,7 @@ def build_index(
             error,
         )
     index, _, _ = _assemble(scan(), lambda name: io.BytesIO())
-    index.notes = annotate(index)
+    index.metadata = annotate(index)
     return index
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from dataserver.sources.base import Progress
 from dataserver.sources.index import Chunk, build_index, load_index
-from dataserver.sources.indexed_source import KeyValueSource
+from dataserver.sources.key_value import KeyValueSource
 from dataserver_client.common.schema import Indices
 from dataserver_client.errors import DatasetError
 

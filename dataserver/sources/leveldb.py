@@ -13,8 +13,9 @@ from types import ModuleType
 import numpy as np
 
 from dataserver.sources.base import Progress
+from dataserver.sources.changes import change_times, file_state
 from dataserver.sources.index import Chunk, Strings, load_index
-from dataserver.sources.indexed_source import KeyValueSource, change_times, file_state
+from dataserver.sources.key_value import KeyValueSource
 from dataserver.sources.leveldb_manifest import live_tables
 from dataserver.sources.registry import Opener
 from dataserver.sources.scratch import Scratch, cache_folder

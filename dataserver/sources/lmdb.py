@@ -6,8 +6,9 @@ from pathlib import Path
 
 from dataserver import native
 from dataserver.sources.base import Progress
+from dataserver.sources.changes import change_times, file_state
 from dataserver.sources.index import Chunk, load_index
-from dataserver.sources.indexed_source import KeyValueSource, change_times, file_state
+from dataserver.sources.key_value import KeyValueSource
 from dataserver.sources.lmdb_tree import Tree, has_magic
 from dataserver.sources.readahead import will_need_ranges
 from dataserver.sources.registry import Opener

@@ -88,7 +88,7 @@ class Opener:
         self.sources.append(source)
         return source
 
-    def outsource(self, call: Callable[[], T]) -> T:
+    def run_in_worker(self, call: Callable[[], T]) -> T:
         """Run a picklable call that involves a user's Python. A daemon runs it in a worker."""
         return call()
 

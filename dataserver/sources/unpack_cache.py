@@ -9,7 +9,8 @@ from contextlib import suppress
 from typing import IO
 
 from dataserver.sources.base import Progress
-from dataserver.sources.extents import CopyStore, FileStamp
+from dataserver.sources.changes import FileStamp
+from dataserver.sources.extents import CopyStore
 from dataserver.sources.scratch import Scratch, cache_folder
 from dataserver_client.errors import DatasetError
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from dataserver.codecs.base import ArrayImage
-from dataserver.codecs.limits import SMALL_PIXELS, check_memory
+from dataserver.codecs.images import SMALL_PIXELS, check_memory
 from dataserver.ops.coordinates import is_tv, is_typed, values_of
 from dataserver.ops.geometry import is_scaled
 from dataserver.ops.renderer import sizes_of

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dataserver import native
-from dataserver.sources import indexed_source
+from dataserver.sources import index
 from dataserver_client import DatasetSpec
 from dataserver_client import transforms as T
 from support.data import image_file, picture, write_datums
@@ -40,9 +40,7 @@ def test_pixels_are_kept_apart_by_what_was_done_to_them(cached, uncached, photos
 
 
 def test_databases_with_one_fingerprint_share_nothing(cached, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        indexed_source, "_HASHED_BYTES", 0
-    )  # as if large: only the ends are sampled
+    monkeypatch.setattr(index, "_HASHED_BYTES", 0)  # as if large: only the ends are sampled
     pixels = np.random.default_rng(0).integers(0, 256, (4, 3, 16, 16), np.uint8)
     fingerprints = set()
     for name, images in (("one", pixels), ("other", pixels[[0, 2, 1, 3]])):

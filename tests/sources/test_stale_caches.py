@@ -21,9 +21,9 @@ from support.reading import decode, opened
 COUNT, VICTIM = 24, 7
 # This daemon treats a few files as it would millions: it samples them, and the fingerprint too.
 AS_IF_LARGE = """
-from dataserver.sources import files, indexed_source
+from dataserver.sources import files, index
 files.CHECKED_AT_OPEN, files._SAMPLED, files._CHECKED_AT_ONCE = 0, 2, 4
-indexed_source._HASHED_BYTES = 1
+index._HASHED_BYTES = 1
 import sys
 def counted(folder, index, checked, progress, check=files._any_changed):
     print(f"checked {len(checked)} files", file=sys.stderr, flush=True)

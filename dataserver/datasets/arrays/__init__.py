@@ -14,23 +14,22 @@ from dataserver.datasets.arrays.numpy_files import kind_of, numpy_arrays
 from dataserver.datasets.arrays.stored import InMemory
 from dataserver.datasets.base import Dataset
 from dataserver.datasets.context import Format, OpenContext
-from dataserver.datasets.settings import allow_only
-from dataserver.sources.extents import FileStamp
+from dataserver.sources.changes import FileStamp
 from dataserver_client.errors import DatasetError, UsageError
 
-_SETTINGS = ("select", "axis")
+_SETTINGS = ("readers", "select", "axis")
+_FILE_SETTINGS = (*_SETTINGS, "path")
 
 
 def _open(format: str, gather: Callable[[OpenContext], Table], target: OpenContext) -> Dataset:
-    spec, has_root = target.spec, format == "hdf5-list"
-    allow_only(spec, f"the format {format!r}", "path", *_SETTINGS, *["root"] * has_root)
+    spec = target.spec
     source = target.opener.open(
         target.path,
         lambda: ArraySource(target.path, gather(target), target.opener.progress),
         format,
         tuple(selected(spec).items()),
         spec.axis,
-        tuple(hdf5_list.listed_files(target)) if has_root else (),
+        tuple(hdf5_list.listed_files(target)) if format == "hdf5-list" else (),
     )
     return ArrayDataset(format, source)
 
@@ -90,7 +89,6 @@ def _open_memory(target: OpenContext) -> Dataset:
     spec, table, where = target.spec, Table(), "the dict of arrays"
     if spec.arrays is None:
         raise UsageError('format = "arrays" takes `arrays` in place of a path')
-    allow_only(spec, "arrays in memory", "arrays", *_SETTINGS)
     arrays = {name: InMemory(values) for name, values in spec.arrays.items()}
     for name, array in arrays.items():
         if array.flaw and not spec.select:
@@ -101,11 +99,17 @@ def _open_memory(target: OpenContext) -> Dataset:
     return ArrayDataset("arrays", target.opener.open(Path("/"), lambda: built, built.fingerprint))
 
 
+def _file_format(
+    name: str, recognises: Callable[[OpenContext], bool], gather: Callable[[OpenContext], Table]
+) -> dict[str, Format]:
+    return {name: Format(recognises, partial(_open, name, gather), settings=_FILE_SETTINGS)}
+
+
 FORMATS = {
-    "arrays": Format(None, _open_memory, "arrays"),
-    "npy": Format(partial(_is_numpy, "npy"), partial(_open, "npy", _numpy)),
-    "npz": Format(partial(_is_numpy, "npz"), partial(_open, "npz", _numpy)),
-    "cxi": Format(_is_cxi, partial(_open, "cxi", partial(_hdf5, as_cxi=True))),
-    "hdf5": Format(lambda target: is_hdf5(target.path), partial(_open, "hdf5", _hdf5)),
-    "hdf5-list": Format(hdf5_list.recognises, _open_list),
+    "arrays": Format(None, _open_memory, "arrays", (*_SETTINGS, "arrays")),
+    **_file_format("npy", partial(_is_numpy, "npy"), _numpy),
+    **_file_format("npz", partial(_is_numpy, "npz"), _numpy),
+    **_file_format("cxi", _is_cxi, partial(_hdf5, as_cxi=True)),
+    **_file_format("hdf5", lambda target: is_hdf5(target.path), _hdf5),
+    "hdf5-list": Format(hdf5_list.recognises, _open_list, settings=(*_FILE_SETTINGS, "root")),
 }

@@ -18,8 +18,8 @@ from dataserver.datasets.arrays.stored import InMemory, Piece, Stored, as_bytes
 from dataserver.datasets.base import Dataset, Decoder
 from dataserver.datasets.context import fingerprint_of
 from dataserver.sources.base import Progress, Read, RecordBytes
-from dataserver.sources.extents import Extents, ExtentSource, FileStamp, grouped
-from dataserver.sources.mapped_writes import unwatched_writers
+from dataserver.sources.changes import FileStamp, unwatched_writers
+from dataserver.sources.extents import Extents, ExtentSource, grouped
 from dataserver_client.common.checks import byte_text
 from dataserver_client.common.schema import Column, Columns, Field, Indices
 from dataserver_client.errors import BadRecordError, DatasetError

@@ -15,7 +15,8 @@ from dataserver.datasets.arrays import hdf5_virtual
 from dataserver.datasets.arrays.hdf5_chunks import chunk_piece
 from dataserver.datasets.arrays.stored import InMemory, Piece, Stored, flaw_of
 from dataserver.sources.base import Progress
-from dataserver.sources.extents import Extents, FileStamp, FileStore
+from dataserver.sources.changes import FileStamp
+from dataserver.sources.extents import Extents, FileStore
 from dataserver_client.common.schema import Column
 from dataserver_client.errors import DataServerError, DatasetError
 

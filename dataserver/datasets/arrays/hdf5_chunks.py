@@ -13,8 +13,8 @@ from dataserver.codecs.arrays import Chunks, Rows
 from dataserver.codecs.chunk_filters import DIRECT, TEMPLATE_NAME, Filters
 from dataserver.datasets.arrays.hdf5_layout import has_unfiltered_edges, lists_chunks_correctly
 from dataserver.datasets.arrays.stored import Piece
+from dataserver.sources.base import evenly_spaced
 from dataserver.sources.extents import ByteStore, Extents
-from dataserver.sources.indexed_source import spread
 from dataserver_client.common.schema import Indices
 from dataserver_client.errors import BadRecordError, DatasetError
 
@@ -58,7 +58,7 @@ def chunk_piece(stored: "Hdf5Array", store: ByteStore, axis: int) -> Piece | Non
 def _agrees_with_h5py(stored: "Hdf5Array", layout: Chunks, chunks: Extents) -> bool:
     """Compare a few chunks: the last, one unwritten, one that skipped a filter, and a spread."""
     unwritten = np.flatnonzero(chunks.sizes == 0)[:1].tolist()
-    others = spread(chunks.count, _COMPARED_CHUNKS).tolist()
+    others = evenly_spaced(chunks.count, _COMPARED_CHUNKS).tolist()
     entries = [others.pop(), *unwritten, *islice(layout.skipped, 1), *others[1:], *others[:1]]
     chunk_bytes = layout.filters.chunk_bytes
     most = 0 if chunk_bytes > _LARGEST_COMPARED_BYTES else max(_COMPARED_BYTES // chunk_bytes, 2)

@@ -17,7 +17,8 @@ import numpy as np
 
 from dataserver.datasets.arrays.stored import BLOCK_BYTES, Piece, Stored, flaw_of
 from dataserver.sources.base import Progress
-from dataserver.sources.extents import ByteStore, CopyStore, Extents, FileStamp, FileStore
+from dataserver.sources.changes import FileStamp
+from dataserver.sources.extents import ByteStore, CopyStore, Extents, FileStore
 from dataserver.sources.unpack_cache import unpacked
 from dataserver_client.common.schema import Array
 from dataserver_client.errors import DataServerError, DatasetError

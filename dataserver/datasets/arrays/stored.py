@@ -10,7 +10,8 @@ import numpy as np
 
 from dataserver.codecs.arrays import ArrayLayout, Rows, Texts
 from dataserver.sources.base import Progress
-from dataserver.sources.extents import Extents, FileStamp, MemoryStore
+from dataserver.sources.changes import FileStamp
+from dataserver.sources.extents import Extents, MemoryStore
 from dataserver.sources.unpack_cache import unpacked
 from dataserver_client.common.schema import Array, Column
 

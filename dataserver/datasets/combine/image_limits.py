@@ -4,7 +4,7 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dataserver.codecs.limits import ImageSettings, applying
+from dataserver.codecs.images import ImageSettings, applying
 from dataserver.datasets.base import Dataset, Decoder
 from dataserver.datasets.combine.parts import JoinedDecoder, Part, PartDecoder
 from dataserver.sources.base import Read, RecordBytes

@@ -14,8 +14,7 @@ from dataserver.codecs.mask_dtype import Widened
 from dataserver.datasets.base import Dataset, Decoder
 from dataserver.datasets.combine.parts import JoinedDecoder, Part, PartDecoder
 from dataserver.datasets.context import OpenContext, fingerprint_of
-from dataserver.sources.base import Read, RecordBytes, fetch
-from dataserver.sources.indexed_source import spread
+from dataserver.sources.base import Read, RecordBytes, evenly_spaced, fetch
 from dataserver_client.common.schema import Color, Column, Columns, Field, Indices, Kind
 from dataserver_client.errors import BadRecordError, DatasetError, UsageError, unknown_name
 
@@ -126,7 +125,7 @@ def _as_mask(field: Field, dataset: Dataset) -> tuple[Field, _Change]:
     """Its type and channels are those of a sample."""
     dataset = dataset.only([field.name])
     decode, samples, fault = dataset.decoder(), [], None
-    for records in spread(dataset.length, _SAMPLED_MASKS)[:, None]:
+    for records in evenly_spaced(dataset.length, _SAMPLED_MASKS)[:, None]:
         reads = [fetch(read.source, read.entries) for read in dataset.reads(records)]
         try:
             column = decode(records, reads)[field.name]

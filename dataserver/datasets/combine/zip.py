@@ -20,7 +20,6 @@ from dataserver.datasets.combine.parts import (
     shared_defaults,
 )
 from dataserver.datasets.context import OpenContext, fingerprint_of
-from dataserver.datasets.settings import allow_only
 from dataserver.sources.base import Progress, Read, RecordBytes
 from dataserver_client.common.schema import Columns, Field, Indices, Kind
 from dataserver_client.errors import DatasetError, UsageError
@@ -41,8 +40,6 @@ def open_zip(target: OpenContext) -> Dataset:
     spec = target.spec
     if spec.zip is None:
         raise UsageError('format = "zip" takes `zip` in place of a path')
-    advice = "give it to the part that it is meant for"
-    allow_only(spec, "a zip", "zip", "pair_by", "kinds", "channels", advice=advice)
     fields: Sequence[str | None]
     if isinstance(spec.zip, Mapping):
         fields, specs = list(spec.zip), {f"zip.{name}": part for name, part in spec.zip.items()}

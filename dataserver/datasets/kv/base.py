@@ -11,8 +11,8 @@ from dataserver.codecs.images import open_image
 from dataserver.codecs.signatures import image_format
 from dataserver.datasets.base import Dataset, Decoder
 from dataserver.datasets.context import OpenContext, fingerprint_of, key_text
-from dataserver.sources.base import Read, RecordBytes, Source, fetch
-from dataserver.sources.indexed_source import KeyValueSource, spread
+from dataserver.sources.base import Read, RecordBytes, Source, evenly_spaced, fetch
+from dataserver.sources.key_value import KeyValueSource
 from dataserver_client.common.schema import Bytes, Columns, Field, Indices
 from dataserver_client.errors import DatasetError
 
@@ -57,7 +57,7 @@ class KeyValueDataset(Dataset):
         self.fingerprint = fingerprint_of(
             format, database.fingerprint, length, spec.exif_orientation, spec.stored_color, choices
         )
-        self.facts = {"storage": database.storage, "bytes": database.index.notes["bytes"]}
+        self.facts = {"storage": database.storage, "bytes": database.index.metadata["bytes"]}
         self.facts |= choices | ({"warnings": list(warnings)} if warnings else {})
         for warning in warnings:
             log.warning("%s: %s", database.path, warning)
@@ -113,9 +113,9 @@ def every_entry(records: Indices) -> Indices:
 
 def sampled(database: KeyValueSource, entries: Entries, length: int) -> Indices:
     """The entries of a spread of records: fewer if they are large."""
-    chosen = entries(spread(length, _SAMPLED_RECORDS))
+    chosen = entries(evenly_spaced(length, _SAMPLED_RECORDS))
     affordable = _SAMPLED_BYTES * len(chosen) // max(int(database.sizes(chosen).sum()), 1)
-    return chosen[spread(len(chosen), max(affordable, 4))]
+    return chosen[evenly_spaced(len(chosen), max(affordable, 4))]
 
 
 def sample(database: KeyValueSource, entries: Entries, length: int) -> list[Bytes]:

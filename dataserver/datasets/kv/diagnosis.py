@@ -13,7 +13,7 @@ from dataserver.datasets.caffe import is_digits_features, sample_datums
 from dataserver.datasets.context import key_text
 from dataserver.datasets.kv.base import OTHER_WAYS, every_entry, named, sample
 from dataserver.sources.base import fetch
-from dataserver.sources.indexed_source import KeyValueSource
+from dataserver.sources.key_value import KeyValueSource
 from dataserver.sources.varint import read_varint
 
 _NESTED = 0x0A  # protobuf's field 1, with a length

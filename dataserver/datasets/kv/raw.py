@@ -11,7 +11,7 @@ from dataserver.datasets.kv.base import (
     values_of,
 )
 from dataserver.sources.base import RecordBytes
-from dataserver.sources.keys import open_keys
+from dataserver.sources.key_value import open_keys
 from dataserver_client.common.schema import Columns, Field
 
 

@@ -15,7 +15,7 @@ from dataserver.datasets.kv.base import (
     sample,
 )
 from dataserver.datasets.kv.numbered_keys import counted, declared_count
-from dataserver.sources.indexed_source import KeyValueSource
+from dataserver.sources.key_value import KeyValueSource
 from dataserver_client.errors import DatasetError, UsageError
 
 NAME = "stylegan2"

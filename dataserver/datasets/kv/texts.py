@@ -9,7 +9,7 @@ from typing import TypeAlias
 from dataserver.codecs.signatures import has_image_suffix
 from dataserver.datasets.kv.base import Entries, KeyGroup, sample, values_of
 from dataserver.sources.base import RecordBytes
-from dataserver.sources.indexed_source import KeyValueSource
+from dataserver.sources.key_value import KeyValueSource
 from dataserver_client.common.schema import Bytes, Columns, Field
 from dataserver_client.errors import BadRecordError
 

@@ -64,7 +64,7 @@ def _fill(listing: Listing, path: Path, root_folder: str, progress: Progress) ->
         if not -(1 << 31) <= label < 1 << 31:
             raise DatasetError(f"line {line.number} of {path} has a label beyond 32 bits; lower it")
         if digits is None or digits[0] != line.label:
-            listing.notes.setdefault("odd_labels", [line.number, ascii(line.label), label])
+            listing.metadata.setdefault("odd_labels", [line.number, ascii(line.label), label])
         labels.append(label)
     if not labels:
         raise DatasetError(f"{path} lists no images. {RULES}")

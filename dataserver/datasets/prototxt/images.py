@@ -18,8 +18,7 @@ from dataserver.datasets.prototxt.layer import Layer
 from dataserver.datasets.prototxt.places import locate
 from dataserver.ops.caffe import Transformer
 from dataserver.ops.renderer import images_of
-from dataserver.sources.base import Read, Source, fetch
-from dataserver.sources.indexed_source import spread
+from dataserver.sources.base import Read, Source, evenly_spaced, fetch
 from dataserver_client.common.schema import Color, Field, Indices
 from dataserver_client.errors import BadRecordError, DatasetError
 
@@ -100,7 +99,7 @@ class LayerImages(Dataset):
         layer = self._layer
         path = locate(self._base, layer.source)
         source = open_listed(path, layer.root_folder, self._base, target.opener)
-        if odd := source.index.notes.get("odd_labels"):
+        if odd := source.index.metadata.get("odd_labels"):
             self.notes.append(
                 "line {} of its list ends in {}, which gives the label {}, as in Caffe".format(*odd)
             )
@@ -114,7 +113,7 @@ class LayerImages(Dataset):
     def _sample(self) -> tuple[list[tuple[int, ...]], str]:
         """The shapes of some sound records, and their type."""
         shapes, dtype, problem = [], "uint8", ""
-        for records in spread(self.length, _SAMPLED_RECORDS)[:, None]:
+        for records in evenly_spaced(self.length, _SAMPLED_RECORDS)[:, None]:
             try:
                 columns = self._decoder(records, [fetch(self._source, records)])
                 pixels = all_pixels(images_of(columns[self._layer.tops[0]])[0])

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dataserver.sources import mapped_writes
+from dataserver.sources import changes
 from dataserver_client import DataChangedError, Loader
 from support.reading import decode, load, opened
 
@@ -44,7 +44,7 @@ def test_no_new_bytes_get_into_a_batch(folder):
 
 
 def test_on_a_disk_one_value_is_enough(tmp_path):
-    if mapped_writes._file_system(tmp_path.stat().st_dev) not in ("ext4", "xfs"):
+    if changes._file_system(tmp_path.stat().st_dev) not in ("ext4", "xfs"):
         pytest.skip("this file system may not track dirty pages")
     writer = live_array(tmp_path / "x.npy")
     with opened(tmp_path / "x.npy") as dataset:

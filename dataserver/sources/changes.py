@@ -1,8 +1,9 @@
-"""Notices writes to a file through a memory map, which need not move its modification time.
+"""Notices that a file has changed since it was opened.
 
-The kernel moves that time only at the first write to a clean page. So a file's dirty pages are
-flushed before it is read, after which any write shows. A file system in memory has no clean pages,
-and others may behave in any way, so there a sample of the content is compared as well.
+Its size and times show most changes, but a write through a memory map moves the modification time
+only at the first write to a clean page. So a file's dirty pages are flushed before it is read,
+after which any write shows. A file system in memory has no clean pages, and others may behave in
+any way, so on those a sample of the content is compared as well.
 """
 
 import functools
@@ -11,16 +12,18 @@ import itertools
 import os
 import stat
 import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 
 from dataserver import native
-from dataserver.sources.indexed_source import opened, outlast_tick, spread
+from dataserver.sources.base import evenly_spaced
 from dataserver_client.common.schema import Bytes, Indices
+from dataserver_client.errors import DataChangedError
 
+_CLOCK_TICK_S = 0.02
 _FLUSHING_SUFFICES = {"btrfs", "ext2", "ext3", "ext4", "f2fs", "nfs", "nfs4", "xfs"}
 _IN_MEMORY = {"hugetlbfs", "ramfs", "tmpfs"}
 _WINDOW_BYTES = 64
@@ -31,13 +34,72 @@ _CLEAN_AFTER_S = 3600.0
 _SEARCH_S = 1.0
 
 
+def file_state(status: os.stat_result) -> tuple[int, int, int]:
+    """What differs once a file has been written to or replaced."""
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[int]:
+    # Without O_NONBLOCK, a FIFO put in the file's place would wait for a writer.
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def outlast_tick(time_ns: int) -> None:
+    """Wait if a file's time is that recent: a second change within one tick leaves no trace."""
+    if 0 <= time.time() - time_ns / 1e9 < _CLOCK_TICK_S:
+        time.sleep(_CLOCK_TICK_S)
+
+
+def change_times(files: Iterable[str | Path]) -> list[int] | None:
+    """These show an edit that put the size and the modification time back. None if one is gone."""
+    try:
+        return [os.stat(file).st_ctime_ns for file in files]
+    except OSError:
+        return None
+
+
+class FileStamp:
+    """A file as it was at one moment. Make it before reading the file."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        status = path.stat()
+        self.size = status.st_size
+        self._state = file_state(status)
+        self._change_time = status.st_ctime_ns  # copies put the other time back
+        self._sample = guard_against_maps(path, status)
+        self.stamp: tuple[object, ...] = (*self._state, self._change_time)
+        if self._sample:
+            self.stamp += (self._sample.digest(),)
+
+    def changed(self, thorough: bool = False) -> bool:
+        try:
+            status = self.path.stat()
+            if file_state(status) != self._state:
+                return True
+            if thorough and status.st_ctime_ns != self._change_time:
+                return True
+            return self._sample is not None and self._sample.differs(thorough)
+        except (EOFError, FileNotFoundError, NotADirectoryError):
+            return True
+
+    def require_unchanged(self) -> None:
+        if self.changed():
+            raise changed_error(self.path)
+
+
 class ContentSample:
     """Small windows, spread evenly over a file."""
 
     def __init__(self, path: Path, size: int) -> None:
         self._path = path
         self._width = min(size, _WINDOW_BYTES)
-        self._offsets = spread(size - self._width + 1, _WINDOWS)
+        self._offsets = evenly_spaced(size - self._width + 1, _WINDOWS)
         self._content = self._read(self._offsets)
         self._turns = itertools.count()
 
@@ -105,3 +167,10 @@ def _file_system(device: int) -> str | None:
             if line.split()[2] == number:
                 return os.fsdecode(line.partition(b" - ")[2].split()[0])
     return None
+
+
+def changed_error(what: object) -> DataChangedError:
+    return DataChangedError(
+        f"{what} was changed, replaced or removed while in use; "
+        "wait until nothing writes to it, then open it again"
+    )
