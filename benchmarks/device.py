@@ -19,8 +19,7 @@ import numpy as np
 from dataserver_client import DataServerError, Loader
 from dataserver_client import device as devices
 from dataserver_client import transforms as T
-from dataserver_client.device.pinned_memory import pinned_block
-from dataserver_client.device.transfer import Transfer, await_event
+from dataserver_client.device.transfer import Transfer, await_event, pinned_block
 
 IMAGE_BYTES = 3 * 224 * 224
 # A Datum's channels (3), height (224), width (224) and the length of its data, as protobuf.

@@ -15,8 +15,7 @@ import numpy as np
 
 from dataserver_client import Clustered, DataServerError, Loader
 from dataserver_client import device as devices
-from dataserver_client.device.pinned_memory import address_of
-from dataserver_client.device.transfer import await_event
+from dataserver_client.device.transfer import address_of, await_event
 
 Epoch = Callable[[], object]
 GATHER = "gather by index"

@@ -1,41 +1,45 @@
 """The trainer's view of a dataset: an iterable of batches."""
 
+import dataclasses
+import functools
 import hashlib
 import logging
+import math
 import os
 import threading
 import time
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from dataserver_client import checkpoint
+import numpy as np
+
+from dataserver_client import checkpoint, probes
 from dataserver_client.clustered import Clustered
 from dataserver_client.common.checks import check_int
 from dataserver_client.common.schema import Color
 from dataserver_client.connection.server_pool import ServerPool
-from dataserver_client.courses.base import Course, Setup
-from dataserver_client.courses.queueing import Queued
-from dataserver_client.courses.ready import Ready
 from dataserver_client.epochs import EpochProgress, EpochTracker
 from dataserver_client.errors import BadRecordError, UsageError
 from dataserver_client.job_name import job_name
+from dataserver_client.launchers import find_launch
 from dataserver_client.options import Options, split_settings
 from dataserver_client.output import BatchBuilder
-from dataserver_client.padding import check_padding, dataset_has_padding
-from dataserver_client.prefetch.error_policy import ErrorPolicy, OnError
-from dataserver_client.prefetch.fetcher import Fetcher
-from dataserver_client.prefetch.positions import LEAVE_IT_OUT
-from dataserver_client.prefetch.prefetcher import BatchSource
-from dataserver_client.protocol.messages import Member, Opened, Recipe
+from dataserver_client.prefetch.chain import Stage, build_chain
+from dataserver_client.prefetch.error_policy import LEAVE_IT_OUT, ErrorPolicy, OnError
+from dataserver_client.prefetch.fetcher import Fetcher, HostBatch
+from dataserver_client.prefetch.prefetcher import DEFAULT_DEPTH, BatchSource
+from dataserver_client.prefetch.preload import HostShardMemory, PreloadedShard, ShardContents
+from dataserver_client.protocol.messages import Join, Member, Opened, Recipe
 from dataserver_client.protocol.serialization import pack
-from dataserver_client.ranks import Ranks, find_ranks, group_in_launch, local_size
-from dataserver_client.sampling.base import BatchSampler, SamplerState
+from dataserver_client.ranks import Ranks, find_ranks, group_in_launch, local_size, program_name
+from dataserver_client.sampling.base import BatchSampler, EpochEnded, RequestSampler, SamplerState
 from dataserver_client.sampling.clustered import ClusteredSampler
-from dataserver_client.sampling.factory import Shuffle, subset
-from dataserver_client.sampling.sharded import Last
+from dataserver_client.sampling.factory import Shuffle, choose_order, source_samplers, subset
+from dataserver_client.sampling.interleaved import InterleavedSampler
+from dataserver_client.sampling.sharded import Last, ShardedBatchSampler
+from dataserver_client.sampling.work_queue import QueueClient, QueueSampler
 from dataserver_client.stats import Meter
 from dataserver_client.targets import find_target
 from dataserver_client.usercode.from_torchvision import routes
@@ -48,16 +52,16 @@ log = logging.getLogger("dataserver")
 _LOADERS: "weakref.WeakSet[Loader]" = weakref.WeakSet()
 
 
-def _renew_locks() -> None:
-    """A thread that held one at a fork is not there to release it."""
+def _after_fork() -> None:
     for loader in _LOADERS:
-        loader._lock = threading.RLock()
+        loader._lock = threading.RLock()  # a thread that held it is not there to release it
+        loader._chain = None
 
 
-os.register_at_fork(after_in_child=_renew_locks)
+os.register_at_fork(after_in_child=_after_fork)
 
 
-@dataclass
+@dataclasses.dataclass
 class _LoaderConnection:
     """All that a loader holds of the outside world. It can be dropped and made again any time."""
 
@@ -65,11 +69,11 @@ class _LoaderConnection:
     ranks: Ranks
     seed: int
     servers: ServerPool
-    feed: BatchSource | None = None
+    chain: BatchSource | None = None
 
     def close(self) -> None:
-        if self.feed is not None and self.process == os.getpid():
-            self.feed.close()
+        if self.chain is not None and self.process == os.getpid():
+            self.chain.close()
         self.servers.close()
 
 
@@ -81,6 +85,15 @@ class Loader:
     """
 
     batch_sampler = None  # Lightning reads this of any evaluation loader that has a `sampler`
+
+    # A pickled loader begins without the following. The first two are kept with the ranks and the
+    # seed that they were made for.
+    _sampler: tuple[object, ShardedBatchSampler | ClusteredSampler] | None = None
+    _shard: tuple[object, ShardContents] | None = None
+    _connection: _LoaderConnection | None = None
+    _chain: BatchSource | None = None  # the connection's, while that is known to be up to date
+    _builder: BatchBuilder | None = None
+    _finalizer: "weakref.finalize[[], Loader] | None" = None
 
     def __init__(
         self,
@@ -101,7 +114,7 @@ class Loader:
         world_size: int | None = None,
         last: Last | None = None,
         queue: str | None = None,
-        prefetch: int = 4,
+        prefetch: int = DEFAULT_DEPTH,
         device: Any = None,
         output: Literal["numpy", "cupy", "torch"] | None = None,
         on_error: OnError = "raise",
@@ -114,37 +127,38 @@ class Loader:
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name in Options.names()}
         self._options = Options(**arguments)
-        self._origin = find_target(data, server, split_settings(settings), self._options.transforms)
+        self._target = find_target(data, server, split_settings(settings), self._options.transforms)
         self._id = os.urandom(8).hex()
         self._seed = self._options.seed or 0
         self._epochs = EpochTracker()
         self._meter = Meter()
-        self._tolerance = ErrorPolicy(self._origin.name, on_error, self._options.max_bad_records)
+        self._policy = ErrorPolicy(self._target.name, on_error, self._options.max_bad_records)
         self._opened: Opened | None = None
         self._marks_padding = "padding" in (self._options.fields or ())  # or the dataset has one
-        self._settled: Ranks | None = None
-        self._chosen: Course | None = None
+        self._fixed_ranks: Ranks | None = None
+        self._scan: probes.Scan | None = None
+        self._queue_daemon = ""  # the daemon whose queue this loader has joined
         self._closed = False
-        self._forget_process()
+        self._register()
 
     def __iter__(self) -> Iterator[Any]:
         return _LoaderIterator(self)
 
     def __len__(self) -> int:
         """The steps in a whole epoch."""
-        return self._schedule().steps(SamplerState(0))
+        return self._batch_sampler().steps(SamplerState(0))
 
     @property
     def plan(self) -> "Plan | None":
         """With `batches`, this rank's records and their ranges."""
-        schedule = self._schedule() if self._options.batches else None
-        return schedule.plan if isinstance(schedule, ClusteredSampler) else None
+        sampler = self._batch_sampler() if self._options.batches else None
+        return sampler.plan if isinstance(sampler, ClusteredSampler) else None
 
     @property
     def batch_size(self) -> int:
         if plan := self.plan:
             return len(plan.ranges[0])
-        return self._options.resolved("batch_size", self._describe())  # type: ignore[no-any-return]
+        return self._resolved("batch_size")  # type: ignore[no-any-return]
 
     @property
     def sampler(self) -> "_EpochSetter":
@@ -163,7 +177,7 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """The position that the trainer has reached, as small plain JSON data."""
         opened = self._describe()
-        position = self._epochs.position(self._schedule())
+        position = self._epochs.position(self._batch_sampler())
         return checkpoint.save(position, self._seed, opened.fingerprint, self._order())
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
@@ -176,24 +190,24 @@ class Loader:
             )
         before, self._seed = self._seed, seed
         try:
-            checkpoint.verify(saved, self._origin.name, self._describe().fingerprint, self._order())
+            checkpoint.verify(saved, self._target.name, self._describe().fingerprint, self._order())
         except BaseException:
             self._seed = before
             raise
         self._epochs.load(state)
+        self._chain = None
 
     def stats(self) -> dict[str, Any]:
         """Each stage's rate and load, the trainer's wait, the bottleneck and the bad records."""
         steps = routes(self._options.transforms or ())
-        return {**self._meter.report(), **self._tolerance.report(), "transforms": steps}
+        return {**self._meter.report(), **self._policy.report(), "transforms": steps}
 
     def close(self) -> None:
         """Let go of the daemon. Batches that are still held stay valid."""
         self._closed = True
         self._meter.pause()
         self._disconnect()
-        if self._chosen:
-            self._chosen.release()
+        self._shard = None
 
     def __enter__(self) -> Self:
         return self
@@ -202,28 +216,24 @@ class Loader:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        local = ("_connection", "_finalizer", "_lock", "_scheduled", "_shaper")
+        local = ("_connection", "_finalizer", "_lock", "_sampler", "_chain", "_builder", "_shard")
         return {name: value for name, value in vars(self).items() if name not in local}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._forget_process()
+        self._register()
 
-    def _forget_process(self) -> None:
-        self._connection: _LoaderConnection | None = None
-        self._finalizer: weakref.finalize[[], Loader] | None = None
+    def _register(self) -> None:
         self._lock = threading.RLock()
         _LOADERS.add(self)
-        self._scheduled: tuple[tuple[Ranks, int], BatchSampler] | None = None
-        self._shaper: BatchBuilder | None = None
 
     def _ranks(self) -> Ranks:
-        """Looked up afresh until the first pass begins, so a loader may be made before the job."""
+        """They are looked up until the first pass, so a loader may be made before the job is."""
         options = self._options
         sharding = self._opened.defaults.get("sharding") if self._opened else None
         if sharding == "never" or (sharding == "if asked" and not options.world_size):
             return Ranks(0, 1)
-        return self._settled or find_ranks(options.rank, options.world_size)
+        return self._fixed_ranks or find_ranks(options.rank, options.world_size)
 
     def _describe(self) -> Opened:
         if self._opened is None:
@@ -232,37 +242,60 @@ class Loader:
         assert self._opened is not None
         return self._options.as_delivered(self._opened, self._marks_padding)
 
-    def _schedule(self) -> BatchSampler:
-        setup = self._setup()
-        key = (setup.ranks, setup.seed)
-        if self._scheduled is None or self._scheduled[0] != key:
-            self._scheduled = (key, self._course().schedule(setup))
-        return self._scheduled[1]
+    def _resolved(self, name: str) -> Any:
+        return self._options.resolved(name, self._describe())
 
-    def _setup(self) -> Setup:
-        return Setup(self._options, self._describe(), self._ranks(), self._seed, self._meter)
+    def _batch_sampler(self) -> ShardedBatchSampler | ClusteredSampler:
+        if self._opened is None:
+            self._describe()
+        key = (ranks, seed) = self._ranks(), self._seed
+        if self._sampler is None or self._sampler[0] != key:
+            self._sampler = key, self._new_sampler(ranks, seed)
+        return self._sampler[1]
 
-    def _course(self) -> Course:
-        if self._chosen is None:
-            if self._options.batches:
-                from dataserver_client.courses.clustered import Striped
+    def _new_sampler(self, ranks: Ranks, seed: int) -> ShardedBatchSampler | ClusteredSampler:
+        opened, shuffle = self._describe(), self._resolved("shuffle")
+        if batches := self._options.batches:
+            from dataserver_client.planning import plan_rank
 
-                self._chosen = Striped(self._options.batches, self._origin)
-            elif self._options.queue:
-                self._chosen = Queued(self._options.queue)
-            elif self._describe().defaults.get("mix") == "ready":
-                self._chosen = Ready()
-            else:
-                self._chosen = Course()
-        return self._chosen
+            records, positions, _ = self._read_scan(batches)
+            plan = plan_rank(positions, *ranks, batches.count, batches.method, batches.axis, seed)
+            return ClusteredSampler(plan, records, opened.length, seed if shuffle else None)
+        chosen = subset(self._options.records, opened.length)
+        order, chosen = choose_order(opened, chosen, shuffle, seed)
+        batch_size, last = self._resolved("batch_size"), self._resolved("last")
+        return ShardedBatchSampler(order, chosen, batch_size, *ranks, last)
+
+    def _read_scan(self, batches: Clustered) -> probes.Scan:
+        if self._scan is not None:
+            return self._scan
+        options, opened = self._options, self._describe()
+        if opened.collated:
+            raise UsageError("batches= needs a batch's rows apart, so leave out collate_fn")
+        if mix := opened.defaults.get("mix"):
+            raise UsageError(f'batches= serves each record once, so use mix="concat", not "{mix}"')
+        records = np.sort(np.asarray(subset(options.records, opened.length), np.int64))
+        member = Member(
+            workers=options.workers, pixel_cache=options.pixel_cache, memory=options.memory
+        )
+        servers = self._target.connect(Recipe((batches.by,), ()), member, options.timeout)
+        self._scan = probes.read_scan(servers, self._target.name, opened.fingerprint, records)
+        return self._scan
 
     def _order(self) -> dict[str, Any]:
-        return self._course().order(self._setup())
-
-    def _new_shaper(self) -> BatchBuilder:
-        options = self._options
-        trusted, planned = options.server is None, options.batches is not None
-        return BatchBuilder(self._describe(), options.output, trusted, keeps_form=planned)
+        """What, besides the data and the seed, decides which record stands at a position."""
+        opened, shuffle = self._describe(), self._resolved("shuffle")
+        if batches := self._options.batches:
+            return {
+                "batches": dataclasses.asdict(batches),
+                "world_size": self._ranks().world_size,
+                "shuffle": bool(shuffle),
+                **self._read_scan(batches).digests,
+            }
+        records = checkpoint.digest(subset(self._options.records, opened.length))
+        order = {"shuffle": shuffle, "records": records}
+        weights = opened.defaults.get("weights")
+        return order | {"weights": list(weights)} if weights else order
 
     def _connect(self) -> _LoaderConnection:
         if self._closed:
@@ -275,14 +308,14 @@ class Loader:
         options, (rank, world_size) = self._options, wanted[1]
         recipe = options.recipe(self._seed, self._marks_padding)
         sizes = repr(options.batches or options.batch_size)
-        kin = pack(
-            (self._origin.name, sizes, options.shuffle, world_size, group_in_launch(world_size))
+        group = pack(
+            (self._target.name, sizes, options.shuffle, world_size, group_in_launch(world_size))
         )
         member = Member(
             rank,
             world_size,
             local_size(world_size),
-            hashlib.sha256(kin).hexdigest()[:16],
+            hashlib.sha256(group).hexdigest()[:16],
             options.workers,
             options.pixel_cache,
             options.memory,
@@ -290,7 +323,7 @@ class Loader:
             process=os.getpid(),
             loader=self._id,
         )
-        servers = self._origin.connect(recipe, member, options.timeout)
+        servers = self._target.connect(recipe, member, options.timeout)
         self._connection = connection = _LoaderConnection(*wanted, servers)
         self._finalizer = weakref.finalize(self, connection.close)
         try:
@@ -314,71 +347,127 @@ class Loader:
         """Whether the dataset has a field "padding". If not, the client must be able to make it."""
         options = self._options
         records = subset(options.records, opened.length)
-        alone = replace(member, rank=0, world_size=1, local_size=1)  # no other rank has to ask
-        servers = self._origin.connect(replace(recipe, fields=("padding",)), alone, options.timeout)
-        if dataset_has_padding(servers, self._origin.name, records):
+        alone = dataclasses.replace(member, rank=0, world_size=1, local_size=1)
+        recipe = dataclasses.replace(recipe, fields=("padding",))
+        servers = self._target.connect(recipe, alone, options.timeout)
+        if probes.has_field(servers, self._target.name, records):
             return True
-        check_padding(options, opened)
+        options.check_padding(opened)
         return False
 
     def _disconnect(self) -> None:
         with self._lock:
-            self._connection = None
+            self._connection = self._chain = None
             if self._finalizer:
                 self._finalizer()
 
     def _begin(self) -> EpochProgress:
         self._describe()
-        self._settled = self._ranks()
-        self._warn_if_ranks_changed(self._settled)
-        return self._epochs.begin(self._schedule(), self._settled.world_size)
+        self._fixed_ranks, self._chain = self._ranks(), None
+        self._warn_if_ranks_changed(self._fixed_ranks)
+        return self._epochs.begin(self._batch_sampler(), self._fixed_ranks.world_size)
 
-    def _warn_if_ranks_changed(self, settled: Ranks) -> None:
+    def _warn_if_ranks_changed(self, fixed: Ranks) -> None:
         """Lightning's users often test on one device with the loader that they validated with."""
         if self._options.world_size or self._options.rank is not None:
             return
         now = find_ranks(None, None)
-        if settled.world_size > now.world_size:
+        if fixed.world_size > now.world_size:
             warnings.warn(
-                f"this Loader began as rank {settled.rank} of {settled.world_size} and still reads "
+                f"this Loader began as rank {fixed.rank} of {fixed.world_size} and still reads "
                 f"only that part, though the job now has {now.world_size}. Make a new Loader",
                 stacklevel=4,
             )
 
-    def _feed(self) -> BatchSource:
+    def _open_chain(self) -> BatchSource:
         connection = self._connect()
-        if connection.feed is None:
-            self._shaper = self._new_shaper()
-            fetcher = Fetcher(
-                connection.servers,
-                self._meter,
-                self._tolerance,
-                self._seed,
-                self._marks_padding,
-                adds_record=any(field.name == "record" for field in self._describe().schema),
-            )
-            connection.feed = self._course().feed(self._setup(), self._schedule(), fetcher)
-        return connection.feed
+        connection.chain = self._chain = connection.chain or self._new_chain(connection.servers)
+        return connection.chain
 
-    def _take(self, current: EpochProgress) -> tuple[Any] | None:
-        began = time.perf_counter()
-        try:
-            batch, after = self._feed().take(current.state)
-        except BaseException:  # so the next call starts clean from the position reached
-            self._disconnect()
-            raise
-        assert self._shaper is not None and self._opened is not None
-        if not batch.exists:
-            self._epochs.advance(current, after)
-            return None
+    def _new_chain(self, servers: ServerPool) -> BatchSource:
+        """Choose the sampler and the stages that the arguments ask for."""
+        options, opened, order = self._options, self._describe(), self._batch_sampler()
+        trusted, clustered = options.server is None, options.batches is not None
+        self._builder = BatchBuilder(opened, options.output, trusted, keeps_form=clustered)
+        adds_record = any(field.name == "record" for field in opened.schema)
+        fetcher = Fetcher(
+            servers, self._meter, self._policy, self._seed, self._marks_padding, adds_record
+        )
+        contents = self._shard_contents(len(order.candidates())) if clustered else None
+        memory = HostShardMemory(len(order.candidates()))
+        stages: list[Stage] = []
+        if options.device:
+            from dataserver_client import device
+            from dataserver_client.device.resident import DeviceShardMemory
+            from dataserver_client.device.stage import BackgroundStage, UploadWork
+
+            gpu = device.open_device(options.device, options.output)
+            memory = DeviceShardMemory(len(order.candidates()), gpu, opened, self._meter)
+            if not options.resident:
+                work = UploadWork(gpu, opened, options.layout, self._meter)
+                stages.append(functools.partial(BackgroundStage, work=work))
+        if isinstance(order, ShardedBatchSampler):
+            # A queue's loader keeps few claims, because others must redo them if it is slow.
+            depth = int(options.prefetch) if options.queue else options.prefetch
+            return build_chain(fetcher, self._request_order(order, servers), depth, stages)
+        assert contents is not None
+        plan = order.first_epoch() if options.resident else order
+        shard = (fetcher, plan, contents, memory, options.resident, options.wants_range)
+        stages.insert(0, lambda source: PreloadedShard(source, *shard))
+        return build_chain(fetcher, plan, options.prefetch, stages)
+
+    def _request_order(
+        self, order: ShardedBatchSampler, servers: ServerPool
+    ) -> BatchSampler | RequestSampler:
+        """`order` itself, unless a queue or mix="ready" makes the batches first-come."""
+        opened, name = self._describe(), self._options.queue
+        queue = self._join_queue(name, servers.endpoints[0]) if name else None
+        if opened.defaults.get("mix") == "ready":
+            sources = source_samplers(opened, order, self._resolved("shuffle"), self._seed)
+            return InterleavedSampler(order, sources, queue)
+        return QueueSampler(order, queue) if queue else order
+
+    def _join_queue(self, name: str, endpoint: str) -> QueueClient:
+        sizes = [self._resolved("batch_size"), self._resolved("last")]
+        terms = pack([self._describe().fingerprint, self._order(), self._seed, sizes])
+        if self._options.server is None and find_launch():
+            # A launcher's tasks share a daemon, but they may be separate programs.
+            name += f" of {program_name()}"
+        join = Join(name, hashlib.sha256(terms).hexdigest()[:16], self._queue_daemon)
+        queue = QueueClient(endpoint, join, self._options.timeout)
+        self._queue_daemon = queue.daemon
+        return queue
+
+    def _shard_contents(self, rows: int) -> ShardContents:
+        opened, key = self._describe(), (os.getpid(), self._ranks(), self._seed)
+        if self._shard is None or self._shard[0] != key:
+            if opened.draws and self._options.resident:
+                raise UsageError(
+                    "resident=True makes each batch once, but a random transform or Python may "
+                    "give other values in each epoch. Leave out resident, or do that work in "
+                    "the trainer"
+                )
+            host_rows = rows * local_size(self._ranks().world_size)
+            self._shard = key, ShardContents(not opened.draws and _fits_the_host(opened, host_rows))
+        return self._shard[1]
+
+    def _count_bad(self, batch: HostBatch) -> None:
         for record, bad in batch.bad:
             if self._options.batches:
-                raise self._tolerance.error(record, bad, LEAVE_IT_OUT)
-            self._tolerance.charge(record, bad, self._opened.length)
-        shaped = self._shaper(batch.columns)
-        self._epochs.advance(current, after)
-        self._meter.delivered(batch.rows, time.perf_counter() - began)
-        return (shaped,)
+                raise self._policy.error(record, bad, LEAVE_IT_OUT)
+            assert self._opened is not None
+            self._policy.charge(record, bad, self._opened.length)
+
+
+def _fits_the_host(opened: Opened, rows: int) -> bool:
+    """A daemon counts only its own memory, and a shard that came as a frame is not in that."""
+    row_bytes = sum(
+        math.prod(field.shape) * np.dtype(field.dtype).itemsize
+        for field in opened.schema
+        if field.kind == "array" and field.shape is not None
+    )
+    size = rows * max(row_bytes, opened.record_bytes)
+    return size <= os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 
 
 class _LoaderIterator(Iterator[Any]):
@@ -386,8 +475,8 @@ class _LoaderIterator(Iterator[Any]):
 
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
-        self._pass: EpochProgress | None = None
-        self._refused = False
+        self._progress: EpochProgress | None = None
+        self._met_bad_record = False
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -395,23 +484,37 @@ class _LoaderIterator(Iterator[Any]):
     def __next__(self) -> Any:
         loader = self._loader
         with loader._lock:  # threads that share this pass must not take the same step
-            if self._pass is None:
-                self._pass = loader._begin()
-            current = self._pass
-            if self._refused:
-                # Asking again for a batch with a bad record would only raise again.
-                self._refused = False
-                loader._epochs.advance(current, loader._schedule().step(current.state)[1])
-            while not current.finished:
+            current = self._progress = self._progress or loader._begin()
+            if self._met_bad_record:  # asking for that batch again would only raise again
+                self._met_bad_record = False
+                loader._epochs.advance(current, loader._batch_sampler().step(current.state)[1])
+            if not current.finished:
                 try:
-                    taken = loader._take(current)
+                    return self._take(current)
                 except BadRecordError:
-                    self._refused = True
+                    self._met_bad_record = True
                     raise
-                if taken:
-                    return taken[0]
+                except EpochEnded:
+                    loader._epochs.advance(current, SamplerState(current.state.epoch + 1))
             loader._epochs.exhaust(current)
         raise StopIteration
+
+    def _take(self, current: EpochProgress) -> Any:
+        loader, began = self._loader, time.perf_counter()
+        try:
+            batch, after = (loader._chain or loader._open_chain()).take(current.state)
+        except EpochEnded:
+            raise
+        except BaseException:  # the next call then starts clean from the position reached
+            loader._disconnect()
+            raise
+        if batch.bad:
+            loader._count_bad(batch)
+        assert loader._builder is not None
+        output = loader._builder(batch.columns)
+        loader._epochs.advance(current, after)
+        loader._meter.delivered(batch.rows, time.perf_counter() - began)
+        return output
 
 
 class _EpochSetter:

@@ -1,4 +1,4 @@
-"""A loader's arguments: checked, and turned into its recipe and schedule."""
+"""A loader's arguments: checked, and turned into its recipe."""
 
 import dataclasses
 import numbers
@@ -12,8 +12,8 @@ from dataserver_client.common.checks import byte_count, check_int, choice
 from dataserver_client.common.schema import Color, Field
 from dataserver_client.errors import UsageError, unknown_name
 from dataserver_client.prefetch.error_policy import OnError
-from dataserver_client.prefetch.leases import MAX_HELD
-from dataserver_client.protocol.messages import MAX_SLOTS, Opened, Recipe
+from dataserver_client.prefetch.prefetcher import DEFAULT_DEPTH, MAX_DEPTH
+from dataserver_client.protocol.messages import Opened, Recipe
 from dataserver_client.sampling.sharded import Last
 from dataserver_client.spec import DatasetSpec
 from dataserver_client.transforms import to_dict
@@ -27,7 +27,7 @@ _WHOLE_NUMBERS = {
     "seed": (-(1 << 63), (1 << 64) - 1),
     "rank": (0, None),
     "world_size": (1, None),
-    "prefetch": (1, MAX_SLOTS - MAX_HELD - 1),
+    "prefetch": (1, MAX_DEPTH),
     "max_bad_records": (0, None),
     "workers": (1, 1024),
 }
@@ -58,7 +58,7 @@ _KNOWN_AS = {
 
 @dataclass
 class Options:
-    """None means that the dataset, or else the usual default, decides."""
+    """A Loader's arguments. Where one is None, the dataset or else the usual default decides."""
 
     server: Any
     batch_size: int | None
@@ -93,7 +93,7 @@ class Options:
         for name, value in list(vars(self).items()):
             if value is None and name not in ("prefetch", "layout", "on_error"):
                 continue
-            if name in _WHOLE_NUMBERS:
+            if name in _WHOLE_NUMBERS and value is not DEFAULT_DEPTH:
                 setattr(self, name, check_int(name, value, *_WHOLE_NUMBERS[name]))
             elif name in _CHOICES:
                 choice(name, value, _CHOICES[name])
@@ -165,6 +165,19 @@ class Options:
             needs = 'device="cuda"' if self.device is None else "device=None"
             raise UsageError(f'output="{self.output}" needs {needs}')
 
+    def check_padding(self, opened: Opened) -> None:
+        """Raise unless the client can tell which rows are repeats."""
+        problem = 'the field "padding" marks the rows that last="pad" repeats'
+        if self.batches:
+            raise UsageError(f"{problem}, but batches= repeats none. Leave it out of `fields`")
+        if self.resolved("last", opened) != "pad":
+            raise UsageError(f'{problem}. Pass last="pad", or leave it out of `fields`')
+        if opened.defaults.get("mix") == "ready":
+            raise UsageError(
+                f'{problem}, but with mix="ready" an epoch has no fixed records. Use mix="concat", '
+                "or leave it out of `fields`"
+            )
+
     def resolved(self, name: str, opened: Opened) -> Any:
         given = getattr(self, name)
         return opened.defaults.get(name, _FALLBACKS[name]) if given is None else given
@@ -185,7 +198,7 @@ class Options:
         return self.batches is not None and "range" in (self.fields or ())
 
     def _added_fields(self, marks_padding: bool) -> dict[str, Field]:
-        """Those that the client makes, and so does not ask of the daemon."""
+        """The fields that the client makes, and so does not ask of the daemon."""
         added = {"range": Field("range", "text", "range")} if self.wants_range else {}
         return added | ({"padding": Field("padding", "array", "bool", ())} if marks_padding else {})
 

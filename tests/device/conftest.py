@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 from dataserver_client.common.schema import Field
-from dataserver_client.device import DeviceFeed, open_device
+from dataserver_client.device import open_device
 from dataserver_client.device.cuda import CudaDevice
+from dataserver_client.device.stage import BackgroundStage, UploadWork
 from dataserver_client.errors import DeviceError
 from dataserver_client.protocol.messages import Opened
 from dataserver_client.stats import Meter
@@ -103,10 +104,11 @@ def read():
 
 @pytest.fixture
 def feeding():
-    """Makes a DeviceFeed for a `with` block."""
+    """Makes a device stage for a `with` block."""
 
     def feeding(host, device, closing=None, layout="NCHW", schema=_SCHEMA, meter=None, depth=2):
         opened = Opened(1000, schema, "", closing=closing and to_dict(closing))
-        return contextlib.closing(DeviceFeed(host, device, opened, layout, meter or Meter(), depth))
+        work = UploadWork(device, opened, layout, meter or Meter())
+        return contextlib.closing(BackgroundStage(host, work, depth))
 
     return feeding

@@ -7,10 +7,10 @@ import threading
 import numpy as np
 import pytest
 
-from dataserver_client.device import feed as feed_module
-from dataserver_client.device.pinned_memory import pinned_block
+from dataserver_client.connection.server_pool import Cancelled
+from dataserver_client.device import stage
+from dataserver_client.device.transfer import pinned_block
 from dataserver_client.errors import DatasetError, DeviceError, UnavailableError, UsageError
-from dataserver_client.prefetch.prefetcher import Cancelled
 from dataserver_client.sampling.base import SamplerState
 from dataserver_client.stats import Meter
 from support.slot_feed import SlotFeed, numbered, until
@@ -105,7 +105,7 @@ def test_an_error_for_a_step_never_taken_is_harmless(simulated, feeding):
 def test_a_daemon_that_was_away_only_during_prefetch_is_asked_again(simulated, feeding):
     with feeding(SlotFeed(failing(1, UnavailableError("away"), times=1)), simulated) as feed:
         assert label(feed, 0) == 0
-        until(lambda: feed._line._outcomes)
+        until(lambda: feed._queue._outcomes)
         assert label(feed, 1) == 1
     with (
         feeding(SlotFeed(failing(0, UnavailableError("away"))), simulated) as feed,
@@ -151,7 +151,7 @@ def test_a_wait_can_be_called_off_interrupted_or_closed(simulated, feeding):
 
 
 def test_close_gives_up_on_a_stuck_device_and_frees_later(simulated, feeding, monkeypatch, caplog):
-    monkeypatch.setattr(feed_module, "_CLOSE_S", 0.05)
+    monkeypatch.setattr(stage, "_CLOSE_S", 0.05)
     host = SlotFeed()
     with simulated.stalled():
         with feeding(host, simulated) as feed:

@@ -7,9 +7,8 @@ import time
 import numpy as np
 
 from dataserver_client.common.shm import anonymous_file, map_shared
-from dataserver_client.prefetch.fetcher import HostBatch
-from dataserver_client.prefetch.leases import SlotLeases
-from dataserver_client.prefetch.prefetcher import Cancelled
+from dataserver_client.connection.server_pool import Cancelled
+from dataserver_client.prefetch.fetcher import HostBatch, SlotLeases
 from dataserver_client.sampling.base import SamplerState
 
 

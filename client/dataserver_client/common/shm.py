@@ -6,8 +6,7 @@ import os
 import sys
 import tempfile
 import weakref
-from pickle import PickleBuffer
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -19,8 +18,6 @@ _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 _MADV_POPULATE_WRITE = 23  # since Linux 5.14
-
-Views: TypeAlias = "weakref.ref[PickleBuffer]"
 
 
 class MappingOwner:
@@ -58,9 +55,3 @@ def populate(mapped: Bytes) -> bool:
     return sys.platform == "linux" and not _libc.madvise(
         address - slack, len(mapped) + slack, _MADV_POPULATE_WRITE
     )
-
-
-def lend(memory: Bytes) -> tuple[Bytes, Views]:
-    """The same bytes, and a reference that dies with the last view of them."""
-    owner: Any = PickleBuffer(memory.data)  # the cheapest base that is no array
-    return np.ndarray(len(memory), np.uint8, owner), weakref.ref(owner)

@@ -1,84 +1,86 @@
-"""An array that goes to the device once, piece by piece, and stays there."""
+"""Where a preloaded shard's batches go on a GPU."""
 
+import contextlib
 import math
-import os
-import weakref
 from typing import Any
 
-from dataserver_client.common.schema import Array
-from dataserver_client.device.base import Device, Event, Stream
-from dataserver_client.device.transfer import Transfer
-from dataserver_client.errors import UsageError
+import numpy as np
+
+from dataserver_client.common.schema import Array, Column, Columns
+from dataserver_client.device.base import Device
+from dataserver_client.device.transfer import Pins, Transfer, lies_within, movable, pinned_copies
+from dataserver_client.errors import DeviceError
+from dataserver_client.prefetch.fetcher import HostBatch
+from dataserver_client.prefetch.preload import HostShardMemory
+from dataserver_client.protocol.messages import Opened
+from dataserver_client.stats import Meter
+from dataserver_client.usercode.nesting import BFLOAT16
 
 
-class Resident:
-    """The device's twin of `host`, a contiguous view of a pinned block. Use from one thread.
+class DeviceShardMemory(HostShardMemory):
+    """Keeps a resident shard as one device array a field. Each row crosses the bus once.
 
-    The twin comes from the caller's allocator, so its views stay valid after `close`. With a
-    `length`, `host` only shows what a row is like, and `send` is given each piece.
+    The arrays come from the caller's allocator, so their views stay valid after `close`.
     """
 
-    def __init__(
-        self, device: Device, host: Array, dtype: str | None = None, length: int | None = None
-    ) -> None:
-        if not host.flags.c_contiguous or not host.dtype.isnative:
-            raise UsageError("a resident array must be contiguous and in native byte order")
+    is_host = False
+
+    def __init__(self, length: int, device: Device, opened: Opened, meter: Meter) -> None:
+        super().__init__(length)
         self._device = device
-        self._host = host if length is None else None
-        self._length = len(host) if length is None else length
-        self._row_bytes = math.prod(host.shape[1:]) * host.itemsize
-        self._transfers: dict[range, Transfer] = {}
-        with device.selected():
-            shape = (self._length, *host.shape[1:])
-            self._array, self._address = device.empty(shape, dtype or host.dtype.name)
+        self._bfloat16 = {field.name for field in opened.schema if field.dtype == BFLOAT16}
+        self._meter = meter
+        self._pins = Pins(device)
+
+    def may_view(self, column: Column) -> bool:
+        return movable(column)  # the trainer gets a copy on the device
+
+    def prepare(self, block: HostBatch) -> HostBatch:
+        """Move a block that is in no slot to pinned memory, so that no batch needs staging."""
+        if block.slot:
+            return block
+        moved, memory = pinned_copies(self._device, _movable_columns(block))
+        return block._replace(columns={**block.columns, **moved}, slot=(0, memory))
+
+    def store(self, batch: HostBatch, rows: range) -> Columns:
+        device, moving = self._device, _movable_columns(batch)
+        with device.selected(), contextlib.ExitStack() as stack:
+            pinned = batch.slot[1] if batch.slot and self._pins.pin(batch.slot[1]) else None
+            if unpinned := {name: x for name, x in moving.items() if not lies_within(x, pinned)}:
+                moving |= pinned_copies(device, unpinned)[0]
+            copies = [(self._address(name, x, rows.start), x) for name, x in moving.items()]
+            stack.callback(device.free_stream, stream := device.new_stream())
+            stack.callback(device.free_event, allocated := device.new_event())
+            transfer = stack.enter_context(contextlib.closing(Transfer(device, stream)))
             # The allocator may hand out memory that the caller's stream is still working on.
-            self._allocated = device.new_event()
-            device.record(self._allocated, device.current_stream())
-            self._stream = device.new_stream()
-        held = (self._transfers, self._allocated, self._stream, self._array)
-        self.close = weakref.finalize(self, _close, os.getpid(), device, *held)
-        self.close.atexit = False
+            device.record(allocated, device.current_stream())
+            transfer.start(copies, after=allocated)
+            self._meter.busy_s["copy"] += transfer.finish()
+            # A column that stays on the host is copied, or it would keep the whole block alive.
+            return {
+                name: self._arrays[name][0][rows.start : rows.stop] if name in moving else x.copy()
+                for name, x in batch.columns.items()
+            }
 
-    def send(self, rows: range, piece: Array | None = None) -> None:
-        """Begin the one copy of these rows, unless it has begun. Ranges must not overlap."""
-        if not self.close.alive:
-            raise UsageError("this resident array is closed")
-        if rows.step != 1 or not 0 <= rows.start <= rows.stop <= self._length:
-            raise UsageError(f"{rows} is not a run of the array's {self._length} rows")
-        if rows not in self._transfers:
-            if self._host is not None:
-                piece = self._host[rows.start : rows.stop]
-            assert piece is not None and piece.nbytes == len(rows) * self._row_bytes
-            target = self._address + rows.start * self._row_bytes
-            with self._device.selected():
-                transfer = self._transfers[rows] = Transfer(self._device, self._stream)
-                transfer.start([(target, piece)], self._allocated)
-
-    def view(self, rows: range) -> Any:
-        """These rows, ready for work on the caller's current stream."""
-        self.send(rows)
+    def close(self) -> None:
+        super().close()
         with self._device.selected():
-            self._transfers[rows].precede(self._device.current_stream())
-            return self._array[rows.start : rows.stop]
+            self._pins.close()
 
-    def finish(self, rows: range) -> float:
-        """Wait for the copy of these rows, and let go of its source. Returns its seconds."""
-        with self._device.selected():
-            return self._transfers[rows].finish()
+    def _address(self, name: str, like: Array, row: int) -> int:
+        """Where a row of this field lies. The field's array is allocated at the first call."""
+        if name not in self._arrays:
+            dtype = BFLOAT16 if name in self._bfloat16 else like.dtype.name
+            try:
+                self._arrays[name] = self._device.empty((self._length, *like.shape[1:]), dtype)
+            except DeviceError as error:
+                raise DeviceError(
+                    f"resident=True cannot keep {name!r} of the stripe's {self._length:,} records "
+                    f"on the device: {error}. Without resident, batches stream from the host"
+                ) from None
+        start: int = self._arrays[name][1]
+        return start + row * math.prod(like.shape[1:]) * like.itemsize
 
 
-def _close(
-    process: int,
-    device: Device,
-    transfers: dict[range, Transfer],
-    allocated: Event,
-    stream: Stream,
-    array: Any,  # held so that its allocator cannot reuse it under a copy
-) -> None:
-    if process != os.getpid():
-        return
-    with device.selected():
-        while transfers:
-            transfers.popitem()[1].close()
-        device.free_event(allocated)
-        device.free_stream(stream)
+def _movable_columns(batch: HostBatch) -> dict[str, Any]:
+    return {name: np.asarray(x) for name, x in batch.columns.items() if movable(x)}

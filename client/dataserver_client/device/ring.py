@@ -12,8 +12,7 @@ import numpy as np
 
 from dataserver_client.common.schema import Bytes, Columns
 from dataserver_client.device.base import Device, Stream
-from dataserver_client.device.pinned_memory import pinned_block
-from dataserver_client.device.transfer import Transfer, await_event
+from dataserver_client.device.transfer import Transfer, await_event, pinned_block
 from dataserver_client.device.upload import PendingArray, Upload, fulfilled
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from dataserver_client.common import normalize
 from dataserver_client.common.schema import Array, Bytes, Columns, Field
-from dataserver_client.device.pinned_memory import lies_within, movable
+from dataserver_client.device.transfer import lies_within, movable
 from dataserver_client.errors import ProtocolError, UsageError
 from dataserver_client.output import as_block
 from dataserver_client.protocol.messages import Opened

@@ -1,1 +1,1 @@
-"""From a schedule's steps to batches in host memory."""
+"""Turns a sampler's indices into batches in host memory."""

@@ -13,13 +13,14 @@ log = logging.getLogger("dataserver")
 OnError: TypeAlias = Literal["raise", "skip", "replace"]
 
 MAX_REPLACEMENTS = 100
+LEAVE_IT_OUT = "Mend it, or leave it out with `records`"
 _LOGGED, _LISTED = 10, 1000
-# A prime, so attempts never repeat; a large one, so they leap out of a damaged stretch.
+# The stride is prime so that attempts never repeat, and large so that they leave a damaged stretch.
 _STRIDE = 0x9E3779B97F4A7C55
 
 
 def replacement(record: int, attempt: int, candidates: Indices | range, seed: int) -> int:
-    """Always the same for a record, and from the loader's own subset."""
+    """The record to try in place of a bad one. It is always the same, and one of `candidates`."""
     place = key_of(seed, REPLACEMENT, record) + attempt * _STRIDE
     return int(candidates[place % len(candidates)])
 
@@ -27,8 +28,8 @@ def replacement(record: int, attempt: int, candidates: Indices | range, seed: in
 class ErrorPolicy:
     """Counts and lists the bad records that the trainer went without, up to a budget."""
 
-    def __init__(self, dataset: str, policy: OnError, budget: int | None) -> None:
-        self.policy = policy
+    def __init__(self, dataset: str, on_error: OnError, budget: int | None) -> None:
+        self.on_error = on_error
         self._dataset = dataset
         self._budget = budget
         self._count = 0
@@ -41,7 +42,7 @@ class ErrorPolicy:
         return BadRecordError(f"{named}: {head}. {way_out}{newline}{traceback}")
 
     def charge(self, record: int, bad: BadRow, length: int) -> None:
-        if self.policy == "raise":
+        if self.on_error == "raise":
             raise self.error(record, bad, 'Mend it, or pass on_error="skip" or "replace"')
         self._count += 1
         if record in self._seen:
@@ -59,15 +60,15 @@ class ErrorPolicy:
         if len(self._seen) <= _LISTED:
             self._listed.append({"record": record, "key": bad.key, "reason": reason})
         if len(self._seen) <= _LOGGED:
-            done = "skipped" if self.policy == "skip" else "replaced"
+            done = "skipped" if self.on_error == "skip" else "replaced"
             rest = " (stats() lists any more)" if len(self._seen) == _LOGGED else ""
             named = self._named(record, bad.key)
             log.warning("dataserver: %s %s: %s%s", done, named, reason, rest)
 
     def report(self) -> dict[str, Any]:
         return {
-            "skipped": self._count if self.policy == "skip" else 0,
-            "replaced": self._count if self.policy == "replace" else 0,
+            "skipped": self._count if self.on_error == "skip" else 0,
+            "replaced": self._count if self.on_error == "replace" else 0,
             "bad_records": list(self._listed),
         }
 

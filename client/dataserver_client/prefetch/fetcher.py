@@ -1,125 +1,191 @@
-"""Turns steps into batches: names their slots, sends their Wants and collects the answers."""
+"""Turns indices into batches: names their slots, sends their Wants and collects the answers."""
 
 import dataclasses
-import itertools
+import os
 import time
-from dataclasses import dataclass, field
-from typing import NamedTuple
+import weakref
+from collections.abc import Sequence
+from pickle import PickleBuffer
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from dataserver_client.common.schema import Array, Bytes, Columns, Indices
-from dataserver_client.connection.server_pool import Answer, ServerPool
+from dataserver_client.connection.server_pool import Answer, Cancel, ServerPool
 from dataserver_client.errors import LimitError, ProtocolError
 from dataserver_client.prefetch import assembly
 from dataserver_client.prefetch.error_policy import MAX_REPLACEMENTS, ErrorPolicy, replacement
-from dataserver_client.prefetch.leases import SlotLeases
 from dataserver_client.protocol.messages import MAX_ROWS, BadRow, Failed, Made, Want
-from dataserver_client.sampling.base import BatchIndices
+from dataserver_client.sampling.base import BatchClaim, BatchIndices
 from dataserver_client.stats import Meter
 
-_REPORTED_WAIT_S = 0.005  # less is told to the daemon only now and then
+# A trainer usually holds the last batch while it takes the next. Beyond this it gets copies.
+MAX_HELD = 4
+_REPORTED_WAIT_S = 0.005  # a shorter wait is reported to the daemon only now and then
+
+Lease: TypeAlias = "weakref.ref[PickleBuffer]"
+
+_ALL_LEASES: "weakref.WeakSet[SlotLeases]" = weakref.WeakSet()
 
 
 class HostBatch(NamedTuple):
+    """A batch on its way through the chain."""
+
     columns: Columns
     rows: int
-    bad: list[tuple[int, BadRow]]  # by record: not yet charged to the loader's Tolerance
+    bad: list[tuple[int, BadRow]]  # by record; the ErrorPolicy has not counted them yet
     # The slot that the large columns are views of, and all of its memory; None if they are copies.
     slot: tuple[int, Bytes] | None = None
-    claim: tuple[int, int] | None = None  # its lane and unit, if it comes first-come
-    exists: bool = True
-
-    @classmethod
-    def none(cls) -> "HostBatch":
-        """For a pass whose end could not be foreseen."""
-        return cls({}, 0, [], exists=False)
+    claim: BatchClaim | None = None
 
 
-@dataclass(eq=False)
+def lend(memory: Bytes) -> tuple[Bytes, Lease]:
+    """The same bytes, and a reference that dies with the last view of them."""
+    owner: Any = PickleBuffer(memory.data)  # the cheapest base that is no array
+    return np.ndarray(len(memory), np.uint8, owner), weakref.ref(owner)
+
+
+class SlotLeases:
+    """Lets the daemon write to a slot again only after the last view of its batch is gone."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._free: list[int] = []
+        self._leases: dict[int, Lease] = {}
+        self._forked: set[int] = set()
+        _ALL_LEASES.add(self)
+
+    def take(self) -> tuple[int, bool]:
+        """A slot that nobody can see, and whether it needs new memory."""
+        if not self._free:
+            self._reclaim()
+        if not self._free:
+            self._count += 1
+            return self._count - 1, False
+        slot = self._free.pop()
+        if slot in self._forked:
+            self._forked.remove(slot)
+            return slot, True
+        return slot, False
+
+    def give_back(self, slot: int) -> None:
+        self._free.append(slot)
+
+    def lease(self, slot: int, memory: Bytes) -> Bytes | None:
+        """The slot's memory, to make views of. None if the trainer holds too many already."""
+        if len(self._leases) >= MAX_HELD:
+            self._reclaim()
+            if len(self._leases) >= MAX_HELD:
+                return None
+        lent, self._leases[slot] = lend(memory)
+        return lent
+
+    def _reclaim(self) -> None:
+        for slot, lease in self._leases.copy().items():
+            if lease() is None:
+                del self._leases[slot]
+                self._free.append(slot)
+
+    def retire_held(self) -> None:
+        self._forked.update(
+            slot for slot, lease in self._leases.copy().items() if lease() is not None
+        )
+
+
+def _before_fork() -> None:
+    """The child will have views whose end this process cannot see."""
+    for leases in list(_ALL_LEASES):
+        leases.retire_held()
+
+
+os.register_at_fork(before=_before_fork)
+
+
+@dataclasses.dataclass(eq=False, slots=True)
 class PendingBatch:
-    """One step on its way."""
+    """One request in flight."""
 
-    step: BatchIndices
+    indices: BatchIndices
     candidates: Indices | range
     want: Want
-    asked_at: float
+    sent_at: float
     answer: Answer | None = None
-    replaced: list[tuple[int, BadRow]] = field(default_factory=list)
-    attempts: dict[int, int] = field(default_factory=dict)
+    replaced: tuple[tuple[int, BadRow], ...] = ()
+    attempts: dict[int, int] | None = None  # how many replacements each bad row has had
 
 
 class Fetcher:
-    """Use from one thread. After any exception, close it and make another."""
+    """Requests single batches over an open ServerPool, which it takes over.
+
+    Use it from one thread at a time. A request is answered exactly once, unless it is abandoned.
+    """
 
     def __init__(
         self,
         servers: ServerPool,
         meter: Meter,
-        tolerance: ErrorPolicy,
+        policy: ErrorPolicy,
         seed: int,
         marks_padding: bool = False,
         adds_record: bool = True,
     ) -> None:
         self.servers = servers
         self._meter = meter
-        self._tolerance = tolerance
+        self._policy = policy
         self._seed = seed
         self._fields = {field.name: field for field in servers.open().schema}
         self._marks_padding = marks_padding
         self._adds_record = adds_record and "record" in self._fields
         self._slots = SlotLeases()
-        self._ids = itertools.count(1)
-        self._tickets: dict[int, PendingBatch] = {}
+        self._last_id = 0
+        self._pending: dict[int, PendingBatch] = {}
         self._collated = servers.open().collated
         self._reported_s = meter.spent_s()
 
-    def ask(self, step: BatchIndices, candidates: Indices | range) -> PendingBatch:
-        if len(step.records) > MAX_ROWS:
-            raise LimitError(
-                f"a batch has {len(step.records):,} records; the limit is {MAX_ROWS:,}"
-            )
+    def request(self, indices: BatchIndices, candidates: Indices | range) -> PendingBatch:
+        records = indices.records
+        if len(records) > MAX_ROWS:
+            raise LimitError(f"a batch has {len(records):,} records; the limit is {MAX_ROWS:,}")
         slot, forked = self._slots.take()
         if forked:
             self.servers.retire(slot)
-        want = Want(
-            next(self._ids), step.records, step.positions, slot, False, step.epoch, step.soon
-        )
-        if not want.id % 16 or self._meter.wait_s > self._reported_s["wait"] + _REPORTED_WAIT_S:
+        self._last_id = number = self._last_id + 1
+        want = Want(number, records, indices.positions, slot, False, indices.epoch, indices.soon)
+        if not number % 16 or self._meter.wait_s > self._reported_s["wait"] + _REPORTED_WAIT_S:
             before_s, self._reported_s = self._reported_s, self._meter.spent_s()
             want.spent_s = {name: s - before_s[name] for name, s in self._reported_s.items()}
-        ticket = self._tickets[want.id] = PendingBatch(step, candidates, want, time.perf_counter())
-        self.servers.ask(want)
-        return ticket
+        pending = PendingBatch(indices, candidates, want, time.perf_counter())
+        self._pending[number] = pending
+        self.servers.request(want)
+        return pending
 
-    def abandon(self, ticket: PendingBatch) -> None:
-        self._tickets.pop(ticket.want.id, None)
-        self.servers.forget(ticket.want)
-        self._slots.give_back(ticket.want.slot)
+    def abandon(self, pending: PendingBatch) -> None:
+        self._pending.pop(pending.want.id, None)
+        self.servers.forget(pending.want)
+        self._slots.give_back(pending.want.slot)
 
-    def pump(self, wait: bool) -> None:
-        """Fill in the tickets whose answers have come. With `wait`, blocks for a moment."""
+    def wait(self, awaited: Sequence[PendingBatch], cancelled: Cancel = None) -> None:
+        """Read the answers that have come, and block until one of these batches has its own."""
         began = time.perf_counter()
-        for answer in self.servers.pump(wait):
-            ticket = self._tickets.pop(answer.want.id, None)
-            if ticket is None:
-                continue
-            made = answer.reply
-            if isinstance(made, Made):
-                self._meter.made(len(answer.want.records), made.busy_s, made.lanes)
-                # What of this wait came after the daemon had finished was spent in transit.
-                now = time.perf_counter()
-                in_transit_s = now - max(began, ticket.asked_at + made.held_s)
-                self._meter.busy_s["send"] += max(in_transit_s, 0.0)
-                began = now
-                if made.bad and self._tolerance.policy == "replace" and self._replace(ticket, made):
-                    continue
-            ticket.answer = answer
 
-    def collect(self, ticket: PendingBatch) -> HostBatch:
-        """The batch of an answered ticket. It stays valid while any view of it is held."""
-        assert ticket.answer is not None
-        want, made, memory, shared = ticket.answer
+        def has_arrived(answers: list[Answer]) -> bool:
+            nonlocal began
+            for answer in answers:
+                began = self._note(answer, began)
+            return any(pending.answer for pending in awaited)
+
+        self.servers.wait(has_arrived, cancelled)
+
+    def fetch(self, indices: BatchIndices) -> HostBatch:
+        """Request one batch and wait for it."""
+        pending = self.request(indices, indices.records)
+        self.wait([pending])
+        return self.collect(pending)
+
+    def collect(self, pending: PendingBatch) -> HostBatch:
+        """The batch of an answered request. It stays valid while any view of it is held."""
+        assert pending.answer is not None
+        want, made, memory, shared = pending.answer
         if isinstance(made, Failed):
             self._slots.give_back(want.slot)
             raise made.error()
@@ -130,8 +196,9 @@ class Fetcher:
             self._slots.give_back(want.slot)
         slot = (want.slot, memory) if leased and memory is not None else None
         columns: Columns = dict(blocks)
-        adds_fields = self._adds_record or self._marks_padding
-        if not (made.bad or made.loose or ticket.replaced or adds_fields):
+        added = pending.indices.columns
+        adds_fields = self._adds_record or self._marks_padding or added
+        if not (made.bad or made.loose or pending.replaced or adds_fields):
             return HostBatch(columns, len(records), [], slot)
         if not all(0 <= bad.row < len(records) for bad in made.bad):
             raise ProtocolError("a bad row is outside its batch")
@@ -141,14 +208,36 @@ class Fetcher:
         elif made.loose or missing:
             columns = assembly.complete(blocks, made.loose, missing, records[:rows], self._fields)
         bad = [(int(records[row.row]), row) for row in made.bad]
-        if bad and self._tolerance.policy == "replace":
-            raise self._tolerance.error(*bad[0], "No record tried in its place was any better")
+        if bad and self._policy.on_error == "replace":
+            raise self._policy.error(*bad[0], "No record tried in its place was any better")
+        added = dict(added or ())
         if self._adds_record and "record" not in columns:
-            columns["record"] = np.delete(records, missing) if missing else records.copy()
+            added["record"] = records.copy()
         if self._marks_padding:
-            repeated = np.arange(len(records)) >= len(records) - ticket.step.repeats
-            columns["padding"] = np.delete(repeated, missing) if missing else repeated
-        return HostBatch(columns, len(records) - len(bad), ticket.replaced + bad, slot)
+            added["padding"] = np.arange(len(records)) >= len(records) - pending.indices.repeats
+        for name, column in added.items():
+            columns[name] = np.delete(column, missing) if missing else column
+        return HostBatch(columns, len(records) - len(bad), [*pending.replaced, *bad], slot)
+
+    def close(self) -> None:
+        self.servers.close()
+
+    def _note(self, answer: Answer, waiting_since: float) -> float:
+        """Give an answer to its request. Returns the time up to which the wait has been metered."""
+        pending = self._pending.pop(answer.want.id, None)
+        if pending is None:
+            return waiting_since
+        made, now = answer.reply, time.perf_counter()
+        if isinstance(made, Made):
+            self._meter.made(len(answer.want.records), made.busy_s, made.lanes)
+            # The part of the wait that came after the daemon had finished was spent in transit.
+            in_transit_s = now - max(waiting_since, pending.sent_at + made.held_s)
+            if in_transit_s > 0:
+                self._meter.busy_s["send"] += in_transit_s
+            if made.bad and self._policy.on_error == "replace" and self._replace(pending, made):
+                return now
+        pending.answer = answer
+        return now
 
     def _views(
         self, made: Made, rows: int, slot: int, memory: Bytes | None, shared: bool
@@ -165,27 +254,26 @@ class Fetcher:
             blocks[block.name] = view.copy() if shared else view
         return blocks, lent is not None
 
-    def _replace(self, ticket: PendingBatch, made: Made) -> bool:
-        """Ask again, with stand-ins for the bad records."""
-        records = ticket.want.records.copy()
+    def _replace(self, pending: PendingBatch, made: Made) -> bool:
+        """Request the batch again, with other records in place of the bad ones."""
+        records = pending.want.records.copy()
+        attempts = pending.attempts = pending.attempts or {}
         for bad in made.bad:
-            attempt = ticket.attempts.get(bad.row, 0)
+            attempt = attempts.get(bad.row, 0)
             if not 0 <= bad.row < len(records):
                 return False
-            if attempt >= min(MAX_REPLACEMENTS, len(ticket.candidates)):
+            if attempt >= min(MAX_REPLACEMENTS, len(pending.candidates)):
                 return False
-            ticket.attempts[bad.row] = attempt + 1
-            original = int(ticket.step.records[bad.row])
+            attempts[bad.row] = attempt + 1
+            original = int(pending.indices.records[bad.row])
             if not attempt:
-                ticket.replaced.append((original, bad))
-            records[bad.row] = replacement(original, attempt, ticket.candidates, self._seed)
-        ticket.want = dataclasses.replace(
-            ticket.want, id=next(self._ids), records=records, soon=None, spent_s={}
+                pending.replaced += ((original, bad),)
+            records[bad.row] = replacement(original, attempt, pending.candidates, self._seed)
+        self._last_id += 1
+        pending.want = dataclasses.replace(
+            pending.want, id=self._last_id, records=records, soon=None, spent_s={}
         )
-        ticket.asked_at = time.perf_counter()
-        self._tickets[ticket.want.id] = ticket
-        self.servers.ask(ticket.want)
+        pending.sent_at = time.perf_counter()
+        self._pending[pending.want.id] = pending
+        self.servers.request(pending.want)
         return True
-
-    def close(self) -> None:
-        self.servers.close()

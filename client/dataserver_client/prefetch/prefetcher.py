@@ -1,105 +1,165 @@
-"""Keeps a schedule's next steps on order, across the end of an epoch too."""
+"""Keeps a sampler's next batches in flight, across the end of an epoch too."""
 
 from collections import deque
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
-from dataserver_client.errors import DataServerError, UsageError
-from dataserver_client.prefetch.fetcher import Fetcher, HostBatch, PendingBatch
-from dataserver_client.sampling.base import BatchIndices, BatchSampler, SamplerState
+from dataserver_client.connection.server_pool import Cancel
+from dataserver_client.errors import UsageError
+from dataserver_client.prefetch.fetcher import MAX_HELD, Fetcher, HostBatch, PendingBatch
+from dataserver_client.protocol.messages import MAX_SLOTS
+from dataserver_client.sampling.base import (
+    BatchRequest,
+    BatchSampler,
+    EpochEnded,
+    RequestSampler,
+    SamplerState,
+)
 
-_STEPS_AHEAD, _ROWS_AHEAD = 15, 8192
+MAX_DEPTH = MAX_SLOTS - MAX_HELD - 1
+_MAX_ADVISED_DEPTH = 256
+_STEPS_AHEAD, _ROWS_AHEAD = 31, 16384
 
 
-class Cancelled(DataServerError):
-    """A wait was called off by its own process."""
+class DefaultDepth(int):
+    """A prefetch depth that the user did not choose, and that the daemon's advice may raise."""
+
+
+DEFAULT_DEPTH = DefaultDepth(4)
 
 
 class BatchSource(Protocol):
-    """Use from one thread. `take` works again after a DataServerError; `close` may be repeated."""
+    """A link of the chain. Use it from one thread.
 
-    def take(
-        self, state: SamplerState, cancelled: Callable[[], bool] | None = None
-    ) -> tuple[HostBatch, SamplerState]:
+    `take` works again after a DataServerError, and `close` may be repeated.
+    """
+
+    def take(self, state: SamplerState, cancelled: Cancel = None) -> tuple[HostBatch, SamplerState]:
         """The batch of the step at `state`, and the state after it.
 
-        Quick if `state` is what the last call returned; any other drops what was prefetched.
+        This is quick if `state` is what the last call returned. Any other state drops what was
+        prefetched before it.
         """
 
     def close(self) -> None: ...
 
 
-class _Planned(NamedTuple):
-    state: SamplerState
-    ticket: PendingBatch
-    after: SamplerState
-
-
 class Prefetcher:
-    """Needs no thread: the Wants are with the daemon, and ZeroMQ queues the answers."""
+    """Keeps `depth` requests in flight for each of a sampler's streams, and takes the fetcher over.
 
-    def __init__(self, fetcher: Fetcher, schedule: BatchSampler, depth: int) -> None:
-        self._fetcher = fetcher
-        self._schedule = schedule
-        self._depth = depth
-        self._planned: deque[_Planned] = deque()
-        self._ahead: deque[tuple[SamplerState, tuple[BatchIndices, SamplerState]]] = deque()
+    It needs no thread, since the Wants are with the daemon and ZeroMQ queues the answers. So the
+    daemon works on while the trainer holds the GIL.
+    """
+
+    def __init__(self, fetcher: Fetcher, sampler: RequestSampler, depth: int) -> None:
+        self.fetcher = fetcher
+        self._sampler = sampler
+        self._follows_advice = isinstance(depth, DefaultDepth)
+        self._most = max((MAX_SLOTS - MAX_HELD) // sampler.streams - 1, 1)
+        self.depth = self._least = min(int(depth), self._most)
+        self._streams: list[deque[tuple[BatchRequest, PendingBatch]]]
+        self._streams = [deque() for _ in range(sampler.streams)]
+        self._expected: SamplerState | None = None
+
+    def take(self, state: SamplerState, cancelled: Cancel = None) -> tuple[HostBatch, SamplerState]:
+        stream = self._streams[0]
+        if state != self._expected or not stream or stream[0][0].state.epoch != state.epoch:
+            self._seek(state)
+        # Answers are read only when one is missing, since they are cheaper to read together.
+        if stream[0][1].answer is None or len(self._streams) > 1:
+            stream = self._wait(cancelled)
+        request, pending = stream.popleft()
+        self._expected = None  # so that the claim of a batch that fails is given up
+        batch = self.fetcher.collect(pending)
+        after = request.after or SamplerState(state.epoch, state.offset + 1)
+        self._fill(after)
+        self._expected = after
+        return (batch._replace(claim=request.claim) if request.claim else batch), after
+
+    def close(self) -> None:
+        for stream in self._streams:
+            stream.clear()
+        self.fetcher.close()
+
+    def _seek(self, state: SamplerState) -> None:
+        """Put a request for the step at `state` at the head of the first stream."""
+        first = self._streams[0]
+        if state != self._expected:
+            for stream in self._streams:
+                while stream and stream[0][0].state != state:
+                    self.fetcher.abandon(stream.popleft()[1])
+            if not first:
+                self._sampler.restart(state)
+            self._expected = state
+        self._fill(state)
+        if not first or first[0][0].state.epoch != state.epoch:
+            try:
+                request = self._sampler.draw_due(state)
+            except EpochEnded:
+                self._expected = SamplerState(state.epoch + 1)
+                raise
+            first.appendleft((request, self.fetcher.request(request.indices, request.candidates)))
+
+    def _fill(self, state: SamplerState) -> None:
+        """Top the streams up in turn, so that none has to wait for another's requests."""
+        is_short = True
+        while is_short:
+            is_short = False
+            for number, stream in enumerate(self._streams):
+                if len(stream) < self.depth and (
+                    request := self._sampler.draw(number, state, stream[-1][0] if stream else None)
+                ):
+                    pending = self.fetcher.request(request.indices, request.candidates)
+                    stream.append((request, pending))
+                    is_short = is_short or len(stream) < self.depth
+
+    def _wait(self, cancelled: Cancel) -> deque[tuple[BatchRequest, PendingBatch]]:
+        """The stream whose batch comes next, once that has been answered."""
+        streams = self._streams
+        self.fetcher.wait([stream[0][1] for stream in streams], cancelled)
+        if self._follows_advice:
+            advised = min(self.fetcher.servers.advised_depth, _MAX_ADVISED_DEPTH)
+            self.depth = min(max(-(-advised // len(streams)), self._least), self._most)
+        if len(streams) == 1:
+            return streams[0]
+        finished = (stream for stream in streams if stream[0][1].answer)
+        return min(finished, key=lambda stream: stream[0][0].priority)
+
+
+class OrderedRequests(RequestSampler):
+    """Requests a BatchSampler's steps in their order.
+
+    It works out many steps at once, because the CPU's caches are cold after each training step.
+    """
+
+    def __init__(self, sampler: BatchSampler) -> None:
+        self._sampler = sampler
+        self._ahead: deque[BatchRequest] = deque()
         self._reached: SamplerState | None = None
         self._in_a_row = 0
 
-    def take(
-        self, state: SamplerState, cancelled: Callable[[], bool] | None = None
-    ) -> tuple[HostBatch, SamplerState]:
-        while self._planned and self._planned[0].state != state:
-            self._fetcher.abandon(self._planned.popleft().ticket)
-        if not self._planned:
-            self._plan(state)
-            self._fill(self._planned[-1].after)
-        head = self._planned[0]
-        if head.ticket.answer is None:  # answers are cheaper to read several at a time
-            self._fetcher.pump(wait=False)
-        while head.ticket.answer is None:
-            if cancelled and cancelled():
-                raise Cancelled
-            self._fetcher.pump(wait=True)
-        self._planned.popleft()
-        batch = self._fetcher.collect(head.ticket)
-        self._fill(self._planned[-1].after if self._planned else head.after)
-        return batch, head.after
+    def draw(
+        self, stream: int, state: SamplerState, last: BatchRequest | None
+    ) -> BatchRequest | None:
+        due = (last and last.after) or state
+        if self._ahead and self._ahead[0].state == due:
+            return self._ahead.popleft()
+        try:
+            if not due.offset and not self._sampler.steps(due):
+                return None
+        except UsageError:
+            return None  # it is raised in its turn, when that pass begins
+        return self.draw_due(due)
 
-    def _fill(self, state: SamplerState) -> None:
-        while len(self._planned) < self._depth:
-            try:
-                if not state.offset and not self._schedule.steps(state):
-                    return
-            except UsageError:
-                return  # raised in its turn, when that pass begins
-            state = self._plan(state)
-
-    def _plan(self, state: SamplerState) -> SamplerState:
-        step, after = self._step(state)
-        self._planned.append(
-            _Planned(state, self._fetcher.ask(step, self._schedule.candidates()), after)
-        )
-        return after
-
-    def _step(self, state: SamplerState) -> tuple[BatchIndices, SamplerState]:
-        """Worked out several at a time: after a training step, the CPU's caches are cold."""
-        ahead = self._ahead
-        if ahead and ahead[0][0] == state:
-            return ahead.popleft()[1]
-        ahead.clear()
-        first = latest = self._schedule.step(state)
+    def draw_due(self, state: SamplerState) -> BatchRequest:
+        sampler, ahead = self._sampler, self._ahead
+        candidates, epoch = sampler.candidates(), state.epoch
+        # After a jump the look-ahead starts small, since another jump may follow.
         self._in_a_row = self._in_a_row + 1 if state == self._reached else 0
-        for _ in range(
-            min(self._in_a_row, _STEPS_AHEAD, _ROWS_AHEAD // (len(first[0].records) + 1))
-        ):
-            if latest[1].epoch != state.epoch:
-                break
-            ahead.append((latest[1], latest := self._schedule.step(latest[1])))
-        self._reached = latest[1]
-        return first
-
-    def close(self) -> None:
-        self._planned.clear()
-        self._fetcher.close()
+        steps, rows = min(4 * self._in_a_row, _STEPS_AHEAD) + 1, 0
+        ahead.clear()
+        while len(ahead) < steps and rows < _ROWS_AHEAD and state.epoch == epoch:
+            indices, after = sampler.step(state)
+            ahead.append(BatchRequest(indices, candidates, state, after))
+            state, rows = after, rows + len(indices.records)
+        self._reached = state
+        return ahead.popleft()

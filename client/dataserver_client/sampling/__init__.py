@@ -1,1 +1,1 @@
-"""Which records come when. Pure: a step's records and positions depend on its state alone."""
+"""Samplers, which decide the records of each batch."""

@@ -1,12 +1,16 @@
-"""What every schedule offers."""
+"""The two interfaces of a sampler: an epoch's order, and what a prefetcher requests next."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
-from dataserver_client.common.schema import Indices
+from dataserver_client.common.schema import Columns, Indices
+from dataserver_client.errors import DataServerError
+
+# A first-come batch's name: its epoch or source, and its number there.
+BatchClaim: TypeAlias = tuple[int, int]
 
 
 class SamplerState(NamedTuple):
-    """How far all ranks together have come. Valid for any world size and batch size."""
+    """How far all ranks together have come. It is valid for any world size and batch size."""
 
     epoch: int
     offset: int = 0
@@ -19,18 +23,77 @@ class BatchIndices(NamedTuple):
     records: Indices
     positions: Indices
     epoch: int = 0
-    soon: Indices | None = None  # records that later steps will want, for the disk's sake
+    soon: Indices | None = None  # records that later steps will need, to be read ahead
     repeats: int = 0  # how many of the last rows are padding
+    columns: Columns | None = None  # made by the client, and added to the daemon's
 
 
 class BatchSampler(Protocol):
+    """An order that can be replayed: a step's indices depend on its state alone."""
+
     def start(self, epoch: int) -> SamplerState: ...
 
     def steps(self, state: SamplerState) -> int:
-        """How many steps remain in the pass: the same on every rank."""
+        """How many steps remain in the pass. The number is the same on every rank."""
 
     def step(self, state: SamplerState) -> tuple[BatchIndices, SamplerState]:
         """The next step, and the state after it, which is in the next epoch if the pass ends."""
 
     def candidates(self) -> Indices | range:
-        """The records that may stand in for a bad one."""
+        """The records that may replace a bad one."""
+
+
+class BatchRequest(NamedTuple):
+    """A batch that a prefetcher is to request."""
+
+    indices: BatchIndices
+    candidates: Indices | range  # the records that may replace a bad one
+    state: SamplerState  # at which it is due. Of a first-come batch only the epoch is known.
+    after: SamplerState | None = None  # None for a first-come batch, which counts as one step
+    claim: BatchClaim | None = None
+    priority: float = 0.0  # of several streams' finished batches, the lowest comes first
+
+
+class EpochEnded(DataServerError):
+    """A sampler whose end cannot be foreseen has no further batch for this epoch."""
+
+
+class RequestSampler:
+    """Tells a prefetcher what to request. Each of its streams is delivered in order."""
+
+    streams = 1
+
+    def draw(
+        self, stream: int, state: SamplerState, last: BatchRequest | None
+    ) -> BatchRequest | None:
+        """The request that follows `last`, or else the one for `state`. None if there is none yet.
+
+        `state` is where the trainer stands, and `last` is the stream's latest request in flight.
+        """
+        raise NotImplementedError
+
+    def draw_due(self, state: SamplerState) -> BatchRequest:
+        """Called when the trainer needs a batch of this epoch and `draw` has given none."""
+        raise EpochEnded
+
+    def restart(self, state: SamplerState) -> None:
+        """Called before the first request, and after a jump has dropped all that were in flight."""
+
+
+class FirstComeSampler(RequestSampler):
+    """A sampler whose batches get their place in an epoch only as the trainer takes them."""
+
+    endless = False  # whether its streams run on across epochs
+
+    def accept(
+        self, claim: BatchClaim, state: SamplerState
+    ) -> tuple[int | None, SamplerState] | None:
+        """Make a batch the step at `state`. Call this on the trainer's thread.
+
+        Returns the most rows that the step may have and the state after it, or None if another
+        trainer has taken the batch. Raises EpochEnded if the epoch has had all its steps.
+        """
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Leave the shared queue, if there is one."""

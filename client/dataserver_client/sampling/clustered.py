@@ -1,6 +1,8 @@
 """Visits the batches of one rank's plan. A state's offset counts batches, not records."""
 
-from typing import TYPE_CHECKING
+import copy
+import dataclasses
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -15,21 +17,30 @@ if TYPE_CHECKING:
 
 
 class ClusteredSampler:
-    """A daemon makes no empty batch, so such a step asks for `stand_in`, to learn a row's form."""
+    """A BatchSampler over a plan that was made for `records`, of a dataset of `length`.
+
+    A daemon makes no empty batch, so an empty step asks for one record, to learn a row's form.
+    """
 
     def __init__(
-        self, plan: "Plan", length: int, stand_in: int, shuffle_seed: int | None = None
+        self, plan: "Plan", records: Indices, length: int, shuffle_seed: int | None = None
     ) -> None:
-        self.plan = plan
-        # Copies, since the trainer may do as it likes with the plan.
-        self.order, self.ranges = plan.order.copy(), tuple(plan.ranges)
-        self.last_epoch: int | None = None
+        self.plan = dataclasses.replace(plan, order=records[plan.order])
+        # These are copies, since the trainer may change the plan.
+        self.order, self.ranges = self.plan.order.copy(), tuple(plan.ranges)
+        self._last_epoch: int | None = None
         self._length = length
-        self._stand_in = np.array([stand_in], np.int64)
+        self._any_record = (self.order if len(self.order) else records)[:1]
         count = len(self.ranges)
         self._visits = (
             Sequential(count) if shuffle_seed is None else Shuffled(count, shuffle_seed, ORDER)
         )
+
+    def first_epoch(self) -> Self:
+        """A copy with no steps after epoch 0, so that nothing is prefetched beyond that."""
+        once = copy.copy(self)
+        once._last_epoch = 0
+        return once
 
     def start(self, epoch: int) -> SamplerState:
         return SamplerState(epoch)
@@ -40,7 +51,7 @@ class ClusteredSampler:
                 f"the state is at batch {state.offset} of an epoch of {len(self.ranges)}, so it is "
                 f"damaged. Go on with set_epoch({state.epoch})"
             )
-        over = self.last_epoch is not None and state.epoch > self.last_epoch
+        over = self._last_epoch is not None and state.epoch > self._last_epoch
         return 0 if over else len(self.ranges) - state.offset
 
     def step(self, state: SamplerState) -> tuple[BatchIndices, SamplerState]:
@@ -58,6 +69,6 @@ class ClusteredSampler:
         return SamplerState(state.epoch + epochs, offset)
 
     def step_of(self, rows: range, epoch: int) -> BatchIndices:
-        records = self.order[rows.start : rows.stop] if rows else self._stand_in
+        records = self.order[rows.start : rows.stop] if rows else self._any_record
         # A record's random draws then depend on neither the plan nor the order of the visits.
         return BatchIndices(records, records + epoch * self._length, epoch)

@@ -1,5 +1,6 @@
 """Builds the order that a loader's arguments ask for."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -11,6 +12,7 @@ from dataserver_client.errors import UsageError
 from dataserver_client.protocol.messages import Opened
 from dataserver_client.sampling.blocks import BlockShuffle
 from dataserver_client.sampling.permutations import Permutation, Sequential, Shuffled
+from dataserver_client.sampling.sharded import ShardedBatchSampler
 from dataserver_client.sampling.weighted import Weighted
 
 Shuffle: TypeAlias = bool | Literal["blocks"]
@@ -65,6 +67,20 @@ def split_by_part(records: Indices | range, part_lengths: Sequence[int]) -> list
         return list(spans)
     listed = np.asarray(records, np.int64)
     return [listed[(listed >= span.start) & (listed < span.stop)] for span in spans]
+
+
+def source_samplers(
+    opened: Opened, epochs: ShardedBatchSampler, shuffle: Shuffle, seed: int
+) -> list[ShardedBatchSampler | None]:
+    """For mix="ready": each source's own sampler, or None if none of its records is chosen."""
+    samplers: list[ShardedBatchSampler | None] = []
+    for number, part in enumerate(split_by_part(epochs.records, opened.part_lengths)):
+        if len(part):
+            order = plain_order(len(part), shuffle, opened.record_bytes, seed, number)
+            samplers.append(dataclasses.replace(epochs, order=order, records=part, last="wrap"))
+        else:
+            samplers.append(None)
+    return samplers
 
 
 def choose_order(

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import torch
+from dataserver_client.connection.server_pool import Cancelled
 from dataserver_client.errors import DataChangedError, DatasetError, LimitError, UsageError
 from dataserver_client.prefetch.error_policy import ErrorPolicy
-from dataserver_client.prefetch.fetcher import Fetcher, PendingBatch
-from dataserver_client.prefetch.leases import MAX_HELD
+from dataserver_client.prefetch.fetcher import MAX_HELD, Fetcher, PendingBatch
 from dataserver_client.protocol.messages import MAX_SLOTS, Member, Recipe
 from dataserver_client.ranks import find_ranks, local_size
 from dataserver_client.sampling.base import BatchIndices
@@ -185,17 +185,17 @@ class DaemonPass(Iterator[FetchResult]):
         step = BatchIndices(
             records, self._sampler.positions(batch, selected[0]), self._sampler.start.epoch
         )
-        return _Asked(batch, connection.fetcher.ask(step, range(0)), labelled)
+        return _Asked(batch, connection.fetcher.request(step, range(0)), labelled)
 
     def _collect(self, ticket: PendingBatch) -> tuple[Any, str]:
         """The images, or None and the reason."""
         assert self._link is not None
         fetcher, timeout_s = self._link[0].fetcher, self._loader.timeout
         deadline = time.monotonic() + (timeout_s or float("inf"))
-        while ticket.answer is None:
-            if time.monotonic() > deadline and self._depth:
-                raise RuntimeError(f"DataLoader timed out after {timeout_s} seconds")
-            fetcher.pump(wait=True)
+        try:
+            fetcher.wait([ticket], lambda: time.monotonic() > deadline and bool(self._depth))
+        except Cancelled:
+            raise RuntimeError(f"DataLoader timed out after {timeout_s} seconds") from None
         try:
             made = fetcher.collect(ticket)
         except (UsageError, LimitError) as error:  # such as images of several sizes

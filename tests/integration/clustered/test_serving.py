@@ -61,7 +61,7 @@ def test_a_cxi_file(cxi, scan):
 
 
 def test_a_subset_is_planned_alone_and_keeps_its_numbers(scan, monkeypatch):
-    monkeypatch.setattr("dataserver_client.prefetch.positions._PIECE_ROWS", 7)
+    monkeypatch.setattr("dataserver_client.probes._PIECE_ROWS", 7)
     chosen = np.arange(5, 120, 3)
     with Loader(scan, batches=FIVE, records=chosen[::-1], fields=("data", "range")) as loader:
         (plan,) = plan_batches(scan["position"][chosen], count=5)

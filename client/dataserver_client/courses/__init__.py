@@ -1,1 +1,0 @@
-"""The ways in which a loader can go through its dataset. Each gives a Schedule and a Feed."""

@@ -1,0 +1,95 @@
+"""Reads that a loader makes before its first batch, each of one field only."""
+
+import contextlib
+import hashlib
+from typing import NamedTuple
+
+import numpy as np
+
+from dataserver_client import checkpoint
+from dataserver_client.common.schema import Array, Indices
+from dataserver_client.connection.server_pool import ServerPool
+from dataserver_client.errors import DataChangedError, UsageError
+from dataserver_client.output import BatchBuilder
+from dataserver_client.prefetch.error_policy import LEAVE_IT_OUT, ErrorPolicy
+from dataserver_client.prefetch.fetcher import Fetcher
+from dataserver_client.sampling.base import BatchIndices
+from dataserver_client.stats import Meter
+
+_PIECE_ROWS = 1 << 16
+_MOST_TRIED = 1000
+
+
+class Scan(NamedTuple):
+    """The coordinates by which batches are clustered."""
+
+    records: Indices  # ascending, so that a plan does not depend on how a subset was named
+    positions: Array
+    digests: dict[str, str]  # of both, for saved states
+
+
+def read_scan(servers: ServerPool, dataset: str, fingerprint: str, records: Indices) -> Scan:
+    """Read the only field that `servers` asks for, and close it."""
+    with contextlib.closing(servers):
+        if servers.open().fingerprint != fingerprint:
+            raise DataChangedError(
+                f"{dataset} has changed since this loader opened it. Make a new Loader"
+            )
+        positions = _read_positions(servers, dataset, records)
+    # A fingerprint only samples a large file, but one moved position changes the plans.
+    content = positions.astype(positions.dtype.newbyteorder("<")).tobytes()
+    digests = {
+        "records": checkpoint.digest(records),
+        "positions": hashlib.sha256(content).hexdigest()[:16],
+    }
+    return Scan(records, positions, digests)
+
+
+def _read_positions(servers: ServerPool, dataset: str, records: Indices) -> Array:
+    opened, policy = servers.open(), ErrorPolicy(dataset, "raise", None)
+    (field,) = opened.schema
+    unusable = UsageError(
+        f"by={field.name!r} must name a field with one real number, or one row of them, for each "
+        f"record, but in {dataset} it is {field.dtype or 'something else'} {field.shape or ''}"
+    )
+    if field.kind != "array" or len(field.shape or ()) > 1:
+        raise unusable
+    fetcher, build = Fetcher(servers, Meter(), policy, 0), BatchBuilder(opened, "numpy")
+    pieces = []
+    for start in range(0, len(records), _PIECE_ROWS):
+        piece = records[start : start + _PIECE_ROWS]
+        batch = fetcher.fetch(BatchIndices(piece, piece))
+        if batch.bad:
+            raise policy.error(*batch.bad[0], LEAVE_IT_OUT)
+        (column,) = build(batch.columns)
+        if not isinstance(column, np.ndarray) or column.dtype.kind not in "iuf":
+            raise unusable
+        pieces.append(column.copy())
+    if pieces[0].ndim > 2 or len({piece.shape[1:] for piece in pieces}) > 1:
+        raise unusable
+    positions = np.concatenate(pieces)
+    # The planner checks this too, but it knows only a record's place in the subset.
+    for row in np.argwhere(~np.isfinite(positions))[:1, 0]:
+        raise UsageError(
+            f"the {field.name} of record {records[row]} of {dataset} has a NaN or an infinity: "
+            f"{positions[row].tolist()}. {LEAVE_IT_OUT}"
+        )
+    return positions
+
+
+def has_field(servers: ServerPool, dataset: str, records: Indices | range) -> bool:
+    """Whether the daemon can deliver the only field that `servers` asks for. Closes `servers`."""
+    policy = ErrorPolicy(dataset, "raise", None)
+    with contextlib.closing(servers):
+        try:
+            if servers.open().schema[0].dtype:
+                return True
+            # The fields of a Python dataset's samples show only once a record has been made.
+            fetcher = Fetcher(servers, Meter(), policy, 0)
+            for record in records[:: -(-len(records) // _MOST_TRIED)]:
+                rows = np.array([record], np.int64)
+                if not (bad := fetcher.fetch(BatchIndices(rows, rows)).bad):
+                    return True
+        except UsageError:  # the loader will meet any cause but the missing field again
+            return False
+    raise policy.error(*bad[0], LEAVE_IT_OUT)
