@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import pytest
 
 from dataserver_client.usercode.map_style import summarize
 from support.scripts import run_script
@@ -92,3 +93,28 @@ def test_a_fingerprint_notices_the_records_but_not_passing_state():
     assert fingerprint() == fingerprint(files=[(f"/b/c/{n}", n) for n in range(100)])
     assert fingerprint() != fingerprint(rows=edited)
     assert fingerprint() != fingerprint(files=[(f"/a/{n}", n // 2) for n in range(100)])
+
+
+class LazyArray:
+    """Like Zarr's arrays, it loads only what is asked for."""
+
+    shape, dtype, loaded = None, None, 0
+
+    def __init__(self, array):
+        self._array, self.shape, self.dtype = array, array.shape, array.dtype
+
+    def __getitem__(self, rows):
+        self.loaded = max(self.loaded, self._array[rows].nbytes)
+        return self._array[rows]
+
+    def __array__(self, dtype=None, copy=None):
+        return self[:]
+
+
+@pytest.mark.parametrize("dtype", ["u1", ">f4", "S3"])
+def test_a_large_lazy_array_is_fingerprinted_like_its_content_but_not_loaded(dtype):
+    column = np.arange(100).astype(dtype)[:, None, None]
+    array = np.broadcast_to(column, (100, 1000, 700))
+    lazy = LazyArray(array)
+    assert summarize(Tables(rows=lazy)) == summarize(Tables(rows=array))
+    assert lazy.loaded == array[0].nbytes

@@ -5,12 +5,15 @@ import gzip
 import mmap
 import multiprocessing
 import os
+import tempfile
 from multiprocessing.shared_memory import SharedMemory
 
+import h5py
+import lmdb
 import numpy as np
 import pytest
 
-from dataserver_client import Loader, UsageError
+from dataserver_client import DatasetError, Loader, UsageError
 from dataserver_client.usercode import long_lists
 from support.daemon import eventually, is_running
 
@@ -166,3 +169,47 @@ def test_a_list_whose_items_are_also_held_elsewhere_is_not_packed():
     assert long_lists.pack(items)
     boxes = items[50]["boxes"]
     assert long_lists.pack(items) is None and boxes == []
+
+
+def item(held, index):
+    return int(held[index])
+
+
+@pytest.mark.parametrize("view", [lambda rows: rows, np.asarray])
+def test_a_read_only_map_is_the_trainers_file_even_if_that_is_replaced(tmp_path, view):
+    np.save(path := tmp_path / "rows.npy", np.zeros(4, int))
+    writer, rows = np.load(path, mmap_mode="r+"), view(np.load(path, mmap_mode="r"))
+    path.unlink()
+    np.save(path, np.ones(4, int))
+    with Loader(Holding(item, rows), 4, timeout=60) as loader:
+        writer[1] = 7
+        assert next(iter(loader)).tolist() == [0, 7, 0, 0]
+
+
+@pytest.mark.parametrize("kind", ["hdf5", "lmdb"])
+def test_a_database_that_is_replaced_is_not_opened_in_its_place(tmp_path, kind):
+    def create(path):
+        return h5py.File(path, "w") if kind == "hdf5" else lmdb.open(str(path), subdir=False)
+
+    create(tmp_path / "new").close()
+    with create(tmp_path / "db") as held, Loader(Holding(max, held), timeout=60) as loader:
+        os.replace(tmp_path / "new", tmp_path / "db")
+        with pytest.raises(
+            DatasetError, match=r"db, which the trainer had open, has been replaced"
+        ):
+            list(loader)
+
+
+def test_a_descriptor_s_number_is_refused():
+    dataset = Holding(item, [1] * 4)
+    with open(__file__) as file:
+        dataset.shard_fds = [file.fileno()]
+        with pytest.raises(UsageError, match="shard_fds holds the descriptor of an open file"):
+            Loader(dataset)
+
+
+def test_a_worker_s_copy_does_not_remove_the_trainers_temporary_file(batches, tmp_path):
+    with tempfile.NamedTemporaryFile(dir=tmp_path) as file:
+        (workers,) = batches(Holding(lambda held, index: os.getpid(), file))
+        eventually(lambda: not any(map(is_running, workers)))
+        assert os.path.exists(file.name)

@@ -366,3 +366,48 @@ def test_processes_that_share_a_daemon_have_their_own_modules_and_rank(tmp_path)
         source = dataset(f"{number}0 + int(os.environ['RANK'])", "import os")
         (tmp_path / f"trial{number}/data.py").write_text(source)
     assert sorted(run_script(tmp_path, script).split()) == ["11", "22"]
+
+
+FUNCTOOLS = """
+import functools
+
+@functools.{}
+def section(name, *, level=0):
+    return {{"size": 1}}
+
+@functools.singledispatch
+def size_of(value):
+    return 1
+"""
+
+
+@pytest.mark.parametrize("cache", ["cache", "lru_cache(8)"])
+def test_cached_results_and_registered_implementations_arrive(project, cache):
+    calls = "section('a')", "section(1.5, level=2)", "section((1, 2))"
+    seen = f"[x['size'] for x in ({', '.join(calls)}, section('b'))] + [size_of(0), size_of('')]"
+    data = project(data=dataset(seen, FUNCTOOLS.format(cache)))
+    for call in calls:
+        eval(call, vars(data))["size"] = 2
+    data.size_of.register(int, lambda value: 2)
+    assert first(data.Data()) == [2, 2, 2, 1, 2, 1]
+
+
+def test_a_global_of_the_script_is_refused_by_name(tmp_path):
+    (tmp_path / "data.py").write_text(dataset("getattr(__main__, 'size', 1)", "import __main__"))
+    script = """
+    import data
+    from dataserver_client import Loader, UsageError
+
+    size = 2
+    try:
+        print(list(Loader(data.Data(), on_error="skip", timeout=60)))
+    except UsageError as error:
+        print(error)
+    """
+    assert "has no __main__.size" in run_script(tmp_path, script)
+
+
+def test_the_standard_library_is_not_taken_for_a_patch(project, caplog):
+    source = dataset("int(isinstance({}, Mapping))", "from collections.abc import Mapping")
+    assert first(project(data=source).Data()) == 1
+    assert "has been replaced" not in caplog.text

@@ -12,7 +12,12 @@ from typing import Any
 import numpy as np
 
 from dataserver_client.usercode import lmdb_handles, shared_memory
-from dataserver_client.usercode.open_files import reduce_file
+from dataserver_client.usercode.modules import attributes_of
+from dataserver_client.usercode.open_files import (
+    CheckedPath,
+    reduce_file,
+    refuse_descriptors,
+)
 
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedRandom, io.FileIO)
@@ -47,18 +52,22 @@ class Reducers:
             return _reduce_tensor(item)
         if self._h5py and issubclass(kind, self._h5py.Group | self._h5py.Dataset):
             return self._reduce_hdf5(item)
+        if hasattr(kind, "__getitem__"):
+            refuse_descriptors(attributes_of(item))
         return self._lmdb(item)
 
     def _reduce_hdf5(self, item: Any) -> Any:
         if not item:
             return _CLOSED
         file = item.file
-        if not os.path.isfile(file.filename) or item.name is None:
+        has_descriptor = file.driver == "sec2"
+        if not (has_descriptor or os.path.isfile(file.filename)) or item.name is None:
             raise ValueError(f"{item!r} is not in a file that can be opened again")
         if file.mode != "r":
             file.flush()
         name = None if isinstance(item, type(file)) else item.name
-        return _hdf5, (os.path.abspath(file.filename), name, "hdf5plugin" in sys.modules)
+        path = CheckedPath(file.filename, file.id.get_vfd_handle() if has_descriptor else None)
+        return _hdf5, (path, name, "hdf5plugin" in sys.modules)
 
 
 def _nothing() -> None:
@@ -107,7 +116,14 @@ def _reduce_memmap(array: Any) -> Any:
         return NotImplemented
     offset = whole.offset + array.ctypes.data - whole.ctypes.data
     mode = "r" if whole.mode == "r" else "c"
-    return _mapped, (whole.filename, mode, array.shape, array.dtype, offset, array.strides)
+    return _mapped, (
+        CheckedPath(whole.filename),
+        mode,
+        array.shape,
+        array.dtype,
+        offset,
+        array.strides,
+    )
 
 
 def _mapped(path: str, mode: Any, shape: Any, dtype: Any, offset: int, strides: Any) -> Any:

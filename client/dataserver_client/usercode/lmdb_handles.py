@@ -9,6 +9,9 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+from dataserver_client.usercode.open_files import CheckedPath, identity_of
+from dataserver_client.usercode.shared_memory import shared_mappings
+
 _MAGIC = (0xBEEFC0DE).to_bytes(4, sys.byteorder)
 _MAX_DATABASES = 256
 _SIGNED_ENTRIES = 16
@@ -49,8 +52,7 @@ def open_shared(path: Any, *arguments: Any, **options: Any) -> SharedEnvironment
     path = os.fsdecode(path)
 
     def identity() -> tuple[int, int]:
-        status = os.stat(os.path.join(path, "data.mdb") if os.path.isdir(path) else path)
-        return status.st_dev, status.st_ino
+        return identity_of(os.path.join(path, "data.mdb") if os.path.isdir(path) else path)
 
     with contextlib.suppress(OSError, KeyError):
         return SharedEnvironment(_environments[identity()])
@@ -88,7 +90,7 @@ class LmdbReducer:
                 return type(None), ()
         if isinstance(item, lmdb.Environment):
             self._seen.append(item)
-            return _reopen, (_file_of(item), item.flags()["readahead"])
+            return _reopen, (CheckedPath(_file_of(item)), item.flags()["readahead"])
         if isinstance(item, lmdb.Transaction):
             files = {*map(_file_of, self._seen), *_mapped_files()}
             buffers = isinstance(item.cursor().key(), memoryview)
@@ -108,20 +110,14 @@ def _file_of(environment: Any) -> str:
 
 
 def _mapped_files() -> set[str]:
-    """The LMDBs that this process has open, where the system tells."""
+    """Return the data files of the LMDBs that this process has open."""
     files = set()
-    with contextlib.suppress(OSError), open("/proc/self/maps", errors="surrogateescape") as maps:
-        for line in maps:
-            _, access, *_, path = line.rstrip("\n").split(None, 5)
-            # Closing a lock file would drop the locks that LMDB holds on it.
-            if (
-                access.endswith("s")
-                and os.path.isfile(path)
-                and not path.endswith(("lock.mdb", "-lock"))
-            ):
-                with contextlib.suppress(OSError), open(path, "rb") as file:
-                    if _MAGIC in file.read(32):
-                        files.add(path)
+    for path in {mapping.path for mapping in shared_mappings()}:
+        # Closing a lock file would drop the locks that LMDB holds on it.
+        if os.path.isfile(path) and not path.endswith(("lock.mdb", "-lock")):
+            with contextlib.suppress(OSError), open(path, "rb") as file:
+                if _MAGIC in file.read(32):
+                    files.add(path)
     return files
 
 

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dataserver_client.common.schema import Bytes
+from dataserver_client.common.schema import Array, Bytes
 from dataserver_client.errors import UsageError
 from dataserver_client.usercode.pickles import Code, Packer, code_of, label_of, ship
 
 _SHARED_BYTES = 1 << 16
 _HASHED_BYTES = 1 << 22
+_LOADED_BYTES = 64 << 20  # a lazy array up to this size is read at once, which is faster
+_ROW_ITEMS = 4096
 _SAMPLES, _SLOW_SAMPLES = 256, 8
 _FEW = 64
 _DEPTH = 5
@@ -149,12 +151,11 @@ def _gist(value: Any, depth: int, loads: bool) -> object:
     if isinstance(value, int | float | None):
         return value
     if depth and _is_array(value):
-        libraries = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
-        return (
-            _array_gist(value, depth, loads)
-            if loads or libraries & _IN_MEMORY
-            else tuple(value.shape)
-        )
+        if any(kind.__module__.partition(".")[0] in _IN_MEMORY for kind in type(value).__mro__):
+            return _array_gist(value, depth, loads)
+        if not loads:
+            return tuple(value.shape)
+        return _large_array_gist(value, depth) or _array_gist(value, depth, loads)
     if depth and isinstance(value, dict):
         value = [value[key] for key in sorted(list(value)[:_FEW], key=str)]
     if depth and isinstance(value, list | tuple):
@@ -170,6 +171,33 @@ def _array_gist(value: Any, depth: int, loads: bool) -> object:
     if array.dtype.kind in "OSUTV":
         return [_gist(array.flat[at], depth - 1, loads) for at in _spread(array.size, _SAMPLES)]
     if array.nbytes > _HASHED_BYTES:
-        rows = _spread(len(array), _SAMPLES)
-        array = np.stack([array[row, ...].flat[: _SHARED_BYTES >> 4] for row in rows])
+        array = _row_starts(array)
     return tuple(value.shape), array.dtype.str, hashlib.sha256(array.tobytes()).hexdigest()
+
+
+def _large_array_gist(value: Any, depth: int) -> object:
+    """Return what `_array_gist` would for a lazy array, but load only the sampled rows.
+
+    The result is None if the array is small enough to load whole, or cannot be sliced.
+    """
+    shape = tuple(value.shape)
+    try:
+        first = np.asarray(value[:1])
+    except Exception:
+        return None
+    if first.shape != (1, *shape[1:]) or first.nbytes * shape[0] <= _LOADED_BYTES:
+        return None
+    if first.dtype.kind in "OSUTV":
+        places = (divmod(at, first.size) for at in _spread(first.size * shape[0], _SAMPLES))
+        return [_gist(_row(value, row).flat[at], depth - 1, True) for row, at in places]
+    array = _row_starts(value)
+    return shape, array.dtype.str, hashlib.sha256(array.tobytes()).hexdigest()
+
+
+def _row(array: Any, row: int) -> Array:
+    return np.asarray(array[row : row + 1])
+
+
+def _row_starts(array: Any) -> Array:
+    rows = _spread(array.shape[0], _SAMPLES)
+    return np.stack([_row(array, row).flat[:_ROW_ITEMS] for row in rows])

@@ -15,13 +15,14 @@ from dataserver_client.usercode.modules import (
     UserModule,
     attributes_of,
     cells_of,
+    is_cached_function,
     is_importable,
     is_users,
     namespace_of,
 )
 from dataserver_client.usercode.pickles import Code, Packer, reduce_cached
 from dataserver_client.usercode.snapshot import CopiedValue
-from dataserver_client.usercode.uses import is_cached_function, names_in
+from dataserver_client.usercode.uses import names_in
 
 _FUNCTION_ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__doc__", "__dict__")
 _FEW = 64

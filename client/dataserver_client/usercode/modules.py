@@ -3,9 +3,9 @@
 import contextlib
 import enum
 import functools
+import gc
 import importlib.machinery
 import importlib.util
-import inspect
 import marshal
 import os
 import sys
@@ -13,13 +13,13 @@ import sysconfig
 import time
 import types
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-# The way from a module to a value. A step is an attribute's name, the number of a function's cell,
-# a dict's key in a tuple, or RESULT.
+# A path leads from a module to a value. Each step is an attribute's name, the number of a closure
+# cell, a dict's key in a plain tuple, a CachedCall, or DISPATCH.
 Path: TypeAlias = tuple[Any, ...]
 
-RESULT = "()"  # what a function without arguments has in its `functools.cache`
+DISPATCH = "registry"  # the implementations of a `functools.singledispatch` function
 MAIN = ("__main__", "__mp_main__")
 _NEVER_THE_USERS = ("dataserver", "dataserver_client", "torch", "torchvision", "numpy", "PIL")
 _FUNCTION_PARTS = ("__defaults__", "__kwdefaults__")
@@ -30,9 +30,31 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     functools.cached_property: ("func",),
 }
 _PYC_HEADER_BYTES = 16
+_MOST_CACHED_CALLS = 16  # a larger cache holds records, not settings
+_PLAIN_LENGTH = 1024
+_ATOMS = (type(None), bool, int, float, complex, types.EllipsisType)
 
 _imported_ns = time.time_ns()
 _loaded: dict[str, tuple[Any, types.CodeType]] = {}  # each module's spec, and the code found for it
+
+
+class CachedCall(NamedTuple):
+    """The step from a `functools.cache` function to the result that it holds for one call."""
+
+    arguments: tuple[Any, ...]
+    keywords: tuple[tuple[str, Any], ...]
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is a small immutable value, whose identity does not matter."""
+    kind = type(value)
+    if kind in (str, bytes, tuple) and len(value) <= _PLAIN_LENGTH:
+        return kind is not tuple or all(map(is_plain, value))
+    return kind in _ATOMS
+
+
+def is_cached_function(item: object) -> bool:
+    return type(item) is functools._lru_cache_wrapper
 
 
 def is_users(name: str, file: object) -> bool:
@@ -40,7 +62,9 @@ def is_users(name: str, file: object) -> bool:
     if not isinstance(file, str) or name.partition(".")[0] in _NEVER_THE_USERS:
         return False
     levels = name.count(".") + os.path.basename(file).startswith("__init__.")
-    return not is_library_folder(file.rsplit(os.sep, levels + 1)[0])
+    # The name misleads if a module has renamed itself, as `_collections_abc` does.
+    folders = file.rsplit(os.sep, levels + 1)[0], os.path.dirname(file)
+    return not any(map(is_library_folder, folders))
 
 
 @functools.cache
@@ -61,8 +85,13 @@ def namespace_of(module: object) -> dict[str, Any]:
 
 
 def spelled(module: str, path: Path) -> str:
-    steps = (f"[{x[0]!r}]" if type(x) is tuple else f".{x}" for x in path if type(x) is not int)
-    return (module + "".join(steps)).replace(f".{RESULT}", RESULT)
+    """Return the path as a user would write it, for a message."""
+    for step in path:
+        if type(step) is CachedCall:
+            module += "(...)"
+        elif type(step) is not int:
+            module += f"[{step[0]!r}]" if type(step) is tuple else f".{step}"
+    return module
 
 
 def is_special(name: str) -> bool:
@@ -182,8 +211,10 @@ class UserModule:
         attributes = attributes_of(function)
         if (wrapped := attributes.get("__wrapped__")) is not None:
             self._list_function((*path, "__wrapped__"), wrapped)
-        if _has_cached_result(function):
-            self.values[(*path, RESULT)] = function()
+        for call in _cached_calls(function):
+            self.values[(*path, call)] = function(*call.arguments, **dict(call.keywords))
+        if "dispatch" in attributes and type(attributes.get(DISPATCH)) is types.MappingProxyType:
+            self.values[(*path, DISPATCH)] = dict(attributes[DISPATCH])
         if not is_users_function(function):
             return
         self.functions[path] = function
@@ -214,14 +245,24 @@ def cells_of(function: types.FunctionType) -> Iterator[tuple[int, Any]]:
             continue
 
 
-def _has_cached_result(function: Any) -> bool:
-    """As `get_settings()` has, whose result a script may change."""
-    if type(function) is not functools._lru_cache_wrapper or not function.cache_info().currsize:
-        return False
-    code = getattr(function.__wrapped__, "__code__", None)
-    if code is None or code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS):
-        return False
-    return not (code.co_argcount or code.co_kwonlyargcount or code.co_freevars)
+def _cached_calls(function: Any) -> Iterator[CachedCall]:
+    """List the calls that a cache such as `get_settings` holds, whose results a script may edit."""
+    if not is_cached_function(function) or function.cache_info().currsize > _MOST_CACHED_CALLS:
+        return
+    if type(function.__wrapped__) is not types.FunctionType or function.__wrapped__.__closure__:
+        return
+    if function.cache_parameters()["typed"]:
+        return
+    # No attribute gives the cache. It is the last dict that the function holds, but for `vars`.
+    parts = gc.get_referents(function)
+    caches = [x for x in parts if type(x) is dict and x is not vars(function)]
+    for key in list(caches[-1]) if caches else ():
+        # A key is a lone argument, or the arguments and then a marker and the keywords.
+        items = key if type(key) is tuple else (key,)
+        marker = next((at for at, x in enumerate(items) if type(x) is object), len(items))
+        keywords = tuple(zip(items[marker + 1 :: 2], items[marker + 2 :: 2], strict=False))
+        if is_plain((items[:marker], keywords)):
+            yield CachedCall(items[:marker], keywords)
 
 
 def find_unimported(name: str, search: list[str] | None) -> tuple[Any, types.CodeType] | None:

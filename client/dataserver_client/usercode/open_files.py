@@ -5,9 +5,13 @@ import contextlib
 import gc
 import io
 import os
+import re
 import stat
 import sys
+from collections.abc import Mapping
 from typing import IO, Any, NamedTuple
+
+_DESCRIPTOR_NAME = re.compile(r"(^|_)(fd|fileno|descriptor)s?$")
 
 
 class Located(NamedTuple):
@@ -15,14 +19,29 @@ class Located(NamedTuple):
     identity: tuple[int, int]
 
     def open(self, flags: int) -> int:
+        return os.open(self.find(), flags)
+
+    def find(self) -> str:
+        """Return a path that still leads to this very file."""
         for path in self.paths:
             with contextlib.suppress(FileNotFoundError, PermissionError):
                 if identity_of(path) == self.identity:
-                    return os.open(path, flags)
+                    return path
         raise ValueError(
             f"{self.paths[0]}, which the trainer had open, has been replaced or cannot be opened "
             "again. Make a new Loader"
         )
+
+
+class CheckedPath:
+    """Is unpickled as a file's path, and raises if that path leads to another file by then."""
+
+    def __init__(self, path: str, descriptor: int | None = None) -> None:
+        located = locate_path(path) if descriptor is None else locate(descriptor, path)
+        self._located = Located(located.paths[:1], located.identity)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Located.find, (self._located,)
 
 
 def identity_of(file: str | int) -> tuple[int, int]:
@@ -34,6 +53,23 @@ def locate(descriptor: int, name: object) -> Located:
     link = f"/proc/{os.getpid()}/fd/{descriptor}"
     path = os.readlink(link) if os.path.islink(link) else os.path.abspath(str(name))
     return Located((path, link), identity_of(descriptor))
+
+
+def locate_path(path: str) -> Located:
+    return Located((os.path.abspath(path),), identity_of(path))
+
+
+def refuse_descriptors(attributes: Mapping[str, Any]) -> None:
+    """Raise for an attribute such as `fd`, since its number means another file in a worker."""
+    for name in filter(_DESCRIPTOR_NAME.search, map(str, attributes)):
+        value = attributes[name]
+        numbers = value.values() if type(value) is dict else value
+        for number in numbers if type(value) in (dict, list, tuple) else [value]:
+            if type(number) is int and number > 2 and os.path.isfile(f"/proc/self/fd/{number}"):
+                raise ValueError(
+                    f"{name} holds the descriptor of an open file, which a worker does not "
+                    "inherit; keep a file object instead, and call its fileno()"
+                )
 
 
 def reduce_file(file: Any) -> Any:

@@ -1,6 +1,8 @@
 """Carries a user's Python to the workers as opaque bytes, and objects from it back again."""
 
 import collections
+import contextlib
+import ctypes
 import functools
 import importlib
 import io
@@ -18,10 +20,15 @@ from typing import Any
 
 from dataserver_client.errors import UsageError
 from dataserver_client.usercode.handles import Reducers
-from dataserver_client.usercode.modules import attributes_of, cells_of, is_importable
+from dataserver_client.usercode.modules import (
+    attributes_of,
+    cells_of,
+    is_cached_function,
+    is_importable,
+)
 from dataserver_client.usercode.refusals import DROP_IN
 from dataserver_client.usercode.shared_memory import SharedError
-from dataserver_client.usercode.uses import Uses, is_cached_function, names_in
+from dataserver_client.usercode.uses import Uses, names_in
 
 _SEARCHED = 20_000
 
@@ -72,6 +79,10 @@ class Code:
         for kind, key in unpickler.load().items():
             _received[kind] = key
             _classes.setdefault(key, kind)
+        # A copy's `__del__` would clean up what the trainer still uses, such as a temporary file.
+        # The extra reference keeps it from running, even when the interpreter exits.
+        with contextlib.suppress(EOFError):
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(unpickler.load()))
         return value
 
 
@@ -129,6 +140,7 @@ class Packer:
         self.latest: object = None  # the object that a failure is about
         self._importable = functools.cache(self.importable)
         self._classes: dict[type, str] = {}
+        self._with_finalizers: list[object] = []
         self._lent: list[types.ModuleType] = []
 
     def importable(self, name: str | None) -> bool:
@@ -142,6 +154,8 @@ class Packer:
         try:
             pickler.dump(value)
             pickler.dump(dict(self._classes))
+            if self._with_finalizers:
+                pickler.dump(list(self._with_finalizers))
         finally:
             for module in self._lent:
                 cloudpickle.unregister_pickle_by_value(module)
@@ -162,6 +176,8 @@ class Packer:
         if is_cached_function(item) and not self._importable(item.__module__):
             return reduce_cached(item)
         if not issubclass(kind, type | types.FunctionType | types.ModuleType):
+            if type(getattr(kind, "__del__", None)) is types.FunctionType:
+                self._with_finalizers.append(item)
             reduced = self.reducers(item)
             return _reduce_forwarding(item) if reduced is NotImplemented else reduced
         name = item.__name__ if issubclass(kind, types.ModuleType) else item.__module__

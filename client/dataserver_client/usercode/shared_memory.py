@@ -7,13 +7,14 @@ import functools
 import mmap
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dataserver_client.common.schema import Array, Bytes
 from dataserver_client.common.shm import map_shared
-from dataserver_client.usercode.open_files import Located, identity_of, locate
+from dataserver_client.usercode.open_files import Located, locate, locate_path
 
 _C_DATA = (ctypes._SimpleCData, ctypes.Array, ctypes.Structure, ctypes.Union)
 _ANONYMOUS = (
@@ -26,18 +27,20 @@ class SharedError(ValueError):
     """The object is shared with other processes, so no copy can stand for it."""
 
 
-class _Mapping(NamedTuple):
+class MemoryMapping(NamedTuple):
     start: int
     end: int
     offset: int
     inode: int
     path: str
+    writable: bool
 
 
 class SharedMemoryReducer:
     def __init__(self) -> None:
         self.held: list[object] = []  # the trainer must keep these, or their memory is reused
         self._torch = sys.modules.get("torch")
+        self._locate = functools.cache(self._locate_afresh)
 
     def __call__(self, item: Any) -> Any:
         kind = type(item)
@@ -63,13 +66,19 @@ class SharedMemoryReducer:
     def _reduce_array(self, array: Any) -> Any:
         if array.base is None or not array.size:
             return NotImplemented
-        if not (mapping := self._find(address := array.ctypes.data)):
+        plain = type(array) in (np.ndarray, np.memmap)
+        read_only = plain and not array.flags.writeable
+        if not (mapping := self._find(address := array.ctypes.data, read_only)):
             return NotImplemented
-        if type(array) not in (np.ndarray, np.memmap):
+        if not plain:
             raise SharedError(f"it is a {type(array).__name__} in shared memory; use a plain array")
+        if not (located := self._locate(mapping)):
+            if mapping.writable:
+                raise SharedError(_ANONYMOUS)
+            return NotImplemented
         self.held.append(array)
         layout = array.shape, array.dtype, mapping.offset + address - mapping.start, array.strides
-        return _array, (self._locate(mapping), *layout, array.flags.writeable)
+        return _array, (located, *layout, array.flags.writeable)
 
     def _reduce_pinned(self, tensor: Any) -> Any:
         """CUDA's pinned memory is listed as shared, though no other process has it."""
@@ -104,24 +113,15 @@ class SharedMemoryReducer:
         if bases & {"BaseProxy", "SharedMemory", "ShareableList"}:  # these travel by name
             self.held.append(item)
 
-    def _find(self, address: int) -> _Mapping | None:
+    def _find(self, address: int, read_only_too: bool = False) -> MemoryMapping | None:
         at = bisect.bisect_right(self._mappings, address, key=lambda mapping: mapping.start)
-        return self._mappings[at - 1] if at and address < self._mappings[at - 1].end else None
+        found = self._mappings[at - 1] if at and address < self._mappings[at - 1].end else None
+        return found if found and (found.writable or read_only_too) else None
 
     @functools.cached_property
-    def _mappings(self) -> list[_Mapping]:
-        """Those that are shared and writable, less the slots of loaders, which never change."""
-        found = []
-        with (
-            contextlib.suppress(OSError),
-            open("/proc/self/maps", errors="surrogateescape") as maps,
-        ):
-            for line in (line for line in maps if " rw-s " in line):
-                span, _, offset, _, inode, *path = line.rstrip("\n").split(None, 5)
-                start, end = (int(bound, 16) for bound in span.split("-"))
-                if "memfd:dataserver-" not in line:
-                    found.append(_Mapping(start, end, int(offset, 16), int(inode), "".join(path)))
-        return found
+    def _mappings(self) -> list[MemoryMapping]:
+        """The slots of loaders are left out, since a batch never changes and may be copied."""
+        return [x for x in shared_mappings() if "memfd:dataserver-" not in x.path]
 
     @functools.cached_property
     def _descriptors(self) -> dict[tuple[str, int], int]:
@@ -131,12 +131,25 @@ class SharedMemoryReducer:
                 found[os.readlink(f"/proc/self/fd/{number}"), os.fstat(number).st_ino] = number
         return found
 
-    def _locate(self, mapping: _Mapping) -> Located:
+    def _locate_afresh(self, mapping: MemoryMapping) -> Located | None:
         if (descriptor := self._descriptors.get((mapping.path, mapping.inode))) is not None:
             return locate(descriptor, mapping.path)
         if os.path.isfile(mapping.path):
-            return Located((mapping.path,), identity_of(mapping.path))
-        raise SharedError(_ANONYMOUS)
+            return locate_path(mapping.path)
+        return None
+
+
+def shared_mappings() -> Iterator[MemoryMapping]:
+    """List this process's shared mappings by address. Without /proc there are none."""
+    with contextlib.suppress(OSError), open("/proc/self/maps", errors="surrogateescape") as maps:
+        for line in (line for line in maps if "-s " in line):
+            span, access, offset, _, inode, *path = line.rstrip("\n").split(None, 5)
+            start, end = (int(bound, 16) for bound in span.split("-"))
+            if access in ("r--s", "rw-s"):
+                writable = access == "rw-s"
+                yield MemoryMapping(
+                    start, end, int(offset, 16), int(inode), "".join(path), writable
+                )
 
 
 def authentication_key() -> bytes | None:
@@ -150,7 +163,9 @@ def _is_multiprocessing(kind: type) -> bool:
 
 
 @functools.cache
-def _mapped(located: Located) -> Bytes:
+def _mapped(located: Located, writable: bool) -> Bytes:
+    if not writable:
+        return np.memmap(located.find(), np.uint8, "r")
     descriptor = located.open(os.O_RDWR)
     try:
         return map_shared(descriptor, os.fstat(descriptor).st_size)
@@ -161,7 +176,7 @@ def _mapped(located: Located) -> Bytes:
 def _array(
     located: Located, shape: Any, dtype: Any, offset: int, strides: Any, writable: bool
 ) -> Array:
-    array: Array = np.ndarray(shape, dtype, _mapped(located), offset, strides)
+    array: Array = np.ndarray(shape, dtype, _mapped(located, writable), offset, strides)
     array.flags.writeable = writable
     return array
 

@@ -66,6 +66,7 @@ class Snapshot:
     copies: dict[int, ObjectCopy]
     first_imports: tuple[str, ...]  # of the user's modules
     libraries: LibraryState
+    script_names: frozenset[str]  # the globals of `__main__`, which workers lack
 
 
 class SpecWithSnapshot(DatasetSpec):

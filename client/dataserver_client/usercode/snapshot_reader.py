@@ -15,13 +15,15 @@ import stat
 import sys
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from dataserver_client.usercode.modules import (
-    RESULT,
+    DISPATCH,
+    CachedCall,
     Path,
     attributes_of,
     changed_ns,
+    is_cached_function,
     is_special,
     is_users,
     namespace_of,
@@ -72,6 +74,7 @@ class SnapshotReader:
         for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
             del sys.modules[name]  # a library of the same name
         sys.meta_path.insert(0, self)
+        vars(sys.modules["__main__"])["__getattr__"] = self._refuse_script_global
         with contextlib.suppress(OSError):
             os.chdir(snapshot.folder)
 
@@ -107,6 +110,14 @@ class SnapshotReader:
             )
         return spec
 
+    def _refuse_script_global(self, name: str) -> NoReturn:
+        if name in self._snapshot.script_names and not is_special(name):
+            refuse(
+                f"a worker does not run the script, so it has no __main__.{name}. Define {name} in "
+                f"a module or keep it in an attribute of the dataset, or use {DROP_IN}"
+            )
+        raise AttributeError(f"module '__main__' has no attribute {name!r}")
+
     def execute(self, module: types.ModuleType) -> None:
         name = module.__name__
         state = self._snapshot.modules[name]
@@ -138,6 +149,9 @@ class SnapshotReader:
     def _set_values(self, module: types.ModuleType) -> None:
         name = module.__name__
         state = self._snapshot.modules[name]
+        for path in {path[:-1] for path in state.values if type(path[-1]) is CachedCall}:
+            if is_cached_function(cached := _get(module, path)):
+                cached.cache_clear()
         for path, value in state.values.items():
             present = _get(module, path)
             if isinstance(value, UncopiedValue) and type_name(present) in value.types:
@@ -208,6 +222,8 @@ def _get(holder: Any, path: Path) -> Any:
                 return _ABSENT
             if type(step) is int:
                 holder = holder.__closure__[step].cell_contents
+            elif type(step) is CachedCall:
+                return _ABSENT
             elif type(step) is tuple:
                 holder = dict.get(holder, step[0], _ABSENT)
             elif step in (attributes := attributes_of(holder)):
@@ -230,8 +246,14 @@ def _put(module: types.ModuleType, path: Path, value: Any) -> None:
             holder.__closure__[step].cell_contents = value
         elif type(step) is tuple:
             holder[step[0]] = value
-        elif step == RESULT:
-            _cache_result(holder, value)
+        elif type(step) is CachedCall:
+            _cache_result(holder, step, value)
+        elif step == DISPATCH and type(_get(holder, (step,))) is types.MappingProxyType:
+            for kind, implementation in value.items() if type(value) is dict else ():
+                if kind is not object:  # the import has defined the default
+                    holder.register(kind, implementation)
+            if type(value) is Missing:
+                _put(module, path[:-1], value)
         elif issubclass(type(holder), type) or type(holder) is types.FunctionType:
             setattr(holder, step, value)
         else:
@@ -242,15 +264,18 @@ def _put(module: types.ModuleType, path: Path, value: Any) -> None:
         _put(module, path[:-1], value if type(value) is Missing else Missing(reason))
 
 
-def _cache_result(cached: Any, result: Any) -> None:
-    """A cache can only be filled by a call, so for one call the function returns this."""
-    cached.cache_clear()
-    if type(result) is not Missing:
-        function = cached.__wrapped__
-        code = function.__code__
-        function.__code__, function.__defaults__ = (lambda value: value).__code__, (result,)
-        cached()
-        function.__code__, function.__defaults__ = code, None
+def _cache_result(cached: Any, call: CachedCall, result: Any) -> None:
+    """Only a call can fill a cache, so the function is made to return `result` for one call."""
+    if type(result) is Missing:
+        return
+    function = cached.__wrapped__
+    before = function.__code__, function.__kwdefaults__
+    function.__code__ = (lambda *arguments, _result, **keywords: _result).__code__
+    function.__kwdefaults__ = {"_result": result}
+    try:
+        cached(*call.arguments, **dict(call.keywords))
+    finally:
+        function.__code__, function.__kwdefaults__ = before
 
 
 def _remove_others(holder: Any, names: frozenset[Any]) -> None:

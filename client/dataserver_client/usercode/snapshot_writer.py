@@ -23,11 +23,12 @@ from dataserver_client.usercode.map_style import ship_with_buffers
 from dataserver_client.usercode.module_pickler import ModulePacker, TooLarge, is_named
 from dataserver_client.usercode.modules import (
     MAIN,
-    RESULT,
+    CachedCall,
     Path,
     UserModule,
     attributes_of,
     find_unimported,
+    is_plain,
     is_users,
     namespace_of,
     spelled,
@@ -52,10 +53,8 @@ from dataserver_client.usercode.uses import Uses, names_in
 log = logging.getLogger("dataserver")
 
 _UNREACHED_BYTES = 256 << 10
-_PLAIN_LENGTH = 1024
 _PARTS, _PART_DEPTH = 256, 4
 _CLOCK_TICK_S = 0.011  # the time of a file's change may lag by this much
-_ATOMS = (type(None), bool, int, float, complex, types.EllipsisType)
 
 
 class SnapshotWriter:
@@ -121,6 +120,7 @@ class SnapshotWriter:
             # A module stands after those that it imported, and a cycle must be entered as it was.
             tuple(name for name in reversed(sys.modules.copy()) if name in first & modules.keys()),
             state,
+            frozenset(namespace_of(sys.modules.get("__main__"))),
         )
 
     def copy(self, value: object) -> CopiedValue | None:
@@ -223,7 +223,7 @@ class SnapshotWriter:
         if found := self._as_is(value) or self.copy(value):
             values[path] = found
             return
-        if path[-1] == RESULT:  # a worker calls the function itself
+        if type(path[-1]) is CachedCall:  # a worker calls the function itself
             return
         failure = self._failures[id(value)]
         cause = (failure.__cause__ or failure) if failure else None
@@ -257,7 +257,7 @@ class SnapshotWriter:
                 )
 
     def _as_is(self, value: Any) -> PlainValue | NamedValue | None:
-        if _is_plain(value):
+        if is_plain(value):
             return PlainValue(value)
         if name := namespace_of(value).get("__name__"):
             return (
@@ -286,13 +286,6 @@ class SnapshotWriter:
         return found
 
 
-def _is_plain(value: Any) -> bool:
-    kind = type(value)
-    if kind in (str, bytes, tuple) and len(value) <= _PLAIN_LENGTH:
-        return kind is not tuple or all(map(_is_plain, value))
-    return kind in _ATOMS
-
-
 def _parts_of(value: Any) -> dict[Any, Any] | None:
     """Of a dict, a namespace or an object of the user's, which can be copied one by one."""
     kind, parts = type(value), dict[Any, Any]()
@@ -303,7 +296,7 @@ def _parts_of(value: Any) -> dict[Any, Any] | None:
     elif not own and kind not in (argparse.Namespace, types.SimpleNamespace):
         return None
     parts |= attributes_of(value)
-    return parts if 0 < len(parts) <= _PARTS and all(map(_is_plain, parts)) else None
+    return parts if 0 < len(parts) <= _PARTS and all(map(is_plain, parts)) else None
 
 
 def _is_made_on_first_use(module: UserModule, path: Path) -> bool:

@@ -7,7 +7,7 @@ import types
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from dataserver_client.usercode.modules import is_users_function, namespace_of
+from dataserver_client.usercode.modules import is_cached_function, is_users_function, namespace_of
 
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR")
 
@@ -93,7 +93,3 @@ class Uses:
 
 def member_of(item: Any) -> tuple[str, str]:
     return str(item.__module__), str(getattr(item, "__qualname__", "")).partition(".")[0]
-
-
-def is_cached_function(item: object) -> bool:
-    return type(item) is functools._lru_cache_wrapper
