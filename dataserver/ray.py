@@ -55,9 +55,9 @@ class Daemons:
         }
         if not nodes:
             raise UsageError(f"no live Ray node has the resource {resource!r}; see `ray status`")
-        keeper = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(_Keeper)
-        self._keepers = [
-            keeper.options(
+        actor = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(_DaemonActor)
+        self._actors = [
+            actor.options(
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)
             ).remote(words, endpoint)
             for endpoint, node in nodes.items()
@@ -70,22 +70,22 @@ class Daemons:
 
     def _await_all(self, addresses: list[str], timeout_s: float) -> list[str]:
         ray, deadline = _connected_ray(), time.monotonic() + timeout_s
-        waiting = dict(zip(addresses, self._keepers, strict=True))
+        waiting = dict(zip(addresses, self._actors, strict=True))
         ready = {}
         while waiting:
-            for address, keeper in list(waiting.items()):
+            for address, actor in list(waiting.items()):
                 try:
-                    endpoint, trouble = ray.get(keeper.check.remote(), timeout=_left(deadline))
+                    endpoint, failure = ray.get(actor.check.remote(), timeout=_left_s(deadline))
                 except ray.exceptions.GetTimeoutError:
-                    endpoint, trouble = None, None
+                    endpoint, failure = None, None
                 except ray.exceptions.RayError as error:
-                    endpoint, trouble = None, str(error)
+                    endpoint, failure = None, str(error)
                 if endpoint:
                     ready[address] = endpoint
                     del waiting[address]
-                elif trouble or not _left(deadline):
-                    trouble = trouble or f"not ready after {timeout_s:g} s; raise `timeout`"
-                    raise UnavailableError(f"the daemon for {address} did not start: {trouble}")
+                elif failure or not _left_s(deadline):
+                    failure = failure or f"not ready after {timeout_s:g} s; raise `timeout`"
+                    raise UnavailableError(f"the daemon for {address} did not start: {failure}")
             time.sleep(0.05)
         return [ready[address] for address in sorted(ready)]
 
@@ -93,12 +93,12 @@ class Daemons:
         """Stop the daemons, and wait until their ports are free."""
         import ray
 
-        keepers, self._keepers = self._keepers, []
-        if keepers and ray.is_initialized():  # otherwise they ended with the job
-            stops = [keeper.stop.remote() for keeper in keepers]
+        actors, self._actors = self._actors, []
+        if actors and ray.is_initialized():  # otherwise they ended with the job
+            stops = [actor.stop.remote() for actor in actors]
             ray.wait(stops, num_returns=len(stops), timeout=_STOP_S + 5)
-            for keeper in keepers:
-                ray.kill(keeper)
+            for actor in actors:
+                ray.kill(actor)
 
     def __enter__(self) -> Self:
         return self
@@ -107,7 +107,7 @@ class Daemons:
         self.close()
 
 
-class _Keeper:
+class _DaemonActor:
     """An actor that lives and dies with its daemon, so that Ray's restart brings back both."""
 
     def __init__(self, arguments: Sequence[str], endpoint: str) -> None:
@@ -115,11 +115,11 @@ class _Keeper:
         name = endpoint.removeprefix("tcp://").translate(str.maketrans(":", "-", "[]"))
         self._local = f"ipc://{runtime_folder()}/ray-{name}.sock"
         self._stopping = False
-        # A daemon that never starts is not started again: the actor stays, to say why.
+        # A daemon that never became ready is not restarted, so its actor can report the reason.
         self._worth_restarting = threading.Event()
         if _connected_ray().get_runtime_context().was_current_actor_reconstructed:
             self._worth_restarting.set()
-        self._last_words: deque[str] = deque(maxlen=10)
+        self._log_tail: deque[str] = deque(maxlen=10)
         prctl = getattr(ctypes.CDLL(None), "prctl", lambda *_: 0)
         listen = [f"--listen={endpoint}", f"--listen={self._local}"]
         self._daemon = subprocess.Popen(
@@ -131,13 +131,13 @@ class _Keeper:
         )
         self._relay = threading.Thread(target=self._relay_log, daemon=True)
         self._relay.start()
-        threading.Thread(target=self._follow, daemon=True).start()
+        threading.Thread(target=self._exit_with_daemon, daemon=True).start()
 
     def check(self) -> tuple[str | None, str | None]:
-        """The daemon's endpoint with its key, once it is ready; or why it never will be."""
+        """Return (endpoint, None) if ready, (None, reason) if failed, or (None, None) so far."""
         if (code := self._daemon.poll()) is not None:
             self._relay.join(_STOP_S)
-            return None, "".join(self._last_words).strip() or f"it ended with status {code}"
+            return None, "".join(self._log_tail).strip() or f"it ended with status {code}"
         with contextlib.suppress(UnavailableError):
             report = ask(self._local, Status())
             if isinstance(report, Report) and report.status["pid"] == self._daemon.pid:
@@ -158,10 +158,10 @@ class _Keeper:
 
     def _relay_log(self) -> None:
         for line in self._daemon.stderr or ():
-            self._last_words.append(line)
+            self._log_tail.append(line)
             print(line, end="", file=sys.stderr, flush=True)
 
-    def _follow(self) -> None:
+    def _exit_with_daemon(self) -> None:
         self._daemon.wait()
         self._worth_restarting.wait()
         time.sleep(_RESTART_PAUSE_S)
@@ -183,5 +183,5 @@ def _endpoint(address: str, port: int) -> str:
     return f"tcp://[{address}]:{port}" if ":" in address else f"tcp://{address}:{port}"
 
 
-def _left(deadline: float) -> float:
+def _left_s(deadline: float) -> float:
     return max(deadline - time.monotonic(), 0.0)

@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 import lmdb
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -52,3 +53,11 @@ def real_data():
     if not folder:
         pytest.skip("set DATASERVER_TEST_DATA to a folder of real files")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def numbers(tmp_path_factory):
+    """Ten records: record n is [2n, 2n + 1]."""
+    path = tmp_path_factory.mktemp("numbers") / "numbers.npy"
+    np.save(path, np.arange(20, dtype="<i2").reshape(10, 2))
+    return path

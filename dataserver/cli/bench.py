@@ -1,4 +1,4 @@
-"""`dataserver bench`: runs a loader flat out, and says which stage holds it back."""
+"""`dataserver bench`: runs a loader at full speed, and says which stage limits it."""
 
 import json
 import math
@@ -11,10 +11,10 @@ import typer
 
 from dataserver.cli import dataset_args
 from dataserver.cli.output import echo
+from dataserver.cli.status import fetch_status
 from dataserver_client.errors import (
     DatasetError,
     LimitError,
-    ProtocolError,
     UnavailableError,
     UsageError,
 )
@@ -29,7 +29,9 @@ _CACHES = {
 }
 
 
+@dataset_args.with_dataset_options
 def bench(
+    choice: dataset_args.DatasetOptions,
     target: Annotated[
         str,
         typer.Argument(metavar="PATH_OR_NAME", help="A dataset, or the name of one of a daemon's."),
@@ -51,29 +53,21 @@ def bench(
         str | None, typer.Option(metavar="cuda[:N]", help="Copy the batches to a GPU too.")
     ] = None,
     as_json: dataset_args.JsonOption = False,
-    dataset: dataset_args.DatasetOption = None,
-    format: dataset_args.FormatOption = None,
-    root: dataset_args.RootOption = None,
-    phase: dataset_args.PhaseOption = None,
-    stage: dataset_args.StageOption = None,
-    assignments: dataset_args.SetOption = None,
 ) -> None:
-    """Run a loader flat out, and show each stage's rate and load, and the bottleneck."""
+    """Run a loader at full speed, and show each stage's rate and load, and the bottleneck."""
     orders = {"yes": True, "no": False, "blocks": "blocks"}
     if shuffle not in orders:
         raise UsageError(f"--shuffle takes yes, no or blocks, not {shuffle!r}")
     if not 0 < seconds < math.inf:
         raise UsageError(f"--seconds must be a number above 0, not {seconds}")
-    settings = dataset_args.settings_of(
-        assignments, format=format, root=root, phase=phase, stage=stage
-    )
+    settings = choice.settings()
     options = {"batch_size": batch_size, "shuffle": orders[shuffle], "device": device}
     data: DatasetSpec | str = target
     if server is None and not _is_local_name(target):
-        data = dataset_args.only_one(dataset_args.choose(target, dataset, settings), target)
+        data = dataset_args.only_one(dataset_args.choose(target, choice.dataset, settings), target)
         cache = None if pixel_cache == "auto" else pixel_cache or 0
         options |= {"workers": workers, "pixel_cache": cache}
-    elif settings or dataset or workers is not None or pixel_cache is not None:
+    elif settings or choice.dataset or workers is not None or pixel_cache is not None:
         raise UsageError(
             f"{target} is a running daemon's dataset, so its settings, --workers and --pixel-cache "
             "are that daemon's. Leave them out, or name a path"
@@ -93,10 +87,12 @@ def bench(
 
 
 def _is_local_name(target: str) -> bool:
+    from dataserver_client.connection.endpoints import resolve
+
     if not target or os.sep in target or os.path.lexists(os.path.expanduser(target)):
         return False
     try:
-        _status("local")
+        fetch_status(resolve("local"))
     except UnavailableError:
         raise DatasetError(
             f"{target} is no file or folder, and no local daemon runs that could serve that name. "
@@ -105,37 +101,28 @@ def _is_local_name(target: str) -> bool:
     return True
 
 
-def _status(server: str | None) -> dict[str, Any]:
-    from dataserver_client.connection.control import ask
-    from dataserver_client.connection.embedded import job_endpoint
-    from dataserver_client.connection.endpoints import resolve
-    from dataserver_client.protocol.messages import Report, Status
-
-    reply = ask(resolve(server) if server else job_endpoint(), Status())
-    if not isinstance(reply, Report):
-        raise ProtocolError(f"the daemon answered with {type(reply).__name__}, not a status")
-    return reply.status
-
-
 def _measure(
     data: DatasetSpec | str, options: Mapping[str, Any], crop: int | None, seconds: float
 ) -> dict[str, Any]:
     from dataserver_client import transforms as T
+    from dataserver_client.connection.embedded import job_endpoint
+    from dataserver_client.connection.endpoints import resolve
     from dataserver_client.loader import Loader
 
     steps = None if crop is None else [T.RandomResizedCrop(crop), T.RandomHorizontalFlip()]
-    alone: dict[str, Any] = {"rank": 0, "world_size": 1, "last": "wrap"}
-    tolerant: dict[str, Any] = {"on_error": "skip", "max_bad_records": 1 << 62}
-    with Loader(data, transforms=steps, **alone, **tolerant, **options) as loader:
+    endpoint = resolve(options["server"]) if "server" in options else job_endpoint()
+    single_rank: dict[str, Any] = {"rank": 0, "world_size": 1, "last": "wrap"}
+    skip_errors: dict[str, Any] = {"on_error": "skip", "max_bad_records": 1 << 62}
+    with Loader(data, transforms=steps, **single_rank, **skip_errors, **options) as loader:
         len(loader)  # opens the dataset
-        before = _status(options.get("server"))
-        batches = _for_ever(loader)
+        before = fetch_status(endpoint)
+        batches = _endless_batches(loader)
         next(batches)  # starting up is not timed
         deadline = time.monotonic() + seconds
         for _ in batches:
             if time.monotonic() >= deadline:
                 break
-        stats, after = loader.stats(), _status(options.get("server"))
+        stats, after = loader.stats(), fetch_status(endpoint)
     if not stats["records"]:
         raise DatasetError(
             "record {record} (key '{key}'): {reason}. No other could be served either; list them "
@@ -163,7 +150,7 @@ def _measure(
     }
 
 
-def _for_ever(loader: Any) -> Iterator[Any]:
+def _endless_batches(loader: Any) -> Iterator[Any]:
     while True:
         yield from loader
 

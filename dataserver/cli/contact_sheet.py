@@ -11,8 +11,8 @@ from dataserver.cli.description import brief
 from dataserver_client.common.schema import Array, Field
 
 _SIDE, _GAP, _LINE, _SHEET_WIDTH = 176, 12, 16, 1200
-_MOST_PICTURES, _MOST_CAPTIONS = 6, 4
-_PAPER, _INK, _FAINT = (238, 238, 238), (0, 0, 0), (95, 95, 95)
+_MAX_PICTURES, _MAX_CAPTIONS = 6, 4
+_BACKGROUND, _TEXT_COLOR, _TITLE_COLOR = (238, 238, 238), (0, 0, 0), (95, 95, 95)
 # For masks: 0 is black, 255 (usually "ignore") is white, and neighbours differ much in hue.
 _HUES = [colorsys.hsv_to_rgb(n * 0.381966 % 1, 0.8, 255 - n % 3 * 40) for n in range(254)]
 _PALETTE = np.array([(0, 0, 0), *_HUES, (255, 255, 255)], np.uint8)
@@ -21,7 +21,7 @@ _PALETTE = np.array([(0, 0, 0), *_HUES, (255, 255, 255)], np.uint8)
 class Tile(NamedTuple):
     picture: Image.Image
     title: str
-    remarks: list[str]  # on how the picture differs from the values
+    remarks: list[str]  # how the picture differs from the stored values
 
 
 class Cell(NamedTuple):
@@ -48,11 +48,11 @@ def cell_of(
             cell.captions.append(f"{name}: {text}")
         else:
             cell.captions.append(f"{name}: {(value[:80] if isinstance(value, bytes) else value)!s}")
-    return Cell(title, cell.tiles[:_MOST_PICTURES], cell.captions[:_MOST_CAPTIONS])
+    return Cell(title, cell.tiles[:_MAX_PICTURES], cell.captions[:_MAX_CAPTIONS])
 
 
 def _as_pixels(value: Any, field: Field | None) -> Array | None:
-    """(height, width, channels), if it can be looked at."""
+    """Return the value as (height, width, channels), or None if it cannot be drawn."""
     if not isinstance(value, np.ndarray) or value.dtype.kind not in "biufc" or not value.size:
         return None
     if field and field.kind in ("image", "mask") and value.ndim == 3:
@@ -80,7 +80,7 @@ def _tile(name: str, pixels: Array, field: Field | None) -> Tile:
         remarks.append(f"{name} has a colour for each value: 0 is black and 255 white.")
     elif pixels.dtype != np.uint8:
         what = "magnitude" if pixels.dtype.kind == "c" else "value"
-        pixels = _stretched(pixels)
+        pixels = _scaled_to_bytes(pixels)
         remarks.append(f"{name} is scaled from each record's least {what} to its greatest.")
     picture = Image.fromarray(np.ascontiguousarray(np.broadcast_to(pixels, (height, width, 3))))
     scale = _SIDE / max(width, height)
@@ -90,7 +90,7 @@ def _tile(name: str, pixels: Array, field: Field | None) -> Tile:
     return Tile(picture.resize(size, resampling), title, remarks)
 
 
-def _stretched(pixels: Array) -> Array:
+def _scaled_to_bytes(pixels: Array) -> Array:
     values = (abs(pixels) if pixels.dtype.kind == "c" else pixels).astype(np.float64)
     finite = values[np.isfinite(values)]
     low, high = (finite.min(), finite.max()) if finite.size else (0.0, 0.0)
@@ -107,15 +107,17 @@ def draw_sheet(heading: str, cells: Sequence[Cell]) -> Image.Image:
     width, height = room + _GAP, tall + _LINE * max(1 + len(x.captions) for x in cells) + _GAP
     across, top = max((_SHEET_WIDTH - _GAP) // width, 1), 2 * _GAP + _LINE * len(headings)
     size = _GAP + across * width, top + -(-len(cells) // across) * height
-    sheet = Image.new("RGB", size, _PAPER)
+    sheet = Image.new("RGB", size, _BACKGROUND)
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(12)
 
-    def write(x: int, y: int, text: str, space: int, ink: tuple[int, int, int] = _INK) -> None:
+    def write(
+        x: int, y: int, text: str, space: int, color: tuple[int, int, int] = _TEXT_COLOR
+    ) -> None:
         # The built-in font has little beyond ASCII, and an escape says more than an empty box.
         text = "".join(c if " " <= c <= "~" else ascii(c)[1:-1] for c in text[:300])
         while len(text) > 4 and pen.textlength(text, font) > space:
             text = text[:-4] + "..."
-        pen.text((x, y + 1), text, ink, font)
+        pen.text((x, y + 1), text, color, font)
 
     for number, line in enumerate(headings):
         write(_GAP, _GAP + number * _LINE, line, size[0] - 2 * _GAP)
@@ -124,7 +126,7 @@ def draw_sheet(heading: str, cells: Sequence[Cell]) -> Image.Image:
         for place, tile in enumerate(cell.tiles):
             x = left + place * (_SIDE + 2)
             sheet.paste(tile.picture, (x, y + tall - _LINE - tile.picture.height))
-            write(x, y + tall - _LINE, tile.title, _SIDE, _FAINT)
+            write(x, y + tall - _LINE, tile.title, _SIDE, _TITLE_COLOR)
         for row, line in enumerate([cell.title, *cell.captions]):
             write(left, y + tall + row * _LINE, line, room)
     return sheet

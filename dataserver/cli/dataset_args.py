@@ -1,10 +1,12 @@
 """Turns a command's PATH and settings into the datasets that it means."""
 
 import dataclasses
+import functools
+import inspect
 import logging
 import os
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,16 +18,9 @@ from dataserver_client.spec import DatasetSpec
 if TYPE_CHECKING:
     from dataserver_client.loader import Loader
 
-DatasetOption = Annotated[
-    str | None, typer.Option(metavar="NAME", help="One of a config file's or net's datasets.")
-]
-FormatOption = Annotated[
-    str | None, typer.Option("--format", metavar="NAME", help="If not told from the content.")
-]
 RootOption = Annotated[
     str | None, typer.Option(metavar="DIR", help="Where a list's or net's paths start.")
 ]
-PhaseOption = Annotated[str | None, typer.Option(metavar="train|test", help="A net's phase.")]
 StageOption = Annotated[
     list[str] | None, typer.Option(metavar="NAME", help="A net's stage; may be repeated.")
 ]
@@ -43,8 +38,41 @@ WorkersOption = Annotated[
 _ALWAYS_TEXT = ("format", "root", "python", "decoder", "collate_fn")
 
 
-def settings_of(assignments: Sequence[str] | None, **flags: Any) -> dict[str, Any]:
-    """A value is TOML, or else bare text. A dotted key fills a table."""
+@dataclasses.dataclass(frozen=True)
+class DatasetOptions:
+    """The options that choose a dataset and change its settings."""
+
+    dataset: Annotated[
+        str | None, typer.Option(metavar="NAME", help="One of a config file's or net's datasets.")
+    ] = None
+    format: Annotated[
+        str | None, typer.Option("--format", metavar="NAME", help="If not told from the content.")
+    ] = None
+    root: RootOption = None
+    phase: Annotated[str | None, typer.Option(metavar="train|test", help="A net's phase.")] = None
+    stage: StageOption = None
+    assignments: SetOption = None
+
+    def settings(self) -> dict[str, Any]:
+        flags = {name: getattr(self, name) for name in ("format", "root", "phase", "stage")}
+        return _assigned(self.assignments) | {name: x for name, x in flags.items() if x}
+
+
+def with_dataset_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer, which has no groups of options, each field of a command's first parameter."""
+    _, *own = inspect.signature(command).parameters.values()
+    shared = inspect.signature(DatasetOptions).parameters
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        command(DatasetOptions(**{name: arguments.pop(name) for name in shared}), **arguments)
+
+    vars(run)["__signature__"] = inspect.Signature([*own, *shared.values()])
+    return run
+
+
+def _assigned(assignments: Sequence[str] | None) -> dict[str, Any]:
+    """Parse `--set` options. A value is TOML, or else bare text. A dotted key fills a table."""
     settings: dict[str, Any] = {}
     for assignment in assignments or ():
         key, equals, text = (part.strip() for part in assignment.partition("="))
@@ -58,7 +86,7 @@ def settings_of(assignments: Sequence[str] | None, **flags: Any) -> dict[str, An
         settings[name] = value
     if "path" in settings:
         raise UsageError("give the path as the command's argument, not through --set")
-    return settings | {name: value for name, value in flags.items() if value}
+    return settings
 
 
 def _value_of(key: str, text: str) -> Any:
@@ -77,7 +105,7 @@ def _value_of(key: str, text: str) -> Any:
 def choose(
     path: str, name: str | None, settings: Mapping[str, Any]
 ) -> DatasetSpec | dict[str, DatasetSpec]:
-    """One dataset, or by name all those of a config file or of a net that has several."""
+    """Return one dataset, or all those of a config file or net by their names."""
     from dataserver.datasets import prototxt
 
     unnamed = path.partition("=")[2]
@@ -97,10 +125,10 @@ def choose(
     if not found:
         if name is not None:
             raise UsageError(f"{path} is one dataset already; leave out --dataset")
-        return _ready(own, folders)
+        return _resolved(own, folders)
     changes = {setting: getattr(own, setting) for setting in settings}
     specs = {
-        key: _ready(dataclasses.replace(spec, **changes), folders) for key, spec in found.items()
+        key: _resolved(dataclasses.replace(spec, **changes), folders) for key, spec in found.items()
     }
     if name is not None and name not in specs:
         raise UsageError(f"{path}: {unknown_name('dataset', name, specs)}")
@@ -127,7 +155,7 @@ def in_order(spec: DatasetSpec, batch_size: int, **options: Any) -> "Loader":
 
 @contextmanager
 def no_warnings() -> Iterator[None]:
-    """For a command whose own output says what the log would."""
+    """Hide logged warnings, for a command whose own output reports them."""
     logger = logging.getLogger("dataserver")
     level = logger.level
     logger.setLevel(logging.ERROR)
@@ -137,8 +165,8 @@ def no_warnings() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _ready(spec: DatasetSpec, folders: tuple[str, ...]) -> DatasetSpec:
-    """With its transforms checked, and the Python that it names looked for in these folders."""
+def _resolved(spec: DatasetSpec, folders: tuple[str, ...]) -> DatasetSpec:
+    """Check the spec's transforms, and make it look for its Python in these folders."""
     from dataserver_client.transforms import from_dict
     from dataserver_client.usercode.map_style import Shipped
     from dataserver_client.usercode.pickles import code_of

@@ -9,14 +9,13 @@ from typing import Annotated, Any
 import typer
 
 from dataserver.cli import dataset_args
-from dataserver.cli.output import echo
-from dataserver.cli.progress import progress_bar
+from dataserver.cli.output import echo, progress_bar
 from dataserver_client.errors import DataServerError, UsageError
 from dataserver_client.spec import DatasetSpec
 
 
 @dataclass(frozen=True)
-class _Request:
+class _InspectOptions:
     check: bool
     workers: int | None
     preview: Path | None
@@ -24,7 +23,9 @@ class _Request:
     planning: Mapping[str, Any]
 
 
+@dataset_args.with_dataset_options
 def inspect(
+    choice: dataset_args.DatasetOptions,
     path: Annotated[
         str, typer.Argument(metavar="PATH", help="A dataset, a config file or a Caffe net.")
     ],
@@ -35,12 +36,6 @@ def inspect(
     preview: Annotated[
         Path | None, typer.Option(metavar="SHEET.png", help="Draw what a trainer would get.")
     ] = None,
-    dataset: dataset_args.DatasetOption = None,
-    format: dataset_args.FormatOption = None,
-    root: dataset_args.RootOption = None,
-    phase: dataset_args.PhaseOption = None,
-    stage: dataset_args.StageOption = None,
-    assignments: dataset_args.SetOption = None,
     workers: dataset_args.WorkersOption = None,
     world_size: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Preview a plan of this many stripes.")
@@ -60,32 +55,29 @@ def inspect(
     planning = {name: value for name, value in given.items() if value is not None}
     if (planning or by) and preview is None:
         raise UsageError("--world-size, --count, --method and --by draw a plan; add --preview FILE")
-    request = _Request(check, workers, preview, by, planning)
-    settings = dataset_args.settings_of(
-        assignments, format=format, root=root, phase=phase, stage=stage
-    )
-    chosen = dataset_args.choose(path, dataset, settings)
+    request = _InspectOptions(check, workers, preview, by, planning)
+    chosen = dataset_args.choose(path, choice.dataset, choice.settings())
     if isinstance(chosen, dict) and preview is None:
         reports = {name: _report_or_error(spec, request) for name, spec in chosen.items()}
-        whole: dict[str, Any] = {"datasets": reports}
+        output: dict[str, Any] = {"datasets": reports}
         lines = [line for name, one in reports.items() for line in ("", f"[{name}]", *_lines(one))]
         del lines[0]
     else:
-        whole = _report(dataset_args.only_one(chosen, path), request)
-        reports, lines = {path: whole}, list(_lines(whole))
-    echo(*([json.dumps(whole, default=str)] if as_json else lines))
+        output = _report(dataset_args.only_one(chosen, path), request)
+        reports, lines = {path: output}, list(_lines(output))
+    echo(*([json.dumps(output, default=str)] if as_json else lines))
     if any("error" in report or report.get("bad_records") for report in reports.values()):
         raise typer.Exit(1)
 
 
-def _report_or_error(spec: DatasetSpec, request: _Request) -> dict[str, Any]:
+def _report_or_error(spec: DatasetSpec, request: _InspectOptions) -> dict[str, Any]:
     try:
         return _report(spec, request)
     except DataServerError as error:
         return {"error": str(error)}
 
 
-def _report(spec: DatasetSpec, request: _Request) -> dict[str, Any]:
+def _report(spec: DatasetSpec, request: _InspectOptions) -> dict[str, Any]:
     from dataserver.cli.description import description_of
     from dataserver.datasets.catalog import open_dataset
     from dataserver.sources.registry import Opener

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from dataserver.cli.output import echo
-from dataserver.cli.progress import progress_bar
+from dataserver.cli.dataset_args import RootOption, StageOption
+from dataserver.cli.output import echo, progress_bar
 from dataserver_client.spec import DatasetSpec
 
 
@@ -17,15 +17,11 @@ def mean(
     out: Annotated[
         Path, typer.Argument(metavar="OUT", help="A .binaryproto or .npy that does not exist yet.")
     ],
-    root: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Where a list's or net's paths start.")
-    ] = None,
+    root: RootOption = None,
     phase: Annotated[
         str | None, typer.Option(metavar="train|test", help="A net's phase, if not train.")
     ] = None,
-    stage: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="A net's stage; may be repeated.")
-    ] = None,
+    stage: StageOption = None,
 ) -> None:
     """Write the mean image (channels first, BGR), and print the mean of each channel."""
     from dataserver.tools.mean import write_mean

@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from dataserver.cli.output import echo
-from dataserver.cli.progress import progress_bar
+from dataserver.cli.output import echo, progress_bar
 from dataserver_client.errors import UsageError
 from dataserver_client.spec import DatasetSpec
 

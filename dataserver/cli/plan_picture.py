@@ -13,8 +13,8 @@ from dataserver_client.planning.positions import GRID_STEPS, Floats, checked_pos
 
 _SIDE, _MARGIN = 800, 50
 _OVERSAMPLING = 2  # Pillow does not smooth the edges of shapes
-_GOLDEN = 0.381966  # of a turn: any number of hues so far apart are evenly spread
-_MOST_LABELS = 16
+_GOLDEN_ANGLE = 0.381966  # in turns; any number of hues this far apart are evenly spread
+_MAX_LABELS = 16
 
 
 def draw_plan(positions: ArrayLike, plans: Sequence[Plan], out: Path) -> None:
@@ -38,7 +38,7 @@ def draw_plan(positions: ArrayLike, plans: Sequence[Plan], out: Path) -> None:
             stripe = pixels[plan.order]
             low, high = stripe.min(axis=0), stripe.max(axis=0)
             pen.rectangle([*low.tolist(), *high.tolist()], outline="black", width=scale)
-            if len(plans) <= _MOST_LABELS:
+            if len(plans) <= _MAX_LABELS:
                 corner = (low[0] + 3 * scale, low[1] - radius - 2 * scale)
                 halo = {"stroke_width": 2 * scale, "stroke_fill": "white"}
                 pen.text(corner, f"rank {rank}", "black", font, "lb", **halo)  # type: ignore[arg-type]
@@ -68,5 +68,5 @@ def _projected(positions: ArrayLike) -> tuple[Floats, str]:
 
 
 def _colour(number: int) -> tuple[int, ...]:
-    shade = colorsys.hsv_to_rgb(number * _GOLDEN % 1, 0.85, (0.9, 0.6)[number % 2])
+    shade = colorsys.hsv_to_rgb(number * _GOLDEN_ANGLE % 1, 0.85, (0.9, 0.6)[number % 2])
     return tuple(round(255 * level) for level in shade)

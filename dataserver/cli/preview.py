@@ -1,4 +1,4 @@
-"""Makes the picture for `inspect --preview`, and puts it where it can do no harm."""
+"""Makes the picture for `inspect --preview`, without overwriting any of the user's data."""
 
 import dataclasses
 import os
@@ -104,7 +104,7 @@ def _position_field(dataset: Dataset, by: str | None) -> str:
 
 @contextmanager
 def picture_file(out: Path, spec: DatasetSpec, sources: Sequence[Source]) -> Iterator[Path]:
-    """A file to draw in, which becomes `out` once it is whole."""
+    """Yield a temporary file to draw in, and rename it to `out` once it is complete."""
     if out.suffix.lower() not in _SUFFIXES:
         raise UsageError(f"--preview writes {', '.join(_SUFFIXES)} files, not {out}")
     target = Path(os.path.realpath(out.expanduser()))
@@ -136,7 +136,7 @@ def _belongs_to_dataset(target: Path, spec: DatasetSpec, sources: Sequence[Sourc
             places += [Path(entry) for entry in entries if entry.is_symlink()]
     if any(target.is_relative_to(os.path.realpath(place)) for place in places):
         return True
-    # A list's images may lie anywhere, so any file with the name of one is taken for one.
+    # A list's images may lie anywhere, so refuse any file that has the name of a listed image.
     name = os.fsencode(target.name)
     return target.exists() and any(
         key.replace(b"\\", b"/").rpartition(b"/")[2] == name

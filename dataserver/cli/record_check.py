@@ -13,8 +13,8 @@ _BATCH_SIZE = 256
 def find_bad_records(
     spec: DatasetSpec, length: int, workers: int | None, progress: Progress
 ) -> list[dict[str, Any]]:
-    """Each one's record, key and reason, in order."""
-    # Being given a whole sample decodes every field of it, and then none is left to send.
+    """Return each bad record's number, key and reason, in order."""
+    # A step that takes the whole sample forces every field to be decoded. It returns no data.
     discard = Python(lambda sample: {"decoded": True}, input="sample")
     found: list[dict[str, Any]] = []
     start = 0
@@ -36,6 +36,6 @@ def find_bad_records(
                 if overflowed:
                     break
         found += stats["bad_records"]
-        # One loader lists only so many, so another goes on from the last of those.
+        # A loader lists a limited number of bad records, so continue after the last with a new one.
         start = found[-1]["record"] + 1 if overflowed else length
     return found

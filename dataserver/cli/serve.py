@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from dataserver.cli.dataset_args import WorkersOption
 from dataserver.cli.output import echo
 from dataserver_client.common.checks import choice
 from dataserver_client.errors import DataServerError, UsageError
@@ -28,10 +29,7 @@ def serve(
             help="local (the default), ipc:///path or tcp://HOST:PORT. May be repeated.",
         ),
     ] = None,
-    workers: Annotated[
-        int | None,
-        typer.Option(metavar="N", help="Most decoding processes; one a core by default."),
-    ] = None,
+    workers: WorkersOption = None,
     memory: Annotated[
         str | None, typer.Option(metavar="SIZE", help="For batches and caches, such as 16GB.")
     ] = None,

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from dataserver.cli.dataset_args import JsonOption
 from dataserver.cli.output import echo, new_page
 from dataserver_client.common.checks import byte_text
 from dataserver_client.errors import ProtocolError, UnavailableError
@@ -26,7 +27,7 @@ _EXTENSION = {
 
 def status(
     server: ServerOption = "local",
-    as_json: Annotated[bool, typer.Option("--json", help="For programs.")] = False,
+    as_json: JsonOption = False,
     watch: Annotated[bool, typer.Option("--watch", help="Show it again every second.")] = False,
 ) -> None:
     """Show a daemon's datasets, clients, caches, stages and bottleneck."""
@@ -34,13 +35,13 @@ def status(
 
     endpoint = resolve(server)
     show = (lambda state: [json.dumps(state)]) if as_json else _lines
-    lines = list(show(_ask(endpoint)))
+    lines = list(show(fetch_status(endpoint)))
     with contextlib.suppress(KeyboardInterrupt):
         echo(*lines)
         while watch:
             time.sleep(1.0)
             try:
-                lines = list(show(_ask(endpoint)))
+                lines = list(show(fetch_status(endpoint)))
             except UnavailableError as error:  # it may be restarting
                 lines = [json.dumps({"error": str(error)}) if as_json else str(error)]
             if not as_json:
@@ -48,7 +49,7 @@ def status(
             echo(*lines)
 
 
-def _ask(endpoint: str) -> dict[str, Any]:
+def fetch_status(endpoint: str) -> dict[str, Any]:
     from dataserver_client.connection.control import ask
     from dataserver_client.protocol.messages import Report, Status
 

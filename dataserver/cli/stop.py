@@ -8,7 +8,7 @@ from dataserver.cli.output import echo
 from dataserver.cli.status import ServerOption
 from dataserver_client.errors import UnavailableError
 
-_PATIENCE_S = 30.0
+_TIMEOUT_S = 30.0
 
 
 def stop(server: ServerOption = "local") -> None:
@@ -19,17 +19,17 @@ def stop(server: ServerOption = "local") -> None:
     from dataserver_client.protocol.messages import Stop
 
     endpoint = resolve(server)
-    note = connection_file.note_of(endpoint)
+    file = connection_file.note_of(endpoint)
     ask(endpoint, Stop())
-    deadline = time.monotonic() + _PATIENCE_S
-    while note in connection_file.running_daemons() if note else _is_taken(endpoint):
+    deadline = time.monotonic() + _TIMEOUT_S
+    while file in connection_file.running_daemons() if file else _is_in_use(endpoint):
         if time.monotonic() > deadline:
             raise UnavailableError(f"the daemon at {endpoint} agreed to stop, but is still there")
         time.sleep(0.02)
     echo(f"Stopped the daemon at {endpoint}")
 
 
-def _is_taken(endpoint: str) -> bool:
+def _is_in_use(endpoint: str) -> bool:
     from dataserver_client.connection import endpoints
 
     if tcp := endpoints.tcp_parts(endpoint):

@@ -30,6 +30,8 @@ class Access:
 
 
 class Caller(NamedTuple):
+    """Who a client is, and whether it may act as the daemon's owner."""
+
     user: str
     owner: bool = False
 
@@ -59,7 +61,7 @@ class Keyring:
         self._socket.linger = 0
         self._socket.bind("inproc://zeromq.zap.01")
         loop.watch(self._socket.fileno(), self._answer)
-        self._answer()  # the descriptor announces nothing until the socket has been found empty
+        self._answer()  # ZeroMQ signals the descriptor only after the socket has been drained.
 
     def caller(self, frame: zmq.Frame) -> Caller:
         try:
@@ -81,14 +83,17 @@ class Keyring:
 
 
 class OwnerAuth:
-    """Sets each connection a challenge of its own, which takes the daemon's note to answer."""
+    """Challenges a client to prove that it can read the owner's connection file.
 
-    def __init__(self, note: ConnectionFile) -> None:
-        self._note = note
+    Each connection gets a different challenge, so a proof cannot be replayed.
+    """
+
+    def __init__(self, connection_file: ConnectionFile) -> None:
+        self._connection_file = connection_file
         self._salt = os.urandom(32)
 
     def challenge(self, endpoint: str, identity: bytes) -> bytes:
         return hmac.digest(self._salt, os.fsencode(endpoint) + b"\0" + identity, hashlib.sha256)
 
     def passes(self, challenge: bytes, proof: bytes) -> bool:
-        return hmac.compare_digest(proof, self._note.proof(challenge))
+        return hmac.compare_digest(proof, self._connection_file.proof(challenge))

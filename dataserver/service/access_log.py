@@ -14,8 +14,8 @@ _LINES, _WINDOW_S = 60, 60.0
 _MOST_CHARACTERS = 500
 
 
-class Throttle(logging.Filter):
-    """Passes so many lines of each kind a minute, and counts the rest."""
+class LogThrottle(logging.Filter):
+    """Passes a limited number of lines of each kind a minute, and counts the rest."""
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
@@ -36,18 +36,18 @@ class Throttle(logging.Filter):
         self._since = time.monotonic()
 
 
-def note(
-    connection: Connection, event: str, text: str, level: int = logging.INFO, **facts: object
+def log_event(
+    connection: Connection, event: str, text: str, level: int = logging.INFO, **fields: object
 ) -> None:
-    """`text` is a template of the facts, which a JSON log also gets one by one."""
+    """Log a client's event. `text` is a template of `fields`, which a JSON log also lists."""
     pid = connection.peer.pid if connection.peer else None
-    facts = {"user": connection.user, "pid": pid, "dataset": connection.opening.dataset, **facts}
-    facts = {k: v[:_MOST_CHARACTERS] if isinstance(v, str) else v for k, v in facts.items()}
+    fields = {"user": connection.user, "pid": pid, "dataset": connection.opening.dataset, **fields}
+    fields = {k: v[:_MOST_CHARACTERS] if isinstance(v, str) else v for k, v in fields.items()}
     who = "%(user)s (pid %(pid)s) " if pid else "%(user)s "
-    log.log(level, who + text, facts, extra={"facts": {"event": event, **facts}})
+    log.log(level, who + text, fields, extra={"facts": {"event": event, **fields}})
 
 
-class WatchedConnection(Connection):
+class LoggingConnection(Connection):
     """Logs the bad records that pass through it."""
 
     def send_made(
@@ -56,4 +56,4 @@ class WatchedConnection(Connection):
         super().send_made(made, slot, memory, size, lasting)
         for row in made.bad:
             text = "met the bad record %(key)s in %(dataset)s: %(reason)s"
-            note(self, "bad_record", text, logging.WARNING, key=row.key, reason=row.reason)
+            log_event(self, "bad_record", text, logging.WARNING, key=row.key, reason=row.reason)

@@ -36,7 +36,7 @@ def _address(value: object) -> tuple[str, int]:
 
 
 class _File(BaseModel):
-    """A config file's top level. What is left out keeps the default of Settings or Access."""
+    """A config file's top level. Keys that it omits keep the defaults of Settings or Access."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
 
@@ -57,7 +57,7 @@ class _File(BaseModel):
 
 
 def load_config(arguments: Sequence[str], flags: Mapping[str, Any]) -> Config:
-    """`flags` that are not None override the files."""
+    """Merge the arguments into one config. `flags` that are not None override the files."""
     datasets: dict[str, DatasetSpec] = {}
     chosen: dict[str, Any] = {}
     folders = []
@@ -71,7 +71,7 @@ def load_config(arguments: Sequence[str], flags: Mapping[str, Any]) -> Config:
             _merge(chosen, own, str(path))
             folders.append(str(path.parent))
         else:
-            found = _named(argument)
+            found = _datasets_of(argument)
         for name in found.keys() & datasets:
             raise UsageError(f"two datasets are named {name!r}. Give each a name, as NAME=PATH")
         datasets |= found
@@ -122,7 +122,7 @@ def _is_pair(argument: str) -> bool:
     return bool(_PAIR.fullmatch(argument)) and not os.path.exists(argument)
 
 
-def _named(argument: str) -> dict[str, DatasetSpec]:
+def _datasets_of(argument: str) -> dict[str, DatasetSpec]:
     if _is_pair(argument):
         name, _, path = argument.partition("=")
         return {name: DatasetSpec(path)._anchored(os.getcwd())}

@@ -19,8 +19,9 @@ from dataserver.engine.engine import Engine
 from dataserver.engine.loop import Loop
 from dataserver.engine.session import Session
 from dataserver.engine.settings import Settings
+from dataserver.service.access import Access
 from dataserver.service.connection import Connection
-from dataserver.service.listener import Access, Listener
+from dataserver.service.listener import Listener
 from dataserver.service.rank_check import RankChecker
 from dataserver.service.server import Server
 from dataserver_client.common import shm_pickle
@@ -31,15 +32,17 @@ from dataserver_client.spec import DatasetSpec
 
 _LINGER_S = 2.0  # a script often closes one loader just before it makes the next
 _FIRST_CLIENT_S = 30.0
-_LATE_TASKS_S = 10.0  # nothing keeps the tasks of an mpirun or srun in step
+_LATE_TASKS_S = 10.0  # the tasks of an mpirun or srun may start at different times
 _KEEP_CACHES_S = 120.0
 
 
-class _Job:
+class _EmbeddedMode:
+    """Serves the loaders of one job, and takes its datasets and settings from them."""
+
     trusted = True
 
     def __init__(self, engine: Engine) -> None:
-        self.fellows = RankChecker()
+        self.rank_checker = RankChecker()
         self._processes = {os.getppid()}
         self._served: set[int] = set()
         self._launch = find_launch()
@@ -58,24 +61,24 @@ class _Job:
             self._use_cores(os.sched_getaffinity(peer.pid))
         self._connections.add(connection)
         self._apply_requests()
-        parcel, peer.attachment = peer.attachment, None
+        descriptor, peer.attachment = peer.attachment, None
 
-        def unwrap() -> DatasetSpec:
+        def load_spec() -> DatasetSpec:
             try:
-                spec: DatasetSpec = shm_pickle.load(parcel)
+                spec: DatasetSpec = shm_pickle.load(descriptor)
             finally:
-                os.close(parcel)
+                os.close(descriptor)
             return spec
 
-        return unwrap
+        return load_spec
 
     def opened(self, connection: Connection, session: Session) -> None:
-        holding = session.plan.holding
-        if holding.dataset.compressed:
-            self._resources.library.keep(holding.identity, holding, _KEEP_CACHES_S)
+        handle = session.plan.holding
+        if handle.dataset.compressed:
+            self._resources.library.keep(handle.identity, handle, _KEEP_CACHES_S)
 
     def wanting(self, connection: Connection) -> None:
-        self.fellows.check(connection)
+        self.rank_checker.check(connection)
 
     def closed(self, connection: Connection) -> None:
         self._connections.discard(connection)
@@ -94,7 +97,7 @@ class _Job:
         }
 
     def is_over(self, unused_s: float) -> bool:
-        """Whether no client is to be expected any more, after so long without one."""
+        """Whether no more clients are expected, after `unused_s` seconds without any."""
         self._processes = set(filter(_is_running, self._processes))
         linger_s = _LINGER_S if self._served else _FIRST_CLIENT_S
         if self._processes and unused_s <= linger_s:
@@ -105,14 +108,14 @@ class _Job:
         return unused_s > _LATE_TASKS_S or not launch.tasks(self._launcher) - self._served
 
     def _use_cores(self, cores: Set[int]) -> None:
-        """Ranks that are each bound to their own cores share the workers, and so those cores."""
+        """Let the workers run on a rank's cores too, since all ranks share the workers."""
         if not cores <= os.sched_getaffinity(0):
             workers = [worker.process.pid for worker in self._resources.pool.workers]
             machine.add_cores([os.getpid(), *workers], cores)
             self._defaults.workers = machine.cores()
 
     def _apply_requests(self) -> None:
-        """The largest request among the open loaders wins."""
+        """Set workers, pixel cache and memory to the most that any open loader asks for."""
         settings, budget = self._resources.settings, self._resources.budget
         members = [connection.opening.member for connection in self._connections]
         workers = [member.workers for member in members if member.workers]
@@ -131,7 +134,7 @@ class _Job:
 
 
 def _is_running(process: int) -> bool:
-    if process <= 0:  # it is in another namespace, so only its socket can tell
+    if process <= 0:  # a process in another PID namespace is judged by its socket alone
         return True
     try:
         os.kill(process, 0)
@@ -146,9 +149,10 @@ def main() -> None:
     path, lock = sys.argv[1], int(sys.argv[2])
     os.set_inheritable(lock, False)
     logging.basicConfig(format="dataserver: %(message)s")
-    for other in Path(path).parent.glob("job-*.sock.lock"):  # of jobs that were killed outright
+    for other in Path(path).parent.glob("job-*.sock.lock"):  # left by jobs that were killed
         remove_if_dead(str(other.with_suffix("")))
-    if launch := find_launch():  # it may have bound the rank that started this to a single core
+    # The launcher may have bound the rank that started this daemon to a single core.
+    if launch := find_launch():
         machine.add_cores([os.getpid()], launch.cores())
     machine.give_way_to_trainers()
     machine.keep_freed_memory()
@@ -160,21 +164,21 @@ def main() -> None:
         stack.callback(listener.close)
         cache_limit = CacheLimit(engine.resources.budget, path)
         stack.callback(cache_limit.close)
-        job = _Job(engine)
-        server = Server(loop, engine, [listener], job)
+        mode = _EmbeddedMode(engine)
+        server = Server(loop, engine, [listener], mode)
         needed_at = time.monotonic()
 
-        def end_with_the_job() -> None:
+        def stop_if_job_ended() -> None:
             nonlocal needed_at
-            job.fellows.warn_of_the_lonely()
+            mode.rank_checker.warn_of_missing_ranks()
             if server.peers[listener]:
                 needed_at = time.monotonic()
-            elif job.is_over(time.monotonic() - needed_at):
+            elif mode.is_over(time.monotonic() - needed_at):
                 loop.stop()
 
-        loop.ticks += [cache_limit.update, end_with_the_job]
+        loop.ticks += [cache_limit.update, stop_if_job_ended]
         server.run()
-        job.fellows.warn_of_the_lonely(ending=True)
+        mode.rank_checker.warn_of_missing_ranks(ending=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Local clients, known by the plain Unix socket on which each is sent its slots."""
+"""The Unix socket that identifies local clients and sends them their slots' descriptors."""
 
 import functools
 import os
@@ -27,14 +27,17 @@ def user_name(uid: int) -> str:
 
 
 class Peer:
+    """One local client's connection to the descriptor socket."""
+
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         self.arrived = time.monotonic()
-        self.gone = False  # known a moment before the loop hears of it
+        self.gone = False  # set when a send fails, before the loop sees the socket close
         self.token: bytes | None = None
         self.attachment: int | None = None
         self.on_gone: Callable[[], None] | None = None
-        self.pid, self.uid = 0, os.getuid()  # where the system does not say, the file's mode rules
+        # Without SO_PEERCRED, only the socket file's mode limits who can connect.
+        self.pid, self.uid = 0, os.getuid()
         if hasattr(socket, "SO_PEERCRED"):
             packed = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
             self.pid, self.uid, _ = _CREDENTIALS.unpack(packed)
@@ -54,6 +57,8 @@ class Peer:
 
 
 class FdSocket:
+    """Accepts peers, matches each to its ZeroMQ connection by a token, and notices its end."""
+
     def __init__(self, loop: Loop, sockets: LocalSockets, budget: Budget) -> None:
         self._loop = loop
         self._sockets = sockets
@@ -67,10 +72,13 @@ class FdSocket:
         return len(self._all)
 
     def claim(self, token: bytes) -> Peer | None:
-        """A client connects here before it opens, so one that is not found never will be."""
+        """Return the unclaimed peer that sent this token.
+
+        A client connects here before it sends Open, so there is no need to wait for it.
+        """
         self._accept()
         for peer in [peer for peer in self._all if peer.token is None]:
-            self._hear(peer)
+            self._receive(peer)
         return next((p for p in self._all if p.token == token and p.on_gone is None), None)
 
     def drop(self, peer: Peer) -> None:
@@ -110,17 +118,17 @@ class FdSocket:
                 connection, _ = self._sockets.plain.accept()
             except BlockingIOError:
                 return
-            except OSError:  # out of descriptors: rest until the next tick, rather than spin
+            except OSError:  # descriptors ran out, so retry at the next tick rather than spin
                 self._unwatch()
                 return
             connection.setblocking(False)
             peer = Peer(connection)
             self._all.add(peer)
             self._budget.descriptors -= 1
-            self._loop.watch(connection.fileno(), functools.partial(self._hear, peer))
+            self._loop.watch(connection.fileno(), functools.partial(self._receive, peer))
 
-    def _hear(self, peer: Peer) -> None:
-        """A client says its token once. Anything else is the end."""
+    def _receive(self, peer: Peer) -> None:
+        """Read the token, which a client sends once. Anything else closes the connection."""
         try:
             token, descriptors, _, _ = socket.recv_fds(peer.socket, TOKEN_BYTES, 1)
         except BlockingIOError:

@@ -14,13 +14,13 @@ from dataserver_client.connection.endpoints import family_of
 from dataserver_client.errors import UnavailableError
 
 _ANSWER_S = 2.0
-_MOST_AT_ONCE = 16  # so that idle connections cannot use up threads and descriptors
+_MAX_CONNECTIONS = 16  # so that idle connections cannot use up threads and descriptors
 _TEXT = "text/plain; charset=utf-8"
 _METRICS = "text/plain; version=0.0.4; charset=utf-8"
 
 
-class Port(socketserver.ThreadingTCPServer):
-    """Binds when it is made, and answers while `answering`."""
+class HttpServer(socketserver.ThreadingTCPServer):
+    """Binds its port when it is made, and answers requests inside `serving`."""
 
     allow_reuse_address = True
     daemon_threads = True
@@ -40,7 +40,7 @@ class Port(socketserver.ThreadingTCPServer):
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.server_address[1]}"
 
     @contextlib.contextmanager
-    def answering(self, status: Callable[[], dict[str, Any]]) -> Iterator[None]:
+    def serving(self, status: Callable[[], dict[str, Any]]) -> Iterator[None]:
         self._status = status
         threading.Thread(target=self.serve_forever, args=[0.1], name="http", daemon=True).start()
         try:
@@ -49,17 +49,17 @@ class Port(socketserver.ThreadingTCPServer):
             self.shutdown()
 
     def status(self) -> dict[str, Any]:
-        """As the event loop gives it. Raises TimeoutError if that is stuck."""
+        """Fetch the status from the event loop. Raises TimeoutError if the loop is stuck."""
         answer: Future[dict[str, Any]] = Future()
 
-        def look() -> None:
+        def collect() -> None:
             if answer.set_running_or_notify_cancel():
                 try:
                     answer.set_result(self._status())
                 except Exception as error:
                     answer.set_exception(error)
 
-        self._loop.post(look)
+        self._loop.post(collect)
         try:
             return answer.result(_ANSWER_S)
         finally:
@@ -67,14 +67,14 @@ class Port(socketserver.ThreadingTCPServer):
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
         self._requests = [each for each in self._requests if each.fileno() >= 0] + [request]
-        if len(self._requests) > _MOST_AT_ONCE:
+        if len(self._requests) > _MAX_CONNECTIONS:
             with contextlib.suppress(OSError):
                 self._requests.pop(0).shutdown(socket.SHUT_RDWR)
         return True
 
 
 class _Handler(BaseHTTPRequestHandler):
-    server: Port
+    server: HttpServer
     timeout = 5.0
 
     def handle(self) -> None:

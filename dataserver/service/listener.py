@@ -12,11 +12,9 @@ from dataserver_client.connection import endpoints
 from dataserver_client.errors import UnavailableError, UsageError
 from dataserver_client.protocol.messages import MAX_REQUEST_BYTES, MAX_SLOTS
 
-__all__ = ["Access", "Listener"]
-
 
 class Listener:
-    """A ZeroMQ socket; and for a local one, its lock and the socket that carries descriptors."""
+    """One endpoint's ZeroMQ socket. A local endpoint also has a lock and a descriptor socket."""
 
     def __init__(
         self,
@@ -54,7 +52,7 @@ class Listener:
             raise
 
     def _bind_tcp(self, tcp: endpoints.Tcp, access: Access) -> None:
-        if tcp.host == "*":  # clients will be told this host's name, so that has to work
+        if tcp.host == "*":  # clients are told this host's name, so use its address family
             ipv6 = endpoints.family_of(socket.gethostname()) == socket.AF_INET6
             tcp = tcp._replace(host="::" if ipv6 else "0.0.0.0")
         address = ipaddress.ip_address(socket.getaddrinfo(tcp.host, None, tcp.family)[0][4][0])
@@ -65,7 +63,7 @@ class Listener:
             )
         router = self.router
         router.ipv6 = address.version == 6
-        # So that a client whose host has vanished is dropped within about two minutes.
+        # Keep-alives drop a client whose host has vanished within about two minutes.
         router.tcp_keepalive, router.tcp_keepalive_idle, router.tcp_keepalive_intvl = 1, 30, 10
         # Keep-alives do not run while a batch is in flight. A kernel may look at this limit only
         # when it retransmits, which on a quick network is after about 52, 105 and 160 s.

@@ -16,7 +16,7 @@ log = logging.getLogger("dataserver")
 
 
 class LocalSockets:
-    """Only the holder of the lock file may make or remove the other two."""
+    """Makes and removes an endpoint's socket files, but only while it holds the lock file."""
 
     def __init__(
         self, router: "zmq.Socket[bytes]", path: str, group: str | None, lock: int | None
@@ -63,12 +63,12 @@ class LocalSockets:
             _open_to_group(self._paths, self._group)
 
     def lost(self) -> bool:
-        """Whether a file was gone at the last call too, so that its removal is surely over."""
+        """Whether files were missing at two calls in a row, so that their removal has finished."""
         before, self._missed = self._missed, not (self._has_lock() and self._in_place())
         return before and self._missed
 
     def restore(self) -> None:
-        """Make the files again, which may replace `plain`. Another daemon's are left alone."""
+        """Make the files again, unless another daemon has. This may replace `plain`."""
         with contextlib.suppress(OSError, zmq.ZMQError, DataServerError):
             if self._private:
                 endpoints.private_folder(Path(self._path).parent)

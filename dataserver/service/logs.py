@@ -36,7 +36,7 @@ class JsonFormatter(logging.Formatter):
 
 
 class Log:
-    """Goes to standard error. A file takes that over, so that what workers print is kept too."""
+    """Logs to standard error. With a file, redirects that too, to keep what workers print."""
 
     def __init__(self, as_json: bool, file: Path | None) -> None:
         self._echo: logging.StreamHandler[TextIO] | None = None
@@ -62,7 +62,7 @@ class Log:
         os.close(descriptor)
 
     def stop_echoing(self) -> None:
-        """Until now, whoever started the daemon has been shown the file's lines as well."""
+        """Stop copying the file's lines to the standard error that the daemon started with."""
         if self._echo:
             logging.root.removeHandler(self._echo)
             with contextlib.suppress(OSError):

@@ -22,42 +22,42 @@ class _StatusCollector(Collector):
         status = self._status
         totals, workers, memory = Counter(status["totals"]), status["workers"], status["memory"]
         datasets, caches, stages = status["datasets"], status["caches"], status["stages"]
-        yield _one("start_time_seconds", "When it began", time.time() - status["uptime_s"])
-        yield _one("batches_total", "Batches made", totals["batches"])
-        yield _one("records_total", "Records served", totals["records"])
-        yield _one("bad_records_total", "Records that could not be made", totals["bad"])
-        yield _one("trainer_wait_seconds_total", "Time that trainers waited", totals["wait"])
-        yield _one("workers", "Worker processes", len(workers["pids"]))
-        yield _one("workers_limit", "Most worker processes", workers["limit"])
-        yield _one("workers_replaced_total", "Workers lost", workers["replaced"])
-        yield _one("memory_budget_bytes", "For batches and caches", memory["budget"])
+        yield _metric("start_time_seconds", "When it began", time.time() - status["uptime_s"])
+        yield _metric("batches_total", "Batches made", totals["batches"])
+        yield _metric("records_total", "Records served", totals["records"])
+        yield _metric("bad_records_total", "Records that could not be made", totals["bad"])
+        yield _metric("trainer_wait_seconds_total", "Time that trainers waited", totals["wait"])
+        yield _metric("workers", "Worker processes", len(workers["pids"]))
+        yield _metric("workers_limit", "Most worker processes", workers["limit"])
+        yield _metric("workers_replaced_total", "Workers lost", workers["replaced"])
+        yield _metric("memory_budget_bytes", "For batches and caches", memory["budget"])
         used = {use: size for use, size in memory.items() if use != "budget"}
-        yield _each("memory_bytes", "Memory in use", "use", used)
+        yield _labelled("memory_bytes", "Memory in use", "use", used)
         busy_s = {stage: seconds for stage, seconds in totals.items() if stage not in _COUNTS}
-        yield _each("stage_busy_seconds_total", "Time at work", "stage", busy_s)
+        yield _labelled("stage_busy_seconds_total", "Time at work", "stage", busy_s)
         active = status["idle_s"] < 5
         slowest = {stage: active and stage == status["bottleneck"] for stage in stages}
-        yield _each("bottleneck", "1 for the stage that trainers wait for", "stage", slowest)
+        yield _labelled("bottleneck", "1 for the stage that trainers wait for", "stage", slowest)
         ready = {name: row["state"] == "ready" for name, row in datasets.items()}
-        yield _each("dataset_ready", "1 if it can be served", "dataset", ready)
+        yield _labelled("dataset_ready", "1 if it can be served", "dataset", ready)
         lengths = {name: row["records"] for name, row in datasets.items() if "records" in row}
-        yield _each("dataset_records", "Its length", "dataset", lengths)
+        yield _labelled("dataset_records", "Its length", "dataset", lengths)
         clients = Counter(dict.fromkeys(datasets, 0))
         clients.update(row["dataset"] for row in status["clients"] if row["dataset"] in datasets)
-        yield _each("clients", "Open loaders", "dataset", clients)
+        yield _labelled("clients", "Open loaders", "dataset", clients)
         sizes = {name: row["bytes"] for name, row in caches.items()}
-        yield _each("cache_bytes", "Its size", "cache", sizes)
+        yield _labelled("cache_bytes", "Its size", "cache", sizes)
         hits = {name: row["hits"] for name, row in caches.items()}
-        yield _each("cache_hits_total", "Lookups that it answered", "cache", hits)
+        yield _labelled("cache_hits_total", "Lookups that it answered", "cache", hits)
         read = sum(source["bytes_read"] for source in status["sources"])
-        yield _one("read_bytes_total", "Read from the open databases", read)
+        yield _metric("read_bytes_total", "Read from the open databases", read)
 
 
-def _one(name: str, meaning: str, value: float) -> Metric:
-    return _each(name, meaning, None, {"": value})
+def _metric(name: str, meaning: str, value: float) -> Metric:
+    return _labelled(name, meaning, None, {"": value})
 
 
-def _each(name: str, meaning: str, label: str | None, values: Mapping[str, float]) -> Metric:
+def _labelled(name: str, meaning: str, label: str | None, values: Mapping[str, float]) -> Metric:
     kind = "counter" if name.endswith("_total") else "gauge"
     metric = Metric(f"dataserver_{name.removesuffix('_total')}", meaning, kind)
     for key, value in values.items():

@@ -1,4 +1,4 @@
-"""The cursors that loaders share by name: the daemon's only state that a restart loses."""
+"""Work queues that loaders share by name. They are the only state that a restart loses."""
 
 import time
 from collections import Counter
@@ -9,7 +9,7 @@ from secrets import token_hex
 from dataserver_client.errors import LimitError, ProtocolError, UnavailableError, UsageError
 from dataserver_client.protocol.messages import MAX_SLOTS, Claim, Join, Take, Turn
 
-_ABANDONED_S = 600.0  # so long an unfinished epoch waits for a trainer to be started again
+_ABANDONED_S = 600.0  # how long an unfinished epoch waits for a trainer to restart
 _MAX_LANES = 1 << 20
 _MAX_NAME = 1000
 _MAX_QUEUES = 10_000
@@ -17,12 +17,16 @@ _MAX_QUEUES = 10_000
 
 @dataclass
 class _Cursor:
+    """The next unclaimed unit of one lane, and the units that are claimed but not yet taken."""
+
     next: int = 0
-    claims: dict[int, set[Hashable]] = field(default_factory=dict)  # not yet taken; by whom
+    claims: dict[int, set[Hashable]] = field(default_factory=dict)  # the members, by unit
 
 
 @dataclass
 class _Queue:
+    """One named queue. Several members may claim a unit, but only one can take it."""
+
     terms: str
     members: set[Hashable] = field(default_factory=set)
     lanes: dict[int, _Cursor] = field(default_factory=dict)
@@ -47,7 +51,7 @@ class _Queue:
         if unit is None and (request.limit is None or lane.next < request.limit):
             unit, lane.next = lane.next, lane.next + 1
         if unit is None and request.dry:
-            # The latest of another's claims is the one that it would have come to last.
+            # Share another member's latest claim, since that member would reach it last.
             others = [unit for unit, owners in lane.claims.items() if member not in owners]
             unit = min(others, key=lambda unit: (len(lane.claims[unit]), -unit), default=None)
         if unit is not None:
@@ -68,7 +72,7 @@ class _Queue:
 
 
 class Queues:
-    """A member is anything that stands for one loader's connection."""
+    """All of a daemon's queues. A member is any key that identifies a loader's connection."""
 
     def __init__(self) -> None:
         self.members: dict[Hashable, _Queue] = {}
@@ -84,7 +88,7 @@ class Queues:
             raise LimitError(
                 f"a queue's name has {length:,} characters; the limit is {_MAX_NAME:,}"
             )
-        self._forget_the_deserted()
+        self._forget_abandoned()
         key = user, request.queue
         queue = self._queues.get(key)
         if queue is None and len(self._queues) >= _MAX_QUEUES:
@@ -115,7 +119,7 @@ class Queues:
             queue.give_up_claims(member)
             queue.left_at = time.monotonic()
 
-    def _forget_the_deserted(self) -> None:
+    def _forget_abandoned(self) -> None:
         since = time.monotonic() - _ABANDONED_S
         self._queues = {
             key: queue

@@ -9,7 +9,7 @@ from dataserver_client.errors import UsageError
 
 log = logging.getLogger("dataserver")
 
-_LONELY_S = 10.0
+_MISSING_RANKS_S = 10.0
 
 
 @dataclass
@@ -27,11 +27,13 @@ class _RankGroup:
 
 
 class RankChecker:
+    """Compares the ranks that read one dataset through an embedded daemon."""
+
     def __init__(self) -> None:
         self._groups: dict[str, _RankGroup] = {}
 
     def check(self, connection: Connection) -> None:
-        """Call for each Want. Until its first, a loader may still load a state with a seed."""
+        """Call at each Want, not at Open: a loaded state may change the seed in between."""
         member, seed = connection.opening.member, connection.opening.recipe.seed
         if member.world_size == 1:
             return
@@ -42,17 +44,17 @@ class RankChecker:
         own.seeds.add(seed)
         for rank, other in group.ranks.items():
             theirs = other.latest.opening.recipe.seed
-            over = other.latest.closed and other.process == process
-            if not over and theirs not in own.seeds and seed not in other.seeds:
+            replaced = other.latest.closed and other.process == process
+            if not replaced and theirs not in own.seeds and seed not in other.seeds:
                 raise UsageError(
                     f"rank {member.rank} has seed={seed}, but rank {rank} has seed={theirs}, so "
                     "some records would be seen twice and others never. Give every rank the same "
                     "seed; each still gets its own records and random draws"
                 )
 
-    def warn_of_the_lonely(self, ending: bool = False) -> None:
+    def warn_of_missing_ranks(self, ending: bool = False) -> None:
         for group in self._groups.values():
-            if group.warned or not (ending or time.monotonic() - group.since > _LONELY_S):
+            if group.warned or not (ending or time.monotonic() - group.since > _MISSING_RANKS_S):
                 continue
             group.warned = True
             opening = next(iter(group.ranks.values())).latest.opening

@@ -1,8 +1,8 @@
 """Refuses to serve ranks of one job that see different data.
 
 A job may make a new loader for each epoch while its data grows, and one rank may be ahead of
-another. So a loader is compared only with its counterparts: those that are as many loaders into
-their ranks' work, counting the loaders that began with the same seed and epoch.
+another. So a rank's nth loader with a given seed and first epoch is compared only with its
+counterparts: the other ranks' nth loaders with that seed and epoch.
 """
 
 import os
@@ -15,12 +15,12 @@ from dataserver.engine.open_datasets import DatasetHandle
 from dataserver.service.connection import Connection
 from dataserver_client.errors import DataChangedError
 
-_FORGET_AFTER_S = 10.0  # without a loader; a later job may have the same name
-_MOST_LOADERS = 100_000
+_FORGET_AFTER_S = 10.0  # forget a job without loaders, since a later job may reuse its name
+_MAX_LOADERS = 100_000
 
 
 @dataclass(eq=False)
-class _View:
+class _LoaderView:
     """What one loader of one rank sees."""
 
     connection: Connection
@@ -34,30 +34,33 @@ class _View:
 
 
 @dataclass
-class _Group:
+class _JobLoaders:
     """The loaders of one job that share out one dataset."""
 
     processes: dict[int, int] = field(default_factory=dict)  # by rank
-    views: dict[Hashable, _View] = field(default_factory=dict)  # by rank and loader
+    views: dict[Hashable, _LoaderView] = field(default_factory=dict)  # by rank and loader
     counts: Counter[tuple[int, int, int]] = field(default_factory=Counter)  # by rank, seed, epoch
-    counterparts: dict[tuple[int, int, int], list[_View]] = field(default_factory=dict)
+    counterparts: dict[tuple[int, int, int], list[_LoaderView]] = field(default_factory=dict)
     connections: list[Connection] = field(default_factory=list)
     used_at: float = field(default_factory=time.monotonic)
 
 
 class RankDataChecker:
-    def __init__(self, embedded: bool) -> None:
-        self._embedded = embedded  # then all clients are one job's, and they name data by its path
-        self._groups: dict[Hashable, _Group] = {}
-        self._views: dict[Connection, _View] = {}
+    """Refuses both of two counterpart loaders whose lengths or fingerprints differ."""
 
-    def check(self, connection: Connection, holding: DatasetHandle, epoch: int) -> None:
-        """Call for each Want. A loader that only looks at the length is compared with no other."""
+    def __init__(self, embedded: bool) -> None:
+        # If the daemon is embedded, all clients belong to one job and name data by its path.
+        self._embedded = embedded
+        self._groups: dict[Hashable, _JobLoaders] = {}
+        self._views: dict[Connection, _LoaderView] = {}
+
+    def check(self, connection: Connection, handle: DatasetHandle, epoch: int) -> None:
+        """Call at each Want, so that a loader which only reads the length is never compared."""
         member = connection.opening.member
         if member.world_size == 1 or not (self._embedded or member.job):
             return
         if connection not in self._views:
-            self._views[connection] = self._enter(connection, holding, epoch)
+            self._views[connection] = self._enter(connection, handle, epoch)
         if conflict := self._views[connection].conflict:
             raise DataChangedError(conflict)
 
@@ -71,22 +74,22 @@ class RankDataChecker:
             elif now - group.used_at > _FORGET_AFTER_S:
                 del self._groups[key]
 
-    def _enter(self, connection: Connection, holding: DatasetHandle, epoch: int) -> _View:
-        opening, dataset = connection.opening, holding.dataset
+    def _enter(self, connection: Connection, handle: DatasetHandle, epoch: int) -> _LoaderView:
+        opening, dataset = connection.opening, handle.dataset
         member, seed = opening.member, opening.recipe.seed
-        group = self._group(connection, holding)
+        group = self._group(connection, handle)
         group.connections.append(connection)
         loader = member.rank, member.loader
-        if view := group.views.get(loader):  # it has reconnected, and checks the data itself
+        if view := group.views.get(loader):  # a loader that reconnects checks the data itself
             view.connection = connection
             return view
-        is_stored = any(source.path.is_absolute() for source in holding.sources)
-        # A Python dataset or an array in memory may rightly hold what is one rank's own.
+        is_stored = any(source.path.is_absolute() for source in handle.sources)
+        # A Python dataset or an array in memory may rightly differ from rank to rank.
         fingerprint = dataset.fingerprint if is_stored else ""
-        view = group.views[loader] = _View(connection, dataset.length, fingerprint)
+        view = group.views[loader] = _LoaderView(connection, dataset.length, fingerprint)
         group.counts[member.rank, seed, epoch] += 1
         place = seed, epoch, group.counts[member.rank, seed, epoch]
-        # Those have no path either, so a rank's later ones may be quite other datasets.
+        # Such datasets have no path to tell them apart, so compare only each rank's first.
         if is_stored or place[2] == 1:
             counterparts = group.counterparts.setdefault(place, [])
             for other in counterparts:
@@ -94,29 +97,29 @@ class RankDataChecker:
             counterparts.append(view)
         return view
 
-    def _group(self, connection: Connection, holding: DatasetHandle) -> _Group:
+    def _group(self, connection: Connection, handle: DatasetHandle) -> _JobLoaders:
         member = connection.opening.member
         job = "" if self._embedded else member.job
         # A relative path, or the label of a dataset that has no one path, may mean other files.
         named = not self._embedded or os.path.isabs(connection.opening.dataset)
-        paths = () if named else tuple(source.path for source in holding.sources)
-        fields = tuple(each.name for each in holding.dataset.schema)
+        paths = () if named else tuple(source.path for source in handle.sources)
+        fields = tuple(each.name for each in handle.dataset.schema)
         key = connection.user, job, member.name, paths, fields
-        group = self._groups.get(key, _Group())
+        group = self._groups.get(key, _JobLoaders())
         restarted = group.processes.get(member.rank, member.process) != member.process
-        if restarted or len(group.views) > _MOST_LOADERS:
-            group = _Group()
+        if restarted or len(group.views) > _MAX_LOADERS:
+            group = _JobLoaders()
         group.processes[member.rank] = member.process
         self._groups[key] = group
         return group
 
 
-def _compare(view: _View, other: _View) -> None:
+def _compare(view: _LoaderView, other: _LoaderView) -> None:
     if (view.length, view.fingerprint) == (other.length, other.fingerprint):
         return
     own, theirs = view.connection, other.connection
     if theirs.closed and theirs.opening.member.process == own.opening.member.process:
-        return  # one process that plays the ranks in turn
+        return  # one process is running the ranks one after another
     low, high = sorted((view, other), key=lambda each: each.rank)
     how = "as many, but other ones" if low.length == high.length else f"{high.length:,}"
     conflict = (

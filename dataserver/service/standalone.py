@@ -38,7 +38,7 @@ from dataserver_client.spec import DatasetSpec
 
 log = logging.getLogger("dataserver")
 
-_SETTLING_S = 2.0  # once one dataset is open, so long the others may hold up readiness
+_READY_AFTER_S = 2.0  # how long to wait for the other datasets once the first is open
 
 
 @dataclass(frozen=True)
@@ -50,23 +50,25 @@ class Config:
     http: tuple[str, int] | None = None
 
 
-class _Configured:
+class _StandaloneMode:
+    """Serves the configured datasets by name, and keeps them open while the daemon runs."""
+
     trusted = False
 
     def __init__(self, loop: Loop, engine: Engine, specs: Mapping[str, DatasetSpec]) -> None:
         self.failures: dict[str, DataServerError] = {}
         self._loop = loop
-        self._library = engine.resources.library
+        self._registry = engine.resources.library
         self._specs = specs
         self._open: dict[str, DatasetHandle] = {}
         self._bar = ProgressLine()
         self._first_open_at = math.inf
         loop.ticks.append(self._show_progress)
-        for name, spec in specs.items():  # now, so that indexes are built and mistakes are shown
-            self._library.open(
+        for name, spec in specs.items():  # open now, to build indexes and report mistakes early
+            self._registry.open(
                 name,
                 functools.partial(_itself, spec),
-                lambda holding, spec: None,
+                lambda handle, spec: None,
                 functools.partial(self._first_opened, name),
                 functools.partial(self._failed, name),
             )
@@ -74,7 +76,7 @@ class _Configured:
     def is_ready(self) -> bool:
         settled = len(self._open) + len(self.failures) >= len(self._specs)
         return bool(self._open) and (
-            settled or time.monotonic() > self._first_open_at + _SETTLING_S
+            settled or time.monotonic() > self._first_open_at + _READY_AFTER_S
         )
 
     def spec(self, connection: Connection) -> Callable[[], DatasetSpec]:
@@ -85,16 +87,16 @@ class _Configured:
 
     def opened(self, connection: Connection, session: Session) -> None:
         self._keep(connection.opening.dataset, session.plan.holding)
-        access_log.note(connection, "open", "opened %(dataset)s")
+        access_log.log_event(connection, "open", "opened %(dataset)s")
 
     def wanting(self, connection: Connection) -> None:
         pass
 
     def closed(self, connection: Connection) -> None:
         if session := connection.session:
-            totals = session.gauge.totals
+            counts = {name: session.gauge.totals[name] for name in ("batches", "bad")}
             text = "left %(dataset)s after %(batches)d batches, with %(bad)d bad records"
-            access_log.note(connection, "close", text, batches=totals["batches"], bad=totals["bad"])
+            access_log.log_event(connection, "close", text, **counts)
 
     def datasets(self) -> dict[str, dict[str, object]]:
         return {
@@ -109,16 +111,16 @@ class _Configured:
             return {"state": "failed", "error": str(self.failures[name])}
         return {"state": "opening"}
 
-    def _keep(self, name: str, holding: DatasetHandle) -> None:
-        self._library.keep(name, holding, math.inf)
-        self._open[name] = holding
+    def _keep(self, name: str, handle: DatasetHandle) -> None:
+        self._registry.keep(name, handle, math.inf)
+        self._open[name] = handle
         self._first_open_at = min(self._first_open_at, time.monotonic())
         self.failures.pop(name, None)
 
-    def _first_opened(self, name: str, holding: DatasetHandle, _: None) -> None:
+    def _first_opened(self, name: str, handle: DatasetHandle, _: None) -> None:
         self._bar.finish()
-        self._keep(name, holding)
-        log.info("%s: %s records (%s)", name, f"{holding.dataset.length:,}", holding.dataset.format)
+        self._keep(name, handle)
+        log.info("%s: %s records (%s)", name, f"{handle.dataset.length:,}", handle.dataset.format)
 
     def _failed(self, name: str, error: DataServerError) -> None:
         self._bar.finish()
@@ -129,7 +131,7 @@ class _Configured:
             self._loop.stop()
 
     def _show_progress(self) -> None:
-        for alive in list(self._library.progress.values())[:1]:
+        for alive in list(self._registry.progress.values())[:1]:
             self._bar.show(alive)
 
 
@@ -164,27 +166,27 @@ def serve(config: Config, on_ready: Callable[[], None] = lambda: None) -> None:
     """Returns when stopped. Raises if it cannot listen, or if no dataset can be served."""
     machine.give_way_to_trainers()
     machine.keep_freed_memory()
-    loop, systemd, throttle = Loop(), Systemd(), access_log.Throttle()
+    loop, systemd, throttle = Loop(), Systemd(), access_log.LogThrottle()
     stop_on_signals(loop)
     access_log.log.addFilter(throttle)
-    loop.ticks += [systemd.beat, throttle.tick]
-    # The note goes last of all, so that `stop` can wait for that.
+    loop.ticks += [systemd.ping_watchdog, throttle.tick]
+    # The connection file is removed last, because `stop` waits for it to disappear.
     with contextlib.ExitStack() as last, contextlib.ExitStack() as stack:
         listeners = _listen(config, loop, stack)
-        note = ConnectionFile([listener.endpoint for listener in listeners])
+        connection_file = ConnectionFile([listener.endpoint for listener in listeners])
         with contextlib.suppress(OSError, AccessError):  # a container may have nowhere to write
-            loop.ticks.append(last.enter_context(note.kept()))
+            loop.ticks.append(last.enter_context(connection_file.kept()))
         engine = Engine(loop, config.settings)
         stack.callback(engine.resources.close)
-        host = _Configured(loop, engine, config.datasets)
+        mode = _StandaloneMode(loop, engine, config.datasets)
         server = Server(
-            loop, engine, listeners, host, OwnerAuth(note), access_log.WatchedConnection
+            loop, engine, listeners, mode, OwnerAuth(connection_file), access_log.LoggingConnection
         )
         if config.http:
-            from dataserver.service.http import Port
+            from dataserver.service.http import HttpServer
 
-            port = stack.enter_context(Port(*config.http, loop))
-            stack.enter_context(port.answering(server.status))
+            port = stack.enter_context(HttpServer(*config.http, loop))
+            stack.enter_context(port.serving(server.status))
             log.info("health and metrics on %s", port.url)
         if not jpeg.QUICK:
             log.warning(jpeg.SLOW_NOTICE)
@@ -194,17 +196,17 @@ def serve(config: Config, on_ready: Callable[[], None] = lambda: None) -> None:
 
         def announce() -> None:
             nonlocal announced
-            if not announced and host.is_ready():
+            if not announced and mode.is_ready():
                 announced = True
                 log.info("ready, as process %d", os.getpid())
-                systemd.tell("READY=1")
+                systemd.notify("READY=1")
                 on_ready()
 
         loop.ticks.append(announce)
         server.run()
-        systemd.tell("STOPPING=1")
+        systemd.notify("STOPPING=1")
         throttle.flush()
-    if len(host.failures) == len(config.datasets):
-        first, *others = host.failures.values()
+    if len(mode.failures) == len(config.datasets):
+        first, *others = mode.failures.values()
         raise DatasetError("none of the datasets can be served") if others else first
     log.info("stopped")

@@ -22,12 +22,12 @@ class Systemd:
     """Speaks sd_notify, if NOTIFY_SOCKET is set."""
 
     def __init__(self) -> None:
-        self._address = os.environ.pop("NOTIFY_SOCKET", "")  # workers must not speak for us
+        self._address = os.environ.pop("NOTIFY_SOCKET", "")  # workers must not inherit it
         watchdog = os.environ.pop("WATCHDOG_USEC", "")
-        self._beat_s = int(watchdog) / 4e6 if watchdog.isdecimal() else None
-        self._beaten_at = 0.0
+        self._ping_interval_s = int(watchdog) / 4e6 if watchdog.isdecimal() else None
+        self._pinged_at = 0.0
 
-    def tell(self, state: str) -> None:
+    def notify(self, state: str) -> None:
         if address := self._address:
             with (
                 contextlib.suppress(OSError),
@@ -36,43 +36,43 @@ class Systemd:
                 channel.settimeout(1.0)
                 channel.sendto(state.encode(), f"\0{address[1:]}" if address[0] == "@" else address)
 
-    def beat(self) -> None:
-        if self._beat_s and time.monotonic() - self._beaten_at > self._beat_s:
-            self._beaten_at = time.monotonic()
-            self.tell("WATCHDOG=1")
+    def ping_watchdog(self) -> None:
+        if self._ping_interval_s and time.monotonic() - self._pinged_at > self._ping_interval_s:
+            self._pinged_at = time.monotonic()
+            self.notify("WATCHDOG=1")
 
 
 def detach() -> Callable[[], None]:
-    """Go on in a child with no terminal. Returns what it must call once it is ready.
+    """Continue in a child with no terminal, and return the function to call once it is ready.
 
     The parent then exits with 0; if the child ends first, with the child's status.
     """
-    waiting, telling = os.pipe()
+    read_end, write_end = os.pipe()
     if child := os.fork():
-        os.close(telling)
-        sys.exit(_await(child, waiting))
-    os.close(waiting)
+        os.close(write_end)
+        sys.exit(_await(child, read_end))
+    os.close(read_end)
     os.setsid()
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
 
     def ready() -> None:
         with contextlib.suppress(OSError):
-            os.write(telling, b"\0")
-        os.close(telling)
+            os.write(write_end, b"\0")
+        os.close(write_end)
 
     return ready
 
 
-def _await(child: int, waiting: int) -> int:
+def _await(child: int, read_end: int) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        if os.read(waiting, 1):
+        if os.read(read_end, 1):
             return 0
     except KeyboardInterrupt:
         os.kill(child, signal.SIGTERM)
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    if status > 0:  # it has said why
+    if status > 0:  # the child has printed the reason
         return status
     cause = f" by signal {-status}" if status else ""
     raise UnavailableError(f"the daemon was stopped{cause} before it was ready")

@@ -27,8 +27,8 @@ _MAX_RECORDS_AT_ONCE = 1024
 _SUFFIXES = (".binaryproto", ".npy")
 
 
-class _Sum:
-    """Of (rows, height, width, channels) blocks. Grey among colour counts in every channel."""
+class _ImageSum:
+    """Adds up (rows, height, width, channels) blocks. Grey images count in all three colours."""
 
     def __init__(self) -> None:
         self.total: Array | None = None
@@ -41,19 +41,19 @@ class _Sum:
         if self.total is None:
             self.total = part.astype(np.float64)
             return
-        mine, theirs = self.total.shape, part.shape
-        if mine[:2] != theirs[:2] or (mine[2] != theirs[2] and {mine[2], theirs[2]} != {1, 3}):
+        old, new = self.total.shape, part.shape
+        if old[:2] != new[:2] or (old[2] != new[2] and {old[2], new[2]} != {1, 3}):
             raise BadRecordError(
-                f"it is {_spelt(theirs)} (channels x height x width), but those before it are "
-                f"{_spelt(mine)}. A mean image needs one size: `dataserver pack --resize WxH` "
+                f"it is {_shape_text(new)} (channels x height x width), but those before it are "
+                f"{_shape_text(old)}. A mean image needs one size: `dataserver pack --resize WxH` "
                 "makes such a database"
             )
-        if mine[2] < theirs[2]:
+        if old[2] < new[2]:
             self.total = self.total.repeat(3, axis=2)
         self.total += part
 
 
-def _spelt(shape: tuple[int, ...]) -> str:
+def _shape_text(shape: tuple[int, ...]) -> str:
     return f"{shape[2]}x{shape[0]}x{shape[1]}"
 
 
@@ -70,7 +70,8 @@ def write_mean(
     _refuse_existing(out)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        with Scratch(out.parent) as scratch:  # first, so that a wrong folder shows at once
+        # before the work, so that a wrong folder fails at once
+        with Scratch(out.parent) as scratch:
             mean, count = _mean_of(spec, progress)
             with (scratch / "mean").open("wb") as file:
                 file.write(_npy(mean) if out.suffix.lower() == ".npy" else mean_blob(mean))
@@ -98,7 +99,7 @@ def _npy(mean: Array) -> bytes:
 
 
 def _mean_of(spec: DatasetSpec, progress: Progress | None) -> tuple[Array, int]:
-    summed = _Sum()
+    summed = _ImageSum()
     try:
         with Opener(progress=progress) as opener:
             dataset, decoder, field = _open(spec, opener)
@@ -129,20 +130,22 @@ def _open(spec: DatasetSpec, opener: Opener) -> tuple[Dataset, Decoder, Field]:
     if field is None:
         names = ", ".join(field.name for field in dataset.schema)
         raise DatasetError(f"{spec.path} has no images, only {names}; name a dataset of images")
-    if isinstance(dataset, CaffeDataset):  # its own decoder makes RGB of every encoded record
+    if isinstance(dataset, CaffeDataset):  # its own decoder would convert encoded records to RGB
         decoder = DatumsDecoder((field.name,), "native", spec.exif_orientation)
         return dataset, decoder, replace(field, color="bgr")
     dataset = dataset.only([field.name])
     return dataset, dataset.decoder(), field
 
 
-def _add(summed: _Sum, dataset: Dataset, decoder: Decoder, field: Field, records: Indices) -> None:
+def _add(
+    summed: _ImageSum, dataset: Dataset, decoder: Decoder, field: Field, records: Indices
+) -> None:
     try:
         reads = [fetch(read.source, read.entries) for read in dataset.reads(records)]
         column = decoder(records, reads)[field.name]
     except BadRecordError as error:
         if len(records) == 1:
-            raise _named(error, dataset, records) from None
+            raise _with_record(error, dataset, records) from None
         for half in np.array_split(records, 2):
             _add(summed, dataset, decoder, field, half)
         return
@@ -151,10 +154,10 @@ def _add(summed: _Sum, dataset: Dataset, decoder: Decoder, field: Field, records
             block = column if isinstance(column, np.ndarray) else all_pixels(column[row])[None]
             summed.add(_in_caffe_order(block, field))
         except BadRecordError as error:
-            raise _named(error, dataset, records[row:]) from None
+            raise _with_record(error, dataset, records[row:]) from None
 
 
-def _named(error: BadRecordError, dataset: Dataset, records: Indices) -> BadRecordError:
+def _with_record(error: BadRecordError, dataset: Dataset, records: Indices) -> BadRecordError:
     return BadRecordError(f"record {records[0]} ({dataset.keys(records[:1])[0]}): {error}")
 
 

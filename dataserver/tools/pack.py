@@ -52,7 +52,7 @@ class _Converter:
             raise UsageError(f"the size to resize to must be positive, not {self.resize}")
 
     def datum(self, file: Bytes, label: int) -> bytes:
-        # Decoded even if stored as it is, so that a bad image shows now and not in training.
+        # Decode even a file that is stored unchanged, to find a bad image now and not in training.
         pixels = all_pixels(open_image(file, self.exif_orientation))
         if self.resize is None and not self.raw:
             return encoded_datum(file.tobytes(), label)
@@ -74,7 +74,7 @@ class _Converter:
             width, height = self.resize or image.size
         if width * max(height, image.height) > MAX_PIXELS:
             raise BadRecordError(f"at {width}x{height} it would have over {MAX_PIXELS:,} pixels")
-        # One axis at a time, as the Resize transform does.
+        # Resize one axis at a time, as the Resize transform does.
         image = image.resize((width, image.height), PIL.Image.Resampling.BILINEAR)
         return image.resize((width, height), PIL.Image.Resampling.BILINEAR)
 
@@ -204,7 +204,7 @@ def _take(entries: Iterator[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
 
 
 def _append(database: lmdb.Environment, entries: list[tuple[bytes, bytes]]) -> bool:
-    """False, with nothing written, if the map is too small."""
+    """Write the entries. If the map is too small, write nothing and return False."""
     try:
         with database.begin(write=True) as transaction:
             for key, value in entries:

@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from dataserver.engine.loop import Loop
 from dataserver.service import http as port_module
-from dataserver.service.access_log import Throttle
+from dataserver.service.access_log import LogThrottle
 from dataserver.service.logs import PlainFormatter
 from dataserver_client.connection.control import ask
 from dataserver_client.protocol.messages import Status
@@ -78,7 +78,7 @@ def test_health_fails_unless_it_can_serve(monkeypatch, turning, state, failure, 
     if turning:
         monkeypatch.setattr(loop, "post", lambda callback: callback())
     status = {"datasets": {"a": {"state": state}}, "workers": {"failure": failure}}
-    with port_module.Port("127.0.0.1", 0, loop) as port, port.answering(lambda: status):
+    with port_module.HttpServer("127.0.0.1", 0, loop) as port, port.serving(lambda: status):
         code, text = get(port.server_address[1], "/health")
     assert code == 503
     assert reason in text
@@ -95,7 +95,7 @@ def test_the_json_log_tells_of_clients_and_bad_records(used):
 def test_the_plain_log_keeps_to_one_line_and_counts_a_flood(caplog):
     record = logging.makeLogRecord({"msg": "met %s", "args": (ODD,)})
     assert PlainFormatter().format(record).endswith('met a"\\\\x1b[2J\\nb')
-    throttle = Throttle()
+    throttle = LogThrottle()
     assert sum(throttle.filter(record) for _ in range(1000)) == 60
     assert throttle.filter(logging.makeLogRecord({"msg": "another kind"}))
     throttle.flush()

@@ -143,6 +143,6 @@ def test_labels_that_a_datum_cannot_hold(folder, out, label):
         run(folder / "list", out)
 
 
-def test_nobody_is_told_to_remove_a_folder_that_is_no_database(cli, tmp_path):
+def test_nobody_is_told_to_remove_a_folder_that_is_no_database(tmp_path):
     with pytest.raises(UsageError, match=r"name a new folder, such as .*train_lmdb"):
-        cli("pack", tmp_path / "pictures", tmp_path)
+        run(tmp_path / "pictures", tmp_path)
