@@ -9,7 +9,7 @@ import simplejpeg
 from PIL import Image
 
 from dataserver import native
-from dataserver.ops.geometric import PLACERS
+from dataserver.ops.base import Draws, Op
 from dataserver.ops.geometry import Geometry
 from dataserver_client.transforms import RandomResizedCrop
 
@@ -28,9 +28,8 @@ def report(name, work, items):
 
 def random_boxes(files):
     geometry = Geometry(np.array([simplejpeg.decode_jpeg_header(data)[1::-1] for data in files]))
-    rng = np.random.default_rng(0)
-    place = PLACERS[RandomResizedCrop]
-    place(RandomResizedCrop(SIZE), geometry, lambda count: rng.random((len(files), count)))
+    op = Op.of(RandomResizedCrop(SIZE), (0,))
+    op.apply(op.sample_params(Draws(np.arange(len(files)), 0).of(op), geometry.sizes), geometry)
     return geometry.stages[0].box.tolist()
 
 

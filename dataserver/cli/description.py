@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dataserver.datasets.base import Dataset
-from dataserver.ops.renderer import sizes_of
+from dataserver.ops.base import sizes_of
 from dataserver.sources.base import evenly_spaced, fetch
 from dataserver_client.common.checks import byte_text
 from dataserver_client.common.schema import Field

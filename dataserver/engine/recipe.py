@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import logging
 import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,16 +14,17 @@ from dataserver.datasets.base import Dataset
 from dataserver.engine.cache import CacheKey
 from dataserver.engine.worker.messages import RowSpecs
 from dataserver.engine.worker.pipeline import Program
-from dataserver.ops.chain import cache_key
-from dataserver.ops.geometric import FIXED, PLACERS
+from dataserver.ops.compiler import CompiledOps
 from dataserver.sources.base import Source, evenly_spaced
-from dataserver_client.common.schema import Field
+from dataserver_client.common.schema import SPATIAL_KINDS, Field
 from dataserver_client.errors import AccessError, UsageError, unknown_name
 from dataserver_client.protocol.messages import Opened, Recipe
 from dataserver_client.protocol.serialization import pack
 from dataserver_client.spec import DatasetSpec
-from dataserver_client.transforms import Normalize, Transform, from_dict, to_dict
+from dataserver_client.transforms import from_dict, to_dict
 from dataserver_client.usercode.provenance import restore_sources
+
+log = logging.getLogger("dataserver")
 
 _ALWAYS_THERE = (Field("record", "array", "int64", ()), Field("key", "text", "str"))
 _SAMPLED_RECORDS = 64
@@ -30,6 +32,8 @@ _SAMPLED_RECORDS = 64
 
 @dataclass(frozen=True)
 class CompiledRecipe:
+    """All that the engine needs to serve one recipe on one dataset. It never changes."""
+
     key: str  # equal for recipes whose batches are equal
     opened: Opened
     dataset: Dataset
@@ -42,7 +46,7 @@ class CompiledRecipe:
 
 
 def identity_of(dataset: Dataset, sources: Sequence[Source]) -> str:
-    """Unlike a fingerprint, which samples, this is never shared by datasets that differ."""
+    """A name for the open dataset. Unlike a fingerprint, no dataset that differs can share it."""
     content = dataset.schema, dataset.decoder(), dataset.leading
     return _digest(dataset.fingerprint, [id(source) for source in sources], content)
 
@@ -50,6 +54,7 @@ def identity_of(dataset: Dataset, sources: Sequence[Source]) -> str:
 def compile_recipe(
     name: str, dataset: Dataset, identity: str, spec: DatasetSpec, recipe: Recipe, trusted: bool
 ) -> CompiledRecipe:
+    """Raises UsageError for a recipe that does not fit the dataset. It runs no user's code."""
     configured = tuple(map(from_dict, spec.transforms))
     transforms = configured or dataset.transforms
     if recipe.transforms is not None:
@@ -60,7 +65,8 @@ def compile_recipe(
                 "a standalone daemon runs only the Python that its own config names. Put the "
                 "transform in the dataset's `transforms` there, or leave out server="
             )
-    runs_python = any(transform._runs_python for transform in (*dataset.leading, *transforms))
+    ops = CompiledOps(transforms, dataset.schema, dataset.leading, recipe.on_device)
+    runs_python = ops.runs_python
     fields = _fields(name, dataset, recipe.fields, runs_python)
     own = {field.name for field in dataset.schema}
     needed = own if runs_python or dataset.leading else own & {field.name for field in fields}
@@ -71,10 +77,12 @@ def compile_recipe(
             f"{name} has no image for {type(transforms[0]).__name__} to work on. If an array holds "
             "images, say so in the dataset's `kinds`"
         )
-    fields = tuple(_as_delivered(field, transforms, recipe) for field in fields)
-    closing = None
-    if recipe.on_device and _can_close_on_device(dataset, transforms):
-        closing, transforms = to_dict(transforms[-1]), transforms[:-1]
+    fields = tuple(_as_delivered(field, ops, recipe) for field in fields)
+    for placement in ops.placements():
+        log.debug("%s: %s runs on the %s, since %s (cacheable: %s)", name, *placement)
+    transforms = tuple(op.transform for op in ops.host)
+    assert len(ops.device) <= 1, "Opened names only one op for the device"
+    closing = to_dict(ops.device[0].transform) if ops.device else None
     program = Program(
         reduced.decoder(),
         schema,
@@ -88,25 +96,24 @@ def compile_recipe(
         recipe.like_pillow,
     )
     defaults = dict(dataset.defaults)
+    settings = pack([defaults, [to_dict(transform, code=False) for transform in configured]])
     opened = Opened(
-        dataset.length,
-        fields,
-        dataset.fingerprint,
-        hashlib.sha256(pack([defaults, [to_dict(t, code=False) for t in configured]])).hexdigest()[
-            :16
-        ],
-        tuple(dataset.part_lengths),
-        _record_bytes(dataset),
-        defaults,
-        dict(dataset.constants),
-        closing,
-        dataset.collated,
-        _notes(name, schema, recipe, dataset),
-        any(type(step) not in (*FIXED, Normalize) for step in (*dataset.leading, *transforms)),
+        length=dataset.length,
+        schema=fields,
+        fingerprint=dataset.fingerprint,
+        settings=hashlib.sha256(settings).hexdigest()[:16],
+        part_lengths=tuple(dataset.part_lengths),
+        record_bytes=_record_bytes(dataset),
+        defaults=defaults,
+        constants=dict(dataset.constants),
+        closing=closing,
+        collated=dataset.collated,
+        notes=_notes(name, schema, recipe, dataset),
+        draws=ops.is_random,
     )
     sends_keys = "key" not in own and any(field.name == "key" for field in fields)
     cacheable = dataset.compressed and not dataset.leading and any(map(_is_spatial, schema))
-    prefix = pack([schema, recipe.color, recipe.like_pillow, cache_key(transforms)])
+    prefix = pack([schema, recipe.color, recipe.like_pillow, ops.cache_key()])
     can_crop = cacheable and bool(transforms) and native.MODE != "python"
     return CompiledRecipe(
         _digest(identity, dataclasses.replace(program, fields=None), recipe.fields),
@@ -122,7 +129,7 @@ def compile_recipe(
 
 
 def _is_spatial(field: Field) -> bool:
-    return field.kind in ("image", "mask")
+    return field.kind in SPATIAL_KINDS
 
 
 def _fields(
@@ -140,26 +147,11 @@ def _fields(
     return tuple(known.get(field, Field(field, "array", "", ())) for field in asked)
 
 
-def _as_delivered(field: Field, transforms: Sequence[Transform], recipe: Recipe) -> Field:
-    if not _is_spatial(field):
-        return field
-    if transforms or recipe.color:
-        field = dataclasses.replace(field, shape=None)
-    if field.kind == "mask":
-        return field
-    dtypes = [field.dtype, *(t.dtype for t in transforms if isinstance(t, Normalize))]
-    return dataclasses.replace(field, dtype=dtypes[-1], color=recipe.color or field.color)
-
-
-def _can_close_on_device(dataset: Dataset, transforms: Sequence[Transform]) -> bool:
-    """Whether a closing Normalize is sure to be given uint8."""
-    images = [field for field in dataset.schema if field.kind == "image"]
-    return (
-        bool(transforms and images and not dataset.leading)
-        and type(transforms[-1]) is Normalize
-        and all(type(transform) in PLACERS for transform in transforms[:-1])
-        and all(field.dtype == "uint8" for field in images)
-    )
+def _as_delivered(field: Field, ops: CompiledOps, recipe: Recipe) -> Field:
+    if recipe.color and _is_spatial(field):
+        color = recipe.color if field.kind == "image" else field.color
+        field = dataclasses.replace(field, shape=None, color=color)
+    return ops.output_field(field)
 
 
 def _known_forms(schema: Sequence[Field]) -> RowSpecs | None:

@@ -11,21 +11,19 @@ import numpy as np
 
 from dataserver import native
 from dataserver.codecs.base import Box
-from dataserver.ops.renderer import OutputRows, sizes_of
-from dataserver.ops.steps import Path, Room, RowBatch, Step, scratch, step_for
-from dataserver_client.common.hashing import DRAWS, uniforms
+from dataserver.ops.base import ColumnAllocator, Draws, Op, OutputRows, Path, RowBatch, scratch
 from dataserver_client.common.schema import Array, Indices
 from dataserver_client.errors import BadRecordError
 from dataserver_client.transforms import Transform
 
 _FLOAT = np.dtype(np.float32)
-# Below this many values a crop, two more passes over a batch cost less than a call a record.
+# For a crop of fewer values, two more passes over the batch cost less than one call per record.
 _SMALL_CROP = 16_384
 
 
 @dataclass(frozen=True)
 class _Transformer(Transform):
-    """Only a dataset makes one, so the underscore keeps it out of the clients' list."""
+    """Only a dataset makes this transform. The underscore stops a client from naming it."""
 
     top: str
     crop_size: int = 0
@@ -58,30 +56,45 @@ class _Transformer(Transform):
 
 
 Transformer = _Transformer
+_Crops = tuple[Indices, Array]  # each crop's corner (x, y), and whether it is mirrored
 
 
-class _Transforming:
+class CaffeTransformOp(Op, runs=_Transformer):
+    """It is no geometric op, because it subtracts the mean between the crop and the mirror."""
+
     def __init__(self, settings: Transformer, path: Path) -> None:
-        self._settings, self._path = settings, path
+        super().__init__(settings, path)
+        self._settings = settings
         if settings.mean_shape is None:
             self._mean = np.array(settings.mean_values or (0,), _FLOAT)
         else:
             planes = np.frombuffer(settings.mean_image, _FLOAT).reshape(settings.mean_shape)
             self._mean = planes.transpose(1, 2, 0)
 
-    def __call__(self, rows: RowBatch, room: Room) -> None:
+    def sample_params(self, draws: Draws, sizes: Indices) -> _Crops:
+        settings = self._settings
+        spare = np.maximum(sizes - (settings.crop_size or sizes), 0)
+        corners, mirrored = spare // 2, np.zeros(len(sizes), bool)
+        if settings.random_crop or settings.mirror:
+            drawn = draws.uniform(3)
+            if settings.random_crop:
+                corners = (drawn[:, :2] * (spare + 1)).astype(np.int64)
+            if settings.mirror:
+                mirrored = drawn[:, 2] < 0.5
+        return corners, mirrored
+
+    def apply(self, crops: _Crops, rows: RowBatch) -> None:
         name, scale = self._settings.top, self._settings.scale
         if name not in rows.columns:
             return
         column = rows.columns[name]
         if isinstance(column, np.ndarray):
-            rows.columns[name] = self._block(column, rows, room)
+            rows.columns[name] = self._block(column, crops, rows.allocate)
             return
-        sizes = sizes_of(column)
-        corners, mirrored = self._draw(sizes, rows)
+        corners, mirrored = crops
         side = self._settings.crop_size
-        alike = side or (sizes == sizes[0]).all()
-        canvas = OutputRows(len(column), functools.partial(room, name) if alike else None)
+        alike = side or len({image.size for image in column}) == 1
+        output = OutputRows(len(column), functools.partial(rows.allocate, name) if alike else None)
         for image, (x, y), mirror in zip(column, corners.tolist(), mirrored, strict=True):
             width, height = image.size
             box = Box(x, y, min(side, width) or width, min(side, height) or height)
@@ -89,16 +102,16 @@ class _Transforming:
             pixels = image.pixels(box)
             rows.clock.decode_s += time.perf_counter() - began
             mean = self._mean_for((1, height, width, pixels.shape[2]))
-            target = canvas.next_row(pixels.shape, _FLOAT)[None, :, :: -1 if mirror else 1]
+            target = output.next_row(pixels.shape, _FLOAT)[None, :, :: -1 if mirror else 1]
             window = mean[:, y : y + box.height, x : x + box.width]
             native.subtract_scale(pixels[None], window, scale, target)
-        rows.columns[name] = canvas.column()
+        rows.columns[name] = output.column()
 
-    def _block(self, source: Array, rows: RowBatch, room: Room) -> Array:
+    def _block(self, source: Array, crops: _Crops, allocate: ColumnAllocator) -> Array:
         settings, mean = self._settings, self._mean_for(source.shape)
         height, width = (settings.crop_size or side for side in source.shape[1:3])
-        target = room(settings.top, (len(source), height, width, source.shape[3]), _FLOAT)
-        corners, mirrored = self._draw(sizes_of(source), rows)
+        target = allocate(settings.top, (len(source), height, width, source.shape[3]), _FLOAT)
+        corners, mirrored = crops
         if not settings.mirror and not settings.random_crop:
             x, y = corners[0].tolist()
             window = np.s_[:, y : y + height, x : x + width]
@@ -124,21 +137,3 @@ class _Transforming:
     def _mean_for(self, shape: tuple[int, ...]) -> Array:
         self._settings.check(*shape[1:])
         return np.broadcast_to(self._mean, shape)
-
-    def _draw(self, sizes: Indices, rows: RowBatch) -> tuple[Indices, Array]:
-        """Each crop's corner (x, y), and whether it is mirrored."""
-        settings = self._settings
-        spare = np.maximum(sizes - (settings.crop_size or sizes), 0)
-        corners, mirrored = spare // 2, np.zeros(len(sizes), bool)
-        if settings.random_crop or settings.mirror:
-            draws = uniforms(rows.positions, 3, rows.seed, DRAWS, *self._path)
-            if settings.random_crop:
-                corners = (draws[:, :2] * (spare + 1)).astype(np.int64)
-            if settings.mirror:
-                mirrored = draws[:, 2] < 0.5
-        return corners, mirrored
-
-
-@step_for.register
-def _transforming(transform: _Transformer, path: Path) -> Step:
-    return _Transforming(transform, path)

@@ -1,4 +1,4 @@
-"""Finds a record's boxes and keypoints, and moves them with its image or refuses to leave them."""
+"""Finds a record's boxes and keypoints, which must move with its image or be refused."""
 
 import functools
 import re
@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dataserver.ops.geometry import Stage
-from dataserver.ops.rows import RowBatch, title_of
+from dataserver.ops.base import RowBatch, title_of
 from dataserver.usercode.columns import Cells, Stacked
 from dataserver_client.common.schema import Column, Indices
 from dataserver_client.errors import UsageError
@@ -23,7 +22,7 @@ class Coordinates(NamedTuple):
     """The names of the columns that must follow the image."""
 
     typed: list[str]  # tv_tensors, which say how they move
-    plain: list[str]  # known only by their keys, and so never moved; as titles
+    plain: list[str]  # the titles of those known only by their keys, which cannot be moved
 
 
 def is_tv(value: object, *classes: str) -> bool:
@@ -36,7 +35,7 @@ def is_typed(value: object) -> bool:
 
 
 def values_of(column: Column) -> Sequence[Any]:
-    """What a user's Python returned for a column; empty for a stored one."""
+    """What a user's Python returned for a column. For a stored column, that is nothing."""
     return column.values if isinstance(column, Cells | Stacked) else ()
 
 
@@ -86,30 +85,3 @@ def canvas_sizes(values: Sequence[Any]) -> Indices:
     """The width and height of the image that each value belongs to."""
     sizes = [getattr(value, "canvas_size", value.shape[-2:]) for value in values]
     return np.array(sizes, np.int64)[:, ::-1]
-
-
-def moved(values: Sequence[Any], stages: Sequence[Stage]) -> list[Any]:
-    """By torchvision's own functions, so that its rounding and clamping hold for any format."""
-    from torchvision.transforms import InterpolationMode
-    from torchvision.transforms.v2 import functional
-
-    def cut(value: Any, box: Sequence[int]) -> Any:
-        left, top, width, height = box
-        if [left, top, height, width] == [0, 0, *functional.get_size(value)]:
-            return value
-        return functional.crop(value, top, left, height, width)
-
-    results = []
-    for row, value in enumerate(values):
-        for stage in stages:
-            if stage.interpolation:
-                size, kernel = stage.size[row, ::-1].tolist(), stage.interpolation
-                value = cut(value, stage.box[row].tolist())
-                value = functional.resize(value, size, InterpolationMode(kernel))
-            value = cut(value, stage.window[row].tolist())
-            if stage.flips[row, 0]:
-                value = functional.horizontal_flip(value)
-            if stage.flips[row, 1]:
-                value = functional.vertical_flip(value)
-        results.append(value)
-    return results

@@ -6,22 +6,19 @@ from typing import NamedTuple
 import numpy as np
 
 from dataserver.codecs.exif import orientation_in, tags_of
+from dataserver.ops.base import Draws, RowBatch, Step, is_scaled, sizes_of, title_of
 from dataserver.ops.coordinates import canvas_sizes, find_coordinates, values_of
-from dataserver.ops.geometry import is_scaled
-from dataserver.ops.renderer import sizes_of
-from dataserver.ops.rows import RowBatch, title_of
-from dataserver.ops.steps import Room, Step
-from dataserver.usercode.images import array_pictures, find_pictures
-from dataserver_client.common.schema import Kind
+from dataserver.ops.images import find_images, image_arrays
+from dataserver_client.common.schema import SPATIAL_KINDS, Kind
 from dataserver_client.errors import BadRecordError
 
 _FIRST_TRANSPOSING = 5  # of the EXIF orientations
 
 
-class _Picture(NamedTuple):
+class _ImageHeader(NamedTuple):
     name: str
     size: tuple[int, int]
-    orientation: int = 1  # that is still to be applied
+    orientation: int = 1  # the EXIF orientation that is still to be applied
 
     @property
     def upright(self) -> tuple[int, int]:
@@ -33,7 +30,7 @@ class _Picture(NamedTuple):
 
 
 def check_pairs(rows: RowBatch, from_python: bool, sizes_later: bool = False) -> None:
-    """For records as the dataset gives them. With `sizes_later`, see `Rechecked`."""
+    """Check records as the dataset gives them. `sizes_later` leaves sizes to MaskSizeCheck."""
     if not from_python and _is_one_block_size(rows):
         return
     for _, images, mask in _pairs(rows, with_tags=True):
@@ -50,46 +47,48 @@ def check_pairs(rows: RowBatch, from_python: bool, sizes_later: bool = False) ->
 
 
 def _is_one_block_size(rows: RowBatch) -> bool:
-    """Stored arrays have no tags, and so need no look at each row."""
-    columns = [rows.columns[name] for name in rows.named("image", "mask")]
+    """Stored arrays have no tags, so if their sizes agree no row needs checking."""
+    columns = [rows.columns[name] for name in rows.named(*SPATIAL_KINDS)]
     sizes = {x.shape[1:3] if isinstance(x, np.ndarray) else None for x in columns}
     return len(sizes) == 1 and None not in sizes
 
 
-class Rechecked(NamedTuple):
-    """A first step that sees whole samples, and so may bring a mask to its image's size."""
+class MaskSizeCheck(NamedTuple):
+    """Runs a first step that may resize masks, and refuses those that still do not fit."""
 
     step: Step
 
-    def __call__(self, rows: RowBatch, room: Room) -> None:
+    def run(self, rows: RowBatch, draws: Draws) -> None:
         unfit = {row for row, _, _ in _misfits(rows)}
-        self.step(rows, room)
+        self.step.run(rows, draws)
         for row, image, mask in _misfits(rows) if unfit else ():
             if row in unfit:
                 raise BadRecordError(_size_fault(image, mask, True))
 
 
-def prepare_pictures(rows: RowBatch, step: str) -> None:
-    """Before a step that needs images: finds them among arrays, and checks any masks there."""
-    if find_pictures(rows, step):
+def prepare_images(rows: RowBatch, step: str) -> None:
+    """Find the images among the arrays from a user's Python, and check any masks found there."""
+    if find_images(rows, step):
         for _, image, mask in _misfits(rows):
             raise BadRecordError(_size_fault(image, mask, True))
 
 
-def _misfits(rows: RowBatch) -> Iterator[tuple[int, _Picture, _Picture]]:
+def _misfits(rows: RowBatch) -> Iterator[tuple[int, _ImageHeader, _ImageHeader]]:
     for row, images, mask in _pairs(rows, with_tags=False):
         if not any(is_scaled(image.size, mask.size) for image in images):
             yield row, images[0], mask
 
 
-def _pairs(rows: RowBatch, with_tags: bool) -> Iterator[tuple[int, Sequence[_Picture], _Picture]]:
+def _pairs(
+    rows: RowBatch, with_tags: bool
+) -> Iterator[tuple[int, Sequence[_ImageHeader], _ImageHeader]]:
     """Each row's images with each of its masks. Boxes and keypoints count by their canvas."""
-    arrays = array_pictures(rows, needed=False)
+    arrays = image_arrays(rows, needed=False)
 
     def names(kind: Kind) -> list[str]:
         return [*rows.named(kind), *(name for name in arrays if arrays[name][0] == kind)]
 
-    def pictures(name: str, tagged: bool) -> list[_Picture]:
+    def headers(name: str, tagged: bool) -> list[_ImageHeader]:
         column = arrays[name][1] if name in arrays else rows.columns[name]
         turns = [1] * len(column)
         if tagged and name in rows.traits:
@@ -97,19 +96,21 @@ def _pairs(rows: RowBatch, with_tags: bool) -> Iterator[tuple[int, Sequence[_Pic
         elif tagged and not isinstance(column, np.ndarray):
             turns = [orientation_in(tags_of(image)) for image in column]
         sizes = sizes_of(column).tolist()
-        return [_Picture(name, tuple(size), turn) for size, turn in zip(sizes, turns, strict=True)]
+        return [
+            _ImageHeader(name, tuple(size), turn) for size, turn in zip(sizes, turns, strict=True)
+        ]
 
-    masks = [pictures(name, with_tags) for name in names("mask") if rows.keeps(name)]
+    masks = [headers(name, with_tags) for name in names("mask") if rows.keeps(name)]
     for name in filter(rows.keeps, find_coordinates(rows).typed):
         sizes = canvas_sizes(values_of(rows.columns[name])).tolist()
-        masks.append([_Picture(name, tuple(size)) for size in sizes])
-    images = [pictures(name, with_tags) for name in names("image")] if masks else []
+        masks.append([_ImageHeader(name, tuple(size)) for size in sizes])
+    images = [headers(name, with_tags) for name in names("image")] if masks else []
     for column in masks if images else ():
         for row, mask in enumerate(column):
             yield row, [each[row] for each in images], mask
 
 
-def _orientation_fault(image: _Picture, mask: _Picture, from_python: bool) -> str | None:
+def _orientation_fault(image: _ImageHeader, mask: _ImageHeader, from_python: bool) -> str | None:
     """None if the tags agree, or if the sizes show that the mask was drawn on the stored pixels."""
     if image.orientation == mask.orientation or not is_scaled(image.upright, mask.upright):
         return None
@@ -128,7 +129,7 @@ def _orientation_fault(image: _Picture, mask: _Picture, from_python: bool) -> st
     )
 
 
-def _size_fault(image: _Picture, mask: _Picture, from_python: bool) -> str:
+def _size_fault(image: _ImageHeader, mask: _ImageHeader, from_python: bool) -> str:
     advice = "Store the two at one size, or at sizes one whole factor apart"
     if from_python:
         advice += ". If the second is no mask, return it as an array under a key that says so"

@@ -9,9 +9,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dataserver.ops.geometry import Stage
-from dataserver.ops.traits import TENSOR, Traits, as_input, as_pil, pixels_of_pil
 from dataserver.usercode.call import blaming_record
+from dataserver.usercode.traits import TENSOR, Traits, as_input, as_pil, pixels_of_pil
 from dataserver_client import transforms as T
 from dataserver_client.common.normalize import normalized
 from dataserver_client.common.schema import Array
@@ -25,21 +24,23 @@ _NATIVE_MODES = ("", "L", "RGB")
 _CODED_MODES = ("P", "PA", "LAB")
 
 
-def resizer_for(stage: Stage, traits: Traits, is_mask: bool) -> Resizer | None:
-    """None where the extension's resize is right."""
-    if not stage.interpolation:
+def resizer_for(
+    kernel: str | None, source: Sequence[str], traits: Traits, is_mask: bool
+) -> Resizer | None:
+    """Returns None where the extension's resize is right."""
+    if not kernel:
         return None
     if is_mask:
-        return _resize_mask if is_from_v2(stage.source) else None
-    if stage.source and traits.form == TENSOR:
-        return functools.partial(_resize_tensor, stage)
-    if traits.mode in _CODED_MODES or (stage.source and traits.mode not in _NATIVE_MODES):
-        return functools.partial(_resize_pil, stage, traits)
+        return _resize_mask if is_from_v2(source) else None
+    if source and traits.form == TENSOR:
+        return functools.partial(_resize_tensor, kernel, source)
+    if traits.mode in _CODED_MODES or (source and traits.mode not in _NATIVE_MODES):
+        return functools.partial(_resize_pil, kernel, traits)
     return None
 
 
 def _resize_mask(pixels: Array, size: Sequence[int]) -> Array:
-    """torch's "nearest" takes the pixel under each new one's corner, and Pillow's its centre."""
+    """torch takes the pixel under a new pixel's corner, where Pillow uses its centre."""
 
     def nearest(length: int, new_length: int) -> Array:
         places = np.arange(new_length, dtype=np.float32) * (np.float32(length) / new_length)
@@ -49,23 +50,23 @@ def _resize_mask(pixels: Array, size: Sequence[int]) -> Array:
     return pixels[rows].take(columns, axis=1)
 
 
-def _resize_pil(stage: Stage, traits: Traits, pixels: Array, size: Sequence[int]) -> Array:
+def _resize_pil(kernel: str, traits: Traits, pixels: Array, size: Sequence[int]) -> Array:
     from PIL import Image
 
-    kernel = Image.Resampling[str(stage.interpolation).upper()]
+    resampling = Image.Resampling[kernel.upper()]
     with blaming_record():
-        return pixels_of_pil(as_pil(pixels, traits).resize(tuple(size), kernel))
+        return pixels_of_pil(as_pil(pixels, traits).resize(tuple(size), resampling))
 
 
-def _resize_tensor(stage: Stage, pixels: Array, size: Sequence[int]) -> Array:
+def _resize_tensor(kernel: str, source: Sequence[str], pixels: Array, size: Sequence[int]) -> Array:
     from torchvision.transforms import InterpolationMode, functional, v2
 
-    resize = v2.functional.resize if is_from_v2(stage.source) else functional.resize
+    resize = v2.functional.resize if is_from_v2(source) else functional.resize
     resized = resize(
         as_input(pixels, "tensor"),
         [size[1], size[0]],
-        InterpolationMode(stage.interpolation),
-        antialias=ALIASED not in stage.source,
+        InterpolationMode(kernel),
+        antialias=ALIASED not in source,
     )
     planes: Array = resized.numpy()
     return planes.transpose(1, 2, 0)

@@ -1,4 +1,4 @@
-"""Runs T.Views: several chains from one decode."""
+"""The op for T.Views, which runs several lists of transforms on one decoded image."""
 
 import dataclasses
 import functools
@@ -8,27 +8,51 @@ from typing import Any
 import numpy as np
 
 from dataserver.codecs.base import ArrayImage
+from dataserver.ops.base import (
+    ColumnAllocator,
+    Draws,
+    Op,
+    Path,
+    RowBatch,
+    Step,
+    refuse_bfloat16,
+    run_steps,
+    whole_pixels,
+)
+from dataserver.ops.compiler import fuse, ops_for
 from dataserver.ops.coordinates import find_coordinates, is_typed, values_of
-from dataserver.ops.renderer import whole_pixels
-from dataserver.ops.steps import Room, RowBatch
-from dataserver.usercode.records import refuse_bfloat16
-from dataserver_client.common.schema import Array, Column
+from dataserver_client import transforms as T
+from dataserver_client.common.schema import SPATIAL_KINDS, Array, Column, Indices
 from dataserver_client.errors import UsageError
 from dataserver_client.usercode.nesting import VIEWS, LeafPath, PathEntry, name_of, place_of
 
 _MAX_COLUMNS = 1024
 
 
-@dataclasses.dataclass(frozen=True)
-class Branch:
-    """Each chain sees only the record's pictures, boxes and keypoints, under plain names."""
+class ViewsOp(Op, runs=T.Views):
+    """Each view sees only the record's images, masks, boxes and keypoints, under plain names."""
 
-    chains: Sequence[Callable[[RowBatch, Room], None]]
-    drops_objects: bool = False  # then each view needs its own labels too
+    keeps_columns = False
 
-    def __call__(self, rows: RowBatch, room: Room) -> None:
-        names = rows.named("image", "mask")
-        if not 0 < len(names) * len(self.chains) <= _MAX_COLUMNS:
+    def __init__(self, transform: T.Views, path: Path) -> None:
+        super().__init__(transform, path)
+        self._views = [ops_for(view, (*path, n)) for n, view in enumerate(transform.views)]
+        ops = [op for view in self._views for op in view]
+        self.reads_tags = any(op.reads_tags for op in ops)
+        self.reads_all_fields = any(op.reads_all_fields for op in ops)
+        self.drops_objects = any(op.drops_objects for op in ops)  # Each view then needs labels.
+
+    @functools.cached_property
+    def _steps(self) -> list[list[Step]]:
+        return [fuse(view, after_python=True) for view in self._views]
+
+    def sample_params(self, draws: Draws, sizes: Indices) -> Draws:
+        """The ops inside sample their own parameters, once the sizes before them are known."""
+        return draws
+
+    def apply(self, draws: Draws, rows: RowBatch) -> None:
+        names = rows.named(*SPATIAL_KINDS)
+        if not 0 < len(names) * len(self._steps) <= _MAX_COLUMNS:
             raise UsageError(f"Views must make from 1 to {_MAX_COLUMNS} images of each record")
         own = {_plain_name(name, names, rows): name for name in names}
         found = find_coordinates(rows)
@@ -45,13 +69,13 @@ class Branch:
             wanted=rows.wanted and frozenset(x for x, name in own.items() if rows.keeps(name)),
             outside=found.plain,
         )
-        for number, chain in enumerate(self.chains):
-            link = PathEntry(f"{VIEWS}{len(self.chains)}", number, number)
+        for number, steps in enumerate(self._steps):
+            link = PathEntry(f"{VIEWS}{len(self._steps)}", number, number)
             rename = functools.partial(_outer_name, own, link)
             view = dataclasses.replace(
                 inner, columns={**inner.columns}, kinds={**inner.kinds}, traits={**inner.traits}
             )
-            chain(view, functools.partial(_renamed_room, room, rename))
+            run_steps(steps, view, draws, functools.partial(_allocate_as, rows.allocate, rename))
             for name, column in view.columns.items():
                 rows.columns[rename(name)], rows.kinds[rename(name)] = column, view.kinds[name]
                 if name in view.traits:
@@ -67,7 +91,7 @@ def _plain_name(name: str, names: Sequence[str], rows: RowBatch) -> str:
 
 
 def _labels(rows: RowBatch) -> list[str]:
-    """The columns in which torchvision looks for one label an object."""
+    """The columns in which torchvision looks for one label for each object."""
     return [
         name
         for name in rows.named("array")
@@ -93,7 +117,11 @@ def _outer_name(own: Mapping[str, str], view: PathEntry, name: str) -> str:
     return name_of(LeafPath((*place_of(own[first.key]).links, view, *deeper), mark))
 
 
-def _renamed_room(
-    room: Room, rename: Callable[[str], str], name: str, shape: tuple[int, ...], dtype: Any
+def _allocate_as(
+    allocate: ColumnAllocator,
+    rename: Callable[[str], str],
+    name: str,
+    shape: tuple[int, ...],
+    dtype: Any,
 ) -> Array:
-    return room(rename(name), shape, dtype)
+    return allocate(rename(name), shape, dtype)

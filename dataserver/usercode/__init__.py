@@ -1,1 +1,1 @@
-"""Runs a user's Python in a worker: datasets, functions and the steps of other libraries."""
+"""Calls a user's Python in a worker, and converts the values that it takes and returns."""

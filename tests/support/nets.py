@@ -4,9 +4,8 @@ import pickle
 
 import numpy as np
 
-from dataserver.ops import chain
-from dataserver.ops.renderer import DecodeTimer
-from dataserver.ops.steps import RowBatch, scratch
+from dataserver.ops.base import Draws, RowBatch, run_steps
+from dataserver.ops.compiler import fuse, ops_for
 from dataserver.sources.base import fetch
 from support.reading import opened
 
@@ -18,8 +17,8 @@ def transformed(dataset, records=None, positions=None, seed=0):
     decoder, leading = pickle.loads(pickle.dumps((dataset.decoder(), dataset.leading)))
     reads = [fetch(read.source, read.entries) for read in dataset.reads(records)]
     kinds = {field.name: field.kind for field in dataset.schema}
-    rows = RowBatch(decoder(records, reads), kinds, positions, seed, DecodeTimer(), records)
-    chain.run(chain.compile_steps(chain.numbered(leading)), rows, scratch)
+    rows = RowBatch(decoder(records, reads), kinds, records)
+    run_steps(fuse(ops_for(leading)), rows, Draws(positions, seed))
     for name in rows.named("image"):
         column = rows.columns[name]
         if isinstance(column, list):

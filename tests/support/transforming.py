@@ -4,11 +4,9 @@ import numpy as np
 from PIL import Image
 
 from dataserver.codecs.base import ArrayImage
-from dataserver.ops import chain
-from dataserver.ops.geometric import PLACERS
+from dataserver.ops.base import DecodeTimer, Draws, Op, RowBatch, run_steps, scratch, whole_pixels
+from dataserver.ops.compiler import fuse, ops_for
 from dataserver.ops.geometry import Geometry
-from dataserver.ops.renderer import DecodeTimer, whole_pixels
-from dataserver.ops.steps import RowBatch, scratch
 from dataserver_client import transforms as T
 from dataserver_client.common.hashing import DRAWS, uniforms
 
@@ -22,8 +20,8 @@ def transformed(transforms, positions=None, seed=0, room=scratch, **columns):
         for name, column in columns.items()
     }
     kinds = {name: "mask" if name == "mask" else "image" for name in columns}
-    rows = RowBatch(given, kinds, positions, seed, DecodeTimer(), positions)
-    chain.run(chain.compile_steps(chain.numbered(transforms)), rows, room)
+    rows = RowBatch(given, kinds, positions)
+    run_steps(fuse(ops_for(transforms)), rows, Draws(positions, seed), room)
     return [
         [row if isinstance(row, np.ndarray) else whole_pixels(row, DecodeTimer()) for row in column]
         for column in rows.columns.values()
@@ -38,9 +36,8 @@ def placed(transform, size, positions, number=0, seed=0):
     """The last stage of one transform alone, on images of `size` (width, height)."""
     positions = np.asarray(positions)
     geometry = Geometry(np.tile(size, (len(positions), 1)))
-    PLACERS[type(transform)](
-        transform, geometry, lambda count: uniforms(positions, count, seed, DRAWS, number)
-    )
+    op = Op.of(transform, (number,))
+    op.apply(op.sample_params(Draws(positions, seed).of(op), geometry.sizes), geometry)
     return geometry.stages[-1]
 
 

@@ -15,6 +15,8 @@ Column: TypeAlias = Array | list[Any]
 Columns: TypeAlias = dict[str, Column]
 
 Kind: TypeAlias = Literal["image", "mask", "array", "text"]
+# The kinds that have a height and a width, and that geometric transforms move.
+SPATIAL_KINDS: tuple[Kind, ...] = ("image", "mask")
 Color: TypeAlias = Literal["rgb", "bgr", "gray"]
 
 

@@ -18,8 +18,8 @@ from dataserver.datasets.combine.parts import (
     shared_defaults,
 )
 from dataserver.datasets.context import OpenContext, fingerprint_of
+from dataserver.ops.base import images_of
 from dataserver.ops.color import recolor_column
-from dataserver.ops.renderer import images_of
 from dataserver.sources.base import Read, RecordBytes
 from dataserver.sources.extents import grouped
 from dataserver_client.common.schema import Color, Column, Columns, Field, Indices

@@ -16,8 +16,8 @@ from dataserver.datasets.prototxt.decoders import DatumsDecoder, ListedDecoder
 from dataserver.datasets.prototxt.image_list import open_listed
 from dataserver.datasets.prototxt.layer import Layer
 from dataserver.datasets.prototxt.places import locate
+from dataserver.ops.base import images_of
 from dataserver.ops.caffe import Transformer
-from dataserver.ops.renderer import images_of
 from dataserver.sources.base import Read, Source, evenly_spaced, fetch
 from dataserver_client.common.schema import Color, Field, Indices
 from dataserver_client.errors import BadRecordError, DatasetError

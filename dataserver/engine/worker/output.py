@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from dataserver.engine.worker.messages import RowSpecs, TaskRequest, indices
-from dataserver.ops.geometry import Geometry
-from dataserver.ops.renderer import images_of, render, sizes_of, whole_pixels
-from dataserver.ops.steps import RowBatch, scratch
+from dataserver.ops.base import RowBatch, images_of, scratch, sizes_of, whole_pixels
+from dataserver.ops.geometry import Geometry, render
 from dataserver_client.common.schema import Array, Bytes, Column, Columns
 from dataserver_client.errors import UsageError
 from dataserver_client.protocol.serialization import pack

@@ -9,28 +9,26 @@ import numpy as np
 
 from dataserver.codecs.exif import tags_of
 from dataserver.codecs.images import clip_deep_samples
+from dataserver.codecs.jpeg import IndexedJpeg, JpegImage
 from dataserver.datasets.base import Decoder
 from dataserver.engine.image_memory import inherit_limit
 from dataserver.engine.worker.cache_view import MappedBuffer, SegmentView
-from dataserver.engine.worker.jpeg_roi import JpegIndexer
 from dataserver.engine.worker.messages import TaskRequest, TaskResult, indices
 from dataserver.engine.worker.output import SlotWriter
 from dataserver.engine.worker.pixel_cache import through_cache
-from dataserver.ops import chain
+from dataserver.ops.base import ColumnAllocator, Draws, RowBatch, images_of, run_steps, scratch
 from dataserver.ops.color import recolor_column
-from dataserver.ops.pairs import Rechecked, check_pairs
-from dataserver.ops.renderer import DecodeTimer, images_of
-from dataserver.ops.steps import Move, Room, RowBatch, scratch
-from dataserver.ops.traits import Traits
+from dataserver.ops.compiler import CompiledOps
+from dataserver.ops.geometry import FusedGeometry
+from dataserver.ops.pairs import check_pairs
 from dataserver.sources.base import RecordBytes
-from dataserver_client.common.schema import Array, Color, Columns, Field, Kind
+from dataserver.usercode.traits import Traits
+from dataserver_client.common.schema import Array, Color, Columns, Field, Indices, Kind
 from dataserver_client.errors import UsageError, unknown_name
-from dataserver_client.transforms import Python, Transform
+from dataserver_client.transforms import Transform
 from dataserver_client.usercode.provenance import every_transform, source_of
 
-# Keys the draws of a dataset's own leading transforms apart from those of the loader's.
-_LEADING = (1 << 32,)
-_TRAITS = "\0"  # before an image's name, for the column in which its traits are cached
+_TRAITS = "\0"  # Put before an image's name, this names the column that caches its traits.
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,7 @@ class Program:
 
 
 class Pipeline:
-    """Every route through here gives the same bytes: cached or not, and however rows are split."""
+    """Runs a Program on tasks. A row's bytes depend neither on a cache nor on its task's rows."""
 
     def __init__(self, program: Program) -> None:
         inherit_limit()
@@ -58,65 +56,48 @@ class Pipeline:
         self._kinds = {field.name: field.kind for field in program.schema}
         self._images = [field.name for field in program.schema if field.kind == "image"]
         self._ragged = {f.name for f in program.schema if f.kind == "array" and f.shape is None}
-        numbered = chain.numbered(program.transforms)
-        fixed = chain.fixed_count(program.transforms)
-        self._leading = chain.compile_steps(chain.numbered(program.leading, _LEADING))
-        self._fixed = Move(numbered[:fixed])
-        self._rest = chain.compile_steps(numbered[fixed:])
-        self._all = chain.compile_steps(numbered)
-        # Partners of other sizes are rounded at each step, so for them a break would show.
-        if fixed and sum(kind in ("image", "mask") for kind in self._kinds.values()) > 1:
-            self._all = [self._fixed, *self._rest]
-        self._sizes_later = chain.starts_with_sample(program.transforms)
-        if self._sizes_later:
-            self._all = self._rest = [Rechecked(self._all[0]), *self._all[1:]]
         self._has_masks = "mask" in self._kinds.values()
-        reads_exif = chain.reads_exif(program.transforms) and not program.leading
-        self._tagged = self._images if reads_exif else []
-        steps = list(every_transform(program.transforms))
-        self._keeps_modes = bool(steps and source_of(steps[0]) and not program.color)
-        sees_all = any(isinstance(step, Python) and step.input == "sample" for step in steps)
-        self._wanted = None if sees_all else program.fields
+        self._ops = ops = CompiledOps(program.transforms, program.schema, program.leading)
+        self._steps = ops.host_steps()
+        self._tagged = self._images if ops.reads_tags else []
+        self._wanted = None if ops.reads_all_fields else program.fields
+        first = next(every_transform(program.transforms), None)
+        self._keeps_modes = bool(first and source_of(first) and not program.color)
 
     def run(self, work: TaskRequest, memories: Mapping[int, MappedBuffer]) -> TaskResult:
         began = time.perf_counter()
-        program = self._program
-        pixels, marks = (
-            access and SegmentView(access, memories[access.memory])
-            for access in (work.pixels, work.marks)
-        )
-        records, positions = indices(work.records), indices(work.positions)
+        program, steps = self._program, self._steps
+        pixels = work.pixels and SegmentView(work.pixels, memories[work.pixels.memory])
+        marks = work.marks and SegmentView(work.marks, memories[work.marks.memory])
+        records, draws = indices(work.records), Draws(indices(work.positions), program.seed)
         rows = RowBatch(
-            {}, dict(self._kinds), positions, program.seed, DecodeTimer(), records, work.epoch
+            {}, dict(self._kinds), records, work.epoch, program.like_pillow, self._keeps_modes
         )
-        rows.like_pillow = program.like_pillow
-        rows.keeps_modes = self._keeps_modes
-        marking = marks and JpegIndexer(marks, self._images)
-        wanted = np.flatnonzero(np.equal(pixels.places, 0)) if pixels else slice(None)
+        unindexed: list[tuple[int, list[Any]]] = []
         if not pixels or not all(pixels.places):
-            self._decode(rows, records[wanted], work, memories)
-            if marks and marking:
-                marking.attach(
-                    rows.columns, records[wanted], np.array(marks.places)[wanted].tolist()
-                )
-        rows.wanted = self._wanted  # only now: what is cached must be checked for any loader
+            uncached = np.flatnonzero(np.equal(pixels.places, 0)) if pixels else None
+            self._decode(rows, records if uncached is None else records[uncached], work, memories)
+            if marks:
+                unindexed = self._attach_indexes(rows, marks, uncached)
+        # This is set only now, because what is cached must have been checked for any loader.
+        rows.wanted = self._wanted
         slot = memories[work.slot].content if work.slot else None
         writer = SlotWriter(
             work, slot, 1 if program.collated else len(records), program.channels_first
         )
-        # With nothing after them, the leading steps write straight into the slot.
-        self._prepare(rows, scratch if self._all or program.color else writer.room)
-        cacheable_bytes = self._cacheable_bytes(rows) if work.measure else 0
+        if steps.leading:
+            self._run_leading(rows, draws, scratch if steps.whole or program.color else writer.room)
+        if program.color:
+            self._recolor(rows, program.color)
+        cacheable_bytes = self._cacheable_bytes(rows, draws) if work.measure else 0
         if pixels:
-            if self._fixed.transforms and rows.columns:
-                self._fixed(rows, _interleaved)
-            self._through_cache(rows, pixels)
-        chain.run(self._rest if pixels else self._all, rows, writer.room)
+            self._through_cache(rows, draws, pixels)
+        run_steps(steps.uncached if pixels else steps.whole, rows, draws, writer.room)
         if program.fields is not None:
             rows.columns = _chosen(rows.columns, program.fields)
         forms, loose = writer.write(rows, self._ragged)
-        if marking:
-            marking.keep()
+        if marks:
+            _store_indexes(marks, unindexed)
         as_expected = work.slot and forms == {name: b[:2] for name, b in work.blocks.items()}
         return TaskResult(
             rows.clock.decode_s,
@@ -136,13 +117,18 @@ class Pipeline:
         work: TaskRequest,
         memories: Mapping[int, MappedBuffer],
     ) -> None:
+        """Run the dataset's decoder. Of an image file it reads only the header.
+
+        The pixels are decoded when a step renders its box of the image, or when the cache or the
+        slot takes the whole image. So a crop need not pay for the rest of a JPEG.
+        """
         began = time.perf_counter()
         reads = [
             RecordBytes(memories[memory].content, indices(starts), indices(sizes))
             for memory, starts, sizes in work.inputs
         ]
         columns = self._program.decoder(records, reads)
-        if not self._leading:
+        if not self._steps.leading:
             columns = {name: columns[name] for name in self._kinds}
         if rows.like_pillow:
             for image in (image for name in self._images for image in columns[name]):
@@ -150,32 +136,63 @@ class Pipeline:
         rows.columns = columns
         for name in self._tagged:
             rows.traits[name] = [Traits(info=tags_of(image)) for image in images_of(columns[name])]
-        if self._has_masks and not self._leading:
-            check_pairs(rows, False, self._sizes_later)
+        if self._has_masks and not self._steps.leading:
+            check_pairs(rows, False, self._ops.may_resize_masks)
         rows.clock.decode_s += time.perf_counter() - began
 
-    def _prepare(self, rows: RowBatch, room: Room) -> None:
-        chain.run(self._leading, rows, room)
-        if not self._program.schema and not self._program.collated:
-            check_pairs(rows, True, self._sizes_later)
-        color = self._program.color
-        if color:
-            stored = {field.name: field.color for field in self._program.schema}
-            for name in rows.named("image"):
-                rows.columns[name] = recolor_column(rows.columns[name], stored.get(name), color)
-                if name in rows.traits:
-                    rows.traits[name] = [Traits(info=x.info) for x in rows.traits[name]]
+    def _attach_indexes(
+        self, rows: RowBatch, marks: SegmentView, uncached: Indices | None
+    ) -> list[tuple[int, list[Any]]]:
+        """Let JPEGs decode their crops alone. Returns the records that have no index yet.
 
-    def _through_cache(self, rows: RowBatch, shelf: SegmentView) -> None:
+        Each comes with its entry, which its images fill as they are decoded.
+        """
+        records, places = rows.records.tolist(), marks.places
+        if uncached is not None:
+            records, places = ([each[n] for n in uncached.tolist()] for each in (records, places))
+        entries = [marks.get(place) if place else [None] * len(self._images) for place in places]
+        has_room = marks.has_room
+        for number, name in enumerate(self._images):
+            column = rows.columns.get(name)
+            if isinstance(column, list):
+                rows.columns[name] = [
+                    IndexedJpeg(x, entry, number, has_room) if type(x) is JpegImage else x
+                    for x, entry in zip(column, entries, strict=True)
+                ]
+        return [(records[n], entries[n]) for n, place in enumerate(places) if not place]
+
+    def _run_leading(self, rows: RowBatch, draws: Draws, allocate: ColumnAllocator) -> None:
+        run_steps(self._steps.leading, rows, draws, allocate)
+        if not self._program.schema and not self._program.collated:
+            check_pairs(rows, True, self._ops.may_resize_masks)
+
+    def _recolor(self, rows: RowBatch, color: Color) -> None:
+        stored = {field.name: field.color for field in self._program.schema}
+        for name in rows.named("image"):
+            rows.columns[name] = recolor_column(rows.columns[name], stored.get(name), color)
+            if name in rows.traits:
+                rows.traits[name] = [Traits(info=x.info) for x in rows.traits[name]]
+
+    def _through_cache(self, rows: RowBatch, draws: Draws, cache: SegmentView) -> None:
+        """`rows` holds only the records that are not cached. Afterwards it holds them all."""
+        if rows.columns:
+            run_steps(self._steps.cached, rows, draws, _interleaved)
         kinds: dict[str, Kind] = {**self._kinds, **{_TRAITS + x: "text" for x in self._tagged}}
         fresh = rows.columns | {_TRAITS + name: traits for name, traits in rows.traits.items()}
-        rows.columns = through_cache(fresh, rows.records, kinds, shelf, rows.clock)
+        rows.columns = through_cache(fresh, rows.records, kinds, cache, rows.clock)
         rows.traits = {name: list(rows.columns.pop(_TRAITS + name)) for name in self._tagged}
 
-    def _cacheable_bytes(self, rows: RowBatch) -> int:
+    def _cacheable_bytes(self, rows: RowBatch, draws: Draws) -> int:
         channels = 1 if self._program.color == "gray" else 3
-        stages = self._fixed.stages(rows).values()
+        geometry = FusedGeometry([op for op in self._ops.cached if op.is_geometric])
+        stages = geometry.stages(rows, draws).values()
         return channels * sum(int(each[-1].window[:, 2:].prod(axis=1).sum()) for each in stages)
+
+
+def _store_indexes(marks: SegmentView, entries: list[tuple[int, list[Any]]]) -> None:
+    for record, entry in entries:
+        if any(index is not None for index in entry):
+            marks.put(record, [False if index is None else index for index in entry])
 
 
 def _chosen(columns: Columns, fields: frozenset[str]) -> Columns:

@@ -1,18 +1,15 @@
-"""Turns columns into the whole samples that a function is given, and its results back."""
+"""Turns columns into the whole samples that a function is given, and its results into columns."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from dataserver.ops.renderer import images_of, whole_pixels
-from dataserver.ops.rows import RowBatch
+from dataserver.ops.base import RowBatch, images_of, refuse_bfloat16, whole_pixels
+from dataserver.ops.images import put_values
 from dataserver.usercode.columns import Cells, Links, Stacked, is_tensor, leaves
-from dataserver.usercode.images import put_values
-from dataserver_client.common.schema import Array, Kind
-from dataserver_client.errors import UsageError
+from dataserver_client.common.schema import SPATIAL_KINDS, Array, Kind
 from dataserver_client.usercode.nesting import (
-    BFLOAT16,
     DICT,
     FIELDS,
     STORED,
@@ -20,13 +17,6 @@ from dataserver_client.usercode.nesting import (
     TreeSpec,
     place_of,
 )
-
-BFLOAT16_LAST = "no transform can read bfloat16 images. If one makes them, put it last"
-
-
-def refuse_bfloat16(name: str) -> None:
-    if place_of(name).mark == BFLOAT16:
-        raise UsageError(BFLOAT16_LAST)
 
 
 def column_pixels(rows: RowBatch, name: str) -> list[Array]:
@@ -37,7 +27,7 @@ def column_pixels(rows: RowBatch, name: str) -> list[Array]:
 def column_values(rows: RowBatch, name: str) -> Sequence[Any]:
     """A column's rows in the form that a function is given them."""
     column, kind = rows.columns[name], rows.kinds.get(name)
-    if kind in ("image", "mask"):
+    if kind in SPATIAL_KINDS:
         flat = kind == "mask"
         return [x[..., 0] if flat and x.shape[2] == 1 else x for x in column_pixels(rows, name)]
     if isinstance(column, Cells | Stacked):
@@ -64,14 +54,14 @@ def put_samples(rows: RowBatch, tree: TreeSpec, samples: Sequence[Any]) -> None:
     found = list(leaves(samples))
     if tree.form == STORED or tree.form.startswith(FIELDS):
         found = [(_as_fields(links), column) for links, column in found]
-    kinds = {place_of(name).keys: rows.kinds[name] for name in rows.named("image", "mask")}
-    were: dict[Links, Kind] = {
+    kinds = {place_of(name).keys: rows.kinds[name] for name in rows.named(*SPATIAL_KINDS)}
+    old_kinds: dict[Links, Kind] = {
         links: kinds[keys]
         for links, _ in found
         if (keys := tuple(link.key for link in links)) in kinds
     }
     rows.columns = {}
-    put_values(rows, found, were)
+    put_values(rows, found, old_kinds)
 
 
 def _as_fields(links: Links) -> Links:

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from dataserver.ops.traits import ARRAY, TENSOR
+from dataserver.usercode.traits import ARRAY, TENSOR
 
 _PACKAGE = "torchvision.transforms."
 _CONTAINERS = {"Compose", "RandomApply", "RandomChoice", "RandomOrder"}

@@ -1,4 +1,4 @@
-"""Tells which of a user's values are images and masks, and converts them both ways.
+"""Tells which of a user's values are images and masks, and turns them into columns.
 
 Between steps an image is (height, width, channels), whatever it came as. So built-in and Python
 steps mix freely, and a batch has the loader's layout whichever came last.
@@ -13,11 +13,8 @@ import numpy as np
 
 from dataserver.codecs.base import ArrayImage
 from dataserver.codecs.images import SMALL_PIXELS, check_memory
+from dataserver.ops.base import RowBatch, is_scaled, sizes_of
 from dataserver.ops.coordinates import is_tv, is_typed, values_of
-from dataserver.ops.geometry import is_scaled
-from dataserver.ops.renderer import sizes_of
-from dataserver.ops.rows import RowBatch
-from dataserver.ops.traits import MAX_CHANNELS, Traits, pixels_of_pil, traits_of
 from dataserver.usercode.call import blaming_record
 from dataserver.usercode.columns import (
     Cells,
@@ -29,6 +26,7 @@ from dataserver.usercode.columns import (
     is_tensor,
     mark_of,
 )
+from dataserver.usercode.traits import MAX_CHANNELS, Traits, pixels_of_pil, traits_of
 from dataserver_client.common.schema import Array, Column, Kind
 from dataserver_client.errors import UsageError
 from dataserver_client.usercode.nesting import LeafPath, disagreement, name_of, place_of
@@ -40,27 +38,23 @@ _TEXT_NAME = re.compile("attention|attn|padding|token|text", re.IGNORECASE)
 _MASK_MODES = ("1", "P", "I")
 _DIRECT_MODES = ("L", "RGB", "RGBA", "I", "I;16", "F")
 _LEAST_MASK_SIDE = 8  # a narrower array is more likely a table, such as of boxes
-_COPY_BYTES = 7  # a pixel, for the copies that Pillow makes on the way to an array
+_COPY_BYTES = 7  # per pixel, for the copies that Pillow makes on the way to an array
 
 
 def put_values(
-    rows: RowBatch, leaves: Sequence[tuple[Links, Sequence[Any]]], were: Mapping[Links, Kind]
+    rows: RowBatch, leaves: Sequence[tuple[Links, Sequence[Any]]], old_kinds: Mapping[Links, Kind]
 ) -> None:
-    """Add a column for each leaf. An array is a picture only where one of that kind `were`."""
+    """Add a column for each leaf. An array is an image or mask only if that field was before."""
     first: Sequence[Any] | None = None
     for links, values in leaves:
-        kind, column = were.get(links), None
-        if (
-            kind
-            and all(_is_picture(x, kind) for x in values)
-            and len(set(map(mark_of, values))) == 1
-        ):
+        kind, column = old_kinds.get(links), None
+        if kind and all(_can_be(x, kind) for x in values) and len(set(map(mark_of, values))) == 1:
             place = LeafPath(links, mark_of(values[0]))
-            column, traits = _pictures(values, kind, False)
+            column, traits = _image_column(values, kind, False)
         elif any(map(is_pil, values)):
             kind = _kind_of_pil(links, values, first)
             place = LeafPath(links, kind)
-            column, traits = _pictures(values, kind, not rows.keeps_modes)
+            column, traits = _image_column(values, kind, not rows.keeps_modes)
             first = first or values
         if column is None or kind is None:
             kind, (place, column) = "array", column_of(links, values)
@@ -88,7 +82,7 @@ def _kind_of_pil(links: Links, values: Sequence[Any], first: Sequence[Any] | Non
     return "mask" if masks.pop() else "image"
 
 
-def _is_picture(value: Any, kind: Kind) -> bool:
+def _can_be(value: Any, kind: Kind) -> bool:
     if is_pil(value):
         return True
     array = as_array(value)
@@ -103,7 +97,7 @@ def _is_planar(array: Array) -> bool:
     return array.ndim == 3 and array.shape[0] <= MAX_CHANNELS < array.shape[2]
 
 
-def _pictures(values: Sequence[Any], kind: Kind, to_rgb: bool) -> tuple[Column, list[Traits]]:
+def _image_column(values: Sequence[Any], kind: Kind, to_rgb: bool) -> tuple[Column, list[Traits]]:
     """With `to_rgb`, an image whose mode its array would not tell becomes RGB, or grey."""
     with blaming_record():  # Pillow decodes only now
         for value in values:
@@ -136,14 +130,14 @@ def _pixels(value: Any, kind: Kind = "mask") -> Array:
     return pixels[..., None] if pixels.ndim == 2 else pixels
 
 
-def find_pictures(rows: RowBatch, transform: str) -> bool:
-    """Arrays from Python that look like images and masks become them. True if any mask did."""
+def find_images(rows: RowBatch, transform: str) -> bool:
+    """Turn arrays from Python into the images and masks they look like. True if any is a mask."""
     made = [name for name in rows.named("array") if isinstance(rows.columns[name], Cells | Stacked)]
     if not made:
         return False
     if not all(values_of(rows.columns[name]) for name in made):
         raise collated_already(transform)
-    found = array_pictures(rows, needed=True)
+    found = image_arrays(rows, needed=True)
     for name, (kind, column) in found.items():
         rows.traits[name] = list(map(traits_of, values_of(rows.columns[name])))
         rows.kinds[name], rows.columns[name] = kind, column
@@ -155,8 +149,8 @@ def find_pictures(rows: RowBatch, transform: str) -> bool:
     return any(kind == "mask" for kind, _ in found.values())
 
 
-def array_pictures(rows: RowBatch, needed: bool) -> dict[str, tuple[Kind, Column]]:
-    """The columns of arrays that are images or masks, with masks that do not fit among them.
+def image_arrays(rows: RowBatch, needed: bool) -> dict[str, tuple[Kind, Column]]:
+    """The columns of arrays that are images or masks, including masks of the wrong size.
 
     Unless an image is `needed`, an array is the image only if it has the channels of one.
     """
@@ -168,10 +162,10 @@ def array_pictures(rows: RowBatch, needed: bool) -> dict[str, tuple[Kind, Column
     if not needed and not images and len(arrays) < 2:
         return found
     # The first row settles most columns, and the others are then not looked at.
-    arrays = {name: values for name, values in arrays.items() if _has_picture_axes(values[0])}
+    arrays = {name: values for name, values in arrays.items() if _has_image_axes(values[0])}
     if not needed and not images and len(arrays) < 2:
         return found
-    arrays = {name: x for name, x in arrays.items() if all(map(_has_picture_axes, x))}
+    arrays = {name: x for name, x in arrays.items() if all(map(_has_image_axes, x))}
     if not images:
         whole = [name for name, values in arrays.items() if all(0 not in x.shape for x in values)]
         if not whole:
@@ -200,7 +194,7 @@ def array_pictures(rows: RowBatch, needed: bool) -> dict[str, tuple[Kind, Column
     return found
 
 
-def _has_picture_axes(value: Any) -> bool:
+def _has_image_axes(value: Any) -> bool:
     if not (isinstance(value, np.ndarray) or is_tensor(value)) or value.ndim not in (2, 3):
         return False
     return 0 not in value.shape[-2:] and not is_typed(value) and as_array(value) is not None

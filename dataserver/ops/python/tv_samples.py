@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from dataserver.ops.rows import RowBatch, title_of
-from dataserver.ops.traits import Traits, as_input
-from dataserver.usercode import vision
+from dataserver.ops.base import RowBatch, title_of
+from dataserver.ops.images import put_values
+from dataserver.ops.python.samples import column_values, copied, put_samples
+from dataserver.usercode import torchvision_steps
 from dataserver.usercode.call import call_each
 from dataserver.usercode.columns import is_tensor, leaves
-from dataserver.usercode.images import put_values
-from dataserver.usercode.records import column_values, copied, put_samples
-from dataserver_client.common.schema import Array, Kind
+from dataserver.usercode.traits import Traits, as_input
+from dataserver_client.common.schema import SPATIAL_KINDS, Array, Kind
 from dataserver_client.errors import UsageError
 from dataserver_client.usercode.nesting import VIEWS, LeafPath, name_of, place_of, tree_of
 from dataserver_client.usercode.pickles import label_of
@@ -35,7 +35,7 @@ def run_jointly(
     names = list(rows.columns)
     for view in dict.fromkeys(map(views_of, images)):
         own = {_without_views(x): x for x in names if views_of(x) == view[: len(views_of(x))]}
-        _Samples(rows, own, images).run(steps, seeds(view), view)
+        _SampleRunner(rows, own, images).run(steps, seeds(view), view)
 
 
 def _without_views(name: str) -> str:
@@ -43,7 +43,9 @@ def _without_views(name: str) -> str:
     return name_of(LeafPath(tuple(link for link in links if not link.form.startswith(VIEWS)), mark))
 
 
-class _Samples:
+class _SampleRunner:
+    """Builds the samples of one view, runs steps on them, and stores what changed."""
+
     def __init__(
         self, rows: RowBatch, names: Mapping[str, str], images: Mapping[str, Callable[[int], Any]]
     ) -> None:
@@ -55,7 +57,9 @@ class _Samples:
 
     def run(self, steps: Sequence[Any], seeds: list[int], view: tuple[int, ...]) -> None:
         label = label_of(steps[0])
-        if not self._tree.form.startswith(tuple("TNL")) and vision.needs_several(steps[0]):
+        if not self._tree.form.startswith(tuple("TNL")) and torchvision_steps.needs_several(
+            steps[0]
+        ):
             raise UsageError(
                 f"{label} takes several arguments, but the sample is a dict. Have it take one, as "
                 'T.Python(fn, input="sample")'
@@ -99,7 +103,7 @@ class _Samples:
             values, now = tree_flatten(sample)
             if now == structure:
                 sample = tree_unflatten(list(map(_wrapped, wrappers, values)), structure)
-            several = vision.is_v2(step) or vision.needs_several(step)
+            several = torchvision_steps.is_v2(step) or torchvision_steps.needs_several(step)
             unpacks = several and type(sample) in (tuple, list) and len(sample) > 1
             sample = step(*sample) if unpacks else step(sample)
         return sample
@@ -117,7 +121,7 @@ class _Samples:
         return copied(value)
 
     def _is_unchanged(self, name: str, values: Sequence[Any]) -> bool:
-        if self._rows.kinds[name] in ("image", "mask"):
+        if self._rows.kinds[name] in SPATIAL_KINDS:
             return False
         return all(map(_is_same, values, self._given[name], self._values[name]))
 
@@ -127,7 +131,7 @@ class _Samples:
             values = list(map(_narrowed, values, self._values[name]))
         kind = rows.kinds[name]
         del rows.columns[name]
-        put_values(rows, [(links, values)], {links: kind} if kind in ("image", "mask") else {})
+        put_values(rows, [(links, values)], {links: kind} if kind in SPATIAL_KINDS else {})
         # Built-in steps take their geometry from the first image.
         order[order.index(name)] = next(reversed(rows.columns))
         rows.columns = {each: rows.columns[each] for each in order}
@@ -161,7 +165,7 @@ def _mask_tensor(pixels: Array, traits: Traits) -> Any:
 
 
 def _narrowed(mask: Any, original: Array) -> Any:
-    """Back in the unsigned type that it came in, unless a step gave it another."""
+    """Convert a mask back to the unsigned type that it came in, unless a step gave it another."""
     import torch
 
     signed = _SIGNED.get(original.dtype.name)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dataserver.ops.geometry import is_scaled
+from dataserver.ops.base import is_scaled
 from dataserver_client.common.schema import Array
 from dataserver_client.common.text import printable
 from dataserver_client.errors import UsageError
@@ -17,25 +17,25 @@ _WAY_OUT = 'use T.Python(fn, input="sample") and move both, or a step of torchvi
 _SAMPLED_SIDE = 8
 
 
-class Follower(NamedTuple):
-    """A field that stays where it is."""
+class UnmovedField(NamedTuple):
+    """A mask, boxes or keypoints that the function is not given."""
 
     title: str
-    is_mask: bool  # which, unlike coordinates, still fits an image of a whole factor's size
+    is_mask: bool  # Unlike coordinates, a mask still fits an image resized by a whole factor.
 
 
-class Watcher:
+class MoveDetector:
     """Raises for a move that it can prove, and warns once that it cannot see others."""
 
     def __init__(self, label: str) -> None:
         self._label = label
         self._warned = False
 
-    def check(self, follower: Follower, before: Sequence[Array], after: Sequence[Array]) -> None:
-        title = follower.title
+    def check(self, unmoved: UnmovedField, before: Sequence[Array], after: Sequence[Array]) -> None:
+        title = unmoved.title
         for old, new in zip(before, after, strict=True):
             size, new_size = (old.shape[1], old.shape[0]), (new.shape[1], new.shape[0])
-            if size != new_size and not (follower.is_mask and is_scaled(size, new_size)):
+            if size != new_size and not (unmoved.is_mask and is_scaled(size, new_size)):
                 change = "turned the image from {}x{} into {}x{}".format(*size, *new_size)
             elif _is_turned(old, new):
                 change = "flipped or turned the image"

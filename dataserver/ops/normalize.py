@@ -1,0 +1,69 @@
+"""The ops that turn levels into floating-point values."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from dataserver import native
+from dataserver.ops.base import BFLOAT16_LAST, Path, PixelOp, RowBatch
+from dataserver.ops.torchvision_modes import converted
+from dataserver_client import transforms as T
+from dataserver_client.common import normalize
+from dataserver_client.common.schema import Array
+from dataserver_client.errors import UsageError
+from dataserver_client.usercode.nesting import BFLOAT16, OPENING, name_of, place_of
+
+_table = functools.lru_cache(16)(normalize.table)
+
+
+class NormalizeTableOp(PixelOp, runs=normalize.NormalizeTable):
+    """Looks each level up in a table."""
+
+    is_random = False
+    is_cacheable = False  # Floats would take up to four times the room, to save one lookup.
+
+    def __init__(self, transform: Any, path: Path) -> None:
+        super().__init__(transform, path)
+        self.dtype = transform.dtype
+
+    def apply(self, params: None, rows: RowBatch) -> None:
+        super().apply(params, rows)
+        for name in rows.named("image") if rows.traits else ():
+            rows.traits.pop(name, None)  # The values fit none of Pillow's modes any more.
+
+    def apply_pixels(self, params: None, source: Array, target: Array, mode: str) -> None:
+        if source.dtype != np.uint8:
+            raise UsageError(f"{self.name} needs images of uint8, not of {source.dtype}")
+        native.lookup(source, _table(self.transform, source.shape[3]), target)
+
+
+class NormalizeOp(NormalizeTableOp, runs=T.Normalize):
+    """Uses a table for uint8, as the device does, and arithmetic for any other dtype."""
+
+    runs_on_device = True
+
+    def __init__(self, transform: T.Normalize, path: Path) -> None:
+        super().__init__(transform, path)
+        self.must_be_last = BFLOAT16_LAST if self.dtype == BFLOAT16 else ""
+
+    def output_dtype(self, source: Array, mode: str) -> np.dtype[Any]:
+        if self.source and source.dtype != np.uint8:  # torchvision may keep such a dtype.
+            return converted(source[:1, :1, :1], self.transform, self.source, mode).dtype
+        return super().output_dtype(source, mode)
+
+    def apply(self, params: None, rows: RowBatch) -> None:
+        for name in rows.named("image") if self.dtype == BFLOAT16 else ():
+            # The schema gives the dtype of a plain field. Any other column must say it by name.
+            if len(self.path) > 1 or OPENING in name:
+                marked = name_of(place_of(name)._replace(mark=BFLOAT16))
+                rows.columns[marked], rows.kinds[marked] = rows.columns.pop(name), "image"
+        super().apply(params, rows)
+
+    def apply_pixels(self, params: None, source: Array, target: Array, mode: str) -> None:
+        if source.dtype == np.uint8:
+            super().apply_pixels(params, source, target, mode)
+        elif self.source:
+            target[...] = converted(source, self.transform, self.source, mode)
+        else:
+            target[...] = normalize.normalized(source, self.transform)
