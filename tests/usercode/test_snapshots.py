@@ -1,5 +1,6 @@
 """A loader's Python runs with the trainer's modules and settings as they were when it was made."""
 
+import dataclasses
 import importlib
 import io
 import os
@@ -411,3 +412,46 @@ def test_the_standard_library_is_not_taken_for_a_patch(project, caplog):
     source = dataset("int(isinstance({}, Mapping))", "from collections.abc import Mapping")
     assert first(project(data=source).Data()) == 1
     assert "has been replaced" not in caplog.text
+
+
+def test_a_dataset_keeps_its_helper_when_another_module_takes_that_name(project):
+    datasets = []
+    for size in (1, 20):
+        data = project(
+            data=dataset("helper.size()", "import helper"), helper=f"size = lambda: {size}"
+        )
+        datasets.append(data.Data())
+        if size == 1:
+            del sys.modules["data"], sys.modules["helper"]
+    assert list(map(first, datasets)) == [1, 20]
+
+
+@pytest.mark.parametrize(
+    "opening",
+    ["open(PATH, 'w')", "pathlib.Path(PATH).open('w')", "logging.FileHandler(PATH, 'w').stream"],
+)
+def test_a_worker_s_import_does_not_empty_the_trainers_log(project, tmp_path, opening):
+    path = tmp_path / "train.log"
+    preamble = f"import logging, pathlib\nPATH = {str(path)!r}\nlog = {opening}"
+    data = project(data=dataset("1", preamble))
+    with data.log:
+        print("step 1", file=data.log, flush=True)
+        assert first(data.Data()) == 1
+    assert path.read_text() == "step 1\n"
+
+
+def test_a_transform_that_changed_after_it_was_copied_is_named(caplog):
+    @dataclasses.dataclass
+    class Scale:
+        factor: int
+
+        def __call__(self, sample):
+            return sample * self.factor
+
+    step = T.Python(scale := Scale(1), "sample")
+    assert scale(1) == 1
+    Loader([1], transforms=[step]).close()
+    assert "has changed" not in caplog.text
+    scale.factor = 2
+    Loader([1], transforms=[step]).close()
+    assert "Scale, or a global that it names, has changed since T.Python" in caplog.text

@@ -25,12 +25,15 @@ from dataserver_client.usercode.modules import (
     cells_of,
     is_cached_function,
     is_importable,
+    is_users,
 )
 from dataserver_client.usercode.refusals import DROP_IN
 from dataserver_client.usercode.shared_memory import SharedError
 from dataserver_client.usercode.uses import Uses, names_in
 
 _SEARCHED = 20_000
+_MARSHAL_VERSION = 2  # later versions give bytes that depend on reference counts
+_IMPORT_STATE = ("__builtins__", "__loader__", "__spec__")
 
 # Classes that travel by value, by their keys: as this process has them, and those that it received.
 _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
@@ -39,6 +42,8 @@ _received: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
 
 class Held(list[object]):
     """Objects that the trainer must keep for its workers' sake. They are never sent."""
+
+    original: object = None  # what was pickled, if that was done before the Loader was made
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Held, ()
@@ -95,8 +100,20 @@ def code_of(what: str, value: Any, packer: "Packer | None" = None) -> Code:
         if all(part.isidentifier() for part in (*module.split("."), *name.split("."))):
             return Code(value, search=search_path())
     elif callable(value):
-        return ship(value, packer=packer)
+        code = ship(value, packer=packer)
+        code.held.original = None if packer else value
+        return code
     raise UsageError(f'{what} must be a callable, or its name as "module:name", not {value!r:.200}')
+
+
+def is_stale(code: Code) -> bool:
+    """Whether the object that `code_of` copied, or a global that it names, has changed since."""
+    if (original := getattr(code.held, "original", None)) is None:
+        return False
+    try:
+        return ship(original).pickled != code.pickled
+    except UsageError:
+        return True
 
 
 def label_of(value: object) -> str:
@@ -172,9 +189,15 @@ class Packer:
         self.latest, kind = item, type(item)
         self.uses.note(item)
         if kind is types.CodeType:  # cloudpickle drops the file that a traceback names
-            return marshal.loads, (marshal.dumps(item),)
+            return marshal.loads, (marshal.dumps(item, _MARSHAL_VERSION),)
         if is_cached_function(item) and not self._importable(item.__module__):
             return reduce_cached(item)
+        if kind is types.ModuleType and _is_superseded(item):
+            return (
+                kind,
+                (item.__name__,),
+                {k: v for k, v in vars(item).items() if k not in _IMPORT_STATE},
+            )
         if not issubclass(kind, type | types.FunctionType | types.ModuleType):
             if type(getattr(kind, "__del__", None)) is types.FunctionType:
                 self._with_finalizers.append(item)
@@ -188,6 +211,12 @@ class Packer:
         if issubclass(kind, type) and (name in self._by_value or "<locals>" in item.__qualname__):
             self._classes[item] = class_key(item)
         return NotImplemented
+
+
+def _is_superseded(module: types.ModuleType) -> bool:
+    """Whether another module now has its name, as when a sweep imports each trial's own code."""
+    name, file = module.__name__, vars(module).get("__file__")
+    return sys.modules.get(name, module) is not module and is_users(name, file)
 
 
 def reduce_cached(function: Any) -> Any:

@@ -4,11 +4,14 @@ A module of the user's is imported from the code in the snapshot, so that it doe
 what it did in the trainer. Its globals, class attributes and defaults are then set to the copies.
 """
 
+import builtins
 import contextlib
 import functools
+import glob
 import importlib
 import importlib.machinery
 import importlib.util
+import io
 import marshal
 import os
 import stat
@@ -126,7 +129,8 @@ class SnapshotReader:
             return
         with self._setting_afterwards():
             if code:
-                exec(marshal.loads(code), vars(module))
+                with _without_truncating(self._snapshot.process):
+                    exec(marshal.loads(code), vars(module))
                 self._unset.append(module)
             else:
                 self._set_values(module)
@@ -205,6 +209,27 @@ class _SnapshotImporter(importlib.machinery.SourceFileLoader):
 
     def exec_module(self, module: types.ModuleType) -> None:
         self._restorer.execute(module)
+
+
+@contextlib.contextmanager
+def _without_truncating(trainer: int) -> Iterator[None]:
+    """A module that opens a log when it is imported must not empty the trainer's log."""
+    original = builtins.open
+
+    def safe_open(file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
+        identity = "w" in mode and _file_of(file)
+        if identity and identity in map(_file_of, glob.glob(f"/proc/{trainer}/fd/*")):
+            mode = mode.replace("w", "a")
+        return original(file, mode, *arguments, **options)
+
+    # Like the built-in, a static method is not bound if a class keeps it as an attribute.
+    vars(builtins)["open"] = vars(io)["open"] = replacement = staticmethod(safe_open)
+    try:
+        yield
+    finally:
+        for module in (builtins, io):
+            if vars(module)["open"] is replacement:  # the user's module may have replaced it
+                vars(module)["open"] = original
 
 
 def _file_of(descriptor: int | str) -> tuple[int, int] | None:

@@ -34,7 +34,7 @@ from dataserver_client.usercode.modules import (
     spelled,
     user_modules,
 )
-from dataserver_client.usercode.pickles import Code, search_path, ship
+from dataserver_client.usercode.pickles import Code, is_stale, search_path, ship
 from dataserver_client.usercode.refusals import DROP_IN
 from dataserver_client.usercode.shared_memory import SharedError
 from dataserver_client.usercode.snapshot import (
@@ -96,6 +96,11 @@ class SnapshotWriter:
                 self._uses.members.add((module, name.partition(".")[0]))
             elif code.uses:
                 self._uses.add(code.uses)
+            if is_stale(code):
+                _warn(
+                    f"{code.label}, or a global that it names, has changed since T.Python copied "
+                    "it, and the workers run that copy. Make the transform after the change"
+                )
         first = {module for module, _ in self._uses.members}
         self._copy_reached()
         first.update(*(copy.imports for copy in self._copies.values()))
