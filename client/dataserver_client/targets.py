@@ -15,8 +15,8 @@ from dataserver_client.protocol.messages import Member, Open, Recipe
 from dataserver_client.spec import DatasetSpec
 from dataserver_client.transforms import Python, Views
 from dataserver_client.usercode.from_torchvision import transform_list
-from dataserver_client.usercode.map_style import ship_dataset
-from dataserver_client.usercode.pickles import Code, Held, code_of
+from dataserver_client.usercode.map_style import pickle_dataset
+from dataserver_client.usercode.pickles import Code, KeepAlive, code_of
 from dataserver_client.usercode.snapshot import SpecWithSnapshot, with_process_group
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ class EmbeddedTarget:
     name: str
     spec: DatasetSpec
     frozen: shm_pickle.Frozen | None = None  # of a spec with Python, whose arrays must not change
-    held: Held | None = None
+    held: KeepAlive | None = None
 
     def connect(self, recipe: Recipe, member: Member, timeout_s: float | None) -> ServerPool:
         endpoint = job_endpoint()
@@ -78,7 +78,7 @@ def _embedded(given: DatasetSpec, transforms: Sequence[Any]) -> EmbeddedTarget:
         return EmbeddedTarget(name, spec)
     copier = shipping.copier
     spec = SpecWithSnapshot(spec, copier.snapshot(shipping.codes))
-    held = Held([copier.reducers.shared.held, *(code.held for code in shipping.codes)])
+    held = KeepAlive([copier.reducers.shared.held, *(code.held for code in shipping.codes)])
     frozen = shm_pickle.Frozen(spec)
     return EmbeddedTarget(name, frozen.value, frozen, held)
 
@@ -150,10 +150,10 @@ class _CodePickler:
         given = {name: member for name, member in vars(value).items() if member is not None}
         for name, member in given.items():
             if name == "python":
-                given[name] = ship_dataset(member, self.copier.packer())
+                given[name] = pickle_dataset(member, self.copier.pickler())
                 self.codes.append(given[name].code)
             elif name in ("collate_fn", "decoder"):
-                given[name] = code_of(name, member, self.copier.packer())
+                given[name] = code_of(name, member, self.copier.pickler())
                 self.codes.append(given[name])
             elif name == "transforms":
                 given[name] = transform_list(member)

@@ -168,7 +168,7 @@ def no_warnings() -> Iterator[None]:
 def _resolved(spec: DatasetSpec, folders: tuple[str, ...]) -> DatasetSpec:
     """Check the spec's transforms, and make it look for its Python in these folders."""
     from dataserver_client.transforms import from_dict
-    from dataserver_client.usercode.map_style import Shipped
+    from dataserver_client.usercode.map_style import PickledObject
     from dataserver_client.usercode.pickles import code_of
 
     def located(what: str, name: object) -> Any:
@@ -181,7 +181,7 @@ def _resolved(spec: DatasetSpec, folders: tuple[str, ...]) -> DatasetSpec:
 
     return dataclasses.replace(
         spec,
-        python=spec.python and Shipped(located("python", spec.python)),
+        python=spec.python and PickledObject(located("python", spec.python)),
         decoder=located("decoder", spec.decoder),
         collate_fn=located("collate_fn", spec.collate_fn),
         transforms=tuple(map(from_dict, walk(spec.transforms))),

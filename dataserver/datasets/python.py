@@ -26,10 +26,10 @@ from dataserver_client.spec import DatasetSpec
 from dataserver_client.transforms import Transform
 from dataserver_client.usercode.libraries import trainers_pillow
 from dataserver_client.usercode.map_style import (
-    Shipped,
+    PickledObject,
     Summary,
     is_dataset,
-    ship_dataset,
+    pickle_dataset,
     summarize,
 )
 from dataserver_client.usercode.nesting import name_of
@@ -47,7 +47,7 @@ class PythonDataset(Dataset):
     def __init__(self, target: OpenContext) -> None:
         spec = target.spec
         _check_format(spec, self.format)
-        maker, token = ship_dataset(spec.python), secrets.token_hex(8)
+        maker, token = pickle_dataset(spec.python), secrets.token_hex(8)
         summary = maker.summary or target.opener.run_in_worker(partial(_examine, maker, token))
         self.length, self.fingerprint = summary
         self.leading = (_Fetch(maker, _collate_of(spec), token, length=self.length),)
@@ -78,7 +78,7 @@ class DecodedDataset(Dataset):
         self._raw = target.open(raw, target.opener)
         self.length = self._raw.length
         self.fingerprint = fingerprint_of(self.format, self._raw.fingerprint)
-        self.leading = (_Fetch(Shipped(decoder), _collate_of(spec), "", decodes=True),)
+        self.leading = (_Fetch(PickledObject(decoder), _collate_of(spec), "", decodes=True),)
         self.collated = spec.collate_fn is not None
         self.facts = {**self._raw.facts, "decoder": decoder.label}
 
@@ -109,7 +109,7 @@ def _check_format(spec: DatasetSpec, setting: str) -> None:
 class _Fetch(Transform):
     """Only a dataset makes this transform. The underscore stops a client from naming it."""
 
-    maker: Shipped  # the dataset or its builder, or else a decoder
+    maker: PickledObject  # the dataset or its builder, or else a decoder
     collate: Code | None
     token: str  # It names one opening of the dataset, so that each worker builds that once.
     decodes: bool = False
@@ -131,7 +131,7 @@ _built: weakref.WeakValueDictionary[str, _BuiltDataset] = weakref.WeakValueDicti
 _unclaimed: collections.deque[_BuiltDataset] = collections.deque(maxlen=4)
 
 
-def _build(maker: Shipped, token: str) -> _BuiltDataset:
+def _build(maker: PickledObject, token: str) -> _BuiltDataset:
     built = _built.get(token)
     if built is None:
         dataset = load(maker.load, maker.code.label)
@@ -141,7 +141,7 @@ def _build(maker: Shipped, token: str) -> _BuiltDataset:
     return built
 
 
-def _examine(maker: Shipped, token: str) -> Summary:
+def _examine(maker: PickledObject, token: str) -> Summary:
     """Find the dataset's length and fingerprint. This runs in a worker, which keeps the dataset."""
     _unclaimed.append(built := _build(maker, token))
     return summarize(built.dataset)

@@ -19,7 +19,7 @@ from dataserver_client.usercode.nesting import (
     PathEntry,
     disagreement,
 )
-from dataserver_client.usercode.pickles import class_key, ship_back
+from dataserver_client.usercode.pickles import class_key, pickle_result
 
 Links = tuple[PathEntry, ...]
 
@@ -219,7 +219,7 @@ def _cell(value: Any, exact: bool) -> Any:
         members = value.values() if isinstance(value, dict) else value
         return [nesting.NESTED, form[0], list(form[1]), [_cell(x, exact) for x in members]]
     try:
-        return [nesting.PICKLED, ship_back(value), type(value).__name__]
+        return [nesting.PICKLED, pickle_result(value), type(value).__name__]
     except Exception as error:
         raise UsageError(
             f"a {type(value).__name__} cannot be sent to the trainer: {error}. Return arrays, "

@@ -1,1 +1,1 @@
-"""A user's own Python: on its way to the workers, and its results on their way back."""
+"""Copies a user's Python to the daemon's workers, and rebuilds its results in the trainer."""

@@ -17,7 +17,7 @@ _GENERATORS: dict[str, Callable[[int], Any]] = {
 class AlbumentationsSeeder:
     """Inside `with`, every transform draws from generators made from one seed.
 
-    It replaces them on the classes, so it does not matter where a transform is kept.
+    The generators are replaced on the classes, so it does not matter where a transform is kept.
     """
 
     def __init__(self, library: Any, seed: int = 0) -> None:
@@ -26,9 +26,9 @@ class AlbumentationsSeeder:
         self.seed(seed)
 
     def seed(self, seed: int) -> None:
-        self._seed = seed + 1  # so that it differs from the `random` module's
+        self._seed = seed + 1  # must differ from the seed of the `random` module
         self._current: dict[tuple[str, int | None], Any] = {}
-        self._made: dict[int, Any] = {}  # by the library, since this seed was set
+        self._made: dict[int, Any] = {}  # generators that the library made under this seed
 
     def __enter__(self) -> "AlbumentationsSeeder":
         for kind in self._classes:

@@ -11,7 +11,7 @@ from dataserver_client import transforms as T
 from dataserver_client.common.checks import byte_text
 from dataserver_client.errors import UsageError
 from dataserver_client.protocol.messages import MAX_REQUEST_BYTES
-from dataserver_client.usercode.pickles import label_of, ship
+from dataserver_client.usercode.pickles import label_of, pickle_code
 from dataserver_client.usercode.provenance import ALIASED, source_of, with_source
 
 _JOINT = " > "
@@ -107,7 +107,7 @@ class _Translation:
 
     def _flush(self) -> None:
         if steps := self._waiting:
-            code = ship(FunctionChain(steps), _JOINT.join(map(label_of, steps)))
+            code = pickle_code(FunctionChain(steps), _JOINT.join(map(label_of, steps)))
             self._done.append(with_source(T.Python(code, self._input), *self._python_source))
             self._waiting = []
 

@@ -1,4 +1,4 @@
-"""Pickles what a dataset holds open, as a way to open it again in a worker."""
+"""Pickles files, databases, locks and generators as calls that find them again in a worker."""
 
 import importlib
 import io
@@ -24,7 +24,10 @@ _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedRandom, io.FileIO)
 
 
 class Reducers:
-    """For one pickle. It imports no library: an object of one means that it is loaded."""
+    """Chooses how to pickle each handle, or returns NotImplemented for an ordinary object.
+
+    It imports no library, since a library is already loaded if one of its objects exists.
+    """
 
     def __init__(self) -> None:
         self.shared = shared_memory.SharedMemoryReducer()
@@ -36,7 +39,7 @@ class Reducers:
         kind = type(item)
         if (reduced := self.shared(item)) is not NotImplemented:
             return reduced
-        if item is vars(random)["_inst"]:  # as behind `from random import choice`
+        if item is vars(random)["_inst"]:  # `from random import choice` binds this generator
             return getattr, (random, "_inst")
         if kind.__name__ == "RandomState" and item is vars(np.random.mtrand)["_rand"]:
             return getattr, (np.random.mtrand, "_rand")
@@ -90,12 +93,12 @@ def _hdf5(path: str, name: str | None, plugins: bool) -> Any:
 
 
 def _reduce_tensor(tensor: Any) -> Any:
-    """As an array, whose bytes can be shared; torch's own pickle copies a view's whole storage."""
+    """Pickle it as an array that workers can share. torch would copy a view's whole storage."""
     if tensor.requires_grad or vars(tensor):
         return NotImplemented
     try:
         return _tensor, (tensor.numpy(),)
-    except (TypeError, RuntimeError):  # on a device, sparse, or of a dtype that NumPy lacks
+    except (TypeError, RuntimeError):  # it is on a device, sparse, or of a dtype NumPy lacks
         return NotImplemented
 
 
@@ -106,7 +109,7 @@ def _tensor(array: Any) -> Any:
 
 
 def _reduce_memmap(array: Any) -> Any:
-    """NumPy would copy the whole file into the pickle."""
+    """Pickle it by path where /proc cannot find it, since NumPy would copy the whole file."""
     whole = array
     while isinstance(whole.base, np.ndarray):
         whole = whole.base

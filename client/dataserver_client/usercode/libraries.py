@@ -1,4 +1,4 @@
-"""What a script has changed in its libraries: copied where it is known, and else pointed out."""
+"""Copies the known settings of libraries to workers, and finds the patches that cannot be."""
 
 import contextlib
 import csv
@@ -17,7 +17,7 @@ from dataserver_client.usercode.refusals import DROP_IN, refuse
 from dataserver_client.usercode.shared_memory import authentication_key
 from dataserver_client.usercode.uses import Uses
 
-Libraries: TypeAlias = dict[str, dict[str, Any]]  # the globals of each module that is no user's
+Libraries: TypeAlias = dict[str, dict[str, Any]]  # the globals of each library module, by its name
 
 _PILLOW_DEFAULTS = {
     ("PIL.Image", "MAX_IMAGE_PIXELS"): 89_478_485,
@@ -26,21 +26,23 @@ _PILLOW_DEFAULTS = {
     ("PIL.PngImagePlugin", "MAX_TEXT_MEMORY"): 64 << 20,
     ("PIL.GifImagePlugin", "LOADING_STRATEGY"): 0,
 }
-# Slow to import, and safe to fork afterwards.
+# These are slow to import, and a process can safely fork after importing them.
 _PRELOADED = {
     *("torch", "torchvision", "torchaudio", "timm", "lightning", "pytorch_lightning", "monai"),
     *("transformers", "datasets", "albumentations", "cv2", "skimage", "sklearn", "scipy"),
     *("pandas", "pyarrow", "h5py", "librosa", "kornia", "matplotlib", "seaborn", "torchmetrics"),
 }
 
-_pillow: dict[tuple[str, str], Any] = {}  # the settings that are not in force at the moment
+_pillow: dict[tuple[str, str], Any] = {}  # the trainer's settings, while they are not in force
 
 
 @dataclass(frozen=True)
 class LibraryState:
+    """The settings that the trainer has made in its libraries."""
+
     preload: tuple[str, ...]  # modules that may be imported once for all workers
     pillow: dict[tuple[str, str], Any]
-    openers: Code | None  # Pillow's readers that are not its own
+    openers: Code | None  # image readers that others have registered with Pillow
     calls: tuple[tuple[str, str, Any], ...]  # a module, one of its setters, and the argument
     default_dtype: str | None  # torch's
     numpy_errors: dict[str, Any]
@@ -49,7 +51,7 @@ class LibraryState:
     attaches_memory: bool
 
     def apply(self) -> None:
-        """In a worker."""
+        """Make these settings in a worker."""
         _pillow.update(self.pillow)
         np.seterr(**self.numpy_errors)
         for module, setter, argument in self.calls:
@@ -151,7 +153,7 @@ def process_group() -> tuple[int, int] | None:
 
 
 def patches(loaded: Libraries, uses: Uses) -> Iterator[str]:
-    """The library functions that the user has replaced, of those that the code may call."""
+    """Name the library functions that the user has replaced and the loader's code may call."""
     packages = {*map(_top, uses.module_names()), "builtins", "PIL"}
     words = {*uses.words, *(name for _, name in uses.members)} - {"print"}
     for module, namespace in loaded.items():
@@ -168,7 +170,7 @@ def patches(loaded: Libraries, uses: Uses) -> Iterator[str]:
 
 @contextlib.contextmanager
 def trainers_pillow() -> Iterator[None]:
-    """Built-in decoding must not depend on these settings, so they last only for a user's calls."""
+    """Apply the trainer's settings for a user's call only, so built-in decoding ignores them."""
     settings = [(importlib.import_module(module), name) for module, name in _pillow]
     waiting, before = dict(_pillow), [getattr(*setting) for setting in settings]
     _pillow.clear()
@@ -189,20 +191,20 @@ def _top(module: str) -> str:
 def _imitate_process_group(rank: int, world_size: int) -> None:
     """A worker can tell the trainer's rank, but cannot talk to the other ranks."""
 
-    def talk() -> NoReturn:
+    def refuse_collective() -> NoReturn:
         refuse(
             "a worker cannot take part in torch.distributed's calls, other than get_rank() and "
             f"get_world_size(). Make that call in the trainer, or use {DROP_IN}"
         )
 
     def answer(value: int, group: object = None) -> int:
-        return value if group is None else talk()
+        return value if group is None else refuse_collective()
 
     replacements: dict[str, Callable[..., Any]] = {
         "is_initialized": lambda: True,
         "get_rank": functools.partial(answer, rank),
         "get_world_size": functools.partial(answer, world_size),
-        "_get_default_group": talk,
+        "_get_default_group": refuse_collective,
     }
     for module in ("torch.distributed", "torch.distributed.distributed_c10d"):
         vars(importlib.import_module(module)).update(replacements)

@@ -1,4 +1,4 @@
-"""Lets a dataset's LMDB handles cross to a worker, where py-lmdb allows one open of each file."""
+"""Reopens a dataset's LMDB handles in a worker, where py-lmdb allows one open of each file."""
 
 import contextlib
 import hashlib
@@ -15,13 +15,13 @@ from dataserver_client.usercode.shared_memory import shared_mappings
 _MAGIC = (0xBEEFC0DE).to_bytes(4, sys.byteorder)
 _MAX_DATABASES = 256
 _SIGNED_ENTRIES = 16
-_WAY_OUT = "keep the Environment alone, and call begin() and open_db() in __getitem__"
+_ADVICE = "keep the Environment alone, and call begin() and open_db() in __getitem__"
 
 _environments: weakref.WeakValueDictionary[tuple[int, int], Any] = weakref.WeakValueDictionary()
 
 
 class SharedEnvironment:
-    """One user's hold on an Environment, which closes when the last hold is gone."""
+    """A reference to an Environment, which stays open until its last reference is gone."""
 
     def __init__(self, environment: Any) -> None:
         self._environment = environment
@@ -46,7 +46,7 @@ class SharedEnvironment:
 
 
 def open_shared(path: Any, *arguments: Any, **options: Any) -> SharedEnvironment:
-    """`lmdb.open` for a worker, which holds the datasets of many loaders and ranks."""
+    """Replace `lmdb.open` in a worker, where a module's import and a copy may open one file."""
     import lmdb
 
     path = os.fsdecode(path)
@@ -63,8 +63,8 @@ def open_shared(path: Any, *arguments: Any, **options: Any) -> SharedEnvironment
     return SharedEnvironment(environment)
 
 
-def signature(transaction: Any) -> str:
-    """Of the database that a transaction reads by default: its size, and both of its ends."""
+def _signature(transaction: Any) -> str:
+    """Hash the size and the first and last entries of the transaction's default database."""
     digest = hashlib.sha256(b"%d" % transaction.stat()["entries"])
     for entries in (transaction.cursor().iternext(), transaction.cursor().iterprev()):
         for part in itertools.chain.from_iterable(itertools.islice(entries, _SIGNED_ENTRIES)):
@@ -73,7 +73,7 @@ def signature(transaction: Any) -> str:
 
 
 class LmdbReducer:
-    """A transaction or named database does not say whose it is, so it is found by its content."""
+    """Pickles LMDB handles. A transaction hides its environment, so it is matched by content."""
 
     def __init__(self) -> None:
         self._lmdb = sys.modules.get("lmdb")
@@ -94,12 +94,12 @@ class LmdbReducer:
         if isinstance(item, lmdb.Transaction):
             files = {*map(_file_of, self._seen), *_mapped_files()}
             buffers = isinstance(item.cursor().key(), memoryview)
-            return _transaction, (sorted(files), signature(item), buffers)
+            return _transaction, (sorted(files), _signature(item), buffers)
         if isinstance(item, lmdb._Database):
             for environment in self._seen:
                 with contextlib.suppress(lmdb.Error), environment.begin(db=item) as transaction:
-                    return _database, ([_file_of(environment)], signature(transaction))
-            raise ValueError(f"a named LMDB database is held without its Environment; {_WAY_OUT}")
+                    return _database, ([_file_of(environment)], _signature(transaction))
+            raise ValueError(f"a named LMDB database is held without its Environment; {_ADVICE}")
         return NotImplemented
 
 
@@ -137,10 +137,10 @@ def _find(files: Sequence[str], wanted: str) -> tuple[Any, Any]:
             with contextlib.suppress(lmdb.Error):
                 database = environment.open_db(name, create=False)
                 with environment.begin(db=database) as transaction:
-                    if signature(transaction) == wanted:
+                    if _signature(transaction) == wanted:
                         found.append((environment, database))
     if len(found) != 1:
-        raise ValueError(f"{len(found)} open LMDBs match a handle that it holds; {_WAY_OUT}")
+        raise ValueError(f"{len(found)} open LMDBs match a handle that it holds; {_ADVICE}")
     return found[0]
 
 

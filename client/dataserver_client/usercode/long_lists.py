@@ -31,7 +31,7 @@ class LongList:
         self._kind = kind
         self._content = content.data
         self._bounds = bounds.data
-        self._kept: dict[int, Any] | None = {} if mutable else None  # so that changes last
+        self._kept: dict[int, Any] | None = {} if mutable else None  # keeps edits to items
         self._items: Any = None
 
     @property  # type: ignore[misc]
@@ -51,7 +51,7 @@ class LongList:
         return self._kind(map(self._item, at)) if isinstance(at, range) else self._item(at)
 
     def __getattr__(self, name: str) -> Any:
-        getattr(self._kind, name)  # asking for what no list has must not unpack it
+        getattr(self._kind, name)  # a missing attribute must raise without unpacking the items
         return getattr(self._whole(), name)
 
     def __radd__(self, other: Any) -> Any:
@@ -94,7 +94,7 @@ for _name in _DELEGATED.split():
 
 
 def pack(items: Sequence[Any]) -> tuple[Any, ...] | None:
-    """The arguments of a LongList, if the items are small plain data with some text in them."""
+    """Return a LongList's arguments, or None unless the items are small, plain and hold text."""
     sample = items[:: len(items) // 64 + 1]
     if not _types_in(sample) & _TEXTS or len(_dumps(sample)) > _ITEM_BYTES * len(sample):
         return None
@@ -122,7 +122,7 @@ def _containers(level: Sequence[Any]) -> list[Any]:
 
 
 def _types_in(level: Sequence[Any]) -> set[type]:
-    """Empty unless they are all plain."""
+    """Return the types of all nested items, or an empty set unless they are all plain."""
     found: set[type] = set()
     for _ in range(_DEPTH):
         found |= (types := set(map(type, level)))

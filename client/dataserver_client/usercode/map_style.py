@@ -1,4 +1,4 @@
-"""A map-style dataset: how one is known, fingerprinted and packed for the workers."""
+"""Recognises, fingerprints and pickles a map-style dataset."""
 
 import hashlib
 import itertools
@@ -12,7 +12,7 @@ import numpy as np
 
 from dataserver_client.common.schema import Array, Bytes
 from dataserver_client.errors import UsageError
-from dataserver_client.usercode.pickles import Code, Packer, code_of, label_of, ship
+from dataserver_client.usercode.pickles import Code, ObjectPickler, code_of, label_of, pickle_code
 
 _SHARED_BYTES = 1 << 16
 _HASHED_BYTES = 1 << 22
@@ -30,16 +30,19 @@ class Summary(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Shipped:
-    """A dataset, or a function that builds one. Only the former has a summary already."""
+class PickledObject:
+    """A pickle whose large buffers lie outside it, so that workers can share them.
+
+    It holds a dataset, a dataset's builder or a module's global. Only a dataset has a summary.
+    """
 
     code: Code
     buffers: tuple[Bytes, ...] = ()
     summary: Summary | None = None
-    writable: tuple[bool, ...] = ()  # each buffer, in the trainer
+    writable: tuple[bool, ...] = ()  # whether each buffer was writable in the trainer
 
     def load(self) -> Any:
-        # A dataset may write to what it could write to: that needs a private mapping, or a copy.
+        # A buffer that was writable must stay so, which needs a private mapping or a copy.
         pairs = zip(self.buffers, self.writable, strict=True)
         return self.code.load(
             [x.copy() if was and not x.flags.writeable else x for x, was in pairs]
@@ -52,18 +55,18 @@ def is_dataset(value: object) -> bool:
     return sized and not isinstance(value, str | bytes | type)
 
 
-def ship_dataset(value: Any, packer: Packer | None = None) -> Shipped:
-    if isinstance(value, Shipped):
+def pickle_dataset(value: Any, pickler: ObjectPickler | None = None) -> PickledObject:
+    if isinstance(value, PickledObject):
         return value
     if isinstance(value, str):
-        return Shipped(code_of("python", value))
+        return PickledObject(code_of("python", value))
     summary = summarize(value) if is_dataset(value) or not callable(value) else None
-    return ship_with_buffers(value, label_of(value), summary, packer)
+    return pickle_with_buffers(value, label_of(value), summary, pickler)
 
 
-def ship_with_buffers(
-    value: Any, label: str, summary: Summary | None = None, packer: Packer | None = None
-) -> Shipped:
+def pickle_with_buffers(
+    value: Any, label: str, summary: Summary | None = None, pickler: ObjectPickler | None = None
+) -> PickledObject:
     buffers: list[Bytes] = []
 
     def stays_inside(buffer: pickle.PickleBuffer) -> bool:
@@ -72,12 +75,12 @@ def ship_with_buffers(
             buffers.append(np.frombuffer(buffer.raw(), np.uint8))
         return small
 
-    code = ship(value, label, stays_inside, packer)
-    return Shipped(code, tuple(buffers), summary, tuple(x.flags.writeable for x in buffers))
+    code = pickle_code(value, label, stays_inside, pickler)
+    return PickledObject(code, tuple(buffers), summary, tuple(x.flags.writeable for x in buffers))
 
 
 def summarize(dataset: Any, loads_arrays: bool = True) -> Summary:
-    """The fingerprint depends on no address, folder or pickle, and reads no record.
+    """Return the length and a fingerprint that reads no record and ignores folders and addresses.
 
     Without `loads_arrays`, an array that is not in memory, such as Zarr's, counts by its shape.
     """
@@ -95,15 +98,17 @@ def summarize(dataset: Any, loads_arrays: bool = True) -> Summary:
     if not (length := len(dataset)):
         raise UsageError(f"the {name} is empty: its length is 0")
     digest = hashlib.sha256(ascii((name, length)).encode())
-    for evidence in _tables(dataset, length, _DEPTH, set(), loads_arrays):
-        digest.update(ascii(evidence).encode())
+    for sample in _table_samples(dataset, length, _DEPTH, set(), loads_arrays):
+        digest.update(ascii(sample).encode())
     return Summary(length, digest.hexdigest()[:32])
 
 
-def _tables(value: Any, length: int, depth: int, seen: set[int], loads: bool) -> Iterator[object]:
-    """Samples of whatever has an entry for each record.
+def _table_samples(
+    value: Any, length: int, depth: int, seen: set[int], loads: bool
+) -> Iterator[object]:
+    """Yield samples of each list or array that has an entry for each record.
 
-    Other attributes may be passing state, and files may be opened on first use: neither counts.
+    Other attributes may be temporary, and files may be opened on first use, so neither counts.
     """
     if not depth or id(value) in seen:
         return
@@ -111,25 +116,25 @@ def _tables(value: Any, length: int, depth: int, seen: set[int], loads: bool) ->
     inner: list[Any] = []
     if hasattr(type(value), "with_format") and hasattr(value, "features"):  # Hugging Face
         rows = value.with_format("arrow")[_spread(len(value), _SLOW_SAMPLES)]
-        yield len(value), _gist(rows.to_pylist(), _DEPTH, loads)
+        yield len(value), _sample(rows.to_pylist(), _DEPTH, loads)
     elif _is_array(value):
         if tuple(value.shape[:1]) == (length,):
-            yield _gist(value, 1, loads)
+            yield _sample(value, 1, loads)
     elif type(value) in (list, tuple, range):  # a subclass may read a record when indexed
         if len(value) == length:
-            yield [_gist(value[index], 3, loads) for index in _spread(length, _SAMPLES)]
+            yield [_sample(value[index], 3, loads) for index in _spread(length, _SAMPLES)]
         inner = list(value) if len(value) <= _FEW else []
     elif type(value) is dict:
         inner = list(value.values()) if len(value) <= _FEW else []
     elif is_dataset(value) and not type(value).__module__.startswith("h5py"):
         try:
             length = len(value)
-        except Exception:  # only a part of the dataset, which need not know its length
+        except Exception:  # a part of the dataset need not know its length
             return
         members = sorted(getattr(value, "__dict__", {}).items())
         inner = [member for name, member in members if "cache" not in name.lower()]
     for member in inner:
-        yield from _tables(member, length, depth - 1, seen, loads)
+        yield from _table_samples(member, length, depth - 1, seen, loads)
 
 
 def _spread(length: int, count: int) -> list[int]:
@@ -141,42 +146,42 @@ def _is_array(value: Any) -> bool:
     return in_memory and all(hasattr(type(value), name) for name in ("shape", "dtype", "__array__"))
 
 
-def _gist(value: Any, depth: int, loads: bool) -> object:
+def _sample(value: Any, depth: int, loads: bool) -> object:
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, str | os.PathLike):
-        return os.path.basename(value)  # the same after a move to another folder
+        return os.path.basename(value)  # so that the data can move to another folder
     if isinstance(value, bytes):
         return len(value), os.path.basename(value)[-_FEW:]
     if isinstance(value, int | float | None):
         return value
     if depth and _is_array(value):
         if any(kind.__module__.partition(".")[0] in _IN_MEMORY for kind in type(value).__mro__):
-            return _array_gist(value, depth, loads)
+            return _array_sample(value, depth, loads)
         if not loads:
             return tuple(value.shape)
-        return _large_array_gist(value, depth) or _array_gist(value, depth, loads)
+        return _large_array_sample(value, depth) or _array_sample(value, depth, loads)
     if depth and isinstance(value, dict):
         value = [value[key] for key in sorted(list(value)[:_FEW], key=str)]
     if depth and isinstance(value, list | tuple):
-        return [_gist(item, depth - 1, loads) for item in itertools.islice(value, _FEW)]
+        return [_sample(item, depth - 1, loads) for item in itertools.islice(value, _FEW)]
     return None
 
 
-def _array_gist(value: Any, depth: int, loads: bool) -> object:
+def _array_sample(value: Any, depth: int, loads: bool) -> object:
     try:
         array = np.atleast_1d(np.asarray(value))
-    except (TypeError, RuntimeError):  # a tensor that NumPy cannot show
+    except (TypeError, RuntimeError):  # NumPy cannot convert this tensor
         return tuple(value.shape)
     if array.dtype.kind in "OSUTV":
-        return [_gist(array.flat[at], depth - 1, loads) for at in _spread(array.size, _SAMPLES)]
+        return [_sample(array.flat[at], depth - 1, loads) for at in _spread(array.size, _SAMPLES)]
     if array.nbytes > _HASHED_BYTES:
         array = _row_starts(array)
     return tuple(value.shape), array.dtype.str, hashlib.sha256(array.tobytes()).hexdigest()
 
 
-def _large_array_gist(value: Any, depth: int) -> object:
-    """Return what `_array_gist` would for a lazy array, but load only the sampled rows.
+def _large_array_sample(value: Any, depth: int) -> object:
+    """Return what `_array_sample` would for a lazy array, but load only the sampled rows.
 
     The result is None if the array is small enough to load whole, or cannot be sliced.
     """
@@ -189,7 +194,7 @@ def _large_array_gist(value: Any, depth: int) -> object:
         return None
     if first.dtype.kind in "OSUTV":
         places = (divmod(at, first.size) for at in _spread(first.size * shape[0], _SAMPLES))
-        return [_gist(_row(value, row).flat[at], depth - 1, True) for row, at in places]
+        return [_sample(_row(value, row).flat[at], depth - 1, True) for row, at in places]
     array = _row_starts(value)
     return shape, array.dtype.str, hashlib.sha256(array.tobytes()).hexdigest()
 

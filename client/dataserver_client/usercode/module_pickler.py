@@ -20,7 +20,7 @@ from dataserver_client.usercode.modules import (
     is_users,
     namespace_of,
 )
-from dataserver_client.usercode.pickles import Code, Packer, reduce_cached
+from dataserver_client.usercode.pickles import Code, ObjectPickler, reduce_cached
 from dataserver_client.usercode.snapshot import CopiedValue
 from dataserver_client.usercode.uses import names_in
 
@@ -29,6 +29,8 @@ _FEW = 64
 
 
 class ObjectCopies(Protocol):
+    """What a pickler needs of the snapshot that is being taken."""
+
     reducers: Reducers
     location: tuple[tuple[str, ...], str]
     modules: dict[str, UserModule]
@@ -39,11 +41,11 @@ class ObjectCopies(Protocol):
 
 
 class TooLarge(Exception):
-    pass
+    """A global that the loader's code does not name is too large to copy."""
 
 
 class _Call:
-    """Is unpickled as the result of a call."""
+    """Unpickling this object makes the call, and gives its result."""
 
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
         self._reduced = function, arguments
@@ -56,25 +58,29 @@ class _LimitedFile(io.BytesIO):
     def __init__(self, limit: int) -> None:
         self._room = limit
 
-    def charge(self, size: int) -> None:
+    def count(self, size: int) -> None:
         self._room -= size
         if self._room < 0:
             raise TooLarge
 
     def write(self, content: Any) -> int:
-        self.charge(memoryview(content).nbytes)
+        self.count(memoryview(content).nbytes)
         return super().write(content)
 
 
-class ModulePacker(Packer):
-    """`defined` is the global that is being copied, if it is one."""
+class ModulePickler(ObjectPickler):
+    """Pickles the user's modules by name, and their globals as references to shared copies.
+
+    `limit` is the most bytes that the pickle may take. `defined` is the global that is being
+    copied, if the object is one.
+    """
 
     def __init__(self, copies: ObjectCopies, limit: int | None, defined: Any = None) -> None:
         super().__init__(copies.reducers)
         self.replace = self._replace
         self._copies = copies
         self._long: dict[int, Any] = {}
-        self._stand_ins: dict[int, _Call | None] = {}
+        self._replacements: dict[int, _Call | None] = {}
         # A definition from a module whose code is not run must bring its nested ones along.
         home = copies.modules.get(defined.__module__) if _is_definition(defined) else None
         self._copied_module = home.name if home and not home.code else None
@@ -87,10 +93,10 @@ class ModulePacker(Packer):
     def location(self) -> tuple[tuple[str, ...], str]:
         return self._copies.location
 
-    def dump(self, value: object, label: str, aside: Any = None) -> Code:
+    def dump(self, value: object, label: str, buffer_callback: Any = None) -> Code:
         def counted(buffer: pickle.PickleBuffer) -> Any:
-            self._charge(buffer.raw().nbytes)
-            return aside(buffer) if aside else True
+            self._count_bytes(buffer.raw().nbytes)
+            return buffer_callback(buffer) if buffer_callback else True
 
         self._find_long_lists([value])
         return super().dump(value, label, counted)
@@ -116,8 +122,8 @@ class ModulePacker(Packer):
             if not self._copies.modules[item.__module__].code:
                 return TypeVar, (item.__name__,)
         elif str(kind.__module__).startswith("torch") and hasattr(kind, "is_cpu"):
-            self._charge(item.nelement() * item.element_size() if item.is_cpu else sys.maxsize)
-        elif not hasattr(kind, "__setstate__"):  # which might insist on a real list
+            self._count_bytes(item.nelement() * item.element_size() if item.is_cpu else sys.maxsize)
+        elif not hasattr(kind, "__setstate__"):  # a `__setstate__` might insist on a real list
             self._find_long_lists(attributes_of(item).values())
         reduced = super().reduce(item)
         return self._reduce_constant(item) if reduced is NotImplemented else reduced
@@ -141,15 +147,15 @@ class ModulePacker(Packer):
         found = namespace_of(sys.modules.get(str(name))) is function.__globals__
         return found and self._importable(name)
 
-    def _charge(self, size: int) -> None:
+    def _count_bytes(self, size: int) -> None:
         if isinstance(self.file, _LimitedFile):
-            self.file.charge(size)
+            self.file.count(size)
 
     def _find_long_lists(self, values: Any, depth: int = 2) -> None:
         for value in list(values):
             kind = type(value)
             if kind in (list, tuple) and len(value) >= long_lists.LONG:
-                self._charge(sys.maxsize)
+                self._count_bytes(sys.maxsize)
                 self._long[id(value)] = value
             elif depth and kind in (list, tuple, dict) and len(value) <= _FEW:
                 self._find_long_lists(value.values() if kind is dict else value, depth - 1)
@@ -158,13 +164,13 @@ class ModulePacker(Packer):
         number = id(item)
         if number not in self._copies.shared and number not in self._long:
             return None
-        if number not in self._stand_ins:
-            self._stand_ins[number] = None
+        if number not in self._replacements:
+            self._replacements[number] = None
             if number in self._copies.shared and (copied := self._copies.copy(item)):
-                self._stand_ins[number] = _Call(snapshot_reader.copy_numbered, copied.number)
+                self._replacements[number] = _Call(snapshot_reader.copy_numbered, copied.number)
             elif number in self._long and (packed := long_lists.pack(item)):
-                self._stand_ins[number] = _Call(long_lists.LongList, *packed)
-        return self._stand_ins[number]
+                self._replacements[number] = _Call(long_lists.LongList, *packed)
+        return self._replacements[number]
 
 
 def is_named(value: Any, modules: Mapping[str, UserModule]) -> bool:
@@ -183,14 +189,14 @@ def _is_definition(value: Any) -> bool:
 
 
 def _is_nameless_extension(kind: type) -> bool:
-    """As `lmdb.Environment` is, which claims to be in `builtins`."""
+    """Whether the class wrongly claims to be in `builtins`, as `lmdb.Environment` does."""
     return (
         kind.__module__ == "builtins" and kind not in vars(types).values() and not _is_found(kind)
     )
 
 
 def _is_found(definition: Any) -> bool:
-    """Whether its own name leads to it."""
+    """Whether the definition's own module and name lead to it."""
     found: Any = sys.modules.get(str(definition.__module__))
     for name in getattr(definition, "__qualname__", "").split("."):
         found = attributes_of(found).get(name)
@@ -198,7 +204,7 @@ def _is_found(definition: Any) -> bool:
 
 
 def _reduce_function(function: types.FunctionType) -> Any:
-    """By value, but with its module's own globals, where cloudpickle would give it copies."""
+    """Pickle it by value, but with its module's own globals. cloudpickle would give it copies."""
     names = (*_FUNCTION_ATTRIBUTES, "__defaults__", "__kwdefaults__")
     state = {name: getattr(function, name) for name in names}, dict(cells_of(function))
     arguments = function.__code__, function.__globals__["__name__"]

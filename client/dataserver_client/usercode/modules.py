@@ -77,7 +77,7 @@ def is_library_folder(folder: str) -> bool:
 
 
 def namespace_of(module: object) -> dict[str, Any]:
-    """Unlike `vars`, this does not make a lazy module load."""
+    """Return a module's globals. Unlike `vars`, this does not make a lazy module load."""
     if not issubclass(type(module), types.ModuleType):
         return {}
     namespace: dict[str, Any] = object.__getattribute__(module, "__dict__")
@@ -106,12 +106,12 @@ def is_users_function(value: Any) -> bool:
 
 
 def changed_ns(file: str) -> int:
-    """Unlike the time of modification, copying and unpacking do not preserve this."""
+    """Return the file's ctime, since copying and unpacking may preserve its mtime."""
     return os.stat(file).st_ctime_ns
 
 
 class UserModule:
-    """One that the trainer has imported.
+    """The code and state of a user's module that the trainer has imported.
 
     A worker runs `code` and then sets `values`. If the trainer's code is no longer to be found,
     `code` is None, and the functions and classes are among the values.
@@ -122,8 +122,8 @@ class UserModule:
         self.namespace = namespace
         self.file: str = os.path.abspath(namespace["__file__"])
         self.values: dict[Path, Any] = {}
-        self.functions: dict[Path, types.FunctionType] = {}  # that running the code defines
-        self.names: dict[Path, frozenset[str]] = {}  # of the module and of each of its classes
+        self.functions: dict[Path, types.FunctionType] = {}  # those that the code defines
+        self.names: dict[Path, frozenset[str]] = {}  # the members of the module and its classes
         self.code: types.CodeType | None = None
         self._list_globals(runs=True)
         if importable:
@@ -136,7 +136,7 @@ class UserModule:
         self._list_globals(runs=False)
 
     def _versions(self) -> Iterator[types.CodeType]:
-        """The code that the trainer may have loaded, the likeliest first."""
+        """Yield the code that the trainer may have loaded, the likeliest first."""
         spec, code = _loaded.get(self.name, (None, None))
         if code and spec is not None and spec is self.namespace.get("__spec__"):
             yield code
@@ -174,7 +174,7 @@ class UserModule:
                 self.values[(name,)] = value
 
     def _list_definition(self, path: Path, qualname: str, value: Any) -> bool:
-        """False unless it is a function or class that the module's code defines under this name."""
+        """List a function or class. Return False unless the code defines it under this name."""
         kind = type(value)
         if kind in _WRAPPERS:
             parts = [(part, x) for part in _WRAPPERS[kind] if (x := getattr(value, part))]
@@ -229,7 +229,7 @@ class UserModule:
 
 
 def attributes_of(value: object) -> Mapping[str, Any]:
-    """Found without running any of the object's own code."""
+    """Return the object's `__dict__` without running any of its code."""
     try:
         found = object.__getattribute__(value, "__dict__")
     except Exception:
@@ -266,7 +266,7 @@ def _cached_calls(function: Any) -> Iterator[CachedCall]:
 
 
 def find_unimported(name: str, search: list[str] | None) -> tuple[Any, types.CodeType] | None:
-    """The spec and code of a module of the user's, without importing it."""
+    """Return the spec and code of a user's module without importing it."""
     if name in sys.modules or name.partition(".")[0] in sys.stdlib_module_names:
         return None
     with contextlib.suppress(OSError, SyntaxError, ValueError, ImportError, KeyError):
@@ -283,7 +283,7 @@ def _is_descriptor(value: object) -> bool:
 
 class _ReadOnlyLoader(importlib.machinery.SourceFileLoader):
     def set_data(self, *arguments: Any, **options: Any) -> None:
-        """The cached bytecode may be the only copy of what the trainer has loaded."""
+        """Write nothing, since cached bytecode may be the only copy of the trainer's code."""
 
 
 def _definitions(code: types.CodeType) -> dict[str, list[types.CodeType]]:
@@ -318,7 +318,7 @@ def is_importable(name: str | None) -> bool:
 
 
 def user_modules() -> dict[str, UserModule]:
-    """Without the script, which cannot be imported: what it defines travels by value."""
+    """List the user's imported modules. The script is left out, and is pickled by value."""
     found: dict[str, UserModule] = {}
     for name, module in sorted(sys.modules.copy().items()):
         namespace = namespace_of(module)

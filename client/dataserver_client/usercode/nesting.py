@@ -1,4 +1,4 @@
-"""How nested values travel as flat columns: each column's name holds its place in the whole.
+"""Flattens nested samples to columns and back. A column's name encodes its path in the sample.
 
 A name also holds the form of every container around it. So records that disagree in form give
 names that contradict each other, however the rows were split between workers.
@@ -15,18 +15,18 @@ from typing import Any, NamedTuple
 from dataserver_client.errors import AccessError, ProtocolError, UsageError
 from dataserver_client.usercode.pickles import find_class
 
-# A container's form starts with one of these.
+# A container's form is its type, and starts with one of these codes.
 STORED = ""  # the fields that a dataset's schema lists
 FIELDS, ALONE, DICT, TUPLE, NAMED, LIST, VIEWS = "F=DTNLV"
-# A column's mark.
-BFLOAT16 = "bfloat16"  # its uint16 are the bits of these
+# A column's mark says how to convert its values.
+BFLOAT16 = "bfloat16"  # the column's uint16 values are bfloat16 bits
 NO_TENSOR = "ndarray"  # a collate_fn made it an array, not a tensor
 
-OPENING = "/[["  # between a field and the rest of a name
+OPENING = "/[["  # separates the field from the path in a column's name
 
 
 class PathEntry(NamedTuple):
-    """From a container to one of its members."""
+    """One step from a container to one of its members."""
 
     form: str
     number: int
@@ -34,6 +34,8 @@ class PathEntry(NamedTuple):
 
 
 class LeafPath(NamedTuple):
+    """The steps from a sample to one of its values, and that column's mark."""
+
     links: tuple[PathEntry, ...]
     mark: str = ""
 
@@ -80,7 +82,7 @@ def disagreement(links: Iterable[PathEntry]) -> UsageError:
 
 @dataclass
 class TreeSpec:
-    """A container, or with a `column` one of its leaves."""
+    """The structure of a sample. A node is a container, or a leaf if it has a `column`."""
 
     form: str = STORED
     number: int = 0
@@ -131,7 +133,7 @@ def _named_tuple(key: str, fields: tuple[str, ...], trusted: bool) -> Any:
 
 @functools.cache
 def batch_type(names: tuple[str, ...]) -> Any:
-    """A named tuple that can be pickled, though no module defines it."""
+    """Return a named tuple class that can be pickled, though no module defines it."""
     kind = collections.namedtuple("Batch", names, rename=True)  # type: ignore[misc]
     members = {"__slots__": (), "__reduce__": lambda batch: (_rebuild, (names, tuple(batch)))}
     return type("Batch", (kind,), members)
@@ -146,7 +148,7 @@ PLAIN, PICKLED, SCALAR, NESTED, MARKED = range(5)
 
 
 def unwrap_cell(cell: Any, trusted: bool, array: Callable[[Any, str], Any]) -> Any:
-    """`array` is given each array inside, and its mark."""
+    """Rebuild one row's value. `array` converts each array in it, given that array's mark."""
     if not isinstance(cell, list):
         return array(cell, "") if hasattr(cell, "ndim") else cell
     match cell:

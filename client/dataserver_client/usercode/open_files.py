@@ -14,7 +14,9 @@ from typing import IO, Any, NamedTuple
 _DESCRIPTOR_NAME = re.compile(r"(^|_)(fd|fileno|descriptor)s?$")
 
 
-class Located(NamedTuple):
+class FileLocation(NamedTuple):
+    """Identifies a file by its device and inode, so that another is never opened in its place."""
+
     paths: tuple[str, ...]  # its name, and the trainer's descriptor for it
     identity: tuple[int, int]
 
@@ -34,14 +36,14 @@ class Located(NamedTuple):
 
 
 class CheckedPath:
-    """Is unpickled as a file's path, and raises if that path leads to another file by then."""
+    """Unpickling this gives a file's path, or raises if the path leads to another file by then."""
 
     def __init__(self, path: str, descriptor: int | None = None) -> None:
-        located = locate_path(path) if descriptor is None else locate(descriptor, path)
-        self._located = Located(located.paths[:1], located.identity)
+        location = locate_path(path) if descriptor is None else locate(descriptor, path)
+        self._location = FileLocation(location.paths[:1], location.identity)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Located.find, (self._located,)
+        return FileLocation.find, (self._location,)
 
 
 def identity_of(file: str | int) -> tuple[int, int]:
@@ -49,14 +51,14 @@ def identity_of(file: str | int) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def locate(descriptor: int, name: object) -> Located:
+def locate(descriptor: int, name: object) -> FileLocation:
     link = f"/proc/{os.getpid()}/fd/{descriptor}"
     path = os.readlink(link) if os.path.islink(link) else os.path.abspath(str(name))
-    return Located((path, link), identity_of(descriptor))
+    return FileLocation((path, link), identity_of(descriptor))
 
 
-def locate_path(path: str) -> Located:
-    return Located((os.path.abspath(path),), identity_of(path))
+def locate_path(path: str) -> FileLocation:
+    return FileLocation((os.path.abspath(path),), identity_of(path))
 
 
 def refuse_descriptors(attributes: Mapping[str, Any]) -> None:
@@ -73,7 +75,7 @@ def refuse_descriptors(attributes: Mapping[str, Any]) -> None:
 
 
 def reduce_file(file: Any) -> Any:
-    """For a text, buffered or raw file. The worker's has the same position, and is read-only."""
+    """Pickle a text, buffered or raw file. A worker reopens it read-only, at the same position."""
     for stream in ("stdout", "stderr", "__stdout__", "__stderr__"):
         if file is getattr(sys, stream):
             return getattr, (sys, stream)
@@ -101,7 +103,7 @@ def reduce_file(file: Any) -> Any:
 
 
 def _newline(file: io.TextIOWrapper) -> str | None:
-    """No attribute gives the argument back, so it is told from the objects that the file holds."""
+    """Find the file's `newline` argument from the objects that it holds. No attribute gives it."""
     parts = gc.get_referents(file)
     for decoder in parts:
         if type(decoder) is io.IncrementalNewlineDecoder:
@@ -116,8 +118,8 @@ def _newline(file: io.TextIOWrapper) -> str | None:
     raise ValueError(f"the newline mode of {file.name} is unknown")
 
 
-def _reopen(located: Located, position: int, options: dict[str, Any]) -> IO[Any]:
-    path = located.paths[0]
-    file: IO[Any] = open(path, opener=lambda _, flags: located.open(flags), **options)  # noqa: SIM115
+def _reopen(location: FileLocation, position: int, options: dict[str, Any]) -> IO[Any]:
+    path = location.paths[0]
+    file: IO[Any] = open(path, opener=lambda _, flags: location.open(flags), **options)  # noqa: SIM115
     file.seek(position)
     return file

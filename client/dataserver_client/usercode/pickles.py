@@ -1,4 +1,4 @@
-"""Carries a user's Python to the workers as opaque bytes, and objects from it back again."""
+"""Pickles a user's Python for the workers, and its results for the trainer."""
 
 import collections
 import contextlib
@@ -35,18 +35,18 @@ _SEARCHED = 20_000
 _MARSHAL_VERSION = 2  # later versions give bytes that depend on reference counts
 _IMPORT_STATE = ("__builtins__", "__loader__", "__spec__")
 
-# Classes that travel by value, by their keys: as this process has them, and those that it received.
+# These hold the classes that are pickled by value: this process's own, and the copies it received.
 _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 _received: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
 
 
-class Held(list[object]):
-    """Objects that the trainer must keep for its workers' sake. They are never sent."""
+class KeepAlive(list[object]):
+    """Objects that the trainer must keep alive while workers use their memory. None is sent."""
 
     original: object = None  # what was pickled, if that was done before the Loader was made
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Held, ()
+        return KeepAlive, ()
 
 
 class _Unpickler(pickle.Unpickler):
@@ -57,7 +57,7 @@ class _Unpickler(pickle.Unpickler):
 
 @dataclass(frozen=True)
 class Code:
-    """A pickled object and where its imports are found; with no pickle, a "module:name"."""
+    """A pickled object and its import path. With no pickle, `label` is a "module:name"."""
 
     label: str
     pickled: bytes = field(default=b"", repr=False)
@@ -73,7 +73,7 @@ class Code:
             os.chdir(self.folder)
 
     def load(self, buffers: Sequence[Any] = ()) -> Any:
-        """This runs the user's code, so it is for workers only."""
+        """Return the object. This runs the user's code, so only workers may call it."""
         self.enter()
         sys.path[:0] = [entry for entry in self.search if entry not in sys.path]
         importlib.invalidate_caches()
@@ -91,8 +91,8 @@ class Code:
         return value
 
 
-def code_of(what: str, value: Any, packer: "Packer | None" = None) -> Code:
-    """A callable or a "module:name" as Code. Nothing is imported or run."""
+def code_of(what: str, value: Any, pickler: "ObjectPickler | None" = None) -> Code:
+    """Turn a callable or a "module:name" into Code. Nothing is imported or run."""
     if isinstance(value, Code):
         return value
     if isinstance(value, str):
@@ -100,8 +100,8 @@ def code_of(what: str, value: Any, packer: "Packer | None" = None) -> Code:
         if all(part.isidentifier() for part in (*module.split("."), *name.split("."))):
             return Code(value, search=search_path())
     elif callable(value):
-        code = ship(value, packer=packer)
-        code.held.original = None if packer else value
+        code = pickle_code(value, pickler=pickler)
+        code.held.original = None if pickler else value
         return code
     raise UsageError(f'{what} must be a callable, or its name as "module:name", not {value!r:.200}')
 
@@ -111,7 +111,7 @@ def is_stale(code: Code) -> bool:
     if (original := getattr(code.held, "original", None)) is None:
         return False
     try:
-        return ship(original).pickled != code.pickled
+        return pickle_code(original).pickled != code.pickled
     except UsageError:
         return True
 
@@ -123,31 +123,34 @@ def label_of(value: object) -> str:
     return type(value).__name__
 
 
-def ship(
+def pickle_code(
     value: object,
     label: str = "",
-    aside: Callable[[Any], bool] | None = None,
-    packer: "Packer | None" = None,
+    buffer_callback: Callable[[Any], bool] | None = None,
+    pickler: "ObjectPickler | None" = None,
 ) -> Code:
-    """`aside` is pickle's `buffer_callback`: what it keeps must be given to `Code.load`."""
-    label, packer = label or label_of(value), packer or Packer()
+    """Pickle an object, or raise a UsageError that names the part that cannot be pickled.
+
+    The buffers that `buffer_callback` keeps out of the pickle must be given to `Code.load`.
+    """
+    label, pickler = label or label_of(value), pickler or ObjectPickler()
     try:
-        return packer.dump(value, label, aside)
+        return pickler.dump(value, label, buffer_callback)
     except Exception as error:
-        part = _path_to(packer.latest, value)
-        way_out = (
+        part = _path_to(pickler.latest, value)
+        advice = (
             "Create that part on first use, or for a dataset pass a function that builds it"
             if not isinstance(error, SharedError)
             else f"Or use {DROP_IN}"
         )
         raise UsageError(
             f"{label} cannot be sent to the workers{part and f' because of {part}'}: {error}. "
-            + way_out
+            + advice
         ) from error
 
 
-class Packer:
-    """Makes one pickle. What cannot be imported in a worker goes by value."""
+class ObjectPickler:
+    """Makes one pickle. Whatever a worker cannot import is pickled by value."""
 
     def __init__(self, reducers: Reducers | None = None) -> None:
         self.reducers = reducers or Reducers()
@@ -158,26 +161,26 @@ class Packer:
         self._importable = functools.cache(self.importable)
         self._classes: dict[type, str] = {}
         self._with_finalizers: list[object] = []
-        self._lent: list[types.ModuleType] = []
+        self._registered: list[types.ModuleType] = []
 
     def importable(self, name: str | None) -> bool:
         return is_importable(name)
 
-    def dump(self, value: object, label: str, aside: Any = None) -> Code:
+    def dump(self, value: object, label: str, buffer_callback: Any = None) -> Code:
         import cloudpickle
 
         self._by_value = set(cloudpickle.list_registry_pickle_by_value())
-        pickler = _pickler()(self.file, self.reduce, aside, self.replace)
+        inner = _cloudpickler()(self.file, self.reduce, buffer_callback, self.replace)
         try:
-            pickler.dump(value)
-            pickler.dump(dict(self._classes))
+            inner.dump(value)
+            inner.dump(dict(self._classes))
             if self._with_finalizers:
-                pickler.dump(list(self._with_finalizers))
+                inner.dump(list(self._with_finalizers))
         finally:
-            for module in self._lent:
+            for module in self._registered:
                 cloudpickle.unregister_pickle_by_value(module)
         _classes.update({key: kind for kind, key in self._classes.items()})
-        held = Held(self.reducers.shared.held)
+        held = KeepAlive(self.reducers.shared.held)
         return Code(label, self.file.getvalue(), *self.location(), self.uses, held)
 
     def location(self) -> tuple[tuple[str, ...], str]:
@@ -207,7 +210,7 @@ class Packer:
         if not self._importable(name) and name not in self._by_value and name in sys.modules:
             self._by_value.add(name)
             cloudpickle.register_pickle_by_value(sys.modules[name])
-            self._lent.append(sys.modules[name])
+            self._registered.append(sys.modules[name])
         if issubclass(kind, type) and (name in self._by_value or "<locals>" in item.__qualname__):
             self._classes[item] = class_key(item)
         return NotImplemented
@@ -242,7 +245,7 @@ def _set_attributes(item: object, attributes: dict[str, Any]) -> None:
 
 
 def _path_to(part: object, whole: object) -> str:
-    """As the user would write it, or empty if it is not near."""
+    """Return the path as a user would write it, or "" if a short search does not find the part."""
     waiting, seen = collections.deque([("", whole)]), {id(whole)}
     while waiting and len(seen) < _SEARCHED:
         path, value = waiting.popleft()
@@ -273,37 +276,41 @@ def class_key(kind: type) -> str:
 
 
 def find_class(key: str) -> Any:
-    """The trainer's own class, of which a worker may have had a copy. It may import."""
+    """Return the trainer's class for a worker's copy of it. This may import a module."""
     return _classes.get(key) or pkgutil.resolve_name(key)
 
 
-def ship_back(value: object) -> bytes:
-    """Classes that came by value return by name: a copy would overwrite the trainer's methods."""
+def pickle_result(value: object) -> bytes:
+    """Pickle received classes by name, since a copy would overwrite the trainer's methods."""
 
     def reduce(item: Any) -> Any:
         known = isinstance(item, type) and item in _received
         return (find_class, (_received[item],)) if known else NotImplemented
 
     file = io.BytesIO()
-    _pickler()(file, reduce).dump(value)
+    _cloudpickler()(file, reduce).dump(value)
     return file.getvalue()
 
 
 @functools.cache
-def _pickler() -> Any:
+def _cloudpickler() -> Any:
     import cloudpickle
 
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    class HookedPickler(cloudpickle.Pickler):  # type: ignore[misc]
         def __init__(
-            self, file: Any, reduce: Callable[[Any], Any], aside: Any = None, replace: Any = None
+            self,
+            file: Any,
+            reduce: Callable[[Any], Any],
+            buffer_callback: Any = None,
+            replace: Any = None,
         ) -> None:
             if replace:
                 self.persistent_id = replace
-            super().__init__(file, protocol=5, buffer_callback=aside)
+            super().__init__(file, protocol=5, buffer_callback=buffer_callback)
             self._reduce = reduce
 
         def reducer_override(self, item: Any) -> Any:
             reduced = self._reduce(item)
             return super().reducer_override(item) if reduced is NotImplemented else reduced
 
-    return Pickler
+    return HookedPickler

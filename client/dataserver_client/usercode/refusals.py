@@ -9,7 +9,7 @@ refusals: list[str] = []
 
 
 class Refused(BaseException):
-    """Not an Exception, so that the user's code is unlikely to catch it."""
+    """This is not an Exception, so that the user's code is unlikely to catch it."""
 
 
 def refuse(message: str) -> NoReturn:

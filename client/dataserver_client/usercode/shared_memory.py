@@ -14,7 +14,7 @@ import numpy as np
 
 from dataserver_client.common.schema import Array, Bytes
 from dataserver_client.common.shm import map_shared
-from dataserver_client.usercode.open_files import Located, locate, locate_path
+from dataserver_client.usercode.open_files import FileLocation, locate, locate_path
 
 _C_DATA = (ctypes._SimpleCData, ctypes.Array, ctypes.Structure, ctypes.Union)
 _ANONYMOUS = (
@@ -37,10 +37,12 @@ class MemoryMapping(NamedTuple):
 
 
 class SharedMemoryReducer:
+    """Pickles arrays, tensors and proxies that are shared, or raises a SharedError."""
+
     def __init__(self) -> None:
         self.held: list[object] = []  # the trainer must keep these, or their memory is reused
         self._torch = sys.modules.get("torch")
-        self._locate = functools.cache(self._locate_afresh)
+        self._locate = functools.cache(self._locate_uncached)
 
     def __call__(self, item: Any) -> Any:
         kind = type(item)
@@ -72,13 +74,13 @@ class SharedMemoryReducer:
             return NotImplemented
         if not plain:
             raise SharedError(f"it is a {type(array).__name__} in shared memory; use a plain array")
-        if not (located := self._locate(mapping)):
+        if not (location := self._locate(mapping)):
             if mapping.writable:
                 raise SharedError(_ANONYMOUS)
             return NotImplemented
         self.held.append(array)
         layout = array.shape, array.dtype, mapping.offset + address - mapping.start, array.strides
-        return _array, (located, *layout, array.flags.writeable)
+        return _array, (location, *layout, array.flags.writeable)
 
     def _reduce_pinned(self, tensor: Any) -> Any:
         """CUDA's pinned memory is listed as shared, though no other process has it."""
@@ -89,7 +91,7 @@ class SharedMemoryReducer:
         return NotImplemented
 
     def _reduce_storage(self, storage: Any) -> Any:
-        """For the tensors that NumPy cannot show."""
+        """Pickle the shared storage of a tensor that NumPy cannot convert."""
         untyped = getattr(storage, "_untyped_storage", storage)
         if not self._torch or untyped.device.type != "cpu" or not self._find(untyped.data_ptr()):
             return NotImplemented
@@ -110,7 +112,7 @@ class SharedMemoryReducer:
             )
         if "BaseProxy" in bases and item._authkey != authentication_key():
             raise SharedError("it is a proxy of a manager that has an authkey of its own")
-        if bases & {"BaseProxy", "SharedMemory", "ShareableList"}:  # these travel by name
+        if bases & {"BaseProxy", "SharedMemory", "ShareableList"}:  # these are pickled by name
             self.held.append(item)
 
     def _find(self, address: int, read_only_too: bool = False) -> MemoryMapping | None:
@@ -131,7 +133,7 @@ class SharedMemoryReducer:
                 found[os.readlink(f"/proc/self/fd/{number}"), os.fstat(number).st_ino] = number
         return found
 
-    def _locate_afresh(self, mapping: MemoryMapping) -> Located | None:
+    def _locate_uncached(self, mapping: MemoryMapping) -> FileLocation | None:
         if (descriptor := self._descriptors.get((mapping.path, mapping.inode))) is not None:
             return locate(descriptor, mapping.path)
         if os.path.isfile(mapping.path):
@@ -153,7 +155,7 @@ def shared_mappings() -> Iterator[MemoryMapping]:
 
 
 def authentication_key() -> bytes | None:
-    """What a process needs to reach this one's managers."""
+    """Return the key that another process needs to connect to this one's managers."""
     processes = sys.modules.get("multiprocessing")
     return bytes(processes.current_process().authkey) if processes else None
 
@@ -163,10 +165,10 @@ def _is_multiprocessing(kind: type) -> bool:
 
 
 @functools.cache
-def _mapped(located: Located, writable: bool) -> Bytes:
+def _mapped(location: FileLocation, writable: bool) -> Bytes:
     if not writable:
-        return np.memmap(located.find(), np.uint8, "r")
-    descriptor = located.open(os.O_RDWR)
+        return np.memmap(location.find(), np.uint8, "r")
+    descriptor = location.open(os.O_RDWR)
     try:
         return map_shared(descriptor, os.fstat(descriptor).st_size)
     finally:
@@ -174,9 +176,9 @@ def _mapped(located: Located, writable: bool) -> Bytes:
 
 
 def _array(
-    located: Located, shape: Any, dtype: Any, offset: int, strides: Any, writable: bool
+    location: FileLocation, shape: Any, dtype: Any, offset: int, strides: Any, writable: bool
 ) -> Array:
-    array: Array = np.ndarray(shape, dtype, _mapped(located, writable), offset, strides)
+    array: Array = np.ndarray(shape, dtype, _mapped(location, writable), offset, strides)
     array.flags.writeable = writable
     return array
 

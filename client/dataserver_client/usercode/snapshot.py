@@ -1,11 +1,11 @@
-"""The trainer's process as it was when a loader was made. The daemon only passes it on."""
+"""Describes the trainer's process as it was when a loader was made."""
 
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from dataserver_client.spec import DatasetSpec
 from dataserver_client.usercode.libraries import LibraryState, process_group
-from dataserver_client.usercode.map_style import Shipped
+from dataserver_client.usercode.map_style import PickledObject
 from dataserver_client.usercode.modules import Path
 
 
@@ -14,14 +14,14 @@ class PlainValue(NamedTuple):
 
 
 class NamedValue(NamedTuple):
-    """A module, or a function or class in one."""
+    """A module, function or class that a worker finds by importing it."""
 
     module: str
     qualname: str
 
 
 class CopiedValue(NamedTuple):
-    number: int  # among the snapshot's `copies`
+    number: int  # its key in the snapshot's `copies`
 
 
 class UncopiedValue(NamedTuple):
@@ -35,7 +35,7 @@ Value: TypeAlias = PlainValue | NamedValue | CopiedValue | UncopiedValue
 
 
 class ObjectCopy(NamedTuple):
-    shipped: Shipped
+    pickled: PickledObject
     imports: frozenset[str]  # the user's modules that loading it imports
 
 
@@ -55,6 +55,11 @@ class ModuleState(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
+    """All that a worker needs to run a loader's Python as the trainer would.
+
+    The daemon passes it on without running any of it, and every worker of the loader gets the same.
+    """
+
     token: str
     process: int
     taken_ns: int
@@ -64,13 +69,13 @@ class Snapshot:
     folder: str
     modules: dict[str, ModuleState]
     copies: dict[int, ObjectCopy]
-    first_imports: tuple[str, ...]  # of the user's modules
+    first_imports: tuple[str, ...]  # the user's modules that a worker imports at its start
     libraries: LibraryState
     script_names: frozenset[str]  # the globals of `__main__`, which workers lack
 
 
 class SpecWithSnapshot(DatasetSpec):
-    """For a loader that has Python in its dataset or its transforms."""
+    """The spec of a loader that has Python in its dataset or its transforms."""
 
     snapshot: Snapshot
 

@@ -1,4 +1,4 @@
-"""Makes a worker like the trainer was in a snapshot.
+"""Restores a snapshot of the trainer in a worker.
 
 A module of the user's is imported from the code in the snapshot, so that it does to its libraries
 what it did in the trainer. Its globals, class attributes and defaults are then set to the copies.
@@ -45,12 +45,12 @@ from dataserver_client.usercode.snapshot import (
 
 _ABSENT = object()
 
-_restorer: "SnapshotReader | None" = None
+_reader: "SnapshotReader | None" = None
 
 
 def copy_numbered(number: int) -> Any:
-    assert _restorer, "only a worker with the loader's snapshot can load this"
-    return _restorer.copy(number)
+    assert _reader, "only a worker with the loader's snapshot can load this"
+    return _reader.copy(number)
 
 
 def find_named(module: str, qualname: str) -> Any:
@@ -59,11 +59,14 @@ def find_named(module: str, qualname: str) -> Any:
 
 
 class SnapshotReader:
-    """There is one in a process, for good. It is also an import hook."""
+    """An import hook that gives each of the user's modules the trainer's code and state.
+
+    A worker makes one, and keeps it until it exits.
+    """
 
     def __init__(self, snapshot: Snapshot) -> None:
-        global _restorer
-        _restorer = self
+        global _reader
+        _reader = self
         self._snapshot = snapshot
         self._copies: dict[int, Any] = {}
         self._importing = 0
@@ -82,7 +85,7 @@ class SnapshotReader:
             os.chdir(snapshot.folder)
 
     def import_modules(self) -> None:
-        """Together, since one's import may add to another's globals. This runs the user's code."""
+        """Import them all before setting any state, since one may add to another's globals."""
         with self._setting_afterwards():
             for name in self._snapshot.first_imports:
                 with contextlib.suppress(Exception):  # it is raised again if the module is needed
@@ -92,7 +95,7 @@ class SnapshotReader:
     def copy(self, number: int) -> Any:
         if number not in self._copies:
             # Loading may import a module that needs this very object, and so load it first.
-            self._copies.setdefault(number, self._snapshot.copies[number].shipped.load())
+            self._copies.setdefault(number, self._snapshot.copies[number].pickled.load())
         return self._copies[number]
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
@@ -141,7 +144,7 @@ class SnapshotReader:
 
     @contextlib.contextmanager
     def _setting_afterwards(self) -> Iterator[None]:
-        """An import that is under way sees the modules as the trainer's import saw them."""
+        """Set the state only after the outermost import, which then sees what the trainer's saw."""
         self._importing += 1
         try:
             yield
@@ -194,7 +197,7 @@ class SnapshotReader:
             return Missing(f"the copy of {name} cannot be loaded: {error!r}. Use {DROP_IN}")
 
     def _is_same(self, ours: Any, theirs: Any) -> bool:
-        """Numbers that are descriptors of one file are the same."""
+        """Compare two plain values. Descriptors of one file count as equal."""
         if type(ours) is not int or type(theirs) is not int:
             return ours is theirs
         if ours == theirs or ours in self._own_descriptors or not (file := _file_of(ours)):
@@ -203,12 +206,12 @@ class SnapshotReader:
 
 
 class _SnapshotImporter(importlib.machinery.SourceFileLoader):
-    def __init__(self, name: str, file: str, restorer: SnapshotReader) -> None:
+    def __init__(self, name: str, file: str, reader: SnapshotReader) -> None:
         super().__init__(name, file)
-        self._restorer = restorer
+        self._reader = reader
 
     def exec_module(self, module: types.ModuleType) -> None:
-        self._restorer.execute(module)
+        self._reader.execute(module)
 
 
 @contextlib.contextmanager
@@ -262,7 +265,7 @@ def _get(holder: Any, path: Path) -> Any:
 
 
 def _put(module: types.ModuleType, path: Path, value: Any) -> None:
-    """Where the holder does not take it, the holder is refused too."""
+    """Set a value. If its holder does not accept it, any use of the holder is refused."""
     holder, step = _get(module, path[:-1]), path[-1]
     if holder is _ABSENT or type(holder) is Missing:
         return
@@ -304,12 +307,12 @@ def _cache_result(cached: Any, call: CachedCall, result: Any) -> None:
 
 
 def _remove_others(holder: Any, names: frozenset[Any]) -> None:
-    """The trainer has deleted them, or its import did not make them."""
+    """Delete the members that the trainer's object does not have."""
     if issubclass(type(holder), dict):
         for key in [key for key in holder if (key,) not in names]:
             del holder[key]
     for name, value in list(attributes_of(holder).items()):
-        passing = (is_special(name) and not callable(value)) or namespace_of(value)
-        if name not in names and not passing:
+        kept = (is_special(name) and not callable(value)) or namespace_of(value)
+        if name not in names and not kept:
             with contextlib.suppress(AttributeError, TypeError):
                 delattr(holder, name)

@@ -19,8 +19,8 @@ from typing import Any
 
 from dataserver_client.usercode import libraries
 from dataserver_client.usercode.handles import Reducers
-from dataserver_client.usercode.map_style import ship_with_buffers
-from dataserver_client.usercode.module_pickler import ModulePacker, TooLarge, is_named
+from dataserver_client.usercode.map_style import pickle_with_buffers
+from dataserver_client.usercode.module_pickler import ModulePickler, TooLarge, is_named
 from dataserver_client.usercode.modules import (
     MAIN,
     CachedCall,
@@ -34,7 +34,7 @@ from dataserver_client.usercode.modules import (
     spelled,
     user_modules,
 )
-from dataserver_client.usercode.pickles import Code, is_stale, search_path, ship
+from dataserver_client.usercode.pickles import Code, is_stale, pickle_code, search_path
 from dataserver_client.usercode.refusals import DROP_IN
 from dataserver_client.usercode.shared_memory import SharedError
 from dataserver_client.usercode.snapshot import (
@@ -58,7 +58,10 @@ _CLOCK_TICK_S = 0.011  # the time of a file's change may lag by this much
 
 
 class SnapshotWriter:
-    """Ship a loader's Python with its `packer`s, and then take the `snapshot`."""
+    """Takes one snapshot. Pickle the loader's Python with its `pickler`s, then call `snapshot`.
+
+    Every global is either copied faithfully, kept from the worker's own import, or refused by name.
+    """
 
     def __init__(self) -> None:
         self._taken_ns = time.time_ns()
@@ -68,7 +71,7 @@ class SnapshotWriter:
         self._libraries = libraries.library_modules()
         constants = functools.partial(libraries.constants, self._libraries)
         self.constants: Callable[[str], Any] = functools.cache(constants)
-        # Each is pickled once, so that all who hold one hold the same object in a worker too.
+        # Each global is pickled once, so that all its holders share one object in a worker too.
         self.shared = {
             id(value): value
             for module in self.modules.values()
@@ -84,12 +87,14 @@ class SnapshotWriter:
         self._values: dict[str, dict[Path, Value]] = {name: {} for name in self.modules}
         self._reached: dict[str, set[str]] = {name: set() for name in self.modules}
 
-    def packer(self) -> ModulePacker:
-        return ModulePacker(self, self._limit)
+    def pickler(self) -> ModulePickler:
+        return ModulePickler(self, self._limit)
 
     def snapshot(self, codes: Iterable[Code]) -> Snapshot:
         found = libraries.foreign_openers()
-        openers = found and ship(found, "a reader registered with Pillow", packer=self.packer())
+        openers = found and pickle_code(
+            found, "a reader registered with Pillow", pickler=self.pickler()
+        )
         for code in (*codes, *([openers] if openers else ())):
             if not code.pickled:
                 module, _, name = code.label.partition(":")
@@ -129,25 +134,25 @@ class SnapshotWriter:
         )
 
     def copy(self, value: object) -> CopiedValue | None:
-        """None if it cannot be copied, or is being copied."""
+        """Copy a global. Return None if it cannot be copied, or is being copied already."""
         number = id(value)
         if number not in self._copies and number not in self._failures:
             self._failures[number], self.shared[number] = None, value
-            packer = ModulePacker(self, self._limit, value)
+            pickler = ModulePickler(self, self._limit, value)
             try:
-                shipped = ship_with_buffers(value, "it", packer=packer)
+                pickled = pickle_with_buffers(value, "it", pickler=pickler)
             except Exception as error:
                 self._failures[number] = error
                 return None
             if self._limit is None:
-                self._uses.add(packer.uses)
-            imports = {module for module, _ in packer.uses.members} & self.modules.keys()
-            self._copies[number] = ObjectCopy(shipped, frozenset(imports))
-            object.__setattr__(shipped.code, "uses", None)
+                self._uses.add(pickler.uses)
+            imports = {module for module, _ in pickler.uses.members} & self.modules.keys()
+            self._copies[number] = ObjectCopy(pickled, frozenset(imports))
+            object.__setattr__(pickled.code, "uses", None)
         return CopiedValue(number) if number in self._copies else None
 
     def _imported_with(self, modules: set[str]) -> set[str]:
-        """What a worker will import, as far as the user's modules' globals show it."""
+        """Return what a worker will import, as far as the globals of the user's modules show it."""
         found: set[str] = set()
         waiting = modules | self._uses.module_names()
         while waiting:
@@ -172,7 +177,7 @@ class SnapshotWriter:
                         self._add(module, path, value)
 
     def _add_unimported(self) -> None:
-        """The modules that the code imports as it runs, whose files may change meanwhile."""
+        """Copy the modules that the code imports as it runs, since their files may change."""
         while names := self._uses.modules - self._looked_for:
             self._looked_for |= names
             for name in names:
@@ -292,7 +297,7 @@ class SnapshotWriter:
 
 
 def _parts_of(value: Any) -> dict[Any, Any] | None:
-    """Of a dict, a namespace or an object of the user's, which can be copied one by one."""
+    """Return the members of a dict, a namespace or a user's object, to be copied one by one."""
     kind, parts = type(value), dict[Any, Any]()
     module = str(kind.__module__)
     own = is_users(module, namespace_of(sys.modules.get(module)).get("__file__"))
@@ -305,7 +310,7 @@ def _parts_of(value: Any) -> dict[Any, Any] | None:
 
 
 def _is_made_on_first_use(module: UserModule, path: Path) -> bool:
-    """As by `if connection is None: connection = connect()`."""
+    """Whether a function does as in `if connection is None: connection = connect()`."""
     codes = (function.__code__ for function in module.functions.values())
     return any(path[-1] in names_in(code).refreshed for code in codes)
 

@@ -13,6 +13,8 @@ _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR")
 
 
 class Names(NamedTuple):
+    """The names that a function's bytecode mentions."""
+
     globals: frozenset[str]
     passed: frozenset[str]  # the globals that are used whole, and not just for an attribute
     words: frozenset[str]  # attributes, and strings that may name one
@@ -23,7 +25,7 @@ class Names(NamedTuple):
 
 @functools.lru_cache(maxsize=1 << 14)
 def names_in(code: types.CodeType) -> Names:
-    """With those of the code that is nested in it."""
+    """Return the names in this code and in the code that is nested in it."""
     found: dict[str, set[str]] = {name: set() for name in Names._fields}
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     for step, following in itertools.pairwise(steps):
@@ -65,9 +67,9 @@ class Uses:
         elif issubclass(kind, types.ModuleType):
             self.modules.add(item.__name__)
         elif issubclass(kind, type):
-            self.members |= {member_of(base) for base in (*item.__mro__, kind)}
+            self.members |= {_member_of(base) for base in (*item.__mro__, kind)}
         elif kind is types.FunctionType or is_cached_function(item):
-            self.members.add(member_of(item))
+            self.members.add(_member_of(item))
             if is_users_function(item):
                 self._note_globals(item.__code__, item.__globals__)
 
@@ -91,5 +93,5 @@ class Uses:
         return self.modules | {module for module, _ in self.members}
 
 
-def member_of(item: Any) -> tuple[str, str]:
+def _member_of(item: Any) -> tuple[str, str]:
     return str(item.__module__), str(getattr(item, "__qualname__", "")).partition(".")[0]
