@@ -14,7 +14,7 @@ import numpy as np
 from dataserver_client.common.checks import check_int, choice
 from dataserver_client.errors import UsageError, unknown_name
 
-_EACH_TRAINERS = ("batch_size", "shuffle", "seed", "color", "layout", "device", "records")
+_LOADER_ARGUMENTS = ("batch_size", "shuffle", "seed", "color", "layout", "device", "records")
 
 
 @dataclass(frozen=True, init=False)
@@ -22,7 +22,7 @@ class DatasetSpec:
     """A dataset's settings: the same keys as a `[datasets.NAME]` table of a config file."""
 
     path: str | None = None
-    format: str | None = None  # told from the content unless named
+    format: str | None = None  # detected from the content unless it is given
     root: str | None = None  # where a list file's relative paths start
     stored_color: Literal["rgb", "bgr"] = "bgr"  # of raw three-channel Datums
     exif_orientation: Any = False  # or True; "ignore" is False even where a mask leaves doubt
@@ -60,7 +60,7 @@ class DatasetSpec:
         known = [field.name for field in fields(self)]
         for name, value in {"path": path, **settings}.items():
             if name not in known:
-                if name in _EACH_TRAINERS:
+                if name in _LOADER_ARGUMENTS:
                     raise UsageError(f"{name} is no dataset setting; give it to the Loader")
                 hint = "; `select` names the stored arrays to serve" if name == "fields" else ""
                 raise UsageError(unknown_name("dataset setting", name, known) + hint)
@@ -79,7 +79,7 @@ class DatasetSpec:
         ]
 
     def _anchored(self, folder: str) -> "DatasetSpec":
-        """With its relative paths, and those of its parts, starting at `folder`."""
+        """Return a copy whose relative paths, and those of its parts, start at `folder`."""
         changes: dict[str, Any] = {}
         for name in ("path", "root", "zip", "sources"):
             value = getattr(self, name)

@@ -1,6 +1,6 @@
 """How an array's records lie in stored entries, and how to get them back.
 
-A layout is pickled to every worker, so it holds no data. It gives (rows, *record's shape).
+A layout is pickled to every worker, so it holds no data. `decode` returns (rows, *record's shape).
 """
 
 import itertools
@@ -25,9 +25,10 @@ class ArrayLayout(Protocol):
 
     def entries(self, records: Indices) -> Indices: ...
 
-    def decode(self, records: Indices, packed: RecordBytes) -> Column: ...
+    def decode(self, records: Indices, raw: RecordBytes) -> Column: ...
 
 
+# A fingerprint hashes the `repr` of Rows and Texts, so their names and fields are fixed.
 @dataclass(frozen=True)
 class Rows:
     """A record is one entry, as it would be in memory."""
@@ -39,14 +40,14 @@ class Rows:
     def entries(self, records: Indices) -> Indices:
         return records
 
-    def decode(self, records: Indices, packed: RecordBytes) -> Array:
+    def decode(self, records: Indices, raw: RecordBytes) -> Array:
         shape = (len(records), *self.shape)
         if not math.prod(shape):
             return np.empty(shape, self.dtype)
-        matrix = packed.matrix()
+        matrix = raw.matrix()
         if matrix is None:
-            runs = np.lib.stride_tricks.sliding_window_view(packed.buffer, int(packed.sizes[0]))
-            matrix = runs[packed.starts]
+            runs = np.lib.stride_tricks.sliding_window_view(raw.buffer, int(raw.sizes[0]))
+            matrix = runs[raw.starts]
         rows = matrix.view(self.dtype).reshape(shape)
         return rows if rows.flags.aligned else rows.copy()
 
@@ -61,8 +62,8 @@ class Texts:
     def entries(self, records: Indices) -> Indices:
         return records
 
-    def decode(self, records: Indices, packed: RecordBytes) -> list[Any]:
-        values = [packed[row].tobytes() for row in range(len(packed))]
+    def decode(self, records: Indices, raw: RecordBytes) -> list[Any]:
+        values = [raw[row].tobytes() for row in range(len(raw))]
         return values if self.is_bytes else [x.decode("utf-8", "surrogatepass") for x in values]
 
 
@@ -89,7 +90,7 @@ class Chunks:
 
     @cached_property
     def _first_slab(self) -> Indices:
-        """The entries that hold record 0. Those of later slabs are evenly further on."""
+        """The entries that hold record 0. Those of later slabs follow at a fixed step."""
         sides = [1 if axis == self.axis else side for axis, side in enumerate(self._grid)]
         return np.ravel(np.ravel_multi_index(tuple(np.indices(sides)), self._grid))
 
@@ -126,7 +127,7 @@ class Chunks:
             content = unpack(stored, self.skipped.get(entry, 0))
         return content.view(self.dtype).reshape(self.chunk)
 
-    def decode(self, records: Indices, packed: RecordBytes) -> Array:
+    def decode(self, records: Indices, raw: RecordBytes) -> Array:
         others = [axis for axis in range(len(self.shape)) if axis != self.axis]
         result = np.empty((len(records), *(self.shape[axis] for axis in others)), self.dtype)
         slabs, within = np.divmod(records, self.depth)
@@ -136,8 +137,8 @@ class Chunks:
                 wanted = within[rows] if self.depth > 1 else slice(None)
                 for (place, used), (number, entry) in zip(self._tiles, entries, strict=False):
                     values = self.fill
-                    if packed.sizes[number]:
-                        chunk = self.tile(entry, packed[number], unpack)
+                    if raw.sizes[number]:
+                        chunk = self.tile(entry, raw[number], unpack)
                         values = chunk.transpose(self.axis, *others)[wanted, *used]
                     result[rows, *place] = values
         return result

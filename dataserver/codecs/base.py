@@ -15,14 +15,14 @@ class Box(NamedTuple):
 
 
 class Image(Protocol):
-    """Every route to an image's pixels gives the same values."""
+    """A lazily decoded image. Every way of getting its pixels gives the same values."""
 
     @property
     def size(self) -> tuple[int, int]:
         """Width and height."""
 
     def pixels(self, box: Box) -> Array:
-        """The box as (height, width, channels), with any strides. Not to be written to."""
+        """Decode the box as (height, width, channels), with any strides. Do not write to it."""
 
 
 class ArrayImage:

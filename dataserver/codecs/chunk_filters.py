@@ -34,7 +34,7 @@ class Filters:
     numbers: tuple[int, ...]  # in the order that they were applied
     itemsize: int
     chunk_bytes: int
-    # Unless all are DIRECT: an HDF5 file whose one array is one unwritten chunk with these filters.
+    # For filters that are not DIRECT, HDF5 itself unpacks a chunk that is written into this file.
     template: bytes | None = None
 
     @contextmanager
@@ -62,11 +62,11 @@ class Filters:
             elif number == SHUFFLE:
                 data = _unshuffled(data, self.itemsize)
             else:
-                data = _checked(data)
+                data = _verified(data)
         return self.whole(data)
 
     def whole(self, data: Bytes) -> Bytes:
-        """Unfiltered bytes, once they are seen to be as many as a chunk has."""
+        """Return unfiltered bytes, after checking that they are as many as a chunk has."""
         if len(data) != self.chunk_bytes:
             raise _damaged(f"it holds {len(data):,} bytes, not {self.chunk_bytes:,}")
         return data
@@ -98,8 +98,8 @@ def _unshuffled(data: Bytes, itemsize: int) -> Bytes:
     return result
 
 
-def _checked(data: Bytes) -> Bytes:
-    """Without its Fletcher checksum, which sums big-endian words modulo 65,535."""
+def _verified(data: Bytes) -> Bytes:
+    """Check and remove the Fletcher checksum, which sums big-endian words modulo 65,535."""
     if len(data) < 4:
         raise _damaged("it is too short for its checksum")
     content, modulus = data[:-4], 0xFFFF

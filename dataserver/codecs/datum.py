@@ -28,12 +28,12 @@ class Datum(NamedTuple):
     form: Literal["raw", "float", "encoded"]
     values: Array  # (height, width, channels), or the bytes of an image file
     label: int
-    run: PixelSpan | None  # None if the values are scattered over the record
+    span: PixelSpan | None  # None if the values are scattered over the record
     label_at: range  # the bytes of the label's number
 
 
 def parse_datum(record: Bytes) -> Datum:
-    """Views of the record where possible. Raises BadRecordError unless it is a whole Datum."""
+    """Parse a Datum, as views of the record where possible. Raises BadRecordError if invalid."""
     try:
         numbers, data, floats, label_at = _fields(record)
     except ValueError as error:
@@ -43,18 +43,18 @@ def parse_datum(record: Bytes) -> Datum:
         if data is None:
             raise BadRecordError("the Datum is marked as encoded, but holds no image")
         return Datum("encoded", _values(record, data), label, data, label_at)
-    runs = floats if data is None else [data]
-    if not runs:
+    spans = floats if data is None else [data]
+    if not spans:
         raise BadRecordError("it is not a Caffe Datum: it holds no pixels")
-    parts = [_values(record, run) for run in runs]
-    values, run = (parts[0], runs[0]) if len(runs) == 1 else (np.concatenate(parts), None)
+    parts = [_values(record, span) for span in spans]
+    values, span = (parts[0], spans[0]) if len(spans) == 1 else (np.concatenate(parts), None)
     shape = [_int32(numbers.get(tag, 0)) for tag in (CHANNELS, HEIGHT, WIDTH)]
     if min(shape) <= 0 or math.prod(shape) != len(values):
         raise BadRecordError(
             f"the Datum says it is {'x'.join(map(str, shape))}, but holds {len(values):,} values"
         )
     pixels = values.reshape(shape).transpose(1, 2, 0)
-    return Datum("float" if data is None else "raw", pixels, label, run, label_at)
+    return Datum("float" if data is None else "raw", pixels, label, span, label_at)
 
 
 def raw_datum(pixels: Array, label: int) -> bytes:
@@ -82,11 +82,11 @@ def _int32(number: int) -> int:
     return ((number + (1 << 31)) & 0xFFFFFFFF) - (1 << 31)
 
 
-def _values(record: Bytes, run: PixelSpan) -> Array:
-    if run.step == 1:
-        return record[run.start : run.stop]
-    count = -(-(run.stop - run.start) // run.step)
-    return np.ndarray(count, "<f4", record, run.start, run.step)
+def _values(record: Bytes, span: PixelSpan) -> Array:
+    if span.step == 1:
+        return record[span.start : span.stop]
+    count = -(-(span.stop - span.start) // span.step)
+    return np.ndarray(count, "<f4", record, span.start, span.step)
 
 
 def _fields(record: Bytes) -> tuple[dict[int, int], PixelSpan | None, list[PixelSpan], range]:

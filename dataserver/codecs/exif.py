@@ -13,11 +13,11 @@ _PNG_CHUNK = re.compile(b"eXIf")
 
 
 def tags_of(image: Image) -> dict[str, Any]:
-    """As a PIL image's `info` holds them. Empty if they were applied, or are to be ignored."""
+    """Return the tags as in a PIL image's `info`, or none if they are applied or ignored."""
     from dataserver.codecs.pillow import opened
 
     file: Any = image
-    while hasattr(file, "inner"):  # it only changes the values of the pixels
+    while hasattr(file, "inner"):  # such a wrapper changes only the values of the pixels
         file = file.inner
     if getattr(file, "ignores_exif", True):
         return {}
@@ -33,7 +33,7 @@ def tags_of(image: Image) -> dict[str, Any]:
 
 
 def orientation_in(info: Mapping[str, Any]) -> int:
-    """From 1 to 8."""
+    """Return the EXIF orientation, from 1 to 8."""
     if not any(key in info for key in _KEYS):
         return 1
     import PIL.Image

@@ -13,10 +13,10 @@ from dataserver_client.errors import BadRecordError
 
 MAX_PIXELS = 1 << 28  # 16,384 square; the largest camera sensors have 200 million
 
-_MOST_PIXELS = 1 << 30  # beyond which Pillow opens no file
+_PILLOW_MAX_PIXELS = 1 << 30  # beyond which Pillow opens no file
 
 # For each EXIF orientation: swap the axes, then step through rows and columns this way.
-_TURNS = {
+_ORIENTATIONS = {
     2: (False, 1, -1),
     3: (False, -1, -1),
     4: (False, -1, 1),
@@ -25,7 +25,7 @@ _TURNS = {
     7: (True, -1, -1),
     8: (True, -1, 1),
 }
-# About what an idle worker takes. A smaller image is never refused for want of memory.
+# An image that needs no more than an idle worker does is never refused for lack of memory.
 SMALL_BYTES = 64 << 20
 # No decoder takes more bytes a pixel than this, so smaller images need no estimate.
 SMALL_PIXELS = SMALL_BYTES // 32
@@ -47,10 +47,10 @@ def open_image(data: Bytes, exif_orientation: bool = False) -> Image:
     width, height = image.size
     most = MAX_PIXELS
     if settings := image_settings.get():
-        most = min(settings.max_pixels or most, _MOST_PIXELS)
+        most = min(settings.max_pixels or most, _PILLOW_MAX_PIXELS)
         image.ignores_exif = settings.ignores_exif
     if not 0 < width * height <= most:
-        advice = "; `max_pixels` sets it" if 0 < width * height <= _MOST_PIXELS else ""
+        advice = "; `max_pixels` sets it" if 0 < width * height <= _PILLOW_MAX_PIXELS else ""
         raise BadRecordError(
             f"the image is {width}x{height}, and the limit is 1 to {most:,} pixels{advice}"
         )
@@ -58,11 +58,11 @@ def open_image(data: Bytes, exif_orientation: bool = False) -> Image:
         check_memory(image.size, image.pixel_bytes())
     if exif_orientation:
         orientation = general.orientation()
-    return image if orientation == 1 else _Turned(image, orientation)
+    return image if orientation == 1 else OrientedImage(image, orientation)
 
 
 def clip_deep_samples(image: Any) -> None:
-    """Have samples of more than 8 bits clipped, as Pillow's `convert("RGB")` does, not scaled."""
+    """Make the image clip samples of over 8 bits, as `convert("RGB")` does, and not scale them."""
     if hasattr(image, "clips"):
         image.clips = True
 
@@ -71,10 +71,12 @@ def all_pixels(image: Image) -> Array:
     return image.pixels(Box(0, 0, *image.size))
 
 
-class _Turned:
+class OrientedImage:
+    """A stored image, rotated or mirrored as its EXIF orientation says."""
+
     def __init__(self, stored: Image, orientation: int) -> None:
         self.stored, self.orientation = stored, orientation
-        self._swap, self._row_step, self._column_step = _TURNS[orientation]
+        self._swap, self._row_step, self._column_step = _ORIENTATIONS[orientation]
         self.size = stored.size[::-1] if self._swap else stored.size
 
     def pixels(self, box: Box) -> Array:
@@ -91,7 +93,7 @@ class ImageSettings(NamedTuple):
 
 
 class ImageMemory(NamedTuple):
-    most: int  # for one image; fixed while the daemon runs, so a replay finds the same records bad
+    most: int  # bytes for one image; it is fixed, so that a replay finds the same records bad
     left: Callable[[], int]  # what this process could allocate now
 
 
@@ -100,8 +102,8 @@ _memory: ImageMemory | None = None
 
 
 @contextmanager
-def applying(settings: ImageSettings) -> Iterator[None]:
-    """What `settings` leaves open stays as the dataset around this one has it."""
+def using_image_settings(settings: ImageSettings) -> Iterator[None]:
+    """Apply `settings` within the block. Those that it leaves unset keep their outer values."""
     outer = image_settings.get() or ImageSettings()
     token = image_settings.set(
         ImageSettings(

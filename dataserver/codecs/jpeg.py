@@ -1,4 +1,4 @@
-"""The quick route for the JPEGs on which simplejpeg and Pillow agree."""
+"""The fast path, for the JPEGs on which simplejpeg and Pillow agree."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,9 +12,9 @@ from dataserver_client.common.schema import Array, Bytes
 try:
     from simplejpeg import decode_jpeg, decode_jpeg_header
 
-    QUICK = True
+    HAS_SIMPLEJPEG = True
 except ImportError:  # its wheels lag behind new Pythons, and it is hard to build
-    QUICK = False
+    HAS_SIMPLEJPEG = False
 
 SLOW_NOTICE = "simplejpeg is not installed, so JPEGs decode more slowly, through Pillow"
 
@@ -26,6 +26,8 @@ _PIXELS_PER_MARK_BYTE = 20
 
 
 class JpegImage:
+    """A JPEG whose header has been read. It is decoded when its pixels are asked for."""
+
     __slots__ = ("_output", "data", "ignores_exif", "size")
 
     def __init__(self, data: Bytes, size: tuple[int, int], output: str) -> None:
@@ -35,7 +37,7 @@ class JpegImage:
         self._output = output
 
     def pixel_bytes(self) -> int:
-        """Pillow's figure, since it takes over if the file has a flaw."""
+        """Return Pillow's memory estimate, because Pillow takes over if the file has a flaw."""
         from dataserver.codecs.pillow import PillowImage
 
         return PillowImage(self.data).pixel_bytes()
@@ -51,7 +53,7 @@ class JpegImage:
         return whole[top : top + height, left : left + width]
 
     def decode(self, data: Bytes) -> Array:
-        """All of a JPEG in this one's colour space, as RGB. Raises ValueError for any flaw."""
+        """Decode a whole JPEG with this one's colour space to RGB. Raises ValueError for a flaw."""
         pixels: Array = decode_jpeg(data, self._output)
         if self._output == "RGB":
             return pixels
@@ -96,8 +98,8 @@ class IndexedJpeg:
 
 
 def open_jpeg(data: Bytes) -> JpegImage | None:
-    """None for a file that is better left to Pillow."""
-    if not QUICK:
+    """Read the header, or return None for a file that Pillow should decode."""
+    if not HAS_SIMPLEJPEG:
         return None
     try:
         height, width, space, _ = decode_jpeg_header(data)

@@ -9,7 +9,7 @@ from dataserver_client.common.schema import Array
 from dataserver_client.errors import BadRecordError
 
 
-class Widened:
+class WidenedMask:
     def __init__(self, mask: Image, dtype: np.dtype[Any], channels: int | None = None) -> None:
         self.size = mask.size
         self.inner, self._dtype, self._channels = mask, dtype, channels

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dataserver.codecs.base import Box, Image
-from dataserver.codecs.images import _Turned
+from dataserver.codecs.images import OrientedImage
 from dataserver.codecs.jpeg import JpegImage
 from dataserver.codecs.pillow import PillowImage
 from dataserver_client.common.schema import Array
@@ -20,8 +20,8 @@ _WIDE_COLOUR = re.compile(r"(LA|RGB[AXa]?|CMYK);16[BLN]")
 
 def as_stored(image: Image) -> Image:
     """The same image, as (height, width, stored channels) of the stored type."""
-    if isinstance(image, _Turned):
-        return _Turned(as_stored(image.stored), image.orientation)
+    if isinstance(image, OrientedImage):
+        return OrientedImage(as_stored(image.stored), image.orientation)
     if isinstance(image, JpegImage | PillowImage):
         mask = _Mask(image.data, image.size)
         mask.ignores_exif = image.ignores_exif

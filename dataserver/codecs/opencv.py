@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from dataserver.codecs.base import ArrayImage, Box, Image
-from dataserver.codecs.images import _Turned, all_pixels, check_memory, open_image
+from dataserver.codecs.images import OrientedImage, all_pixels, check_memory, open_image
 from dataserver.codecs.signatures import image_format
 from dataserver_client.common.schema import Array, Bytes, Indices
 from dataserver_client.errors import BadRecordError
@@ -17,12 +17,12 @@ _LUMA = np.array([4899, 9617, 1868], np.int32)  # red, green and blue, in 14 fra
 _PNG_LUMA = np.array([9797, 19234, 3737], np.int32)  # in 15
 _SRGB_GAMMA, _NEGLIGIBLE_GAMMA = 0.45455, 0.05
 _PNG_DEPTH_AT = 24
-_MIXING_BYTES = 24  # a pixel, to make grey in 32-bit integers or to join an alpha channel
+_MIXING_BYTES = 24  # bytes a pixel, to make grey in 32-bit integers or to add an alpha channel
 _ONE = 1 << 11  # in the resize's fixed point
 
 
 class OpenCvImage:
-    """BGR, BGRA or one grey channel. "native" keeps those of the file."""
+    """An image as BGR, BGRA or one grey channel. "native" keeps the file's channels."""
 
     def __init__(self, data: Bytes, channels: Channels, exif_orientation: bool = False) -> None:
         self._data, self._rgb = data, open_image(data, exif_orientation)
@@ -70,7 +70,9 @@ class OpenCvImage:
 
     def _plane(self, stored: Array, box: Box) -> Array:
         plane = ArrayImage(stored[..., None])
-        return (plane if self._orientation == 1 else _Turned(plane, self._orientation)).pixels(box)
+        return (
+            plane if self._orientation == 1 else OrientedImage(plane, self._orientation)
+        ).pixels(box)
 
     def _stores_luma(self) -> bool:
         """Whether a JPEG is YCbCr, by libjpeg's rules."""
@@ -101,7 +103,7 @@ class OpenCvImage:
             return 4 if image.has_transparency_data else 3
 
 
-class Stretched:
+class OpenCvResizedImage:
     """`cv::resize` by default: bilinear, with no antialiasing, in 11-bit fixed point."""
 
     def __init__(self, image: Image, size: tuple[int, int]) -> None:
@@ -115,7 +117,7 @@ class Stretched:
         used, rows = np.unique(rows, return_inverse=True)
         source = all_pixels(self._image)
         channels, step = source.shape[2], -1 if source.strides[2] < 0 else 1
-        # Flat lines in the order of memory, since NumPy is slow along an axis of three.
+        # Work on flat lines in memory order, because NumPy is slow along an axis of length three.
         lines = source[..., ::step][used].reshape(len(used), -1)
         at = (columns[..., None] * channels + np.arange(channels)).reshape(2, -1)
         across = across.repeat(channels, axis=1)

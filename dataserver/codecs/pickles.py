@@ -33,25 +33,25 @@ def is_pickle(head: bytes) -> bool:
 def read_pickle(content: bytes) -> Any:
     """Raises BadRecordError for a damaged pickle, and for one that needs any code."""
     try:
-        return _Machine(len(content)).run(content)
+        return _PickleInterpreter(len(content)).run(content)
     except (ValueError, TypeError, LookupError, OverflowError, AttributeError) as error:
         raise BadRecordError(f"it is a damaged pickle: {str(error)[:200]}") from None
 
 
 @dataclass
-class _Unfinished:
+class _PendingBuild:
     """A dtype or an array, which a later BUILD completes."""
 
     finish: Callable[[Any], Any]
     value: Any = None
 
 
-class _Machine:
+class _PickleInterpreter:
     def __init__(self, length: int) -> None:
         self._stack: list[Any] = []
         self._below: list[list[Any]] = []  # the stack under each mark
         self._memo: dict[int, Any] = {}
-        self._allowance = 2 * length  # of bytes to copy, as a string can be used many times
+        self._copy_budget = 2 * length  # in bytes; a pickle can use one string many times
 
     def run(self, content: bytes) -> Any:
         for count, (opcode, argument, _) in enumerate(pickletools.genops(content)):
@@ -89,23 +89,23 @@ class _Machine:
             dict.update(self._stack[-1], zip(map(_key, items[::2]), items[1::2], strict=True))
         elif name in ("GET", "BINGET", "LONG_BINGET"):
             kept = self._memo[argument]
-            stack.append(kept.value if isinstance(kept, _Unfinished) else kept)
+            stack.append(kept.value if isinstance(kept, _PendingBuild) else kept)
         elif name in ("BINSTRING", "SHORT_BINSTRING"):  # Python 2's str
             stack.append(argument.encode("latin-1"))
         elif name == "BYTEARRAY8":
             stack.append(bytes(argument))
         elif name in ("GLOBAL", "STACK_GLOBAL"):
             path = argument.split(" ", 1) if name == "GLOBAL" else self._last(2)
-            stack.append(self._stand_in(".".join(path)))
+            stack.append(self._safe_global(".".join(path)))
         elif name == "REDUCE":
-            function, arguments = self._last(2)  # only a stand-in is callable
+            function, arguments = self._last(2)  # only what _safe_global returns is callable
             if not isinstance(arguments, tuple):
                 raise TypeError("a call has no arguments")
             stack.append(function(*arguments))
         elif name == "BUILD":
-            unfinished, state = self._last(2)
-            unfinished.value = unfinished.finish(state)
-            stack.append(unfinished.value)
+            pending, state = self._last(2)
+            pending.value = pending.finish(state)
+            stack.append(pending.value)
         else:
             raise _refused(f"the instruction {name}")
 
@@ -116,10 +116,10 @@ class _Machine:
         items, self._stack = self._stack, self._below.pop()
         return items
 
-    def _stand_in(self, name: str) -> Callable[..., Any]:
+    def _safe_global(self, name: str) -> Callable[..., Any]:
         match name.replace("numpy.core.", "numpy._core.").replace("__builtin__.", "builtins."):
             case "numpy.ndarray" | "numpy._core.multiarray._reconstruct":
-                return lambda *_: _Unfinished(_array_from_state)
+                return lambda *_: _PendingBuild(_array_from_state)
             case "numpy.dtype":
                 return _dtype
             case "numpy._core.numeric._frombuffer":
@@ -148,8 +148,8 @@ class _Machine:
         return data if dtype.kind == "S" else array_of(data, dtype, ())
 
     def _spend(self, size: int) -> None:
-        self._allowance -= size
-        if self._allowance < 0:
+        self._copy_budget -= size
+        if self._copy_budget < 0:
             raise BadRecordError("its pickle would unpack to far more than its own size")
 
 
@@ -161,14 +161,14 @@ def _refused(what: str) -> BadRecordError:
 
 
 def _key(key: Any) -> Any:
-    """Hashing anything else can take without end, or be made to collide."""
+    """Check a dict's key. Hashing other types can take forever, or be made to collide."""
     if isinstance(key, str | bytes) or (isinstance(key, int) and key.bit_length() <= 60):
         return key
     raise BadRecordError("its pickle has a dict whose keys are not text or small whole numbers")
 
 
-def _dtype(code: Any, *_: Any) -> _Unfinished:
-    return _Unfinished(lambda state: plain_dtype(as_text(state[1]) + as_text(code)))
+def _dtype(code: Any, *_: Any) -> _PendingBuild:
+    return _PendingBuild(lambda state: plain_dtype(as_text(state[1]) + as_text(code)))
 
 
 def _array_from_state(state: Any) -> Any:

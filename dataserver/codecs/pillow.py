@@ -18,10 +18,10 @@ _JPEG_FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _STRIP_PIXELS = 1 << 20
 # What these decoders hold besides Pillow's image, in bytes for each channel of a pixel.
 _DECODER_BYTES = {"WEBP": 4, "AVIF": 4, "JPEG2000": 6, "PPM": 2, "TIFF": 2, "GIF": 2, "BMP": 1}
-_COEFFICIENT_BYTES = 2  # a progressive JPEG's are all held until its last scan
+_COEFFICIENT_BYTES = 2  # a progressive JPEG keeps all coefficients until its last scan
 
-# Pillow refuses at twice this. That leaves the verdict on real images to open_image's own limit,
-# and still guards the readers that allocate while they open a file.
+# Pillow refuses images of twice this size. So open_image's own limit decides about real images,
+# while this one still guards the readers that allocate as they open a file.
 PIL.Image.MAX_IMAGE_PIXELS = 1 << 29
 
 
@@ -116,7 +116,7 @@ def opened(data: Bytes) -> Iterator[PIL.Image.Image]:
 
 
 def decoding_bytes(image: PIL.Image.Image) -> int:
-    """For each pixel of an image that is not yet loaded: Pillow's copy, its decoder's and ours."""
+    """Estimate the bytes a pixel needed to load the image: Pillow's, its decoder's and ours."""
     channels = len(image.getbands())
     stored = 1 if image.mode in ("1", "L", "P") else 2 if image.mode.startswith("I;16") else 4
     progressive = "progressive" in image.info

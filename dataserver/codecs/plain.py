@@ -39,22 +39,22 @@ def array_of(data: Any, dtype: Any, shape: Any) -> Array:
     return np.frombuffer(data, dtype).reshape(shape)
 
 
-def nested_array(value: Any, allowance: int) -> Array:
-    """The array that nested lists of numbers spell, if that takes `allowance` bytes or less."""
+def nested_array(value: Any, budget: int) -> Array:
+    """Convert nested lists of numbers to an array, if that takes at most `budget` bytes."""
     level = [value]
     for _ in range(_MAX_AXES):
         inner: list[Any] = []
         for item in level:
             if isinstance(item, list | tuple):
-                allowance -= 8 * len(item)
+                budget -= 8 * len(item)
                 inner += item
             elif isinstance(item, np.ndarray):
-                allowance -= 8 * item.size
+                budget -= 8 * item.size
             elif not isinstance(item, int | float):
                 raise BadRecordError(
                     f"it holds a {type(item).__name__} where numbers were expected"
                 )
-            if allowance < 0:
+            if budget < 0:
                 raise BadRecordError("it would unpack to far more than its own size")
         if not (level := inner):
             break

@@ -9,17 +9,20 @@ from dataserver.sources.base import Read, RecordBytes
 from dataserver_client.common.schema import Columns, Field, Indices
 from dataserver_client.transforms import Transform
 
-# Runs in a worker, on many rows at once: (records, one Packed for each Read) -> every field.
+# A decoder runs in a worker, on many rows at once: (records, a RecordBytes a Read) -> all fields.
 #
 # It is pickled to get there, so it holds no source. An image or mask column is a list of
 # `codecs.base.Image`, or one (rows, height, width, channels) array with any strides. Columns may
-# be views of the Packed buffers. For a record that makes no sense it raises BadRecordError with
+# be views of the read buffers. For a record that makes no sense it raises BadRecordError with
 # the reason alone: the engine retries with fewer rows to find the record, and adds its key.
 Decoder: TypeAlias = Callable[[Indices, Sequence[RecordBytes]], Columns]
 
 
 class Dataset(ABC):
-    """An open dataset. `reads` and `keys` run on the event loop, so they do no I/O."""
+    """An open dataset. The same records always need the same reads and give the same fields.
+
+    `reads` and `keys` run on the event loop, so they do no I/O.
+    """
 
     format: str  # as DatasetSpec.format spells it
     length: int
@@ -30,16 +33,16 @@ class Dataset(ABC):
     compressed: bool = False
     # Lengths of the datasets that were joined end to end to make this one, if any were.
     part_lengths: tuple[int, ...] = ()
-    # What a Loader uses for the arguments that its caller leaves out. Plain data.
+    # Plain data that a Loader uses for the arguments that its caller leaves out.
     defaults: Mapping[str, Any] = MappingProxyType({})
     # Arrays that belong to the dataset as a whole, such as a detector's mask.
     constants: Mapping[str, Any] = MappingProxyType({})
     # What `dataserver inspect` shows besides the schema, such as class names. Plain data.
     facts: Mapping[str, Any] = MappingProxyType({})
 
-    # Run before any loader's transforms, such as the call into a Python dataset.
+    # Steps that run before any loader's transforms, such as the call into a Python dataset.
     leading: tuple[Transform, ...] = ()
-    # For loaders that name none, unless the config names some. These never cross a socket.
+    # The steps to use if neither the loader nor the config names any. They never cross a socket.
     transforms: tuple[Transform, ...] = ()
     # Whether `leading` turns a whole batch into one row, so that a batch cannot be split.
     collated: bool = False
@@ -56,7 +59,7 @@ class Dataset(ABC):
     def decoder(self) -> Decoder: ...
 
     def only(self, fields: Sequence[str]) -> "Dataset":
-        """The same records with at least these fields, if leaving out others saves reading."""
+        """Return these records with at least these fields, without others if that saves reading."""
         return self
 
     def chunks(self, records: Indices) -> Indices | None:

@@ -12,7 +12,7 @@ from dataserver.codecs.datum_rows import DatumRows
 from dataserver.codecs.images import open_image
 from dataserver.datasets.base import Dataset, Decoder
 from dataserver.datasets.context import OpenContext, fingerprint_of, key_text
-from dataserver.sources.base import Read, RecordBytes, fetch
+from dataserver.sources.base import Read, RecordBytes, Source, fetch
 from dataserver.sources.key_value import KeyValueSource
 from dataserver_client.common.schema import Array, Color, Columns, Field, Indices
 from dataserver_client.errors import BadRecordError, DatasetError
@@ -21,13 +21,13 @@ _SAMPLED_RECORDS = 64
 _SAMPLED_BYTES = 8 << 20
 
 
-def recognises(target: OpenContext) -> bool:
-    if target.database is None or is_digits_features(target.database):
+def recognises(context: OpenContext) -> bool:
+    if context.database is None or is_digits_features(context.database):
         return False
-    if target.database.find(b"num-samples") is not None:  # its labels have keys of their own
+    if context.database.find(b"num-samples") is not None:  # a scene-text database
         return False
-    datums, looked_at = sample_datums(target.database)
-    return 2 * len(datums) >= looked_at
+    datums, sampled = sample_datums(context.database)
+    return 2 * len(datums) >= sampled
 
 
 def is_digits_features(source: KeyValueSource) -> bool:
@@ -39,7 +39,7 @@ def is_digits_features(source: KeyValueSource) -> bool:
 
 
 def sample_datums(source: KeyValueSource) -> tuple[list[Datum], int]:
-    """The sound Datums among some records, and how many records that was."""
+    """Return the valid Datums in a sample of the records, and the size of the sample."""
     affordable = _SAMPLED_BYTES * len(source) // max(source.index.metadata["bytes"], 1)
     records = fetch(source, source.sample(min(max(affordable, 4), _SAMPLED_RECORDS)))
     datums = []
@@ -49,16 +49,33 @@ def sample_datums(source: KeyValueSource) -> tuple[list[Datum], int]:
     return datums, len(records)
 
 
-class CaffeDataset(Dataset):
+class OneSourceDataset(Dataset):
+    """Record n is entry n of one source."""
+
+    _source: Source
+    _decoder: Decoder
+
+    def reads(self, records: Indices) -> list[Read]:
+        return [Read(self._source, records)]
+
+    def keys(self, records: Indices) -> list[str]:
+        return [key_text(key) for key in self._source.keys(records)]
+
+    def decoder(self) -> Decoder:
+        return self._decoder
+
+
+class CaffeDataset(OneSourceDataset):
     format = "caffe"
 
-    def __init__(self, target: OpenContext) -> None:
-        if target.database is None:
-            raise DatasetError(f"{target.path} is not an LMDB or a LevelDB; leave out `format`")
-        self._source, spec = target.database, target.spec
-        datums, _ = sample_datums(self._source)
+    def __init__(self, context: OpenContext) -> None:
+        if context.database is None:
+            raise DatasetError(f"{context.path} is not an LMDB or a LevelDB; leave out `format`")
+        database, spec = context.database, context.spec
+        self._source = database
+        datums, _ = sample_datums(database)
         if not datums:
-            raise DatasetError(f"{target.path} does not hold Caffe Datums; leave out `format`")
+            raise DatasetError(f"{context.path} does not hold Caffe Datums; leave out `format`")
         forms = sorted({datum.form for datum in datums})
         image, channels = _image_field(datums, spec.stored_color)
         self._decoder = DatumDecoder(image, channels, spec.stored_color, spec.exif_orientation)
@@ -69,19 +86,10 @@ class CaffeDataset(Dataset):
             self.format, self._source.fingerprint, spec.stored_color, spec.exif_orientation
         )
         self.facts = {
-            "storage": self._source.storage,
+            "storage": database.storage,
             "datums": " and ".join(forms),
-            "bytes": self._source.index.metadata["bytes"],
+            "bytes": database.index.metadata["bytes"],
         }
-
-    def reads(self, records: Indices) -> list[Read]:
-        return [Read(self._source, records)]
-
-    def keys(self, records: Indices) -> list[str]:
-        return [key_text(key) for key in self._source.keys(records)]
-
-    def decoder(self) -> Decoder:
-        return self._decoder
 
 
 def _image_field(datums: list[Datum], stored_color: Color) -> tuple[Field, int]:
@@ -112,10 +120,10 @@ class DatumDecoder:
         self._rows = DatumRows()
 
     def __call__(self, records: Indices, reads: Sequence[RecordBytes]) -> Columns:
-        (packed,) = reads
-        if (parsed := self._rows.parse(packed)) is not None:
-            return {"image": self.conform(parsed[0], self._stored_color), "label": parsed[1]}
-        datums = [parse_datum(packed[row]) for row in range(len(packed))]
+        (raw,) = reads
+        if (parsed := self._rows.parse(raw)) is not None:
+            return {"image": self.convert(parsed[0], self._stored_color), "label": parsed[1]}
+        datums = [parse_datum(raw[row]) for row in range(len(raw))]
         return {
             "image": [self._image(datum) for datum in datums],
             "label": np.array([datum.label for datum in datums], np.int64),
@@ -123,13 +131,13 @@ class DatumDecoder:
 
     def _image(self, datum: Datum) -> Image:
         if datum.form != "encoded":
-            return ArrayImage(self.conform(datum.values, self._stored_color))
+            return ArrayImage(self.convert(datum.values, self._stored_color))
         image = open_image(datum.values, self._exif_orientation)
         as_wanted = self._field.color == "rgb" and self._dtype == np.uint8
-        return image if as_wanted else _Conformed(image, self)
+        return image if as_wanted else _ConvertedImage(image, self)
 
-    def conform(self, pixels: Array, color: Color) -> Array:
-        """Make pixels (channels last) like the field's, where that loses nothing."""
+    def convert(self, pixels: Array, color: Color) -> Array:
+        """Give channels-last pixels the field's type and colours, if that loses nothing."""
         if pixels.dtype != self._dtype:
             if pixels.dtype != np.uint8:
                 raise BadRecordError("it holds floats, but the other records hold bytes")
@@ -146,7 +154,7 @@ class DatumDecoder:
         )
 
 
-class _Conformed:
+class _ConvertedImage:
     """An encoded record in a database of raw ones."""
 
     def __init__(self, image: Image, decoder: DatumDecoder) -> None:
@@ -154,4 +162,4 @@ class _Conformed:
         self.size = image.size
 
     def pixels(self, box: Box) -> Array:
-        return self._decoder.conform(self.inner.pixels(box), "rgb")
+        return self._decoder.convert(self.inner.pixels(box), "rgb")

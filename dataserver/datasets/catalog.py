@@ -5,7 +5,7 @@ from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 
-from dataserver.codecs.images import ImageSettings, applying
+from dataserver.codecs.images import ImageSettings, using_image_settings
 from dataserver.datasets import arrays, caffe, combine, folder, image_list, kv, prototxt, python
 from dataserver.datasets.base import Dataset
 from dataserver.datasets.combine.image_limits import ImageLimitDataset
@@ -15,7 +15,7 @@ from dataserver.sources.registry import Opener
 from dataserver_client.errors import DataChangedError, DatasetError, UsageError, unknown_name
 from dataserver_client.spec import DatasetSpec
 
-# The first to recognise a path opens it, so the more particular formats come first.
+# The first format that recognises a path opens it, so the more specific formats come first.
 FORMATS = {
     **python.FORMATS,
     **combine.FORMATS,
@@ -42,7 +42,7 @@ def open_dataset(spec: DatasetSpec, opener: Opener) -> Dataset:
     # A user's Python opens its own images, so its formats refuse these settings.
     if any(settings) and spec.python is None and spec.decoder is None:
         plain = replace(spec, max_pixels=None, exif_orientation=spec.exif_orientation is True)
-        with applying(settings):
+        with using_image_settings(settings):
             return ImageLimitDataset(open_dataset(plain, opener), settings)
     for name, candidate in FORMATS.items():
         if candidate.setting and getattr(spec, candidate.setting) is not None:
@@ -53,7 +53,7 @@ def open_dataset(spec: DatasetSpec, opener: Opener) -> Dataset:
             raise DatasetError(_absent(path))
         try:
             dataset = _open(OpenContext(path, spec, opener, open_dataset))
-        except DataChangedError:  # it met a stale or damaged index, which is gone now
+        except DataChangedError:  # a stale or damaged index has just been removed
             dataset = _open(OpenContext(path, spec, opener, open_dataset))
     except OSError as error:
         culprit = os.fsdecode(error.filename) if isinstance(error.filename, str | bytes) else path
@@ -73,10 +73,10 @@ def _checked_path(spec: DatasetSpec) -> Path:
     return Path(os.path.expanduser(spec.path)).absolute()
 
 
-def _open(target: OpenContext, format: str | None = None) -> Dataset:
-    format = format or target.spec.format or _recognise(target)
-    _allow_only(format, target.spec)
-    return FORMATS[format].open(target)
+def _open(context: OpenContext, format: str | None = None) -> Dataset:
+    format = format or context.spec.format or _recognise(context)
+    _allow_only(format, context.spec)
+    return FORMATS[format].open(context)
 
 
 def _allow_only(format: str, spec: DatasetSpec) -> None:
@@ -88,21 +88,21 @@ def _allow_only(format: str, spec: DatasetSpec) -> None:
             raise UsageError(f"the setting `{name}` does not apply to {refusal or usual}")
 
 
-def _recognise(target: OpenContext) -> str:
+def _recognise(context: OpenContext) -> str:
     for name, candidate in FORMATS.items():
-        if candidate.recognises and candidate.recognises(target):
+        if candidate.recognises and candidate.recognises(context):
             return name
-    if target.database is not None:
-        raise DatasetError(explain(target.database))
-    with target.path.open("rb") as file:
+    if context.database is not None:
+        raise DatasetError(explain(context.database))
+    with context.path.open("rb") as file:
         head = file.read(32)
     if not head:
-        raise DatasetError(f"{target.path} holds no bytes; check the program that wrote it")
+        raise DatasetError(f"{context.path} holds no bytes; check the program that wrote it")
     seen = describe(head)
-    if target.path.suffix.lower() in (".txt", ".csv", ".tsv", ".lst"):
+    if context.path.suffix.lower() in (".txt", ".csv", ".tsv", ".lst"):
         seen += ", and its first lines name no image files"
     raise DatasetError(
-        f"{target.path} is not an LMDB, a LevelDB, a folder of images or a list of image files, "
+        f"{context.path} is not an LMDB, a LevelDB, a folder of images or a list of image files, "
         f"nor an HDF5, NumPy or prototxt file: it holds {seen}. Name one of those instead"
     )
 

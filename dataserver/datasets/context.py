@@ -1,4 +1,4 @@
-"""A path that is being recognised and opened as a dataset."""
+"""What a format is given to recognise and open a dataset."""
 
 import hashlib
 from collections.abc import Callable
@@ -26,10 +26,12 @@ USUAL_SETTINGS = (
 
 @dataclass(frozen=True)
 class OpenContext:
+    """A path and its settings, with the means to open its sources."""
+
     path: Path  # absolute; it exists, unless a Format's `setting` stands in for it
     spec: DatasetSpec
     opener: Opener
-    open: Callable[[DatasetSpec, Opener], Dataset]  # for a dataset that is made of others
+    open: Callable[[DatasetSpec, Opener], Dataset]  # opens the parts of a combined dataset
 
     @cached_property
     def database(self) -> KeyValueSource | None:
@@ -38,7 +40,9 @@ class OpenContext:
 
 
 class Format(NamedTuple):
-    recognises: Callable[[OpenContext], bool] | None  # None: only when asked for
+    """One entry of the catalog: how to recognise a format, and how to open it."""
+
+    recognises: Callable[[OpenContext], bool] | None  # None if the format must be asked for
     open: Callable[[OpenContext], Dataset]
     setting: str | None = None  # a dataset setting that asks for this format and needs no path
     settings: tuple[str, ...] | None = USUAL_SETTINGS  # None if it passes all on to its parts

@@ -3,7 +3,6 @@
 import logging
 import os
 import stat
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -11,56 +10,52 @@ import numpy as np
 from dataserver.codecs.signatures import has_image_suffix, image_format
 from dataserver.datasets.base import Dataset
 from dataserver.datasets.context import OpenContext, key_text
-from dataserver.datasets.image_files import CLASS_LABEL, FilesDecoder, ImageFiles
+from dataserver.datasets.image_files import (
+    CLASS_LABEL,
+    ClassLabels,
+    FilesDecoder,
+    ImageFilesDataset,
+)
 from dataserver.sources.base import Progress
 from dataserver.sources.files import FilesSource, Listing
-from dataserver_client.common.schema import Indices
 from dataserver_client.errors import DatasetError
 
 log = logging.getLogger("dataserver")
 
-# What archivers, file servers and file systems leave among people's own folders.
-_LITTER = {"__MACOSX", "__pycache__", "@eaDir", "lost+found"}
-# Files whose names say nothing are told by their content.
+# Archivers, file servers and file systems make these folders. They are never classes.
+_IGNORED_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "lost+found"}
+# A file with one of these suffixes counts as an image if its content is one.
 _VAGUE_SUFFIXES = {"", ".dat", ".bin", ".img"}
 _NAMES_SHOWN = 5
 
 
-def recognises(target: OpenContext) -> bool:
-    return target.path.is_dir() and target.database is None
+def recognises(context: OpenContext) -> bool:
+    return context.path.is_dir() and context.database is None
 
 
-def open_folder(target: OpenContext) -> Dataset:
-    path, progress = target.path.resolve(), target.opener.progress
+def open_folder(context: OpenContext) -> Dataset:
+    path, progress = context.path.resolve(), context.opener.progress
     if not path.is_dir():
-        raise DatasetError(f"{target.path} is not a folder; leave out `format`")
+        raise DatasetError(f"{context.path} is not a folder; leave out `format`")
 
     def fill(listing: Listing) -> None:
-        _Walk(listing, progress).run()
+        _FolderWalk(listing, progress).run()
 
-    source = target.opener.open(path, lambda: FilesSource(path, path, fill, progress), "folder")
+    source = context.opener.open(path, lambda: FilesSource(path, path, fill, progress), "folder")
     facts = source.index.metadata["facts"]
     for warning in facts.get("warnings", ()):
         log.warning("%s: %s", path, warning)
-    labels = _ClassLabels(np.array(source.index.whole("class_ends")))
-    decoder = FilesDecoder(("image",), labels, target.spec.exif_orientation)
-    return ImageFiles("folder", source, decoder, CLASS_LABEL, facts)
-
-
-@dataclass(frozen=True)
-class _ClassLabels:
-    ends: Indices  # of each class's run of records
-
-    def __call__(self, records: Indices) -> Indices:
-        return self.ends.searchsorted(records, "right")
+    labels = ClassLabels(np.array(source.index.whole("class_ends")))
+    decoder = FilesDecoder(("image",), labels, context.spec.exif_orientation)
+    return ImageFilesDataset("folder", source, decoder, CLASS_LABEL, facts)
 
 
 _Images = list[tuple[str, os.stat_result]]
 _Ancestors = frozenset[tuple[int, int]]
 
 
-class _Walk:
-    """Lists a folder's images. Paths are relative to it."""
+class _FolderWalk:
+    """Lists a folder's images, with paths relative to that folder."""
 
     def __init__(self, listing: Listing, progress: Progress) -> None:
         self._listing, self._progress = listing, progress
@@ -88,12 +83,12 @@ class _Walk:
             classes, ends, empty, loose = [], [len(loose)], [], []
         if not listing.names:
             raise DatasetError(self._nothing_found())
-        oddities = {
+        findings = {
             "classes without images keep their numbers": empty,
             "images outside the class folders are left out": [name for name, _ in loose],
             "broken links are left out": self._broken,
         }
-        warnings = [f"{what}: {_some(names)}" for what, names in oddities.items() if names]
+        warnings = [f"{what}: {_listed(names)}" for what, names in findings.items() if names]
         facts = {"classes": [key_text(os.fsencode(name)) for name in classes]}
         listing.metadata["facts"] = facts | ({"warnings": warnings} if warnings else {})
         listing.columns["class_ends"] = np.array(ends, np.int64)
@@ -121,7 +116,7 @@ class _Walk:
         for number, name in enumerate(sorted(os.listdir(path)), 1):
             if not number % 1000:
                 self._progress("listing files", self._found + len(images), None)
-            if name.startswith(".") or name in _LITTER:
+            if name.startswith(".") or name in _IGNORED_FOLDERS:
                 continue
             if name in ("data.mdb", "CURRENT"):
                 self._databases.append(folder)
@@ -144,9 +139,11 @@ class _Walk:
 
     def _nothing_found(self) -> str:
         if inner := sorted(filter(None, self._databases)):
-            return f"{self._base} is not a dataset; name one of the databases in it: {_some(inner)}"
+            return (
+                f"{self._base} is not a dataset; name one of the databases in it: {_listed(inner)}"
+            )
         if self._broken:
-            return f"{self._base} holds no images, only broken links: {_some(self._broken)}"
+            return f"{self._base} holds no images, only broken links: {_listed(self._broken)}"
         return (
             f"{self._base} holds no images, and is not an LMDB (no data.mdb) or a LevelDB "
             "(no CURRENT); check the path"
@@ -164,6 +161,6 @@ def _holds_image(path: str) -> bool:
         return False
 
 
-def _some(names: list[str]) -> str:
+def _listed(names: list[str]) -> str:
     more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
     return ", ".join(key_text(os.fsencode(name)) for name in names[:_NAMES_SHOWN]) + more

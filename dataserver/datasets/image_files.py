@@ -10,9 +10,9 @@ from dataserver.datasets.base import Dataset, Decoder
 from dataserver.datasets.context import fingerprint_of, key_text
 from dataserver.sources.base import Read, RecordBytes
 from dataserver.sources.files import FilesSource
-from dataserver_client.common.schema import Column, Columns, Field, Indices
+from dataserver_client.common.schema import Array, Column, Columns, Field, Indices
 
-# The labels of some records. It is pickled to every worker, so it is small.
+# Returns the labels of some records. It is pickled to every worker, so it must be small.
 Labels: TypeAlias = Callable[[Indices], Column]
 
 CLASS_LABEL = Field("label", "array", "int64", ())
@@ -20,22 +20,24 @@ CLASS_LABEL = Field("label", "array", "int64", ())
 
 @dataclass(frozen=True)
 class FilesDecoder:
+    """Opens some records' image files. Only the headers are read until pixels are needed."""
+
     images: tuple[str, ...]
     labels: Labels | None
     exif_orientation: bool
 
     def __call__(self, records: Indices, reads: Sequence[RecordBytes]) -> Columns:
         columns: Columns = {
-            name: [open_image(packed[row], self.exif_orientation) for row in range(len(packed))]
-            for name, packed in zip(self.images, reads, strict=True)
+            name: [open_image(raw[row], self.exif_orientation) for row in range(len(raw))]
+            for name, raw in zip(self.images, reads, strict=True)
         }
         if self.labels is not None:
             columns["label"] = self.labels(records)
         return columns
 
 
-class ImageFiles(Dataset):
-    """With k images a record, record r is the source's entries from k * r on."""
+class ImageFilesDataset(Dataset):
+    """Record r has k images, which are the source's k entries from k * r on."""
 
     compressed = True
 
@@ -74,3 +76,30 @@ class ImageFiles(Dataset):
         narrowed.schema = tuple(f for f in self.schema if f.kind != "image" or f.name in kept)
         narrowed.compressed = bool(kept)
         return narrowed
+
+
+@dataclass(frozen=True)
+class ClassLabels:
+    ends: Indices  # of each class's run of records
+
+    def __call__(self, records: Indices) -> Indices:
+        return self.ends.searchsorted(records, "right")
+
+
+@dataclass(frozen=True)
+class NumberLabels:
+    values: Array
+    dtype: str
+
+    def __call__(self, records: Indices) -> Array:
+        return self.values[records].astype(self.dtype)
+
+
+@dataclass(frozen=True)
+class TextLabels:
+    text: bytes
+    bounds: Array
+
+    def __call__(self, records: Indices) -> list[str]:
+        spans = zip(self.bounds[records].tolist(), self.bounds[records + 1].tolist(), strict=True)
+        return [self.text[start:stop].decode() for start, stop in spans]

@@ -4,19 +4,19 @@ import logging
 import os
 import re
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from dataserver.datasets import image_files
 from dataserver.datasets.base import Dataset
 from dataserver.datasets.context import OpenContext
-from dataserver.datasets.image_files import CLASS_LABEL, FilesDecoder, ImageFiles, Labels
+from dataserver.datasets.image_files import CLASS_LABEL, FilesDecoder, ImageFilesDataset, Labels
 from dataserver.datasets.list_file import ListFile
 from dataserver.sources.base import Progress
 from dataserver.sources.files import FilesSource, Listing
 from dataserver.sources.index import Index
-from dataserver_client.common.schema import Array, Field, Indices
+from dataserver_client.common.schema import Array, Field
 from dataserver_client.errors import DatasetError
 
 log = logging.getLogger("dataserver")
@@ -28,52 +28,52 @@ _LOCAL_NUMBER = re.compile(r"[-+]?\d[\d.,]*,\d[\d.,]*|[-+]?\d+(?:\.\d{3}){2,}")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
 
 
-def recognises(target: OpenContext) -> bool:
-    return target.path.is_file() and target.database is None and _list_file(target).names_images
+def recognises(context: OpenContext) -> bool:
+    return context.path.is_file() and context.database is None and _list_file(context).names_images
 
 
-def open_list(target: OpenContext) -> Dataset:
-    lines = _list_file(target) if target.path.is_file() else None
+def open_list(context: OpenContext) -> Dataset:
+    lines = _list_file(context) if context.path.is_file() else None
     if lines is None or not lines.names_images:
-        raise DatasetError(f"{target.path} is not a list of image files; leave out `format`")
-    format, progress = target.spec.format or "list", target.opener.progress
+        raise DatasetError(f"{context.path} is not a list of image files; leave out `format`")
+    format, progress = context.spec.format or "list", context.opener.progress
 
     def build() -> FilesSource:
         def fill(listing: Listing) -> None:
             _fill(listing, lines, format == "text-list", progress)
 
-        return FilesSource(target.path, lines.base, fill, progress, [format])
+        return FilesSource(context.path, lines.base, fill, progress, [format])
 
-    source = target.opener.open(target.path, build, format, lines.base)
+    source = context.opener.open(context.path, build, format, lines.base)
     count = source.index.metadata["images"]
     images = ("image", *(f"image{number}" for number in range(2, count + 1)))
     label, labels = _label_field(source.index)
-    decoder = FilesDecoder(images, labels, target.spec.exif_orientation)
+    decoder = FilesDecoder(images, labels, context.spec.exif_orientation)
     facts: dict[str, object] = {"root": os.fspath(lines.base)}
-    if target.spec.root is None and lines.base not in _own_folders(target.path):
+    if context.spec.root is None and lines.base not in _own_folders(context.path):
         warning = (
             f"its paths are not found beside it, so they start at the working directory, "
             f"{lines.base}; set `root` to be independent of where the daemon is started"
         )
-        log.warning("%s: %s", target.path, warning)
+        log.warning("%s: %s", context.path, warning)
         facts["warnings"] = [warning]
-    return ImageFiles(format, source, decoder, label, facts)
+    return ImageFilesDataset(format, source, decoder, label, facts)
 
 
 def _own_folders(path: Path) -> list[Path]:
     return [path.parent.resolve(), path.resolve().parent]
 
 
-def _list_file(target: OpenContext) -> ListFile:
-    if target.spec.root is None:
-        bases = _own_folders(target.path)
+def _list_file(context: OpenContext) -> ListFile:
+    if context.spec.root is None:
+        bases = _own_folders(context.path)
         with suppress(FileNotFoundError):  # a daemon can outlive its working directory
             bases.append(Path.cwd())
     else:
-        bases = [Path(os.path.expanduser(target.spec.root))]
+        bases = [Path(os.path.expanduser(context.spec.root))]
         if not bases[0].is_dir():
             raise DatasetError(f"the root {bases[0]} is not a folder; check the `root` setting")
-    return ListFile(target.path, list(dict.fromkeys(base.resolve() for base in bases)))
+    return ListFile(context.path, list(dict.fromkeys(base.resolve() for base in bases)))
 
 
 def _fill(listing: Listing, lines: ListFile, as_text: bool, progress: Progress) -> None:
@@ -105,7 +105,7 @@ def _fill(listing: Listing, lines: ListFile, as_text: bool, progress: Progress) 
 
 
 def _as_numbers(labels: list[str], lines: list[int], path: Path) -> Array | None:
-    """None if the labels are text. A few odd ones among numbers are mistakes, not text."""
+    """Parse the labels, or return None if they are text. Rare text among numbers is an error."""
     widths = {label: _count_numbers(label) for label in set(labels)}
     counts = np.array([widths[label] for label in labels])
     given = sum(map(bool, labels))
@@ -134,7 +134,7 @@ def _as_numbers(labels: list[str], lines: list[int], path: Path) -> Array | None
     except (ValueError, OverflowError):
         values = np.array(words, np.float64)
         largest = np.abs(values).max()
-        if largest >= 2**53:  # serial numbers rather than amounts
+        if largest >= 2**53:  # such large values are identifiers, which floats would round
             return None
         whole = (values == values.round()).all()
         values = _narrowed(values.astype(np.int64)) if whole else values.astype(np.float32)
@@ -156,26 +156,7 @@ def _label_field(index: Index) -> tuple[Field | None, Labels | None]:
         return None, None
     if shape == "text":
         text, bounds = index.whole("label_text").tobytes(), np.array(index.whole("label_bounds"))
-        return Field("label", "text", "str"), _TextLabels(text, bounds)
+        return Field("label", "text", "str"), image_files.TextLabels(text, bounds)
     values = np.array(index.whole("labels")).reshape(-1, *shape)
     dtype = "float32" if values.dtype.kind == "f" else CLASS_LABEL.dtype
-    return Field("label", "array", dtype, tuple(shape)), _NumberLabels(values, dtype)
-
-
-@dataclass(frozen=True)
-class _NumberLabels:
-    values: Array
-    dtype: str
-
-    def __call__(self, records: Indices) -> Array:
-        return self.values[records].astype(self.dtype)
-
-
-@dataclass(frozen=True)
-class _TextLabels:
-    text: bytes
-    bounds: Array
-
-    def __call__(self, records: Indices) -> list[str]:
-        spans = zip(self.bounds[records].tolist(), self.bounds[records + 1].tolist(), strict=True)
-        return [self.text[start:stop].decode() for start, stop in spans]
+    return Field("label", "array", dtype, tuple(shape)), image_files.NumberLabels(values, dtype)

@@ -10,7 +10,7 @@ import os
 import re
 import stat
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -38,14 +38,14 @@ _NAME_AND_NUMBER = re.compile(r'\S+\.[A-Za-z]{2,4}"?[\s,;|]+"?-?\d+"?')
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
-class Row(NamedTuple):
+class ListRow(NamedTuple):
     line: int
     files: list[tuple[str, os.stat_result]]
     label: str  # empty if there is none; several columns are joined by tabs
 
 
 class ListFile:
-    """Making one reads the first lines only. `base` is where relative paths start."""
+    """A list's separator and columns, found from its first lines. Paths start at `base`."""
 
     def __init__(self, path: Path, bases: Sequence[Path]) -> None:
         self.path, self._bases = path, bases
@@ -72,7 +72,7 @@ class ListFile:
         ]
         self.names_images &= bool(self.path_columns)
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[ListRow]:
         """Raises DatasetError, naming the line, for a file that is not there."""
         width, label_columns = len(self._sample[0]), self._label_columns()
         for number, line in _lines(self.path):
@@ -87,7 +87,7 @@ class ListFile:
             cells += [""] * (width - len(cells))
             files = [self._file(cells[at], number) for at in self.path_columns]
             label = "\t".join([cells[at] for at in label_columns]).strip()
-            yield Row(number, files, _as_windows_text(label))
+            yield ListRow(number, files, _as_windows_text(label))
 
     def _label_columns(self) -> list[int]:
         columns = list(zip(*self._sample, strict=True))
@@ -97,7 +97,7 @@ class ListFile:
             if heading in headings and headings.index(heading) in others:
                 return [headings.index(heading)]
         others = [at for at in others if any(columns[at])]
-        if others and others[0] < self.path_columns[0] and _counts_up(columns[others[0]]):
+        if others and others[0] < self.path_columns[0] and _is_row_numbers(columns[others[0]]):
             if len(others) == 1 and not self._heading:
                 raise DatasetError(
                     f"the first column of {self.path} could be labels or row numbers; "
@@ -143,27 +143,27 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
         encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
     errors = "surrogateescape" if encoding == "utf-8" else "replace"
     with path.open(encoding=encoding, errors=errors) as text:
-        for number, line in _whole_rows(iter(partial(text.readline, _MAX_LINE), "")):
+        for number, line in _joined_lines(iter(partial(text.readline, _MAX_LINE), "")):
             if _CONTENT.search(line):
                 yield number, line.strip(" \n\ufeff\x1a")
 
 
-def _whole_rows(lines: Iterator[str]) -> Iterator[tuple[int, str]]:
+def _joined_lines(lines: Iterator[str]) -> Iterator[tuple[int, str]]:
     """Join the lines of a quoted cell, unless one of them could be a record of its own."""
-    held: list[tuple[int, str]] = []
+    pending: list[tuple[int, str]] = []
     for number, line in enumerate(lines, 1):
-        if held and (len(held) > _MAX_CELL_LINES or _IMAGE_NAME.search(line)):
-            yield from held
-            held = []
+        if pending and (len(pending) > _MAX_CELL_LINES or _IMAGE_NAME.search(line)):
+            yield from pending
+            pending = []
         unpaired = line.count('"') % 2
-        if held and unpaired:
-            yield held[0][0], "".join(text for _, text in held) + line
-            held = []
-        elif held or (unpaired and _OPEN_CELL.search(line) and _IMAGE_NAME.search(line)):
-            held.append((number, line))
+        if pending and unpaired:
+            yield pending[0][0], "".join(text for _, text in pending) + line
+            pending = []
+        elif pending or (unpaired and _OPEN_CELL.search(line) and _IMAGE_NAME.search(line)):
+            pending.append((number, line))
         else:
             yield number, line
-    yield from held
+    yield from pending
 
 
 def _split_at(separator: str, line: str) -> list[str]:
@@ -195,14 +195,19 @@ _SPLITTERS: list[_Splitter] = [
 
 
 def _score(base: Path, split: _Splitter, lines: list[str]) -> tuple[int, int]:
-    """How many files this reading finds; failing that, how many names of images."""
+    """Count the files that this base and splitter find, and then the image names, to break ties."""
     table = [split(line)[:8] for line in lines]
     found = sum(_find(os.fspath(base), cell) is not None for cells in table for cell in cells)
     return found, sum(has_image_suffix(cell) for cells in table for cell in cells)
 
 
 def _find(folder: str, name: str) -> tuple[str, os.stat_result] | None:
-    for spelling in _spellings(name):
+    return first_file(folder, _spellings(name))
+
+
+def first_file(folder: str, spellings: Iterable[str]) -> tuple[str, os.stat_result] | None:
+    """Return the first spelling that names a regular file, with that file's status."""
+    for spelling in spellings:
         try:
             status = os.stat(spelling if spelling.startswith("/") else f"{folder}/{spelling}")
         except PermissionError:
@@ -215,7 +220,7 @@ def _find(folder: str, name: str) -> tuple[str, os.stat_result] | None:
 
 
 def _spellings(name: str) -> Iterator[str]:
-    """What a listed name may be on this disk, the likeliest first."""
+    """Yield the ways that a listed name may be spelt on this disk, the likeliest first."""
     yield name
     slashed = name.replace("\\", "/")
     others = [slashed, slashed.lstrip("/")]  # Caffe joins a root and a name with no slash between
@@ -237,7 +242,7 @@ def _unquoted(cell: str) -> str:
     return cell[1:-1] if len(cell) > 2 and cell[0] == cell[-1] == "'" else cell
 
 
-def _counts_up(cells: Sequence[str]) -> bool:
+def _is_row_numbers(cells: Sequence[str]) -> bool:
     runs = ([str(first + n) for n in range(len(cells))] for first in (0, 1))
     return list(cells) in runs
 

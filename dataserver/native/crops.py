@@ -62,17 +62,17 @@ def _cut_in_python(
         for i, (x, y, across, down) in enumerate(np.hstack([corners, 1 - 2 * flips]).tolist()):
             target[i] = source[i, y : y + height, x : x + width][::down, ::across]
         return
-    columns, beside = _positions(corners[:, 0], flips[:, 0], width, source.shape[2], mode)
-    rows, beyond = _positions(corners[:, 1], flips[:, 1], height, source.shape[1], mode)
+    columns, outside_columns = _positions(corners[:, 0], flips[:, 0], width, source.shape[2], mode)
+    rows, outside_rows = _positions(corners[:, 1], flips[:, 1], height, source.shape[1], mode)
     target[...] = source[np.arange(len(source))[:, None, None], rows[:, :, None], columns[:, None]]
     if mode == "constant":
-        target[beyond[:, :, None] | beside[:, None]] = constant
+        target[outside_rows[:, :, None] | outside_columns[:, None]] = constant
 
 
 def _positions(
     starts: Indices, flips: Array, count: int, length: int, mode: Padding
 ) -> tuple[Indices, Array]:
-    """For each window, the source position of each of its own, and whether that is padding."""
+    """Return the source index of each window's rows or columns, and which are padding."""
     steps = np.arange(count)
     positions = starts[:, None] + np.where(flips[:, None], steps[::-1], steps)
     outside = (positions < 0) | (positions >= length)

@@ -1,6 +1,7 @@
-"""Crop-only JPEG decoding: mark a scan once, then cut small JPEGs out of it.
+"""Crop-only JPEG decoding: index a scan once, then cut small JPEGs out of it.
 
-Without the extension there are no marks, and callers decode the whole image.
+The index is a list of marks, each a bit position with the decoder's state there. Without the
+extension there are no marks, and callers decode the whole image.
 """
 
 from dataserver.native import extension

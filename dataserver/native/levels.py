@@ -1,4 +1,4 @@
-"""Turns a batch of pixels into floating-point levels."""
+"""Turns a batch of pixels into floating-point values."""
 
 import numpy as np
 

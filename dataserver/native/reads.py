@@ -86,12 +86,12 @@ def stat_files(directory_fd: int, names: Bytes, name_starts: Indices) -> Indices
 
 
 def state_of(status: os.stat_result) -> tuple[int, int, int]:
-    """A file's size, mtime and ctime. Archives and copies can put back only the first time."""
+    """Return a file's size, mtime and ctime. Archives and copies can restore only the mtime."""
     return status.st_size, modified_at(status), _wrapped(status.st_ctime_ns)
 
 
 def modified_at(status: os.stat_result) -> int:
-    """Nanoseconds, wrapped round into an int64."""
+    """Return the mtime in nanoseconds, wrapped into an int64."""
     return _wrapped(status.st_mtime_ns)
 
 

@@ -188,7 +188,7 @@ def serve(config: Config, on_ready: Callable[[], None] = lambda: None) -> None:
             port = stack.enter_context(HttpServer(*config.http, loop))
             stack.enter_context(port.serving(server.status))
             log.info("health and metrics on %s", port.url)
-        if not jpeg.QUICK:
+        if not jpeg.HAS_SIMPLEJPEG:
             log.warning(jpeg.SLOW_NOTICE)
         log.info("listening on %s", ", ".join(listener.advertised() for listener in listeners))
 

@@ -1,1 +1,1 @@
-"""Reads bytes from databases: one file a kind of database."""
+"""Reads bytes from databases, folders and array files."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from dataserver_client.common.schema import Bytes, Indices
 
-# Called now and then during slow work with (what, done, total or None). It raises to cancel.
+# Slow work calls this now and then with (what, done, total or None). It may raise to cancel.
 Progress: TypeAlias = Callable[[str, int, int | None], None]
 
 
@@ -44,10 +44,10 @@ class Source(ABC):
         """
 
     def advise(self, entries: Indices) -> None:  # noqa: B027
-        """These entries will be read soon. Runs on the reader thread, and may do nothing."""
+        """Announce that these entries will be read soon. It runs on a reader thread."""
 
     def verify(self, entries: Indices) -> None:
-        """Raise as `read` would, for entries that a cache is serving. It may look at only some."""
+        """Raise as `read` would, for entries that a cache is serving. It may check only some."""
         fetch(self, entries[:1])
 
     @abstractmethod
@@ -72,6 +72,8 @@ class Source(ABC):
 
 @dataclass(frozen=True)
 class Read:
+    """Some entries of one source that a decoder needs."""
+
     source: Source
     entries: Indices
 

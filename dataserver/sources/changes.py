@@ -24,12 +24,12 @@ from dataserver_client.common.schema import Bytes, Indices
 from dataserver_client.errors import DataChangedError
 
 _CLOCK_TICK_S = 0.02
-_FLUSHING_SUFFICES = {"btrfs", "ext2", "ext3", "ext4", "f2fs", "nfs", "nfs4", "xfs"}
+_FLUSH_IS_ENOUGH = {"btrfs", "ext2", "ext3", "ext4", "f2fs", "nfs", "nfs4", "xfs"}
 _IN_MEMORY = {"hugetlbfs", "ramfs", "tmpfs"}
 _WINDOW_BYTES = 64
 _WINDOWS = 256
-_TURNS = 32  # each read compares one in so many of the windows
-# The kernel flushes within a minute by itself, and asking for it costs even a clean file 2 ms.
+_PARTS = 32  # each read compares one of this many parts of the windows
+# Older files are not flushed: the kernel has done so, and asking costs 2 ms even for a clean file.
 _CLEAN_AFTER_S = 3600.0
 _SEARCH_S = 1.0
 
@@ -50,13 +50,13 @@ def opened(path: Path) -> Iterator[int]:
 
 
 def outlast_tick(time_ns: int) -> None:
-    """Wait if a file's time is that recent: a second change within one tick leaves no trace."""
+    """Wait if a file changed within this clock tick, since a second change would not show."""
     if 0 <= time.time() - time_ns / 1e9 < _CLOCK_TICK_S:
         time.sleep(_CLOCK_TICK_S)
 
 
 def change_times(files: Iterable[str | Path]) -> list[int] | None:
-    """These show an edit that put the size and the modification time back. None if one is gone."""
+    """Return ctimes, which show an edit that restored size and mtime, or None if one is gone."""
     try:
         return [os.stat(file).st_ctime_ns for file in files]
     except OSError:
@@ -71,11 +71,11 @@ class FileStamp:
         status = path.stat()
         self.size = status.st_size
         self._state = file_state(status)
-        self._change_time = status.st_ctime_ns  # copies put the other time back
+        self._change_time = status.st_ctime_ns  # a copy can restore the mtime, but not this
         self._sample = guard_against_maps(path, status)
-        self.stamp: tuple[object, ...] = (*self._state, self._change_time)
+        self.version: tuple[object, ...] = (*self._state, self._change_time)
         if self._sample:
-            self.stamp += (self._sample.digest(),)
+            self.version += (self._sample.digest(),)
 
     def changed(self, thorough: bool = False) -> bool:
         try:
@@ -101,14 +101,14 @@ class ContentSample:
         self._width = min(size, _WINDOW_BYTES)
         self._offsets = evenly_spaced(size - self._width + 1, _WINDOWS)
         self._content = self._read(self._offsets)
-        self._turns = itertools.count()
+        self._calls = itertools.count()
 
     def digest(self) -> str:
         return hashlib.sha256(self._content.data).hexdigest()
 
     def differs(self, thorough: bool) -> bool:
-        """Unless `thorough`, it compares a part, and the next part at the next call."""
-        part = slice(None) if thorough else slice(next(self._turns) % _TURNS, None, _TURNS)
+        """Compare all windows if `thorough`, and otherwise a different part at each call."""
+        part = slice(None) if thorough else slice(next(self._calls) % _PARTS, None, _PARTS)
         return self._read(self._offsets[part]).tobytes() != self._content[part].tobytes()
 
     def _read(self, offsets: Indices) -> Bytes:
@@ -120,7 +120,7 @@ class ContentSample:
 
 
 def guard_against_maps(path: Path, status: os.stat_result) -> ContentSample | None:
-    """Make later writes move the time in `status`. Where that is unsure, give a sample to check."""
+    """Flush the file so that later writes move its mtime. If unsure of that, return a sample."""
     if not stat.S_ISREG(status.st_mode) or not status.st_size:
         return None
     outlast_tick(status.st_mtime_ns)
@@ -128,7 +128,7 @@ def guard_against_maps(path: Path, status: os.stat_result) -> ContentSample | No
         if time.time() - status.st_ctime < _CLEAN_AFTER_S:
             with opened(path) as fd:
                 getattr(os, "fdatasync", os.fsync)(fd)  # it needs no write access
-        if _file_system(status.st_dev) in _FLUSHING_SUFFICES:
+        if _file_system(status.st_dev) in _FLUSH_IS_ENOUGH:
             return None
     try:
         return ContentSample(path, status.st_size)
@@ -137,7 +137,7 @@ def guard_against_maps(path: Path, status: os.stat_result) -> ContentSample | No
 
 
 def unwatched_writers(paths: Iterable[Path]) -> dict[Path, int]:
-    """Those files in memory that a process is seen to have mapped for writing, and the process."""
+    """Find the files in memory that a process has mapped for writing, with that process's id."""
     wanted = {}
     for path in paths:
         with suppress(OSError):

@@ -27,21 +27,21 @@ _COPIED_SINGLY_BYTES = 32 << 10
 
 
 class ByteStore(ABC):
-    """Bytes that can be read at any offset, for as long as the files they came from are as then."""
+    """Bytes that can be read at any offset. A read raises once a file in `stamps` has changed."""
 
-    def __init__(self, watches: Sequence[FileStamp]) -> None:
-        self.watches = tuple(watches)
+    def __init__(self, stamps: Sequence[FileStamp]) -> None:
+        self.stamps = tuple(stamps)
 
     def gather(self, offsets: Indices, sizes: Indices, into: Bytes, starts: Indices) -> None:
         try:
             self._gather(offsets, sizes, into, starts)
         except (EOFError, FileNotFoundError, NotADirectoryError):
-            raise changed_error(self.watches[0].path) from None
-        for watch in self.watches:
-            watch.require_unchanged()
+            raise changed_error(self.stamps[0].path) from None
+        for stamp in self.stamps:
+            stamp.require_unchanged()
 
     def read(self, offsets: Indices, sizes: Indices) -> Bytes:
-        """These runs, end to end."""
+        """Read these ranges into one new array, end to end."""
         content = np.empty(int(sizes.sum()), np.uint8)
         self.gather(offsets, sizes, content, np.cumsum(sizes) - sizes)
         return content
@@ -50,29 +50,29 @@ class ByteStore(ABC):
     def _gather(self, offsets: Indices, sizes: Indices, into: Bytes, starts: Indices) -> None: ...
 
     def advise(self, offsets: Indices, sizes: Indices) -> None:  # noqa: B027
-        """These runs will be read soon."""
+        """Announce that these ranges will be read soon."""
 
     def close(self) -> None:  # noqa: B027
         """Most stores hold nothing open."""
 
 
 class FileStore(ByteStore):
-    """The first watched file. It is opened for each read, since a list may name thousands."""
+    """Reads the first stamp's file. It opens that for each read, as a list may name thousands."""
 
     def _gather(self, offsets: Indices, sizes: Indices, into: Bytes, starts: Indices) -> None:
-        with opened(self.watches[0].path) as fd:
+        with opened(self.stamps[0].path) as fd:
             native.gather(fd, offsets, sizes, into, starts)
 
     def advise(self, offsets: Indices, sizes: Indices) -> None:
-        with suppress(OSError), opened(self.watches[0].path) as fd:
+        with suppress(OSError), opened(self.stamps[0].path) as fd:
             will_need_ranges(fd, offsets, sizes)
 
 
 class CopyStore(ByteStore):
-    """A file made from the watched ones. It is held open, so it may be deleted at any time."""
+    """Reads an unpacked copy. The copy is held open, so its name may be deleted at any time."""
 
-    def __init__(self, fd: int, watches: Sequence[FileStamp]) -> None:
-        super().__init__(watches)
+    def __init__(self, fd: int, stamps: Sequence[FileStamp]) -> None:
+        super().__init__(stamps)
         self.fd = fd
         self._release = weakref.finalize(self, os.close, fd)
 
@@ -88,8 +88,8 @@ class CopyStore(ByteStore):
 
 
 class MemoryStore(ByteStore):
-    def __init__(self, content: Bytes, watches: Sequence[FileStamp] = ()) -> None:
-        super().__init__(watches)
+    def __init__(self, content: Bytes, stamps: Sequence[FileStamp] = ()) -> None:
+        super().__init__(stamps)
         self.content = content
 
     def _gather(self, offsets: Indices, sizes: Indices, into: Bytes, starts: Indices) -> None:
@@ -138,7 +138,7 @@ class Extents:
         return np.asarray(self.offsets[blocks] + within * sizes, np.int64), sizes
 
     def digest(self, most_bytes: int) -> str:
-        """A hash of the sizes and the content: of an even sample, if there is much in a file."""
+        """Hash the sizes and the content. Of a large file, hash only evenly spaced windows."""
         digest = hashlib.sha256(self.sizes.tobytes())
         if isinstance(self.store, MemoryStore):
             digest.update(self.store.content.data)
@@ -163,13 +163,13 @@ class ExtentSource(Source):
     """The entries of several Extents, numbered one after another."""
 
     def __init__(
-        self, path: Path, extents: Sequence[Extents], fingerprint: str, watches: Sequence[FileStamp]
+        self, path: Path, extents: Sequence[Extents], fingerprint: str, stamps: Sequence[FileStamp]
     ) -> None:
         self.path, self.fingerprint = path, fingerprint
         self._extents = extents
         self.firsts = np.cumsum([0, *(each.count for each in extents)])
-        watched = [*watches, *(watch for each in extents for watch in each.store.watches)]
-        self._watches = list({watch.path: watch for watch in reversed(watched)}.values())
+        all_stamps = [*stamps, *(stamp for each in extents for stamp in each.store.stamps)]
+        self._stamps = list({stamp.path: stamp for stamp in reversed(all_stamps)}.values())
 
     def __len__(self) -> int:
         return int(self.firsts[-1])
@@ -196,14 +196,14 @@ class ExtentSource(Source):
             extents.store.advise(*extents.locate(own))
 
     def changed(self) -> bool:
-        some = evenly_spaced(len(self._watches), _CHECKED_FILES).tolist()
+        some = evenly_spaced(len(self._stamps), _CHECKED_FILES).tolist()
         try:
-            return any(self._watches[number].changed() for number in some)
+            return any(self._stamps[number].changed() for number in some)
         except OSError:
             return True
 
     def outdated(self, progress: Progress) -> bool:
-        return any(watch.changed(thorough=True) for watch in self._watches)
+        return any(stamp.changed(thorough=True) for stamp in self._stamps)
 
     def close(self) -> None:
         for extents in self._extents:

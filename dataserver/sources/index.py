@@ -1,4 +1,4 @@
-"""Columns of facts about a database's entries, kept in the cache folder between runs.
+"""Columns that describe a database's entries, kept in the cache folder between runs.
 
 A file holds the columns, a CRC of each block of them, a JSON description, and a footer with the
 description's length and CRC. No byte is used before its CRC is checked: a small file is read and
@@ -93,7 +93,7 @@ class Index:
         return values
 
     def locate(self, column: str, rows: Indices) -> tuple[Bytes, Indices, Indices]:
-        """A column of strings' text, and where these rows start and have their NUL in it."""
+        """Return a string column's text, and the offsets of these rows' starts and NULs in it."""
         starts = self.take(column + ".bounds", rows)
         stops = self.take(column + ".bounds", rows + 1) - 1
         if not self._all_checked:
@@ -107,7 +107,7 @@ class Index:
         return [bytes(view[a:b]) for a, b in zip(starts.tolist(), stops.tolist(), strict=True)]
 
     def discard(self) -> None:
-        """See to it that the next opening builds a new index."""
+        """Remove the file, so that the next opening builds a new index."""
         self.discarded = True
         if self.file is not None:
             with suppress(OSError):
@@ -153,7 +153,7 @@ class IndexedSource(Source):
         return self.index.strings("keys", entries)
 
     def sample(self, count: int) -> Indices:
-        """Entries that show what the source holds: a spread, the smallest and the largest."""
+        """Return evenly spaced entries, with the smallest and the largest."""
         chosen = {*evenly_spaced(len(self), count).tolist(), *self.index.metadata["extremes"]}
         return np.array(sorted(chosen), np.int64)
 
@@ -202,7 +202,7 @@ class IndexedSource(Source):
 
 
 def load_index(name: Sequence[object], stamp: object) -> Index | None:
-    """The index that was saved under `name` with an equal `stamp`, if it is there and sound."""
+    """Load the index that was saved under `name`, if it is valid and has an equal `stamp`."""
     path = _file_for(name)
     try:
         with path.open("rb") as file:
@@ -250,14 +250,14 @@ def build_index(
 
             index, file, columns = _assemble(scan(), new_file)
             index.metadata = annotate(index)
-            sealed = int(time.time()) // 2 * 2 - 2  # in the past, and exact on any file system
-            saved = {"stamp": repr(stamp), "sealed": sealed, "columns": columns}
+            mtime = int(time.time()) // 2 * 2 - 2  # in the past, and exact on any file system
+            saved = {"stamp": repr(stamp), "sealed": mtime, "columns": columns}
             text = json.dumps(saved | {"notes": index.metadata}).encode()
             with _writing_cache():
                 file.seek(0, os.SEEK_END)
                 file.write(text + _FOOTER.pack(len(text), zlib.crc32(text)))
                 file.flush()
-                os.utime(file.name, (sealed, sealed))
+                os.utime(file.name, (mtime, mtime))
                 os.replace(file.name, path)
             index.file = path
             return index

@@ -15,7 +15,7 @@ _MAX_DIGITS = 18
 
 
 class Numbering:
-    """Built once for each database and prefix, and kept in the cache beside the index.
+    """An index of one prefix's numbered keys. It is built once and kept in the cache folder.
 
     A place counts the numbered entries from 0, whatever gaps their numbers have.
     """
@@ -36,7 +36,7 @@ class Numbering:
         return int(self._index.take("numbers", np.array([place]))[0])
 
     def numbers(self) -> Indices:
-        """All of them, ascending. This reads the whole column."""
+        """Return all the numbers in ascending order. This reads the whole column."""
         return self._index.whole("numbers")
 
 
@@ -62,11 +62,11 @@ def _numbers(database: KeyValueSource, prefix: bytes, progress: Progress) -> Ite
         text, starts, stops = database.index.locate("keys", np.arange(some.start, some.stop))
         starts = starts + len(prefix)
         widths = stops - starts
-        sound = (widths > 0) & (widths <= _MAX_DIGITS)
+        valid = (widths > 0) & (widths <= _MAX_DIGITS)
         numbers = np.zeros(len(some), np.int64)
-        for column in range(int(widths[sound].max(initial=0))):
+        for column in range(int(widths[valid].max(initial=0))):
             digits = text.take(starts + column, mode="clip") - np.uint8(ord("0"))
             within = column < widths
-            sound &= ~within | (digits < 10)
+            valid &= ~within | (digits < 10)
             numbers = np.where(within, numbers * 10 + digits, numbers)
-        yield np.where(sound, numbers, -1)
+        yield np.where(valid, numbers, -1)

@@ -51,7 +51,7 @@ class KeyValueSource(IndexedSource):
 
 
 def open_keys(database: KeyValueSource, opener: Opener) -> Source:
-    """`opener` must be the one that holds `database` open."""
+    """Serve a database's keys as entries, for a decoder. `opener` must hold `database` open."""
     return opener.open(database.path, lambda: _KeysSource(database), "keys")
 
 

@@ -43,13 +43,13 @@ class LevelDbSource(KeyValueSource):
             manifest = path / Path(os.fsdecode((path / "CURRENT").read_bytes()).strip()).name
             if not manifest.name.startswith("MANIFEST-") or not manifest.is_file():
                 raise self._damaged("the manifest that its CURRENT file names is missing")
-            self._journals = [path / "CURRENT", manifest, *sorted(path.glob("[0-9]*.log"))]
-            self._states = {file: file_state(file.stat()) for file in self._journals}
+            self._mutable_files = [path / "CURRENT", manifest, *sorted(path.glob("[0-9]*.log"))]
+            self._states = {file: file_state(file.stat()) for file in self._mutable_files}
             tables = self._tables(manifest)
             self._states |= {file: file_state(file.stat()) for file in tables}
             self._change_times = change_times(self._states)
-            self._tables_in_turn = itertools.cycle(tables)
-            private = stack.enter_context(_private_copy(self._journals, tables))
+            self._table_cycle = itertools.cycle(tables)
+            private = stack.enter_context(_private_copy(self._mutable_files, tables))
             try:
                 self._database = self._library.DB(os.fspath(private), paranoid_checks=True)
                 stack.callback(self._database.close)
@@ -64,7 +64,7 @@ class LevelDbSource(KeyValueSource):
             self._resources = stack.pop_all()
 
     def _tables(self, manifest: Path) -> list[Path]:
-        """Only tables in use: the library would write through a link to an abandoned one."""
+        """List only the live tables. The library would write through a link to an abandoned one."""
         try:
             sizes = live_tables(manifest.read_bytes())
         except ValueError:
@@ -92,8 +92,8 @@ class LevelDbSource(KeyValueSource):
             raise self._empty()
 
     def read(self, entries: Indices, into: Bytes, starts: Indices) -> None:
-        tables = itertools.islice(self._tables_in_turn, _TABLES_CHECKED_PER_READ)
-        self._require_unchanged([*self._journals, *set(tables)])
+        tables = itertools.islice(self._table_cycle, _TABLES_CHECKED_PER_READ)
+        self._require_unchanged([*self._mutable_files, *set(tables)])
         order = np.argsort(entries)
         ordered = entries[order]
         places = self.keys(ordered), starts[order].tolist(), self.sizes(ordered).tolist()
@@ -143,7 +143,7 @@ def _import_library(path: Path) -> ModuleType:
 
 
 def _private_copy(copied: list[Path], linked: list[Path]) -> Scratch:
-    """A stand-in for the database in the cache folder, or else in the temporary folder."""
+    """Mirror the database in the cache folder, or failing that in the temporary folder."""
 
     def make_in(parent: Path) -> Scratch:
         parent.mkdir(mode=0o700, parents=True, exist_ok=True)

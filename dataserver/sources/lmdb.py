@@ -9,7 +9,7 @@ from dataserver.sources.base import Progress
 from dataserver.sources.changes import change_times, file_state
 from dataserver.sources.index import Chunk, load_index
 from dataserver.sources.key_value import KeyValueSource
-from dataserver.sources.lmdb_tree import Tree, has_magic
+from dataserver.sources.lmdb_tree import LmdbTree, has_magic
 from dataserver.sources.readahead import will_need_ranges
 from dataserver.sources.registry import Opener
 from dataserver_client.common.schema import Bytes, Indices
@@ -39,7 +39,7 @@ class LmdbSource(KeyValueSource):
         self._fd = os.open(file, os.O_RDONLY)
         try:
             status = os.fstat(self._fd)
-            self._tree = Tree(self._fd, self.path)
+            self._tree = LmdbTree(self._fd, self.path)
             self._state = file_state(status), self._tree.opened_state
             self._change_time = status.st_ctime_ns
             if not self._tree.entries:
@@ -59,7 +59,7 @@ class LmdbSource(KeyValueSource):
                 progress("indexing", done, self._tree.entries)
                 yield chunk
         except DatasetError:
-            self._require_unchanged()  # a writer at work looks like damage
+            self._require_unchanged()  # a write in progress looks like damage
             raise
 
     def read(self, entries: Indices, into: Bytes, starts: Indices) -> None:

@@ -58,7 +58,7 @@ def has_magic(head: bytes) -> bool:
     return any(head[at : at + 4] in (_MAGIC, _MAGIC[::-1]) for at in places)
 
 
-class Tree:
+class LmdbTree:
     """The last committed state of the main database in one file."""
 
     def __init__(self, fd: int, path: Path) -> None:
@@ -140,16 +140,16 @@ class Tree:
         size = self._page_size
         if (nodes.flags > _ON_OWN_PAGES).any():
             raise self._unusual("named sub-databases")
-        apart = nodes.flags == _ON_OWN_PAGES
+        overflows = nodes.flags == _ON_OWN_PAGES
         key_room = nodes.key_size + (nodes.key_size & 1) if self._header == 24 else nodes.key_size
         value_at = nodes.at + _NODE_HEADER + key_room
-        self._require(value_at + np.where(apart, 8, nodes.number) <= (nodes.page + 1) * size)
+        self._require(value_at + np.where(overflows, 8, nodes.number) <= (nodes.page + 1) * size)
         offsets = value_at + (pages[nodes.page] - nodes.page) * size
-        if apart.any():
-            first_pages = nodes.content[value_at[apart, None] + np.arange(8)].view("<i8")[:, 0]
+        if overflows.any():
+            first_pages = nodes.content[value_at[overflows, None] + np.arange(8)].view("<i8")[:, 0]
             self._require_pages(first_pages)
-            offsets[apart] = first_pages * size + self._header
-            self._require_pages((offsets + nodes.number - 1)[apart] // size)
+            offsets[overflows] = first_pages * size + self._header
+            self._require_pages((offsets + nodes.number - 1)[overflows] // size)
         lengths = nodes.key_size + 1
         text = nodes.content.take(_ranges(nodes.at + _NODE_HEADER, lengths), mode="clip")
         text[np.cumsum(lengths) - 1] = 0
@@ -191,8 +191,8 @@ class Tree:
         if pages.max() >= self._size // self._page_size:
             raise self._truncated()
 
-    def _require(self, sound: Array) -> None:
-        if not sound.all():
+    def _require(self, valid: Array) -> None:
+        if not valid.all():
             raise self._damaged("a page of its tree makes no sense")
 
     def _truncated(self) -> DatasetError:

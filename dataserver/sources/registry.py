@@ -29,6 +29,7 @@ class Registry:
             return list(self._users)
 
     def acquire(self, key: Hashable, build: Callable[[], S], progress: Progress) -> S:
+        """Return the open source for `key` if it is current, or else build one. Release it later."""
         asked_at = time.monotonic()
         with self._lock:
             opening = self._opening[key]
@@ -38,7 +39,7 @@ class Registry:
                 if source is not None:
                     self._users[source] += 1
             if source is not None:
-                # Ranks open together, and a check that began after this call holds for it too.
+                # Ranks open together, so reuse a check that began after this call did.
                 if self._checked_at.get(source, asked_at) > asked_at:
                     return cast(S, source)
                 began = time.monotonic()

@@ -25,16 +25,16 @@ class Scratch:
     """
 
     def __init__(self, parent: Path) -> None:
-        # A shared disk may not share its locks, so each host judges only its own folders.
+        # A shared disk may not share its locks, so each host removes only its own folders.
         prefix = f".dataserver-{zlib.crc32(os.fsencode(os.uname().nodename)):08x}-"
         for abandoned in parent.glob(prefix + "*"):
             with suppress(OSError):
                 _remove_if_unlocked(abandoned)
-        while True:  # another sweep can take the folder in the moment before it is locked
+        while True:  # another process may remove the folder just before it is locked
             self.path = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
             with suppress(FileNotFoundError):
                 self._lock = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
-                with suppress(OSError):  # without locks there are no sweeps either
+                with suppress(OSError):  # where locking fails, nobody removes folders either
                     fcntl.flock(self._lock, fcntl.LOCK_EX)
                 if self.path.exists():
                     return

@@ -20,12 +20,15 @@ Blocks = Callable[[], Iterable[bytes | memoryview]]
 
 
 def unpacked(
-    watches: Sequence[FileStamp], part: str, blocks: Blocks, progress: Progress
+    stamps: Sequence[FileStamp], part: str, blocks: Blocks, progress: Progress
 ) -> CopyStore:
-    """What `blocks` makes of a part of the first watched file. It replaces any older copy."""
-    original = watches[0].path
-    family = _hash(os.fspath(original.resolve()), part)
-    name = f"{family}-{_hash(*(watch.stamp for watch in watches))}"
+    """Return a cached copy of what `blocks` makes of the first stamp's file.
+
+    `part` names what is unpacked. Copies of older versions of that part are removed.
+    """
+    original = stamps[0].path
+    prefix = _hash(os.fspath(original.resolve()), part)
+    name = f"{prefix}-{_hash(*(stamp.version for stamp in stamps))}"
     folder = cache_folder() / "unpacked"
 
     def write(file: IO[bytes]) -> CopyStore:
@@ -33,15 +36,15 @@ def unpacked(
             progress("unpacking", file.tell(), None)
             file.write(block)
         file.flush()
-        for watch in watches:
-            watch.require_unchanged()
-        return CopyStore(os.dup(file.fileno()), watches)
+        for stamp in stamps:
+            stamp.require_unchanged()
+        return CopyStore(os.dup(file.fileno()), stamps)
 
     try:
-        for kept in folder.glob(family + "-*"):
+        for kept in folder.glob(prefix + "-*"):
             with suppress(FileNotFoundError):
                 if kept.name == f"{name}-{kept.stat().st_size}":
-                    return CopyStore(os.open(kept, os.O_RDONLY), watches)
+                    return CopyStore(os.open(kept, os.O_RDONLY), stamps)
                 kept.unlink()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with Scratch(folder) as scratch, (scratch / name).open("w+b") as file:

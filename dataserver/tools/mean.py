@@ -70,7 +70,7 @@ def write_mean(
     _refuse_existing(out)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        # before the work, so that a wrong folder fails at once
+        # Make the folder before the work, so that a wrong path fails at once.
         with Scratch(out.parent) as scratch:
             mean, count = _mean_of(spec, progress)
             with (scratch / "mean").open("wb") as file:

@@ -13,7 +13,7 @@ from dataserver_client.common.schema import Indices
 _WORD = (1 << 64) - 1
 # SplitMix64's increment and multipliers.
 _GAMMA, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
-# As arrays, which NumPy takes faster than scalars.
+# The constants again as arrays, which NumPy handles faster than scalars.
 _STEP, _BY_FIRST, _BY_SECOND, _11, _27, _30, _31 = (
     np.array(number, np.uint64) for number in (_GAMMA, _FIRST, _SECOND, 11, 27, 30, 31)
 )
@@ -73,7 +73,7 @@ def permuted(offsets: Indices, length: int, *keys: int) -> Indices:
         return order[offsets].astype(np.int64, copy=False)
     key, bits = key_of(*keys), (length - 1).bit_length()
     places = _feistel(offsets.astype(np.uint64), bits, key)
-    # The network shuffles a power of two. Following it until it lands in range is a bijection too.
+    # The network permutes a power of two. Repeating it until the result is in range is a bijection.
     outside = np.flatnonzero(places >= length)
     while len(outside):
         places[outside] = again = _feistel(places[outside], bits, key)

@@ -22,7 +22,7 @@ def dump(value: object) -> int:
     buffers: list[pickle.PickleBuffer] = []
     parts = [memoryview(pickle.dumps(value, protocol=5, buffer_callback=buffers.append))]
     parts += [buffer.raw() for buffer in buffers]
-    descriptor = anonymous_file("parcel")
+    descriptor = anonymous_file("pickle")
     try:
         with io.BufferedWriter(io.FileIO(descriptor, "w", closefd=False)) as file:
             file.write(struct.pack(f"<{len(parts) + 1}q", len(parts), *map(len, parts)))
@@ -36,7 +36,7 @@ def dump(value: object) -> int:
 
 
 def load(descriptor: int) -> Any:
-    """Unpickles, so it runs code: only for a file from one's own job. Writes stay private."""
+    """Unpickle a file, which runs code, so it must come from this job. Writes stay private."""
     content = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
     (count,) = _COUNT.unpack_from(content)
     position, parts = _COUNT.size * (count + 1), []
@@ -48,7 +48,7 @@ def load(descriptor: int) -> Any:
 
 
 class Frozen:
-    """A value in a file, which later changes to the original do not reach."""
+    """A copy of a value in an anonymous file. Later changes to the original do not reach it."""
 
     def __init__(self, value: object) -> None:
         self._descriptor = dump(value)
@@ -59,5 +59,5 @@ class Frozen:
         return Frozen, (self.value,)
 
     def descriptor(self) -> int:
-        """A new one, for the caller to close."""
+        """Return a new descriptor for the file, which the caller must close."""
         return os.dup(self._descriptor)

@@ -1,4 +1,4 @@
-"""Keeps names from data from acting on a terminal or forging a line.
+"""Escapes names that come from data, so that they cannot control a terminal or forge a line.
 
 Every DataServerError and every record of the "dataserver" logger is escaped here, so code that
 builds a message puts names into it as they are. Escaping a second time changes nothing.

@@ -11,7 +11,7 @@ MOST_DISTANCES = 2**20
 SAMPLE_A_CLUSTER = 100
 SAMPLE_IN_ALL = 6_000
 STEPS = 64
-OVERSHOOT = 1.75  # centres creep towards their places; going past the mean gets there sooner
+OVERSHOOT = 1.75  # centres converge slowly, and stepping past the mean speeds that up
 PRICE_GAIN = 0.1875
 
 

@@ -82,11 +82,11 @@ class _Clusters:
             pairs = pairs[np.argsort(draws(len(pairs), seed, SWEEP, sweep), kind="stable")]
             unsettled[:] = False
             for disjoint in _in_rounds(pairs, len(self.sizes)):
-                unsettled[self._trade(disjoint)] = True
+                unsettled[self._exchange(disjoint)] = True
             if not unsettled.any():
                 return
 
-    def _trade(self, pairs: Ints) -> Ints:
+    def _exchange(self, pairs: Ints) -> Ints:
         """Split each pair's points in the best way for its two means. Return the changed pairs."""
         width = self.members.shape[1]
         pooled = self.members[pairs].reshape(len(pairs), 2 * width)
@@ -96,7 +96,7 @@ class _Clusters:
         for coordinates, mean in zip(self.points, means, strict=True):
             first, second = mean[:, :1], mean[:, 1:]
             pull += (coordinates[pooled] - (first + second) / 2) * (second - first)
-        # A lone gap has no preference, so the odd point goes where it fits. Two stay apart.
+        # A single gap gets no pull, so the odd point goes where it fits. Two gaps stay apart.
         rows, columns = np.nonzero(pooled == self.gap)
         both_small = (self.sizes[pairs[rows]] < width).all(axis=1)
         pull[rows, columns] = np.where(both_small, np.where(columns < width, -np.inf, np.inf), 0.0)

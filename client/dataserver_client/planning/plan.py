@@ -111,7 +111,7 @@ class _Planner:
         if self.method == "stripes":
             return stripe
         if self.method == "random":
-            # Keyed by a record of the stripe, so that ranks do not all deal alike.
+            # The key includes a record of the stripe, so that each rank gets a different split.
             words = draws(len(stripe), self.seed, SPLIT, int(stripe[0]))
             return stripe[np.argsort(words, kind="stable")]
         points = on_grid(self.positions[stripe])

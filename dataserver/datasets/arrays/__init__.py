@@ -7,11 +7,11 @@ from pathlib import Path
 
 from dataserver.datasets.arrays import hdf5_list
 from dataserver.datasets.arrays.cxi import choose_cxi, is_cxi
-from dataserver.datasets.arrays.dataset import ArrayDataset, ArraySource, Table
+from dataserver.datasets.arrays.dataset import ArrayDataset, ArraySource, FieldTable
 from dataserver.datasets.arrays.field_selection import choose, selected
 from dataserver.datasets.arrays.hdf5 import hdf5_file, is_hdf5
 from dataserver.datasets.arrays.numpy_files import kind_of, numpy_arrays
-from dataserver.datasets.arrays.stored import InMemory
+from dataserver.datasets.arrays.stored import MemoryArray
 from dataserver.datasets.base import Dataset
 from dataserver.datasets.context import Format, OpenContext
 from dataserver.sources.changes import FileStamp
@@ -21,44 +21,46 @@ _SETTINGS = ("readers", "select", "axis")
 _FILE_SETTINGS = (*_SETTINGS, "path")
 
 
-def _open(format: str, gather: Callable[[OpenContext], Table], target: OpenContext) -> Dataset:
-    spec = target.spec
-    source = target.opener.open(
-        target.path,
-        lambda: ArraySource(target.path, gather(target), target.opener.progress),
+def _open(
+    format: str, gather: Callable[[OpenContext], FieldTable], context: OpenContext
+) -> Dataset:
+    spec = context.spec
+    source = context.opener.open(
+        context.path,
+        lambda: ArraySource(context.path, gather(context), context.opener.progress),
         format,
         tuple(selected(spec).items()),
         spec.axis,
-        tuple(hdf5_list.listed_files(target)) if format == "hdf5-list" else (),
+        tuple(hdf5_list.listed_files(context)) if format == "hdf5-list" else (),
     )
     return ArrayDataset(format, source)
 
 
-def _is_numpy(kind: str, target: OpenContext) -> bool:
-    return target.path.is_file() and kind_of(target.path) == kind
+def _is_numpy(kind: str, context: OpenContext) -> bool:
+    return context.path.is_file() and kind_of(context.path) == kind
 
 
-def _numpy(target: OpenContext) -> Table:
-    if not target.path.is_file() or not kind_of(target.path):
-        raise DatasetError(f"{target.path} is not a .npy or .npz file; leave out `format`")
-    table = Table()
-    with numpy_arrays(target.path, target.opener.progress) as arrays:
-        table.add(choose(arrays, target.spec, str(target.path)), str(target.path))
+def _numpy(context: OpenContext) -> FieldTable:
+    if not context.path.is_file() or not kind_of(context.path):
+        raise DatasetError(f"{context.path} is not a .npy or .npz file; leave out `format`")
+    table = FieldTable()
+    with numpy_arrays(context.path, context.opener.progress) as arrays:
+        table.add(choose(arrays, context.spec, str(context.path)), str(context.path))
     return table
 
 
-def _is_cxi(target: OpenContext) -> bool:
-    if not is_hdf5(target.path):
+def _is_cxi(context: OpenContext) -> bool:
+    if not is_hdf5(context.path):
         return False
-    with hdf5_file(target.path, target.opener.progress) as file:
+    with hdf5_file(context.path, context.opener.progress) as file:
         return is_cxi(file)
 
 
-def _hdf5(target: OpenContext, as_cxi: bool = False) -> Table:
-    if not is_hdf5(target.path):
-        raise DatasetError(f"{target.path} is not an HDF5 file; leave out `format`")
-    table, spec, where = Table(), target.spec, str(target.path)
-    with hdf5_file(target.path, target.opener.progress) as file:
+def _hdf5(context: OpenContext, as_cxi: bool = False) -> FieldTable:
+    if not is_hdf5(context.path):
+        raise DatasetError(f"{context.path} is not an HDF5 file; leave out `format`")
+    table, spec, where = FieldTable(), context.spec, str(context.path)
+    with hdf5_file(context.path, context.opener.progress) as file:
         if as_cxi:
             table.add(choose_cxi(file, spec), where)
         else:
@@ -67,40 +69,42 @@ def _hdf5(target: OpenContext, as_cxi: bool = False) -> Table:
     return table
 
 
-def _hdf5_list(target: OpenContext) -> Table:
-    watch, paths = FileStamp(target.path), hdf5_list.listed_files(target)
-    table, spec = Table(len(paths)), replace(target.spec, axis=target.spec.axis or 0)
-    table.watches.append(watch)
+def _hdf5_list(context: OpenContext) -> FieldTable:
+    stamp, paths = FileStamp(context.path), hdf5_list.listed_files(context)
+    table, spec = FieldTable(len(paths)), replace(context.spec, axis=context.spec.axis or 0)
+    table.stamps.append(stamp)
     for number, path in enumerate(paths):
-        target.opener.progress("opening listed files", number, len(paths))
-        with hdf5_file(path, target.opener.progress) as file:
+        context.opener.progress("opening listed files", number, len(paths))
+        with hdf5_file(path, context.opener.progress) as file:
             arrays = file.arrays(selected(spec).values(), strict=not spec.select)
             table.add(choose(arrays, spec, str(path)), str(path))
     return table
 
 
-def _open_list(target: OpenContext) -> Dataset:
-    if not target.path.is_file() or is_hdf5(target.path):
-        raise DatasetError(f"{target.path} is not a text file that lists HDF5 files, one a line")
-    return _open("hdf5-list", _hdf5_list, target)
+def _open_list(context: OpenContext) -> Dataset:
+    if not context.path.is_file() or is_hdf5(context.path):
+        raise DatasetError(f"{context.path} is not a text file that lists HDF5 files, one a line")
+    return _open("hdf5-list", _hdf5_list, context)
 
 
-def _open_memory(target: OpenContext) -> Dataset:
-    spec, table, where = target.spec, Table(), "the dict of arrays"
+def _open_memory(context: OpenContext) -> Dataset:
+    spec, table, where = context.spec, FieldTable(), "the dict of arrays"
     if spec.arrays is None:
         raise UsageError('format = "arrays" takes `arrays` in place of a path')
-    arrays = {name: InMemory(values) for name, values in spec.arrays.items()}
+    arrays = {name: MemoryArray(values) for name, values in spec.arrays.items()}
     for name, array in arrays.items():
         if array.flaw and not spec.select:
             raise DatasetError(f"{name} in {where} {array.flaw}")
     table.add(choose(arrays, spec, where), where)
-    built = ArraySource(Path("arrays in memory"), table, target.opener.progress)
-    # There is no inode to know them by, so ranks that bring equal arrays share the first's.
-    return ArrayDataset("arrays", target.opener.open(Path("/"), lambda: built, built.fingerprint))
+    built = ArraySource(Path("arrays in memory"), table, context.opener.progress)
+    # Arrays in memory have no inode, so key them by fingerprint: equal arrays share one source.
+    return ArrayDataset("arrays", context.opener.open(Path("/"), lambda: built, built.fingerprint))
 
 
 def _file_format(
-    name: str, recognises: Callable[[OpenContext], bool], gather: Callable[[OpenContext], Table]
+    name: str,
+    recognises: Callable[[OpenContext], bool],
+    gather: Callable[[OpenContext], FieldTable],
 ) -> dict[str, Format]:
     return {name: Format(recognises, partial(_open, name, gather), settings=_FILE_SETTINGS)}
 
@@ -110,6 +114,6 @@ FORMATS = {
     **_file_format("npy", partial(_is_numpy, "npy"), _numpy),
     **_file_format("npz", partial(_is_numpy, "npz"), _numpy),
     **_file_format("cxi", _is_cxi, partial(_hdf5, as_cxi=True)),
-    **_file_format("hdf5", lambda target: is_hdf5(target.path), _hdf5),
+    **_file_format("hdf5", lambda context: is_hdf5(context.path), _hdf5),
     "hdf5-list": Format(hdf5_list.recognises, _open_list, settings=(*_FILE_SETTINGS, "root")),
 }

@@ -6,13 +6,13 @@ import numpy as np
 
 from dataserver.datasets.arrays.field_selection import FieldSelection, choose, field_names, selected
 from dataserver.datasets.arrays.hdf5 import Hdf5Array, Hdf5File
-from dataserver.datasets.arrays.stored import InMemory, Stored
+from dataserver.datasets.arrays.stored import MemoryArray, StoredArray
 from dataserver_client.errors import DatasetError
 from dataserver_client.spec import DatasetSpec
 
 _DETECTOR = "instrument_1/detector_1"
-# Where to look under /entry_1, in turn.
-_PLACES = {
+# The paths under /entry_1 at which each array is looked for, in order.
+_PATHS = {
     "data": ("data_1/data", f"{_DETECTOR}/data", "image_1/data"),
     "position": (
         "sample_1/geometry_1/translation",
@@ -30,13 +30,13 @@ def is_cxi(file: Hdf5File) -> bool:
 
 
 def _find(file: Hdf5File, role: str) -> Hdf5Array | None:
-    found = (file.find(f"entry_1/{place}") for place in _PLACES[role])
+    found = (file.find(f"entry_1/{path}") for path in _PATHS[role])
     return next((array for array in found if array is not None), None)
 
 
 def choose_cxi(file: Hdf5File, spec: DatasetSpec) -> FieldSelection:
     unwanted = {"data", "position"} - {*selected(spec).values()} if spec.select else set()
-    known = {role: x for role in _PLACES if role not in unwanted and (x := _find(file, role))}
+    known = {role: x for role in _PATHS if role not in unwanted and (x := _find(file, role))}
     wanted = [name for name in selected(spec).values() if name not in known]
     others = {
         name: array
@@ -46,14 +46,14 @@ def choose_cxi(file: Hdf5File, spec: DatasetSpec) -> FieldSelection:
             isinstance(array, Hdf5Array) and any(array.array == x.array for x in known.values())
         )
     }
-    roles: dict[str, Stored] = dict(known)
+    roles: dict[str, StoredArray] = dict(known)
     if "data" not in unwanted:
         roles |= _frames_and_positions(file, known, spec.axis)
     fields = spec.select or tuple(role for role in ("data", "position") if role in roles)
     choice = choose(
         roles | others, replace(spec, select=fields, axis=spec.axis or 0), str(file.path)
     )
-    # A mask is one for all frames, even if it happens to have as many rows as there are frames.
+    # The mask is a constant, even if it happens to have as many rows as there are frames.
     served = [array for array, _ in choice.fields.values()]
     rest = {
         name: x for name, x in others.items() if x not in served and not x.flaw and len(x.shape) < 3
@@ -67,19 +67,19 @@ def choose_cxi(file: Hdf5File, spec: DatasetSpec) -> FieldSelection:
 
 def _frames_and_positions(
     file: Hdf5File, known: dict[str, Hdf5Array], axis: int | None
-) -> dict[str, Stored]:
-    """With one row for each record, however they are stored."""
+) -> dict[str, StoredArray]:
+    """Return the frames and positions with one row a record, however they are stored."""
     if "data" not in known:
         raise DatasetError(
             f"{file.path} has no frames at /entry_1/data_1/data, as a CXI file would. "
             "Name its arrays with `select`"
         )
-    frames: Stored = known["data"]
+    frames: StoredArray = known["data"]
     if axis is not None or frames.flaw:
         return {}
     if len(frames.shape) == 2:  # a lone picture
-        frames = InMemory(np.asarray(frames.load())[None], frames.watches)
-    positions: Stored | None = known.get("position")
+        frames = MemoryArray(np.asarray(frames.load())[None], frames.stamps)
+    positions: StoredArray | None = known.get("position")
     if positions is None or not frames.shape:
         return {"data": frames}
     count = frames.shape[0]
@@ -91,5 +91,5 @@ def _frames_and_positions(
                 f"{file.path} has {count:,} frames, but its translations are {positions.shape}. "
                 'To serve the frames alone, set select = ["data"]'
             )
-        positions = InMemory(values, positions.watches)
+        positions = MemoryArray(values, positions.stamps)
     return {"data": frames, "position": positions}

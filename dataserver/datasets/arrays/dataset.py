@@ -14,7 +14,7 @@ import numpy as np
 
 from dataserver.codecs.arrays import ArrayLayout, Chunks
 from dataserver.datasets.arrays.field_selection import FieldSelection
-from dataserver.datasets.arrays.stored import InMemory, Piece, Stored, as_bytes
+from dataserver.datasets.arrays.stored import MemoryArray, Piece, StoredArray, as_bytes
 from dataserver.datasets.base import Dataset, Decoder
 from dataserver.datasets.context import fingerprint_of
 from dataserver.sources.base import Progress, Read, RecordBytes
@@ -29,19 +29,19 @@ log = logging.getLogger("dataserver")
 _HASHED_BYTES = 32 << 20
 _LEAST_HASHED_BYTES = 64 << 10
 _CONSTANT_BYTES = 64 << 20
-# Labels and positions are kept in memory: each would cost a seek, or the unpacking of thousands.
-_HELD_RECORD_BYTES = 64
-_HELD_BYTES = 64 << 20
+# Small fields such as labels are kept in memory. Reading one value would cost a seek or a chunk.
+_LOADED_RECORD_BYTES = 64
+_LOADED_BYTES = 64 << 20
 _MAX_GROUP_CHUNKS = 8
 
 
 @dataclass(frozen=True)
-class Run:
-    """A Piece, without its store."""
+class LayoutRun:
+    """What a worker needs of a Piece: everything but its store."""
 
     layout: ArrayLayout
-    first: int  # record of the layout
-    entry: int  # of the source, at which the layout's start
+    first: int  # the layout's record at which this run starts
+    entry: int  # the source's entry at which the layout's entries start
 
 
 @dataclass(frozen=True)
@@ -49,10 +49,10 @@ class StoredField:
     """A field whose records lie in runs, one after another. It takes one Read."""
 
     field: Field
-    runs: tuple[Run, ...]
+    runs: tuple[LayoutRun, ...]
     starts: Indices  # each run's first record
 
-    def split(self, records: Indices) -> Iterator[tuple[Run, Indices | slice, Indices]]:
+    def split(self, records: Indices) -> Iterator[tuple[LayoutRun, Indices | slice, Indices]]:
         for number, rows in grouped(np.searchsorted(self.starts, records, side="right") - 1):
             run = self.runs[number]
             yield run, rows, records[rows] + (run.first - self.starts[number])
@@ -61,13 +61,13 @@ class StoredField:
         parts = [run.layout.entries(own) + run.entry for run, _, own in self.split(records)]
         return np.concatenate(parts) if parts else records
 
-    def decode(self, records: Indices, packed: RecordBytes) -> Column:
+    def decode(self, records: Indices, raw: RecordBytes) -> Column:
         is_text, shape, done = self.field.kind == "text", self.field.shape or (), 0
         result = np.empty((len(records), *shape), object if is_text else self.field.dtype)
         for run, rows, own in self.split(records):
             part = slice(done, done := done + len(run.layout.entries(own)))
             values = run.layout.decode(
-                own, RecordBytes(packed.buffer, packed.starts[part], packed.sizes[part])
+                own, RecordBytes(raw.buffer, raw.starts[part], raw.sizes[part])
             )
             if isinstance(values, list):
                 values = np.array(values, object)
@@ -85,15 +85,15 @@ class ArrayDecoder:
 
     def __call__(self, records: Indices, reads: Sequence[RecordBytes]) -> Columns:
         columns = {}
-        for stored, packed in zip(self.fields, reads, strict=True):
+        for stored, raw in zip(self.fields, reads, strict=True):
             try:
-                columns[stored.field.name] = stored.decode(records, packed)
+                columns[stored.field.name] = stored.decode(records, raw)
             except BadRecordError as error:
                 raise BadRecordError(f"in {stored.field.name}, {error}") from None
         return columns
 
 
-class Table:
+class FieldTable:
     """Gathers where the fields are, from one file or from several in turn."""
 
     def __init__(self, files: int = 1) -> None:
@@ -102,12 +102,12 @@ class Table:
         self.schema: dict[str, Field] = {}
         self.constants: dict[str, Any] = {}
         self.left_out: dict[str, str] = {}
-        self.watches: list[FileStamp] = []
+        self.stamps: list[FileStamp] = []
         self.names: list[str] = []
         self.lengths: list[int] = []
 
     def add(self, choice: FieldSelection, where: str) -> None:
-        """Call while the file is open."""
+        """Add one file's fields. Call this while the file is open."""
         if self.names and choice.fields.keys() != self.schema.keys():
             raise DatasetError(
                 f"{where} has the fields {list(choice.fields)}, but {self.names[0]} has "
@@ -115,8 +115,8 @@ class Table:
             )
         for name, (array, axis) in choice.fields.items():
             self.schema[name] = self._widened(_field(name, array, axis), where)
-            self.pieces.setdefault(name, []).extend(self._held(array, axis).pieces(axis))
-            self.watches += array.watches
+            self.pieces.setdefault(name, []).extend(self._loaded_if_small(array, axis).pieces(axis))
+            self.stamps += array.stamps
         self.left_out |= choice.left_out
         if self._files == 1:
             self._load_constants(choice.constants, where)
@@ -138,13 +138,16 @@ class Table:
             "`select`"
         )
 
-    def _held(self, array: Stored, axis: int) -> Stored:
-        if array.nbytes <= min(_HELD_RECORD_BYTES * array.shape[axis], _HELD_BYTES // self._files):
-            with suppress(DatasetError):  # damage then costs only the records that it touches
-                return InMemory(array.load(), array.watches)
+    def _loaded_if_small(self, array: StoredArray, axis: int) -> StoredArray:
+        if array.nbytes <= min(
+            _LOADED_RECORD_BYTES * array.shape[axis], _LOADED_BYTES // self._files
+        ):
+            # A damaged array stays on disk, so that only its damaged records fail.
+            with suppress(DatasetError):
+                return MemoryArray(array.load(), array.stamps)
         return array
 
-    def _load_constants(self, constants: Mapping[str, Stored], where: str) -> None:
+    def _load_constants(self, constants: Mapping[str, StoredArray], where: str) -> None:
         room = _CONSTANT_BYTES
         for name, array in sorted(constants.items(), key=lambda item: item[1].nbytes):
             if array.nbytes > room:
@@ -158,28 +161,28 @@ class Table:
                 log.warning("%s is left out of the constants of %s: %s", name, where, error)
                 continue
             if isinstance(values, np.ndarray):
-                values = values.astype(_plain(values.dtype))
+                values = values.astype(_native_dtype(values.dtype))
             self.constants[name] = values
-            self.watches += array.watches
+            self.stamps += array.stamps
 
 
-def _plain(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """In this machine's byte order, and without h5py's notes."""
+def _native_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the dtype in this machine's byte order, without h5py's metadata."""
     return np.dtype(dtype.newbyteorder("=").str)
 
 
-def _field(name: str, array: Stored, axis: int) -> Field:
+def _field(name: str, array: StoredArray, axis: int) -> Field:
     shape = (*(side for side in array.shape[:axis] if side != 1), *array.shape[axis + 1 :])
     if array.dtype.kind in "SUO":
-        is_bytes = array.dtype.kind == "S" or (isinstance(array, InMemory) and array.holds_bytes)
+        is_bytes = array.dtype.kind == "S" or (isinstance(array, MemoryArray) and array.holds_bytes)
         return Field(name, "text", "bytes" if is_bytes else "str", shape)
-    return Field(name, "array", str(_plain(array.dtype)), shape)
+    return Field(name, "array", str(_native_dtype(array.dtype)), shape)
 
 
 class ArraySource(ExtentSource):
-    """One source, and so one reader thread, for all of a dataset's arrays and files."""
+    """One source for all of a dataset's arrays and files, so that they share one reader."""
 
-    def __init__(self, path: Path, table: Table, progress: Progress) -> None:
+    def __init__(self, path: Path, table: FieldTable, progress: Progress) -> None:
         pieces = [piece for each in table.pieces.values() for piece in each]
         extents: list[Extents] = list({id(x.extents): x.extents for x in pieces}.values())
         budget = max(_HASHED_BYTES // len(extents), _LEAST_HASHED_BYTES)
@@ -189,25 +192,28 @@ class ArraySource(ExtentSource):
             digests[id(each)] = each.digest(budget)
         fingerprint = fingerprint_of(
             list(table.schema.values()),
-            [(digests[id(x.extents)], x.first, x.count, _meaning(x.layout)) for x in pieces],
+            [
+                (digests[id(x.extents)], x.first, x.count, _layout_identity(x.layout))
+                for x in pieces
+            ],
             {name: _digest(values) for name, values in table.constants.items()},
         )
-        super().__init__(path, extents, fingerprint, table.watches)
-        for watch in table.watches:
-            watch.require_unchanged()
+        super().__init__(path, extents, fingerprint, table.stamps)
+        for stamp in table.stamps:
+            stamp.require_unchanged()
         entries = dict(zip(digests, self.firsts.tolist(), strict=False))
         self.table = table
         self.fields = tuple(
             StoredField(
                 table.schema[name],
-                tuple(Run(x.layout, x.first, entries[id(x.extents)]) for x in own),
+                tuple(LayoutRun(x.layout, x.first, entries[id(x.extents)]) for x in own),
                 np.cumsum([0, *(x.count for x in own[:-1])]),
             )
             for name, own in table.pieces.items()
         )
 
 
-def _meaning(layout: ArrayLayout) -> object:
+def _layout_identity(layout: ArrayLayout) -> object:
     if isinstance(layout, Chunks):
         return layout.dtype.str, layout.axis, layout.chunk, layout.filters.numbers, str(layout.fill)
     return layout
@@ -220,6 +226,8 @@ def _digest(values: Any) -> object:
 
 
 class ArrayDataset(Dataset):
+    """Serves the fields of an ArraySource. Each field takes one Read."""
+
     def __init__(self, format: str, source: ArraySource) -> None:
         self.format, self._source = format, source
         table = source.table
@@ -232,7 +240,7 @@ class ArrayDataset(Dataset):
             f"process {process} has {path} mapped for writing. On a file system in memory only a "
             "sample of it can be watched, so a change may go unnoticed and mix old and new "
             "records. Finish writing first, or move the file to a disk"
-            for path, process in unwatched_writers({watch.path for watch in table.watches}).items()
+            for path, process in unwatched_writers({stamp.path for stamp in table.stamps}).items()
         ]
         facts = {"files": len(self._files), "left out": table.left_out, "warnings": warnings}
         self.facts = {name: value for name, value in facts.items() if value}
@@ -270,7 +278,7 @@ class ArrayDataset(Dataset):
         return narrowed
 
     def chunks(self, records: Indices) -> Indices | None:
-        """A group is named by its first record. The largest field decides, if they cannot agree."""
+        """Name each group by its first record. If fields' chunks differ, the largest decides."""
         if not self._chunked:
             return None
         firsts = np.empty_like(records)

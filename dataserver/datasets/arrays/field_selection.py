@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from dataserver.datasets.arrays.stored import Stored
+from dataserver.datasets.arrays.stored import StoredArray
 from dataserver_client.errors import DatasetError, UsageError, unknown_name
 from dataserver_client.spec import DatasetSpec
 
@@ -17,8 +17,8 @@ _LISTED = 12
 
 @dataclass
 class FieldSelection:
-    fields: dict[str, tuple[Stored, int]]  # each with its record axis
-    constants: dict[str, Stored] = field(default_factory=dict)
+    fields: dict[str, tuple[StoredArray, int]]  # each with its record axis
+    constants: dict[str, StoredArray] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)  # with the reason
 
     @property
@@ -45,7 +45,7 @@ def field_names(stored_names: Iterable[str]) -> dict[str, str]:
     return names if len(set(names.values())) == len(names) else {name: name for name in names}
 
 
-def choose(arrays: Mapping[str, Stored], spec: DatasetSpec, where: str) -> FieldSelection:
+def choose(arrays: Mapping[str, StoredArray], spec: DatasetSpec, where: str) -> FieldSelection:
     usable = {name: array for name, array in arrays.items() if not array.flaw}
     axis = _usual_axis(usable) if spec.axis is None else spec.axis
     axes = {name: axis if len(array.shape) > 1 else 0 for name, array in usable.items()}
@@ -63,7 +63,7 @@ def choose(arrays: Mapping[str, Stored], spec: DatasetSpec, where: str) -> Field
             raise DatasetError(
                 f"{where} has no array of records: it holds {_listed(arrays)}{flaws}"
             )
-        names = field_names(_sharing(usable, lengths, where))
+        names = field_names(_record_arrays(usable, lengths, where))
         wanted = {name: stored for stored, name in names.items()}
     for stored in wanted.values():
         if stored not in arrays:
@@ -91,8 +91,8 @@ def choose(arrays: Mapping[str, Stored], spec: DatasetSpec, where: str) -> Field
     )
 
 
-def _usual_axis(arrays: Mapping[str, Stored]) -> int:
-    """0, unless all arrays start with axes of length 1, and several then agree on a length."""
+def _usual_axis(arrays: Mapping[str, StoredArray]) -> int:
+    """Return 0, unless all arrays start with axes of length 1 and several agree on the next."""
     shapes = [array.shape for array in arrays.values() if array.shape]
     for axis in range(min(map(len, shapes), default=0)):
         if lengths := Counter(shape[axis] for shape in shapes if shape[axis] != 1):
@@ -100,8 +100,10 @@ def _usual_axis(arrays: Mapping[str, Stored]) -> int:
     return 0
 
 
-def _sharing(arrays: Mapping[str, Stored], lengths: Mapping[str, int], where: str) -> list[str]:
-    """The arrays that are as long as the largest, if no others could be the records."""
+def _record_arrays(
+    arrays: Mapping[str, StoredArray], lengths: Mapping[str, int], where: str
+) -> list[str]:
+    """Return the arrays that are as long as the largest. Raises if the choice is ambiguous."""
     candidates = [name for name in lengths if lengths[name] != 1] or list(lengths)
     largest = max(candidates, key=lambda name: arrays[name].nbytes)
     shape = arrays[largest].shape
@@ -110,14 +112,16 @@ def _sharing(arrays: Mapping[str, Stored], lengths: Mapping[str, int], where: st
         return 2 <= len(other) < len(shape) and other == shape[-len(other) :]
 
     sharing = [name for name in lengths if lengths[name] == lengths[largest]]
-    rivals = Counter(
+    other_lengths = Counter(
         lengths[name]
         for name in candidates
         if lengths[name] != lengths[largest] and not like_one_record(arrays[name].shape)
     )
-    # One record that is larger than all else: a lone sample, or a constant beside short arrays?
-    dwarfed = any(arrays[name].nbytes > arrays[largest].nbytes for name in lengths)
-    if (len(sharing) == 1 and (rivals or dwarfed)) or max(rivals.values(), default=0) > 1:
+    # An array of length 1 that is the largest could be a single record or a constant.
+    larger_exists = any(arrays[name].nbytes > arrays[largest].nbytes for name in lengths)
+    if (len(sharing) == 1 and (other_lengths or larger_exists)) or max(
+        other_lengths.values(), default=0
+    ) > 1:
         raise DatasetError(
             f"the arrays of {where} differ in length, so it is not clear which are the records: "
             f"{_listed(arrays)}. Name the fields, as in select = {sharing[:_LISTED]}, "
@@ -126,7 +130,7 @@ def _sharing(arrays: Mapping[str, Stored], lengths: Mapping[str, int], where: st
     return sharing
 
 
-def _listed(arrays: Mapping[str, Stored]) -> str:
+def _listed(arrays: Mapping[str, StoredArray]) -> str:
     shown = [f"{name} {array.shape}" for name, array in list(arrays.items())[:_LISTED]]
     more = f" and {len(arrays) - _LISTED:,} more" if len(arrays) > _LISTED else ""
     return (", ".join(shown) or "no arrays") + more

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,8 @@ from typing import Any
 import numpy as np
 
 from dataserver.codecs.chunk_filters import import_h5py
-from dataserver.datasets.arrays import hdf5_virtual
 from dataserver.datasets.arrays.hdf5_chunks import chunk_piece
-from dataserver.datasets.arrays.stored import InMemory, Piece, Stored, flaw_of
+from dataserver.datasets.arrays.stored import MemoryArray, Piece, StoredArray, flaw_of
 from dataserver.sources.base import Progress
 from dataserver.sources.changes import FileStamp
 from dataserver.sources.extents import Extents, FileStore
@@ -65,18 +65,20 @@ def _reading(what: object) -> Iterator[None]:
 
 
 class Hdf5File:
+    """An open HDF5 file, and the search for its arrays."""
+
     def __init__(self, h5py: Any, path: Path, progress: Progress, stack: ExitStack) -> None:
         self.h5py, self.path, self.progress, self._stack = h5py, path, progress, stack
-        self.watch = FileStamp(path)
+        self.stamp = FileStamp(path)
         try:
             self.root = stack.enter_context(h5py.File(path, "r", locking=False))
         except OSError as error:
             if "locking" not in str(error):
                 raise
-            self.root = stack.enter_context(h5py.File(path, "r"))  # as this process has it already
+            self.root = stack.enter_context(h5py.File(path, "r"))  # match this process's locking
 
-    def beside(self, path: Path) -> "Hdf5File":
-        """Another file, open for as long as this one."""
+    def open_other(self, path: Path) -> "Hdf5File":
+        """Open another file, which is closed together with this one."""
         return Hdf5File(self.h5py, path, self.progress, self._stack)
 
     def find(self, name: str) -> "Hdf5Array | None":
@@ -101,9 +103,9 @@ class Hdf5File:
             "Put that in place, or name other arrays with `select`"
         )
 
-    def arrays(self, wanted: Iterable[str] = (), strict: bool = True) -> dict[str, Stored]:
-        """Every array once, through links too. Unless `strict`, as many as can be found."""
-        arrays: dict[str, Stored] = {}
+    def arrays(self, wanted: Iterable[str] = (), strict: bool = True) -> dict[str, StoredArray]:
+        """Find each array once, through links too. Unless `strict`, skip what cannot be reached."""
+        arrays: dict[str, StoredArray] = {}
         seen = {self.root["/"]}
         for name in wanted:
             if array := self.find(name):
@@ -131,13 +133,16 @@ class Hdf5File:
         return arrays
 
 
-class Hdf5Array(Stored):
+class Hdf5Array(StoredArray):
+    """One HDF5 array. It is read in place where possible, and otherwise copied to the cache."""
+
     def __init__(self, file: Hdf5File, array: Any, nesting: int = 0) -> None:
         self.file, self.array, self._nesting = file, array, nesting
-        self.home = Path(os.fsdecode(array.file.filename)).absolute()  # a link may lead elsewhere
-        self.label = f"{array.name} in {self.home}"
-        self.watches = (
-            [file.watch] if self.home == file.path else [FileStamp(self.home), file.watch]
+        self.progress = file.progress
+        self.real_path = Path(os.fsdecode(array.file.filename)).absolute()  # links cross files
+        self.label = f"{array.name} in {self.real_path}"
+        self.stamps = (
+            [file.stamp] if self.real_path == file.path else [FileStamp(self.real_path), file.stamp]
         )
         self._sources: list[tuple[Any, Hdf5Array]] | None = None
         self.shape = array.shape or ()
@@ -159,13 +164,13 @@ class Hdf5Array(Stored):
                 raise DatasetError(f"{self.label} is a virtual array that is made of itself")
             sources = [
                 (mapping, Hdf5Array(file, array, self._nesting + 1))
-                for mapping, file, array in hdf5_virtual.sources_of(self)
+                for mapping, file, array in _virtual_sources(self)
             ]
             for _, source in sources:
                 source.sources()
-                self.watches = [*self.watches, *source.watches]
+                self.stamps = [*self.stamps, *source.stamps]
             raw_files = [Path(name).absolute() for name, _, _ in self.array.external or ()]
-            self.watches = [*self.watches, *map(FileStamp, raw_files)]
+            self.stamps = [*self.stamps, *map(FileStamp, raw_files)]
             self._sources = sources
         return self._sources
 
@@ -179,16 +184,16 @@ class Hdf5Array(Stored):
 
     def pieces(self, axis: int) -> list[Piece]:
         if self.dtype.kind == "O" or not self.nbytes:
-            return InMemory(self.load(), self.watches).pieces(axis)
-        in_place = hdf5_virtual.stacked(self, axis) if self.sources() else self._in_place(axis)
-        return in_place or self._copied(self.array.name, axis, self, self.file.progress)
+            return MemoryArray(self.load(), self.stamps).pieces(axis)
+        in_place = _stacked(self, axis) if self.sources() else self._in_place(axis)
+        return in_place or self._copied(self.array.name, axis, self, self.progress)
 
     def __getitem__(self, index: Any) -> Any:
         with _reading(self.label):
             return self.array[index]
 
     def _in_place(self, axis: int) -> list[Piece]:
-        array, store = self.array, FileStore(self.watches)
+        array, store = self.array, FileStore(self.stamps)
         if array.id.get_type() != self.file.h5py.h5t.py_create(self.dtype, logical=True):
             return []  # such as 12-bit integers: the stored bytes are not NumPy's
         if array.chunks:
@@ -197,8 +202,76 @@ class Hdf5Array(Stored):
         offset = array.id.get_offset()
         if offset is None or array.id.get_storage_size() != self.nbytes or array.external:
             return []
-        if offset + self.nbytes > self.watches[0].size:
+        if offset + self.nbytes > self.stamps[0].size:
             raise DatasetError(f"{self.label} is cut short; copy the file again")
         if math.prod(self.shape[:axis]) > 1:
             return []
         return self._rows(axis, partial(Extents.even, store, offset))
+
+
+def _virtual_sources(stored: Hdf5Array) -> Iterator[tuple[Any, Hdf5File, Any]]:
+    """Yield each mapping of a virtual array with its file and array, searching as HDF5 does."""
+    files: dict[Path, Hdf5File] = {}
+    for mapping in stored.array.virtual_sources() if stored.array.is_virtual else ():
+        name, folder = Path(mapping.file_name), stored.real_path.parent
+        places = [folder / name, folder / name.name, name.absolute()]
+        path = stored.real_path if name == Path() else next(filter(Path.is_file, places), None)
+        if path is not None and path not in files:
+            files[path] = stored.file.open_other(path)
+        source = files[path].find(mapping.dset_name) if path else None
+        if path is None or source is None:
+            raise DatasetError(
+                f"{stored.label} is a virtual array, and its part {mapping.file_name}:"
+                f"{mapping.dset_name} cannot be found, so it would read as zeros. "
+                f"Put that file in {folder}"
+            )
+        box = _box(mapping.src_space, source.shape)
+        wanted = mapping.vspace.get_select_npoints() if _box(mapping.vspace, stored.shape) else 0
+        if box and (
+            len(box) != len(source.shape)
+            or any(span.stop > side for span, side in zip(box, source.shape, strict=False))
+            or math.prod(map(len, box)) < wanted
+        ):
+            raise DatasetError(
+                f"{stored.label} is a virtual array that takes more from {source.label} than its "
+                f"{source.shape}. Check that that file was written to its end"
+            )
+        yield mapping, files[path], source.array
+
+
+def _box(space: Any, shape: tuple[int, ...]) -> list[range] | None:
+    """What a selection spans along each axis, if it is one solid box."""
+    import h5py
+
+    if space.get_select_type() == h5py.h5s.SEL_ALL:
+        return [range(side) for side in shape]
+    try:
+        box = [range(low, high + 1) for low, high in zip(*space.get_select_bounds(), strict=True)]
+        return box if math.prod(map(len, box)) == space.get_select_npoints() else None
+    except (RuntimeError, ValueError, TypeError, OverflowError):  # empty, or without an end
+        return None
+
+
+def _stacked(stored: Hdf5Array, axis: int) -> list[Piece]:
+    """Return the sources' own pieces if they hold whole records with no gap, or else nothing."""
+    runs = []
+    for mapping, source in stored.sources():
+        into, origin = _box(mapping.vspace, stored.shape), _box(mapping.src_space, source.shape)
+        if not into or not origin or list(map(len, into)) != list(map(len, origin)):
+            return []
+        shape = tuple(len(span) for number, span in enumerate(into) if number != axis)
+        if not shape == stored.record_shape(axis) == source.record_shape(axis):
+            return []
+        if source.dtype != stored.dtype or source.sources():
+            return []
+        runs.append((into[axis], origin[axis].start, source))
+    runs.sort(key=lambda run: run[0].start)
+    edges = [0, *(edge for span, _, _ in runs for edge in (span.start, span.stop))]
+    if edges[::2] != [*edges[1::2], stored.shape[axis]]:
+        return []
+    whole_pieces: dict[str, Piece] = {}
+    for _, _, source in runs:
+        if source.label not in whole_pieces:
+            source.stamps = [*source.stamps, stored.stamps[0]]
+            (whole_pieces[source.label],) = source.pieces(axis)
+    return [replace(whole_pieces[x.label], first=first, count=len(span)) for span, first, x in runs]

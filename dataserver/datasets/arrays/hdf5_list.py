@@ -15,11 +15,11 @@ _SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5")
 _HEAD_BYTES = 4096
 
 
-def recognises(target: OpenContext) -> bool:
-    if not target.path.is_file():
+def recognises(context: OpenContext) -> bool:
+    if not context.path.is_file():
         return False
-    bases = _bases(target)
-    for _, line in islice(_lines(target.path, _HEAD_BYTES), 2):  # the first may be a title
+    bases = _bases(context)
+    for _, line in islice(_lines(context.path, _HEAD_BYTES), 2):  # the first may be a title
         if "\0" in line:
             return False
         if _has_suffix(line) or any(_names_hdf5(base / line) for base in bases):
@@ -27,10 +27,10 @@ def recognises(target: OpenContext) -> bool:
     return False
 
 
-def listed_files(target: OpenContext) -> list[Path]:
-    """The files, from whichever one base holds the first of them."""
-    bases, files = _bases(target), []
-    for place, (number, line) in enumerate(_lines(target.path)):
+def listed_files(context: OpenContext) -> list[Path]:
+    """Return the listed files. The base folder that holds the first is used for all."""
+    bases, files = _bases(context), []
+    for place, (number, line) in enumerate(_lines(context.path)):
         # Caffe splits at any white space, but a line that names one file is surely meant so.
         readings = ((base, names) for names in ([line], line.split()) for base in bases)
         for base, names in readings:
@@ -42,21 +42,21 @@ def listed_files(target: OpenContext) -> list[Path]:
             if place == 0 and not _has_suffix(line) and "/" not in line:
                 continue
             raise DatasetError(
-                f"line {number} of {target.path} names {line[:200]!r}, which is not a file under "
+                f"line {number} of {context.path} names {line[:200]!r}, which is not a file under "
                 f"{' or '.join(map(str, bases))}. Set `root` to where its paths start"
             )
     if not files:
-        raise DatasetError(f"{target.path} names no HDF5 files; put one path on each line")
+        raise DatasetError(f"{context.path} names no HDF5 files; put one path on each line")
     for file in files:
         if not is_hdf5(file):
-            raise DatasetError(f"{target.path} names {file}, which is not an HDF5 file")
+            raise DatasetError(f"{context.path} names {file}, which is not an HDF5 file")
     return files
 
 
-def _bases(target: OpenContext) -> list[Path]:
-    if target.spec.root is not None:
-        return [Path(target.spec.root).expanduser().absolute()]
-    bases = [target.path.parent, target.path.resolve().parent]
+def _bases(context: OpenContext) -> list[Path]:
+    if context.spec.root is not None:
+        return [Path(context.spec.root).expanduser().absolute()]
+    bases = [context.path.parent, context.path.resolve().parent]
     with suppress(FileNotFoundError):  # a daemon can outlive the folder that it was started in
         bases.append(Path.cwd())
     return list(dict.fromkeys(bases))

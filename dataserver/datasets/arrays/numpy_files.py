@@ -15,7 +15,7 @@ from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from dataserver.datasets.arrays.stored import BLOCK_BYTES, Piece, Stored, flaw_of
+from dataserver.datasets.arrays.stored import BLOCK_BYTES, Piece, StoredArray, flaw_of
 from dataserver.sources.base import Progress
 from dataserver.sources.changes import FileStamp
 from dataserver.sources.extents import ByteStore, CopyStore, Extents, FileStore
@@ -27,14 +27,14 @@ if TYPE_CHECKING:
     from zipfile import ZipFile, ZipInfo
 
 _WRAPPERS = {b"BZh": "bz2", b"\x1f\x8b\x08": "gzip", b"\xfd7z": "lzma"}
-_ZIP_HEADER = struct.Struct("<4s22xHH")  # the mark, and the lengths of the name and the extras
+_ZIP_HEADER = struct.Struct("<4s22xHH")  # the signature, and the lengths of name and extras
 _HEAD_BYTES = 512
 
 _Open: TypeAlias = Callable[[], IO[bytes]]
 
 
 def kind_of(path: Path) -> str | None:
-    """Whether it is "npy" or "npz", by its first bytes."""
+    """Return "npy" or "npz" according to the file's first bytes, or None for any other file."""
     with path.open("rb") as file:
         head = file.read(_HEAD_BYTES)
     if wrapper := _WRAPPERS.get(head[:3]):
@@ -51,8 +51,8 @@ def kind_of(path: Path) -> str | None:
 
 
 @contextmanager
-def numpy_arrays(path: Path, progress: Progress) -> Iterator[dict[str, Stored]]:
-    """The arrays of a file, by name. That of a .npy file is called `data`."""
+def numpy_arrays(path: Path, progress: Progress) -> Iterator[dict[str, StoredArray]]:
+    """Yield a file's arrays by name. The array of a .npy file is called `data`."""
     import zipfile
 
     store: ByteStore = FileStore([FileStamp(path)])
@@ -60,7 +60,7 @@ def numpy_arrays(path: Path, progress: Progress) -> Iterator[dict[str, Stored]]:
         wrapper = _WRAPPERS.get(file.read(3))
     if wrapper:
         blocks = partial(_blocks, partial(_unwrap, wrapper, path), path)
-        store = unpacked(store.watches, "", blocks, progress)
+        store = unpacked(store.stamps, "", blocks, progress)
     with _file_of(store) as file:
         if file.read(2) != b"PK":
             size = os.fstat(file.fileno()).st_size
@@ -68,7 +68,7 @@ def numpy_arrays(path: Path, progress: Progress) -> Iterator[dict[str, Stored]]:
             return
         with _reading(path):
             archive = zipfile.ZipFile(file)
-            arrays: dict[str, Stored] = {
+            arrays: dict[str, StoredArray] = {
                 member.filename.removesuffix(".npy"): _member(archive, member, store, progress)
                 for member in archive.infolist()
                 if member.filename.endswith(".npy")
@@ -83,7 +83,7 @@ def _unwrap(wrapper: str, path: Path) -> IO[bytes]:
 
 def _file_of(store: ByteStore) -> IO[bytes]:
     if not isinstance(store, CopyStore):
-        return store.watches[0].path.open("rb")
+        return store.stamps[0].path.open("rb")
     file = io.BufferedReader(io.FileIO(store.fd, closefd=False))
     file.seek(0)
     return file
@@ -111,9 +111,11 @@ def _blocks(open_file: _Open, path: Path) -> Iterator[bytes]:
             yield block
 
 
-def _member(archive: "ZipFile", member: "ZipInfo", store: ByteStore, progress: Progress) -> Stored:
+def _member(
+    archive: "ZipFile", member: "ZipInfo", store: ByteStore, progress: Progress
+) -> StoredArray:
     if member.flag_bits & 1:
-        raise DatasetError(f"{store.watches[0].path} is encrypted; unpack it first")
+        raise DatasetError(f"{store.stamps[0].path} is encrypted; unpack it first")
     start = None
     if not member.compress_type:
         header = store.read(np.array([member.header_offset]), np.array([_ZIP_HEADER.size]))
@@ -122,8 +124,8 @@ def _member(archive: "ZipFile", member: "ZipInfo", store: ByteStore, progress: P
     return _Npy(member.filename, open_file, member.file_size, store, start, progress)
 
 
-class _Npy(Stored):
-    """`start` is where its header is in `store`, or None if it is compressed there."""
+class _Npy(StoredArray):
+    """One .npy file or member. `start` is its offset in `store`, or None if it is compressed."""
 
     def __init__(
         self,
@@ -135,8 +137,8 @@ class _Npy(Stored):
         progress: Progress,
     ) -> None:
         self._name, self._open, self._store, self._start = name, open_file, store, start
-        self.watches, self._progress = store.watches, progress
-        self._path = store.watches[0].path
+        self.stamps, self._progress = store.stamps, progress
+        self._path = store.stamps[0].path
         with _reading(self._path), open_file() as file:
             npy: Any = np.lib.format
             is_first = npy.read_magic(file)[0] == 1
@@ -161,7 +163,7 @@ class _Npy(Stored):
         store, offset = self._store, (self._start or 0) + self._header_bytes
         if self._start is None:
             blocks = partial(_blocks, self._open, self._path)
-            store = unpacked(self.watches, self._name, blocks, self._progress)
+            store = unpacked(self.stamps, self._name, blocks, self._progress)
         in_c_order = self._order == "C" or sum(side > 1 for side in self.shape) < 2
         if not self.nbytes or (in_c_order and math.prod(self.shape[:axis]) == 1):
             return self._rows(axis, partial(Extents.even, store, offset))

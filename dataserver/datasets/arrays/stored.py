@@ -1,4 +1,4 @@
-"""An array wherever it is kept, before it is known to be a field or a constant."""
+"""An array in a file or in memory, which may become a field or a constant."""
 
 import math
 from abc import ABC, abstractmethod
@@ -28,10 +28,10 @@ class Piece:
     first: int = 0
 
 
-class Stored(ABC):
+class StoredArray(ABC):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]  # object for text of any length
-    watches: Sequence[FileStamp] = ()
+    stamps: Sequence[FileStamp] = ()
     flaw: str | None = None  # why it cannot be served
 
     @property
@@ -40,23 +40,23 @@ class Stored(ABC):
 
     @abstractmethod
     def load(self) -> Column:
-        """All of it. Text of any length is a list."""
+        """Read the whole array. Text of varying length is returned as a list."""
 
     @abstractmethod
     def pieces(self, axis: int) -> list[Piece]:
-        """Where its records are, which run along `axis`."""
+        """Locate the records, which run along `axis`."""
 
     def record_shape(self, axis: int) -> tuple[int, ...]:
         return self.shape[:axis] + self.shape[axis + 1 :]
 
     def _rows(self, axis: int, extents: Callable[[int, int], Extents]) -> list[Piece]:
-        """For records that are one run of bytes each. `extents` takes their size and count."""
+        """Describe records that are one run of bytes each. `extents` takes their size and count."""
         shape, count = self.record_shape(axis), self.shape[axis]
         size = math.prod(shape) * self.dtype.itemsize
         return [Piece(Rows(self.dtype, shape), extents(size, count), count)]
 
     def _copied(self, name: str, axis: int, array: Any, progress: Progress) -> list[Piece]:
-        """The last resort: a copy in the cache, record by record, of anything that slices."""
+        """Copy an array that cannot be read in place to the cache, with its records first."""
 
         def blocks() -> Iterator[memoryview]:
             step = max(BLOCK_BYTES * self.shape[axis] // max(self.nbytes, 1), 1)
@@ -64,13 +64,13 @@ class Stored(ABC):
                 block = array[(slice(None),) * axis + (slice(first, first + step),)]
                 yield as_bytes(np.moveaxis(block, axis, 0)).data
 
-        store = unpacked(self.watches, f"{name} along {axis}", blocks, progress)
+        store = unpacked(self.stamps, f"{name} along {axis}", blocks, progress)
         return self._rows(axis, lambda size, count: Extents.even(store, 0, size, count))
 
 
-class InMemory(Stored):
-    def __init__(self, values: Column, watches: Sequence[FileStamp] = ()) -> None:
-        self._values, self.watches = values, watches
+class MemoryArray(StoredArray):
+    def __init__(self, values: Column, stamps: Sequence[FileStamp] = ()) -> None:
+        self._values, self.stamps = values, stamps
         if isinstance(values, list):
             self.shape, self.dtype = (len(values),), np.dtype(object)
         else:
@@ -85,19 +85,19 @@ class InMemory(Stored):
 
     def pieces(self, axis: int) -> list[Piece]:
         if not isinstance(self._values, list):
-            rows = MemoryStore(as_bytes(np.moveaxis(self._values, axis, 0)), self.watches)
+            rows = MemoryStore(as_bytes(np.moveaxis(self._values, axis, 0)), self.stamps)
             return self._rows(axis, lambda size, count: Extents.even(rows, 0, size, count))
         is_bytes, texts = self.holds_bytes, self._values
         if not is_bytes:
             texts = [text.encode("utf-8", "surrogatepass") for text in texts]
         sizes = np.fromiter(map(len, texts), np.int64, len(texts))
-        store = MemoryStore(np.frombuffer(b"".join(texts), np.uint8), self.watches)
+        store = MemoryStore(np.frombuffer(b"".join(texts), np.uint8), self.stamps)
         extents = Extents(store, np.cumsum(sizes) - sizes, sizes, 1, len(sizes))
         return [Piece(Texts(is_bytes), extents, len(sizes))]
 
 
 def as_bytes(array: Array) -> Array:
-    """In C order, and copied only if it was not."""
+    """Return the bytes in C order, copying only if the array is in another order."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 

@@ -8,7 +8,7 @@ from dataserver.datasets.context import Format
 _ZIP_SETTINGS = ("zip", "pair_by", "kinds", "channels", "readers")
 _ZIP_REFUSAL = "a zip; give it to the part that it is meant for"
 
-# `kinds` comes last: a mix hands it to each source, and a zip adds to it.
+# `kinds` comes last, because a mix passes it to each source and a zip adds to it.
 FORMATS = {
     "mix": Format(None, open_mix, "sources", settings=None),
     "zip": Format(None, open_zip, "zip", _ZIP_SETTINGS, _ZIP_REFUSAL),

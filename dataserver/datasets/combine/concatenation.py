@@ -1,4 +1,4 @@
-"""Datasets end to end. Which of them a batch draws from is for the client's schedule to say."""
+"""Datasets end to end. The client's sampler decides which of them a batch draws from."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dataserver.codecs.mask_dtype import Widened
+from dataserver.codecs.mask_dtype import WidenedMask
 from dataserver.datasets.base import Dataset, Decoder
 from dataserver.datasets.combine.parts import (
     JoinedDecoder,
@@ -25,12 +25,12 @@ from dataserver.sources.extents import grouped
 from dataserver_client.common.schema import Color, Column, Columns, Field, Indices
 from dataserver_client.errors import DatasetError, UsageError
 
-# The other settings of a mix hold for each of its sources that does not have its own.
+# A mix passes every other setting to each source that does not set it.
 _OWN_SETTINGS = ("sources", "mix", "weights", "transforms")
 
 
-def open_mix(target: OpenContext) -> Dataset:
-    spec = target.spec
+def open_mix(context: OpenContext) -> Dataset:
+    spec = context.spec
     if spec.sources is None:
         raise UsageError('format = "mix" takes `sources` in place of a path')
     shared = {name: getattr(spec, name) for name in spec._given() if name not in _OWN_SETTINGS}
@@ -39,7 +39,7 @@ def open_mix(target: OpenContext) -> Dataset:
     parts = []
     for number, part in enumerate(spec.sources):
         inherited = {name: value for name, value in shared.items() if name not in part._given()}
-        parts.append(open_part(target, f"sources[{number}]", replace(part, **inherited)))
+        parts.append(open_part(context, f"sources[{number}]", replace(part, **inherited)))
     return ConcatDataset(
         parts, spec.mix or ("weighted" if spec.weights else "concat"), spec.weights
     )
@@ -52,6 +52,8 @@ def _split(starts: Indices, records: Indices) -> Iterator[tuple[int, Indices | s
 
 
 class ConcatDataset(Dataset):
+    """Numbers its parts' records consecutively, and converts them to one schema."""
+
     format = "mix"
 
     def __init__(self, parts: Sequence[Part], mix: str, weights: Sequence[float] | None) -> None:
@@ -92,7 +94,7 @@ class ConcatDataset(Dataset):
     def decoder(self) -> Decoder:
         colors = tuple({f.name: f.color for f in part.dataset.schema} for part in self._parts)
         decoders = tuple(part.decoder for part in self._parts)
-        return _MixDecoder(decoders, self._starts, self.schema, colors, bool(self.leading))
+        return _ConcatDecoder(decoders, self._starts, self.schema, colors, bool(self.leading))
 
     def only(self, fields: Sequence[str]) -> Dataset:
         if self.leading:
@@ -129,7 +131,7 @@ def _require_same_steps(parts: Sequence[Part]) -> None:
 
 
 def _classes(parts: Sequence[Part]) -> object:
-    """Folders number their classes by name, so those of a mix must agree."""
+    """Return the class names. Folders number their classes by name, so the parts must agree."""
     named = [(part, x) for part in parts if (x := part.dataset.facts.get("classes"))]
     lists = [(part, names) for part, names in named if isinstance(names, list)]
     longest, classes = max(lists, key=lambda pair: len(pair[1]), default=(parts[0], []))
@@ -193,7 +195,7 @@ def _joint_field(one: Field, other: Field) -> Field | None:
 
 
 def _joint_dtype(one: Field, other: Field) -> str | None:
-    """One that holds both exactly. An image's type also says what its values mean."""
+    """Return a dtype that holds both exactly. Images must match, since dtype sets their range."""
     if one.dtype == other.dtype:
         return one.dtype
     if {one.kind, other.kind} & {"image", "text"}:
@@ -207,12 +209,12 @@ def _joint_dtype(one: Field, other: Field) -> str | None:
 
 
 @dataclass(frozen=True)
-class _MixDecoder(JoinedDecoder):
+class _ConcatDecoder(JoinedDecoder):
     parts: tuple[PartDecoder, ...]
     starts: Indices
     schema: tuple[Field, ...]
     colors: tuple[dict[str, Color | None], ...]  # of each part's fields
-    unfinished: bool  # leading transforms follow, so the columns are not yet the schema's
+    has_leading_steps: bool  # if so, the columns do not match the schema until those have run
 
     def read_count(self, records: Indices) -> int:
         return sum(self.parts[n].read_count(own) for n, _, own in _split(self.starts, records))
@@ -222,7 +224,7 @@ class _MixDecoder(JoinedDecoder):
         found: dict[str, list[tuple[Indices | slice, Column]]] = {}
         for number, rows, own in _split(self.starts, records):
             columns = self.parts[number].take(own, left)
-            if not self.unfinished:
+            if not self.has_leading_steps:
                 colors = self.colors[number]
                 columns = {
                     f.name: _conformed(columns[f.name], f, colors[f.name]) for f in self.schema
@@ -237,7 +239,7 @@ def _conformed(column: Column, field: Field, color: Color | None) -> Column:
     if field.color and color != field.color:
         return recolor_column(column, color, field.color)
     if field.kind == "mask" and isinstance(column, list):
-        return [Widened(image, np.dtype(field.dtype)) for image in column]
+        return [WidenedMask(image, np.dtype(field.dtype)) for image in column]
     return column.astype(field.dtype, copy=False) if isinstance(column, np.ndarray) else column
 
 

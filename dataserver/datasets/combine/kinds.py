@@ -1,20 +1,19 @@
 """Any dataset, with some fields taken as another kind: arrays as images, or images as masks."""
 
-import copy
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 import numpy as np
 
 from dataserver.codecs.base import Image
 from dataserver.codecs.images import all_pixels
-from dataserver.codecs.mask_dtype import Widened
+from dataserver.codecs.mask_dtype import WidenedMask
 from dataserver.datasets.base import Dataset, Decoder
-from dataserver.datasets.combine.parts import JoinedDecoder, Part, PartDecoder
+from dataserver.datasets.combine.parts import WrappedDataset, WrappedDecoder
 from dataserver.datasets.context import OpenContext, fingerprint_of
-from dataserver.sources.base import Read, RecordBytes, evenly_spaced, fetch
+from dataserver.sources.base import RecordBytes, evenly_spaced, fetch
 from dataserver_client.common.schema import Color, Column, Columns, Field, Indices, Kind
 from dataserver_client.errors import BadRecordError, DatasetError, UsageError, unknown_name
 
@@ -23,6 +22,7 @@ _MAX_USUAL_CHANNELS = 4
 _COLORS: dict[int, Color] = {1: "gray", 3: "rgb"}
 
 
+# A fingerprint hashes the `repr` of these three classes, so their names and fields are fixed.
 @dataclass(frozen=True)
 class _ToPictures:
     channels_first: bool
@@ -42,7 +42,7 @@ class _ToMasks:
     def __call__(self, column: Column) -> Column:
         if isinstance(column, np.ndarray):
             return column
-        return [Widened(mask, np.dtype(self.dtype), self.channels) for mask in _stored(column)]
+        return [WidenedMask(mask, np.dtype(self.dtype), self.channels) for mask in _stored(column)]
 
 
 @dataclass(frozen=True)
@@ -66,11 +66,11 @@ def _stored(images: Sequence[Image]) -> list[Image]:
     return [as_stored(image) for image in images]
 
 
-def open_kinds(target: OpenContext) -> Dataset:
-    spec = target.spec
+def open_kinds(context: OpenContext) -> Dataset:
+    spec = context.spec
     if spec.kinds is None:
         raise UsageError("`kinds` is a setting, not a format; leave out `format`")
-    dataset = target.open(replace(spec, kinds=None, channels=None), target.opener)
+    dataset = context.open(replace(spec, kinds=None, channels=None), context.opener)
     return with_kinds(dataset, spec.kinds, spec.channels)
 
 
@@ -122,9 +122,9 @@ def _as_picture(field: Field, kind: Kind, channels: str | None) -> tuple[Field, 
 
 
 def _as_mask(field: Field, dataset: Dataset) -> tuple[Field, _Change]:
-    """Its type and channels are those of a sample."""
+    """Make an image field a mask, with the dtype and channels of a sample of its records."""
     dataset = dataset.only([field.name])
-    decode, samples, fault = dataset.decoder(), [], None
+    decode, samples, first_error = dataset.decoder(), [], None
     for records in evenly_spaced(dataset.length, _SAMPLED_MASKS)[:, None]:
         reads = [fetch(read.source, read.entries) for read in dataset.reads(records)]
         try:
@@ -132,54 +132,38 @@ def _as_mask(field: Field, dataset: Dataset) -> tuple[Field, _Change]:
             mask = column[0] if isinstance(column, np.ndarray) else all_pixels(*_stored(column))
             samples.append((mask.dtype, mask.shape[2]))
         except BadRecordError as error:
-            fault = fault or f"{dataset.keys(records)[0]}: {error}"
+            first_error = first_error or f"{dataset.keys(records)[0]}: {error}"
     if not samples:
-        raise DatasetError(f"no record of {field.name} can be read as a mask. {fault}")
+        raise DatasetError(f"no record of {field.name} can be read as a mask. {first_error}")
     channels = Counter(count for _, count in samples).most_common(1)[0][0]
     dtype = str(np.result_type(*(dtype for dtype, count in samples if count == channels)))
     shape = field.shape and (*field.shape[:2], channels)
     return Field(field.name, "mask", dtype, shape), _ToMasks(dtype, channels)
 
 
-class CastDataset(Dataset):
+class CastDataset(WrappedDataset):
+    """Converts some fields to another kind after decoding."""
+
     def __init__(
         self, dataset: Dataset, schema: tuple[Field, ...], changes: Mapping[str, _Change]
     ) -> None:
-        self._part, self.schema, self._changes = Part("", dataset), schema, changes
+        super().__init__(dataset)
+        self.schema, self._changes = schema, changes
         self.fingerprint = fingerprint_of(dataset.fingerprint, schema, changes)
-        self.format, self.length, self.facts = dataset.format, dataset.length, dataset.facts
-        self.compressed, self.part_lengths = dataset.compressed, dataset.part_lengths
-        self.defaults, self.constants = dataset.defaults, dataset.constants
-        self.transforms = dataset.transforms
-
-    def reads(self, records: Indices) -> list[Read]:
-        return self._part.reads(records)
-
-    def keys(self, records: Indices) -> list[str]:
-        return self._part.dataset.keys(records)
 
     def decoder(self) -> Decoder:
         return _KindsDecoder(self._part.decoder, self._changes)
 
-    def only(self, fields: Sequence[str]) -> Dataset:
-        narrowed = copy.copy(self)
-        narrowed._part = self._part.only(fields)
+    def only(self, fields: Sequence[str]) -> Self:
+        narrowed = super().only(fields)
         narrowed.schema = tuple(field for field in self.schema if field.name in fields)
         narrowed._changes = {name: x for name, x in self._changes.items() if name in fields}
-        narrowed.compressed = narrowed._part.dataset.compressed
         return narrowed
-
-    def chunks(self, records: Indices) -> Indices | None:
-        return self._part.dataset.chunks(records)
 
 
 @dataclass(frozen=True)
-class _KindsDecoder(JoinedDecoder):
-    part: PartDecoder
+class _KindsDecoder(WrappedDecoder):
     changes: Mapping[str, _Change]
-
-    def read_count(self, records: Indices) -> int:
-        return self.part.read_count(records)
 
     def __call__(self, records: Indices, reads: Sequence[RecordBytes]) -> Columns:
         columns = self.part.decoder(records, reads)

@@ -1,8 +1,10 @@
-"""What datasets that are made of others have in common: each part gets back its own reads."""
+"""The parts of combined datasets. Each part's decoder is given that part's own reads."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -15,7 +17,7 @@ from dataserver_client.spec import DatasetSpec
 
 
 class JoinedDecoder(ABC):
-    """A decoder whose number of reads depends on the records, since idle parts get none."""
+    """A decoder whose number of reads varies, because a part with no record gets no read."""
 
     @abstractmethod
     def read_count(self, records: Indices) -> int: ...
@@ -48,6 +50,8 @@ class PartDecoder:
 
 
 class Part:
+    """A dataset inside another, with the name that errors call it by."""
+
     def __init__(self, name: str, dataset: Dataset) -> None:
         self.name, self.dataset = name, dataset
         usual_reads = len(dataset.reads(np.zeros(1, np.int64)))
@@ -63,12 +67,49 @@ class Part:
         return Part(self.name, self.dataset.only(fields))
 
 
-def open_part(target: OpenContext, place: str, spec: DatasetSpec) -> Part:
+class WrappedDataset(Dataset):
+    """Another dataset's records, which a subclass decodes in its own way."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._part = Part("", dataset)
+        self.format, self.length, self.facts = dataset.format, dataset.length, dataset.facts
+        self.schema, self.fingerprint = dataset.schema, dataset.fingerprint
+        self.compressed, self.part_lengths = dataset.compressed, dataset.part_lengths
+        self.defaults, self.constants = dataset.defaults, dataset.constants
+        self.leading, self.transforms = dataset.leading, dataset.transforms
+        self.collated = dataset.collated
+
+    def reads(self, records: Indices) -> list[Read]:
+        return self._part.dataset.reads(records)
+
+    def keys(self, records: Indices) -> list[str]:
+        return self._part.dataset.keys(records)
+
+    def only(self, fields: Sequence[str]) -> Self:
+        narrowed = copy.copy(self)
+        narrowed._part = self._part.only(fields)
+        narrowed.schema = narrowed._part.dataset.schema
+        narrowed.compressed = narrowed._part.dataset.compressed
+        return narrowed
+
+    def chunks(self, records: Indices) -> Indices | None:
+        return self._part.dataset.chunks(records)
+
+
+@dataclass(frozen=True)
+class WrappedDecoder(JoinedDecoder):
+    part: PartDecoder
+
+    def read_count(self, records: Indices) -> int:
+        return self.part.read_count(records)
+
+
+def open_part(context: OpenContext, place: str, spec: DatasetSpec) -> Part:
     """`place` is where the settings name it, such as `sources[1]`."""
     if spec.transforms:
         raise UsageError(f"{place} has transforms; give them to the dataset that it is part of")
     try:
-        dataset = target.open(spec, target.opener)
+        dataset = context.open(spec, context.opener)
     except (UsageError, DatasetError) as error:
         raise type(error)(f"in {place}: {error}") from error
     name = f"{place} ({spec.path})" if spec.path else place

@@ -10,7 +10,7 @@ import numpy as np
 
 from dataserver.datasets.base import Dataset, Decoder
 from dataserver.datasets.combine.kinds import with_kinds
-from dataserver.datasets.combine.pairs import has_names, partners, unpaired
+from dataserver.datasets.combine.pairs import has_names, matching_records, unpaired_example
 from dataserver.datasets.combine.parts import (
     JoinedDecoder,
     Part,
@@ -26,8 +26,8 @@ from dataserver_client.errors import DatasetError, UsageError
 
 
 @dataclass(frozen=True)
-class _Side:
-    """What one part gives to each record."""
+class _PartMapping:
+    """Which of a part's fields and records make up those of the zip."""
 
     names: Mapping[str, str]  # for each field of the zip, the part's own
     order: Indices | None  # the part's record for each of the zip's, unless it is the same
@@ -36,8 +36,8 @@ class _Side:
         return records if self.order is None else self.order[records]
 
 
-def open_zip(target: OpenContext) -> Dataset:
-    spec = target.spec
+def open_zip(context: OpenContext) -> Dataset:
+    spec = context.spec
     if spec.zip is None:
         raise UsageError('format = "zip" takes `zip` in place of a path')
     fields: Sequence[str | None]
@@ -46,21 +46,21 @@ def open_zip(target: OpenContext) -> Dataset:
     else:
         fields, specs = [None] * len(spec.zip), {f"zip[{n}]": x for n, x in enumerate(spec.zip)}
     parts = [
-        open_part(target, place, replace(part, readers=max(part.readers, spec.readers)))
+        open_part(context, place, replace(part, readers=max(part.readers, spec.readers)))
         for place, part in specs.items()
     ]
     names = [_names(part, field) for part, field in zip(parts, fields, strict=True)]
     _require_distinct(parts, names)
-    orders = _orders(parts, spec.pair_by, target.opener.progress)
-    zipped = ZipDataset(parts, list(map(_Side, names, orders)))
-    # Left as an image, it would be expanded to RGB and blurred, and nobody names it so for that.
+    orders = _orders(parts, spec.pair_by, context.opener.progress)
+    zipped = ZipDataset(parts, list(map(_PartMapping, names, orders)))
+    # A field named `mask` is taken for a mask. As an image it would be made RGB and blurred.
     is_implied = any((field.name, field.kind) == ("mask", "image") for field in zipped.schema)
     kinds: dict[str, Kind] = {"mask": "mask"} if is_implied else {}
     return with_kinds(zipped, {**kinds, **(spec.kinds or {})}, spec.channels)
 
 
 def _names(part: Part, field: str | None) -> dict[str, str]:
-    """All of a part's fields; or for one: its namesake, the only picture, or the only field."""
+    """Map the zip's fields to the part's: all, or for `field` its namesake or only candidate."""
     if part.dataset.leading or part.dataset.transforms:
         raise UsageError(
             f"{part.name} brings Python or transforms of its own, which cannot be applied to "
@@ -98,25 +98,31 @@ def _orders(parts: Sequence[Part], pair_by: str | None, progress: Progress) -> l
             raise DatasetError(
                 f"the parts of a zip must be equally long, but {first.name} has "
                 f"{first.dataset.length:,} records and {part.name} has {part.dataset.length:,}"
-                f"{unpaired(first, part, progress)}. Add or remove records until they match"
+                f"{unpaired_example(first, part, progress)}. Add or remove records until they match"
             )
     named = [x for x in parts if pair_by == "key" or (pair_by is None and has_names(x))]
-    return [partners(named[0], part, progress) if part in named[1:] else None for part in parts]
+    return [
+        matching_records(named[0], part, progress) if part in named[1:] else None for part in parts
+    ]
 
 
 class ZipDataset(Dataset):
+    """Joins one record of each part into one record, and reads only the parts in use."""
+
     format = "zip"
 
-    def __init__(self, parts: Sequence[Part], sides: Sequence[_Side]) -> None:
+    def __init__(self, parts: Sequence[Part], mappings: Sequence[_PartMapping]) -> None:
         datasets = [part.dataset for part in parts]
-        lead = next((n for n, part in enumerate(parts) if has_names(part)), 0)
-        self._naming = datasets[lead], sides[lead]
+        primary = next((n for n, part in enumerate(parts) if has_names(part)), 0)
+        self._key_part = datasets[primary], mappings[primary]
         self.length = datasets[0].length
-        self.part_lengths = datasets[lead].part_lengths if sides[lead].order is None else ()
+        self.part_lengths = (
+            datasets[primary].part_lengths if mappings[primary].order is None else ()
+        )
         self.fingerprint = fingerprint_of(
             "zip",
-            [(x.fingerprint, side.names) for x, side in zip(datasets, sides, strict=True)],
-            [x.order is not None and hashlib.sha256(x.order.data).hexdigest() for x in sides],
+            [(x.fingerprint, mapping.names) for x, mapping in zip(datasets, mappings, strict=True)],
+            [x.order is not None and hashlib.sha256(x.order.data).hexdigest() for x in mappings],
         )
         self.defaults = shared_defaults(datasets)
         constants: dict[str, Any] = {}
@@ -126,38 +132,40 @@ class ZipDataset(Dataset):
                     constants[f"{name}_{number}"] = value
         self.constants = constants
         self.facts = {"parts": {part.name: part.dataset.format for part in parts}}
-        self._use(list(zip(parts, sides, strict=True)))
+        self._use(list(zip(parts, mappings, strict=True)))
 
-    def _use(self, parts: Sequence[tuple[Part, _Side]]) -> None:
-        self._parts = [(x.only([*side.names.values()]), side) for x, side in parts if side.names]
+    def _use(self, parts: Sequence[tuple[Part, _PartMapping]]) -> None:
+        self._parts = [
+            (x.only([*mapping.names.values()]), mapping) for x, mapping in parts if mapping.names
+        ]
         schema: list[Field] = []
-        for part, side in self._parts:
+        for part, mapping in self._parts:
             own = {field.name: field for field in part.dataset.schema}
-            schema += [replace(own[stored], name=name) for name, stored in side.names.items()]
+            schema += [replace(own[stored], name=name) for name, stored in mapping.names.items()]
         self.schema = tuple(schema)
         self.compressed = any(part.dataset.compressed for part, _ in self._parts)
 
     def reads(self, records: Indices) -> list[Read]:
-        return [read for part, side in self._parts for read in part.reads(side.own(records))]
+        return [read for part, mapping in self._parts for read in part.reads(mapping.own(records))]
 
     def keys(self, records: Indices) -> list[str]:
-        dataset, side = self._naming
-        return dataset.keys(side.own(records))
+        dataset, mapping = self._key_part
+        return dataset.keys(mapping.own(records))
 
     def decoder(self) -> Decoder:
-        return _ZipDecoder(tuple((part.decoder, side) for part, side in self._parts))
+        return _ZipDecoder(tuple((part.decoder, mapping) for part, mapping in self._parts))
 
     def only(self, fields: Sequence[str]) -> Dataset:
-        def kept(side: _Side) -> _Side:
-            return replace(side, names={a: b for a, b in side.names.items() if a in fields})
+        def kept(mapping: _PartMapping) -> _PartMapping:
+            return replace(mapping, names={a: b for a, b in mapping.names.items() if a in fields})
 
         narrowed = copy.copy(self)
-        narrowed._use([(part, kept(side)) for part, side in self._parts])
+        narrowed._use([(part, kept(mapping)) for part, mapping in self._parts])
         return narrowed
 
     def chunks(self, records: Indices) -> Indices | None:
-        """Those of the part that puts the records in the fewest groups."""
-        found = (part.dataset.chunks(side.own(records)) for part, side in self._parts)
+        """Use the chunks of the part that puts the records in the fewest groups."""
+        found = (part.dataset.chunks(mapping.own(records)) for part, mapping in self._parts)
         groupings = [chunks for chunks in found if chunks is not None]
         if len(groupings) > 1:
             groupings.sort(key=lambda chunks: len(np.unique(chunks)))
@@ -166,14 +174,14 @@ class ZipDataset(Dataset):
 
 @dataclass(frozen=True)
 class _ZipDecoder(JoinedDecoder):
-    parts: tuple[tuple[PartDecoder, _Side], ...]
+    parts: tuple[tuple[PartDecoder, _PartMapping], ...]
 
     def read_count(self, records: Indices) -> int:
-        return sum(part.read_count(side.own(records)) for part, side in self.parts)
+        return sum(part.read_count(mapping.own(records)) for part, mapping in self.parts)
 
     def __call__(self, records: Indices, reads: Sequence[RecordBytes]) -> Columns:
         left, columns = list(reads), {}
-        for part, side in self.parts:
-            own = part.take(side.own(records), left)
-            columns.update({name: own[stored] for name, stored in side.names.items()})
+        for part, mapping in self.parts:
+            own = part.take(mapping.own(records), left)
+            columns.update({name: own[stored] for name, stored in mapping.names.items()})
         return columns

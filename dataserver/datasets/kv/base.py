@@ -1,4 +1,4 @@
-"""What all layouts share: a record is one entry of each of a few parts of a database."""
+"""What all layouts share: a record is one entry from each of a few groups of keys."""
 
 import copy
 import logging
@@ -25,7 +25,7 @@ OTHER_WAYS = (
 _SAMPLED_RECORDS = 64
 _SAMPLED_BYTES = 8 << 20
 
-# For each record, its entry. It runs on the event loop.
+# Maps records to their entries. It runs on the event loop.
 Entries: TypeAlias = Callable[[Indices], Indices]
 
 
@@ -40,20 +40,20 @@ class KeyGroup(NamedTuple):
 
 
 class KeyValueDataset(Dataset):
-    """The first part names the records. `choices` are the settings that picked the parts."""
+    """The first group's keys name the records. `choices` are settings that picked the groups."""
 
     def __init__(
         self,
         format: str,
-        target: OpenContext,
+        context: OpenContext,
         length: int,
-        parts: Sequence[KeyGroup],
+        groups: Sequence[KeyGroup],
         warnings: Sequence[str] = (),
         **choices: Any,
     ) -> None:
-        database, spec = database_of(target), target.spec
-        self.format, self.length, self._naming = format, length, parts[0]
-        self._use(parts)
+        database, spec = database_of(context), context.spec
+        self.format, self.length, self._key_group = format, length, groups[0]
+        self._use(groups)
         self.fingerprint = fingerprint_of(
             format, database.fingerprint, length, spec.exif_orientation, spec.stored_color, choices
         )
@@ -62,80 +62,82 @@ class KeyValueDataset(Dataset):
         for warning in warnings:
             log.warning("%s: %s", database.path, warning)
 
-    def _use(self, parts: Sequence[KeyGroup]) -> None:
-        self._parts = parts
-        self.schema = tuple(field for part in parts for field in part.fields)
-        self.compressed = any(part.compressed for part in parts)
+    def _use(self, groups: Sequence[KeyGroup]) -> None:
+        self._groups = groups
+        self.schema = tuple(field for group in groups for field in group.fields)
+        self.compressed = any(group.compressed for group in groups)
 
     def reads(self, records: Indices) -> list[Read]:
-        return [Read(part.source, part.entries(records)) for part in self._parts]
+        return [Read(group.source, group.entries(records)) for group in self._groups]
 
     def keys(self, records: Indices) -> list[str]:
-        return [key_text(key) for key in self._naming.source.keys(self._naming.entries(records))]
+        return [
+            key_text(key) for key in self._key_group.source.keys(self._key_group.entries(records))
+        ]
 
     def decoder(self) -> Decoder:
-        return _PartsDecoder(tuple(part.decode for part in self._parts))
+        return _GroupsDecoder(tuple(group.decode for group in self._groups))
 
     def only(self, fields: Sequence[str]) -> Dataset:
         narrowed = copy.copy(self)
-        narrowed._use([p for p in self._parts if any(field.name in fields for field in p.fields)])
+        narrowed._use([p for p in self._groups if any(field.name in fields for field in p.fields)])
         return narrowed
 
 
 @dataclass(frozen=True)
-class _PartsDecoder:
-    parts: tuple[Callable[[RecordBytes], Columns], ...]
+class _GroupsDecoder:
+    groups: tuple[Callable[[RecordBytes], Columns], ...]
 
     def __call__(self, records: Indices, reads: Sequence[RecordBytes]) -> Columns:
         columns: Columns = {}
-        for decode, packed in zip(self.parts, reads, strict=True):
-            columns |= decode(packed)
+        for decode, raw in zip(self.groups, reads, strict=True):
+            columns |= decode(raw)
         return columns
 
 
-def database_of(target: OpenContext) -> KeyValueSource:
-    if target.database is None:
-        raise DatasetError(f"{target.path} is not an LMDB or a LevelDB; leave out `format`")
-    return target.database
+def database_of(context: OpenContext) -> KeyValueSource:
+    if context.database is None:
+        raise DatasetError(f"{context.path} is not an LMDB or a LevelDB; leave out `format`")
+    return context.database
 
 
-def named(database: KeyValueSource) -> str:
+def title_of(database: KeyValueSource) -> str:
     return f"the {database.storage} {database.path}"
 
 
-def has_key(target: OpenContext, key: bytes) -> bool:
-    return target.database is not None and target.database.find(key) is not None
+def has_key(context: OpenContext, key: bytes) -> bool:
+    return context.database is not None and context.database.find(key) is not None
 
 
 def every_entry(records: Indices) -> Indices:
     return records
 
 
-def sampled(database: KeyValueSource, entries: Entries, length: int) -> Indices:
-    """The entries of a spread of records: fewer if they are large."""
+def sampled_entries(database: KeyValueSource, entries: Entries, length: int) -> Indices:
+    """Return the entries of evenly spaced records, and fewer of them if they are large."""
     chosen = entries(evenly_spaced(length, _SAMPLED_RECORDS))
     affordable = _SAMPLED_BYTES * len(chosen) // max(int(database.sizes(chosen).sum()), 1)
     return chosen[evenly_spaced(len(chosen), max(affordable, 4))]
 
 
 def sample(database: KeyValueSource, entries: Entries, length: int) -> list[Bytes]:
-    return values_of(fetch(database, sampled(database, entries, length)))
+    return values_of(fetch(database, sampled_entries(database, entries, length)))
 
 
-def values_of(packed: RecordBytes) -> list[Bytes]:
-    return [packed[row] for row in range(len(packed))]
+def values_of(raw: RecordBytes) -> list[Bytes]:
+    return [raw[row] for row in range(len(raw))]
 
 
 def mostly_images(values: Sequence[Bytes]) -> bool:
     return 2 * sum(image_format(value[:32].tobytes()) is not None for value in values) > len(values)
 
 
-def image_part(target: OpenContext, entries: Entries) -> KeyGroup:
-    """Entries that are image files."""
-    decode = partial(_images, target.spec.exif_orientation)
+def image_group(context: OpenContext, entries: Entries) -> KeyGroup:
+    """Describe entries that are image files."""
+    decode = partial(_images, context.spec.exif_orientation)
     field = Field("image", "image", "uint8", None, "rgb")
-    return KeyGroup(database_of(target), entries, (field,), decode, compressed=True)
+    return KeyGroup(database_of(context), entries, (field,), decode, compressed=True)
 
 
-def _images(exif_orientation: bool, packed: RecordBytes) -> Columns:
-    return {"image": [open_image(value, exif_orientation) for value in values_of(packed)]}
+def _images(exif_orientation: bool, raw: RecordBytes) -> Columns:
+    return {"image": [open_image(value, exif_orientation) for value in values_of(raw)]}

@@ -32,7 +32,7 @@ class _Component(NamedTuple):
 
 
 class ComponentsDecoder:
-    """Raises BadRecordError, with one record's reason, unless most of `sample` is alike."""
+    """Learns the fields from `sample`. Raises BadRecordError unless most of it is alike."""
 
     def __init__(self, sample: Sequence[Bytes], color: Color, exif_orientation: bool) -> None:
         rows = _usual_rows(sample)
@@ -50,8 +50,8 @@ class ComponentsDecoder:
             if form == "pixels" and field.color != "gray"
         ]
 
-    def __call__(self, packed: RecordBytes) -> Columns:
-        rows = [_items(value) for value in values_of(packed)]
+    def __call__(self, raw: RecordBytes) -> Columns:
+        rows = [_items(value) for value in values_of(raw)]
         keys = {component.key for component in self._components}
         for row in rows:
             if row.keys() != keys:
@@ -87,11 +87,11 @@ def _items(value: Bytes) -> _Items:
         raise BadRecordError(f"it has {len(record):,} items, and the limit is 1 to {_MAX_ITEMS}")
     pairs = record.items() if isinstance(record, dict) else enumerate(record)
     items: _Items = {}
-    allowance = _EXPANSION * len(value)  # shared, as a pickle can hold one item many times
+    budget = _EXPANSION * len(value)  # shared, as a pickle can hold one item many times
     for key, item in pairs:
         if not isinstance(item, str | bytes):
-            item = nested_array(item, allowance)
-            allowance -= item.nbytes
+            item = nested_array(item, budget)
+            budget -= item.nbytes
         items[key if isinstance(key, int) else as_text(key)] = item
     return items
 
@@ -104,10 +104,12 @@ def _usual_rows(sample: Sequence[Bytes]) -> list[_Items]:
             rows.append(_items(value))
         except BadRecordError as error:
             reason = str(error)
-    outlines = [frozenset((k, isinstance(v, np.ndarray)) for k, v in row.items()) for row in rows]
-    for usual, count in Counter(outlines).most_common(1):
+    structures = [frozenset((k, isinstance(v, np.ndarray)) for k, v in row.items()) for row in rows]
+    for usual, count in Counter(structures).most_common(1):
         if 2 * count > len(sample):
-            return [row for row, outline in zip(rows, outlines, strict=True) if outline == usual]
+            return [
+                row for row, structure in zip(rows, structures, strict=True) if structure == usual
+            ]
     raise BadRecordError(reason)
 
 
@@ -115,7 +117,7 @@ def _form(items: list[Any]) -> _Form:
     files = 0
     for item in items:
         with suppress(BadRecordError):
-            # Longer than any signature alone, and than most short rows of numbers.
+            # Over 32 bytes is longer than any signature, and than most short rows of numbers.
             files += len(file := _file(item)) > 32 and bool(image_format(file[:32].tobytes()))
     if 2 * files > len(items):
         return "file"

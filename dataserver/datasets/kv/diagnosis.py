@@ -1,4 +1,4 @@
-"""Says what a database that no layout recognises seems to be, and which setting decides."""
+"""Explains a database that no layout recognises: what it seems to hold, and what to set."""
 
 import re
 from collections import Counter
@@ -11,7 +11,7 @@ from dataserver.codecs.serialized import OLD_PYARROW, is_old_pyarrow
 from dataserver.codecs.signatures import image_format
 from dataserver.datasets.caffe import is_digits_features, sample_datums
 from dataserver.datasets.context import key_text
-from dataserver.datasets.kv.base import OTHER_WAYS, every_entry, named, sample
+from dataserver.datasets.kv.base import OTHER_WAYS, every_entry, sample, title_of
 from dataserver.sources.base import fetch
 from dataserver.sources.key_value import KeyValueSource
 from dataserver.sources.varint import read_varint
@@ -21,7 +21,7 @@ _SSD_TAGS, _CAFFE2_TAGS = {0x18, 0x28, 0x38}, {0x1A, 0x2A, 0x32, 0x4A, 0x52}
 _MSGPACK_PAIR = b"\x92"
 _IMAGES, _PICKLES, _MSGPACK = "image files", "pickles", "msgpack pairs"
 _AS_LISTS = 'format = "folder2lmdb" reads lists and dicts of plain data and arrays'
-_OFFERS = {
+_SUGGESTIONS = {
     _IMAGES: 'format = "lsun" serves each entry as an image, without labels',
     _PICKLES: _AS_LISTS,
     _MSGPACK: _AS_LISTS,
@@ -35,11 +35,11 @@ def explain(database: KeyValueSource) -> str:
         f"{key_text(key[:60])!r} holds {describe(values[row][:32].tobytes())}"
         for row, key in enumerate(database.keys(entries))
     )
-    kind, offer = _diagnose(database)
+    kind, suggestion = _diagnose(database)
     return (
-        f"{named(database)} {f'seems to hold {kind}' if kind else 'has no known layout'}. "
+        f"{title_of(database)} {f'seems to hold {kind}' if kind else 'has no known layout'}. "
         f"Of its {len(database):,} entries, {seen}. "
-        + (f"Setting {offer}. Or set " if offer else "Set ")
+        + (f"Setting {suggestion}. Or set " if suggestion else "Set ")
         + OTHER_WAYS
     )
 
@@ -71,7 +71,7 @@ def _diagnose(database: KeyValueSource) -> tuple[str | None, str | None]:
         )
     if sample_datums(database)[0]:
         return kind, 'format = "caffe" serves the Datums among them'
-    return kind, _OFFERS.get(kind or "")
+    return kind, _SUGGESTIONS.get(kind or "")
 
 
 def _kind(value: bytes) -> str | None:

@@ -15,15 +15,15 @@ from dataserver.sources.key_value import open_keys
 from dataserver_client.common.schema import Columns, Field
 
 
-def open_raw(target: OpenContext) -> KeyValueDataset:
-    database = database_of(target)
-    sources = {"key": open_keys(database, target.opener), "value": database}
-    parts = [
+def open_raw(context: OpenContext) -> KeyValueDataset:
+    database = database_of(context)
+    sources = {"key": open_keys(database, context.opener), "value": database}
+    groups = [
         KeyGroup(source, every_entry, (Field(name, "text", "bytes"),), partial(_as_bytes, name))
         for name, source in sources.items()
     ]
-    return KeyValueDataset("raw", target, len(database), parts)
+    return KeyValueDataset("raw", context, len(database), groups)
 
 
-def _as_bytes(name: str, packed: RecordBytes) -> Columns:
-    return {name: [value.tobytes() for value in values_of(packed)]}
+def _as_bytes(name: str, raw: RecordBytes) -> Columns:
+    return {name: [value.tobytes() for value in values_of(raw)]}

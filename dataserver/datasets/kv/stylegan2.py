@@ -9,12 +9,12 @@ from dataserver.datasets.kv.base import (
     KeyValueDataset,
     database_of,
     every_entry,
-    image_part,
+    image_group,
     mostly_images,
-    named,
     sample,
+    title_of,
 )
-from dataserver.datasets.kv.numbered_keys import counted, declared_count
+from dataserver.datasets.kv.numbered_keys import declared_count, numbered_records
 from dataserver.sources.key_value import KeyValueSource
 from dataserver_client.errors import DatasetError, UsageError
 
@@ -24,10 +24,10 @@ _KEY = re.compile(rb"([1-9]\d{0,4})-\d{5,}")
 _MAX_SIZES = 32
 
 
-def recognises(target: OpenContext) -> bool:
-    if declared_count(target, _COUNT) is None:
+def recognises(context: OpenContext) -> bool:
+    if declared_count(context, _COUNT) is None:
         return False
-    database = database_of(target)
+    database = database_of(context)
     pictures = sum(len(database.prefixed(b"%d-" % size)) for size in _sizes(database))
     # `length` is the last key.
     return pictures == len(database) - 1 > 0 and mostly_images(
@@ -35,12 +35,12 @@ def recognises(target: OpenContext) -> bool:
     )
 
 
-def open_stylegan2(target: OpenContext) -> KeyValueDataset:
-    database, size = database_of(target), target.spec.size
+def open_stylegan2(context: OpenContext) -> KeyValueDataset:
+    database, size = database_of(context), context.spec.size
     sizes = _sizes(database)
     if not sizes:
-        raise DatasetError(f"{named(database)} has no keys like '256-00000'; leave out `format`")
-    held = f"{named(database)} holds StyleGAN2 pictures of size {', '.join(map(str, sizes))}"
+        raise DatasetError(f"{title_of(database)} has no keys like '256-00000'; leave out `format`")
+    held = f"{title_of(database)} holds StyleGAN2 pictures of size {', '.join(map(str, sizes))}"
     if size is None and len(sizes) > 1:
         raise DatasetError(
             f"{held}; choose one with the `size` setting, such as size = {sizes[-1]}"
@@ -49,9 +49,9 @@ def open_stylegan2(target: OpenContext) -> KeyValueDataset:
         raise UsageError(f"{held}, and none of {size!r}; set `size` to one that it has")
     size = size or sizes[0]
     prefix = b"%d-" % size
-    length, entries, warnings = counted(target, NAME, _COUNT, [prefix])
+    length, entries, warnings = numbered_records(context, NAME, _COUNT, [prefix])
     return KeyValueDataset(
-        NAME, target, length, [image_part(target, entries[prefix])], warnings, size=size
+        NAME, context, length, [image_group(context, entries[prefix])], warnings, size=size
     )
 
 

@@ -1,6 +1,6 @@
 """The layouts of tensorpack and folder2lmdb: a serialised list a record, and `__keys__`.
 
-`__keys__` is never read. It lists the other keys, and would make an object of each.
+`__keys__` only lists the other keys. It is never read, because that makes an object for each key.
 """
 
 import numpy as np
@@ -14,8 +14,8 @@ from dataserver.datasets.kv.base import (
     KeyValueDataset,
     database_of,
     has_key,
-    named,
-    sampled,
+    sampled_entries,
+    title_of,
     values_of,
 )
 from dataserver.datasets.kv.components import ComponentsDecoder
@@ -27,28 +27,28 @@ from dataserver_client.errors import BadRecordError, DatasetError
 _KEYS, _LENGTH = b"__keys__", b"__len__"
 
 
-def is_tensorpack(target: OpenContext) -> bool:
+def is_tensorpack(context: OpenContext) -> bool:
     """Old folder2lmdb has no `__len__` either, but does not pad its numbers."""
-    return has_key(target, _KEYS) and not is_folder2lmdb(target)
+    return has_key(context, _KEYS) and not is_folder2lmdb(context)
 
 
-def is_folder2lmdb(target: OpenContext) -> bool:
-    return has_key(target, _KEYS) and (has_key(target, _LENGTH) or has_key(target, b"0"))
+def is_folder2lmdb(context: OpenContext) -> bool:
+    return has_key(context, _KEYS) and (has_key(context, _LENGTH) or has_key(context, b"0"))
 
 
-def open_lists(format: str, target: OpenContext) -> KeyValueDataset:
-    database, spec = database_of(target), target.spec
+def open_lists(format: str, context: OpenContext) -> KeyValueDataset:
+    database, spec = database_of(context), context.spec
     metadata = [entry for key in (_KEYS, _LENGTH) if (entry := database.find(key)) is not None]
     length = len(database) - len(metadata)
     if not length:
-        raise DatasetError(f"{named(database)} has metadata but 0 records; write it again")
-    entries = _records(target, metadata)
+        raise DatasetError(f"{title_of(database)} has metadata but 0 records; write it again")
+    entries = _records(context, metadata)
     # The smallest and the largest record show whether shapes vary.
-    chosen = {*sampled(database, entries, length).tolist(), *_extremes(target, metadata)}
+    chosen = {*sampled_entries(database, entries, length).tolist(), *_extremes(context, metadata)}
     values = values_of(fetch(database, sorted(chosen)))
     if 2 * sum(is_old_pyarrow(value.tobytes()) for value in values) > len(values):
         raise DatasetError(
-            f"{named(database)} has the {format} layout in {OLD_PYARROW}. Write it again with "
+            f"{title_of(database)} has the {format} layout in {OLD_PYARROW}. Write it again with "
             f"pickle or msgpack, or set {OTHER_WAYS}"
         )
     # tensorpack reads pictures with OpenCV, and folder2lmdb with Pillow.
@@ -57,7 +57,7 @@ def open_lists(format: str, target: OpenContext) -> KeyValueDataset:
         decoder = ComponentsDecoder(values, color, spec.exif_orientation)
     except BadRecordError as error:
         raise DatasetError(
-            f"{named(database)} has the {format} layout, but its records cannot be served. "
+            f"{title_of(database)} has the {format} layout, but its records cannot be served. "
             f"Of one, {error}. Set {OTHER_WAYS}"
         ) from None
     warnings = [
@@ -65,13 +65,13 @@ def open_lists(format: str, target: OpenContext) -> KeyValueDataset:
         f"{color.upper()}" + ("; `stored_color` decides" if format == "tensorpack" else "")
         for name in decoder.assumed_colors
     ]
-    part = KeyGroup(database, entries, decoder.fields, decoder, decoder.compressed)
-    return KeyValueDataset(format, target, length, [part], warnings)
+    group = KeyGroup(database, entries, decoder.fields, decoder, decoder.compressed)
+    return KeyValueDataset(format, context, length, [group], warnings)
 
 
-def _extremes(target: OpenContext, metadata: list[int]) -> list[int]:
+def _extremes(context: OpenContext, metadata: list[int]) -> list[int]:
     """The smallest and the largest entry that is a record; `__keys__` is often larger still."""
-    sizes = database_of(target).index.whole("sizes")
+    sizes = database_of(context).index.whole("sizes")
     bounds = zip([-1, *metadata], [*metadata, len(sizes)], strict=True)
     runs = [(before + 1, sizes[before + 1 : after]) for before, after in bounds]
     found = [
@@ -80,10 +80,10 @@ def _extremes(target: OpenContext, metadata: list[int]) -> list[int]:
     return [min(found, key=sizes.item), max(found, key=sizes.item)]
 
 
-def _records(target: OpenContext, metadata: list[int]) -> Entries:
-    """All other entries: by number if their keys are numbers, and otherwise by key."""
-    database = database_of(target)
-    numbering = Numbering(database, b"", target.opener.progress)
+def _records(context: OpenContext, metadata: list[int]) -> Entries:
+    """Map records to the other entries, in numeric order if all keys are numbers."""
+    database = database_of(context)
+    numbering = Numbering(database, b"", context.opener.progress)
     if len(numbering) == len(database) - len(metadata):
         return numbering.entries
     skips = np.array(metadata, np.int64) - np.arange(len(metadata))

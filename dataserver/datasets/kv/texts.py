@@ -13,16 +13,16 @@ from dataserver.sources.key_value import KeyValueSource
 from dataserver_client.common.schema import Bytes, Columns, Field
 from dataserver_client.errors import BadRecordError
 
-# The fields in one entry's text. Raises BadRecordError if it has another form.
+# Returns the fields in one entry's text. Raises BadRecordError if the text has another form.
 Parser: TypeAlias = Callable[[str], dict[str, str]]
 
 
-def text_part(database: KeyValueSource, entries: Entries, parse: Parser, *names: str) -> KeyGroup:
+def text_group(database: KeyValueSource, entries: Entries, parse: Parser, *names: str) -> KeyGroup:
     fields = tuple(Field(name, "text", "str") for name in names)
     return KeyGroup(database, entries, fields, partial(_columns, parse, names))
 
 
-def mostly(parse: Parser, database: KeyValueSource, entries: Entries, length: int) -> bool:
+def mostly_parses(parse: Parser, database: KeyValueSource, entries: Entries, length: int) -> bool:
     """Whether most of a sample of the entries have this form."""
     values, parsed = sample(database, entries, length), 0
     for value in values:
@@ -31,7 +31,7 @@ def mostly(parse: Parser, database: KeyValueSource, entries: Entries, length: in
     return 2 * parsed > len(values)
 
 
-def whole(name: str, text: str) -> dict[str, str]:
+def plain_text(name: str, text: str) -> dict[str, str]:
     return {name: text}
 
 
@@ -59,6 +59,6 @@ def _text(value: Bytes) -> str:
         ) from None
 
 
-def _columns(parse: Parser, names: Sequence[str], packed: RecordBytes) -> Columns:
-    rows = [parse(_text(value)) for value in values_of(packed)]
+def _columns(parse: Parser, names: Sequence[str], raw: RecordBytes) -> Columns:
+    rows = [parse(_text(value)) for value in values_of(raw)]
     return {name: [row[name] for row in rows] for name in names}

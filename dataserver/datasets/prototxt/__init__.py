@@ -8,11 +8,11 @@ from pathlib import Path
 
 from dataserver.datasets.base import Dataset
 from dataserver.datasets.context import Format, OpenContext
-from dataserver.datasets.prototxt.images import LayerImages
+from dataserver.datasets.prototxt.images import ImageLayerDataset
 from dataserver.datasets.prototxt.layer import read_layer
 from dataserver.datasets.prototxt.net import Net
-from dataserver.datasets.prototxt.places import find_base, locate
-from dataserver.datasets.prototxt.tables import open_tables
+from dataserver.datasets.prototxt.paths import find_base, locate
+from dataserver.datasets.prototxt.tables import open_hdf5_layer
 from dataserver.datasets.prototxt.text import read_text
 from dataserver_client.errors import DatasetError, UsageError
 from dataserver_client.spec import DatasetSpec
@@ -27,7 +27,7 @@ _NET = re.compile(r"""\blayers?\s*(?::\s*)?(?:\[\s*)?[{<]|^[ \t]*(?:train_)?net\
 
 
 def is_prototxt(path: str | os.PathLike[str]) -> bool:
-    """Whether this is a file with a Caffe net or solver, sound or not."""
+    """Whether this is a file with a Caffe net or solver, valid or not."""
     path = Path(os.path.expanduser(path))
     try:
         if not path.is_file():
@@ -64,24 +64,26 @@ def needs_choice(path: str | os.PathLike[str]) -> bool:
     return Net(Path(os.path.expanduser(path)).absolute()).layer_count > 1
 
 
-def open_untransformed(target: OpenContext) -> Dataset:
-    """What the layer's mean is taken of. Its mean_file need not exist yet."""
-    layer = read_layer(target.path, target.spec)
+def open_untransformed(context: OpenContext) -> Dataset:
+    """Open a layer without its transformer, to take its mean. No mean_file need exist yet."""
+    layer = read_layer(context.path, context.spec)
     if layer.type == "HDF5Data":
-        raise UsageError(f"in {target.path}, {layer.title} has no mean; name a dataset of images")
-    return LayerImages(layer, find_base(replace(layer, mean_file=None), target.spec.root), target)
+        raise UsageError(f"in {context.path}, {layer.title} has no mean; name a dataset of images")
+    return ImageLayerDataset(
+        layer, find_base(replace(layer, mean_file=None), context.spec.root), context
+    )
 
 
-def _open(target: OpenContext) -> Dataset:
-    if not target.path.is_file():
-        raise DatasetError(f"{target.path} is not a prototxt file; leave out `format`")
-    layer = read_layer(target.path, target.spec)
-    base, notes = find_base(layer, target.spec.root), list(layer.notes)
+def _open(context: OpenContext) -> Dataset:
+    if not context.path.is_file():
+        raise DatasetError(f"{context.path} is not a prototxt file; leave out `format`")
+    layer = read_layer(context.path, context.spec)
+    base, notes = find_base(layer, context.spec.root), list(layer.notes)
     dataset: Dataset
     if layer.type == "HDF5Data":
-        dataset = open_tables(layer, base, target)
+        dataset = open_hdf5_layer(layer, base, context)
     else:
-        dataset = images = LayerImages(layer, base, target)
+        dataset = images = ImageLayerDataset(layer, base, context)
         images.transform()
         notes += images.notes
     dataset.defaults = {
@@ -102,4 +104,4 @@ def _open(target: OpenContext) -> Dataset:
     return dataset
 
 
-FORMATS = {"prototxt": Format(lambda target: is_prototxt(target.path), _open)}
+FORMATS = {"prototxt": Format(lambda context: is_prototxt(context.path), _open)}

@@ -8,7 +8,7 @@ import numpy as np
 from dataserver.codecs.base import ArrayImage, Image
 from dataserver.codecs.datum import parse_datum
 from dataserver.codecs.datum_rows import DatumRows
-from dataserver.codecs.opencv import Channels, OpenCvImage, Stretched
+from dataserver.codecs.opencv import Channels, OpenCvImage, OpenCvResizedImage
 from dataserver.sources.base import RecordBytes
 from dataserver_client.common.schema import Array, Column, Columns, Indices
 from dataserver_client.errors import BadRecordError
@@ -25,11 +25,11 @@ class DatumsDecoder:
     _rows: DatumRows = field(default_factory=DatumRows)
 
     def __call__(self, records: Indices, reads: Sequence[RecordBytes]) -> Columns:
-        (packed,) = reads
-        if (parsed := self._rows.parse(packed)) is not None:
+        (raw,) = reads
+        if (parsed := self._rows.parse(raw)) is not None:
             self._check(parsed[0].shape[3], "")
             return _columns(self.tops, *parsed)
-        datums = [parse_datum(packed[row]) for row in range(len(packed))]
+        datums = [parse_datum(raw[row]) for row in range(len(raw))]
         images: list[Image] = []
         for datum in datums:
             if datum.form == "encoded":
@@ -59,12 +59,12 @@ class ListedDecoder:
     labels: Array
 
     def __call__(self, records: Indices, reads: Sequence[RecordBytes]) -> Columns:
-        (packed,) = reads
+        (raw,) = reads
         images: list[Image] = []
-        for row in range(len(packed)):
-            image = OpenCvImage(packed[row], self.channels, self.exif_orientation)
+        for row in range(len(raw)):
+            image = OpenCvImage(raw[row], self.channels, self.exif_orientation)
             size = self.new_size or image.size
-            images.append(image if size == image.size else Stretched(image, size))
+            images.append(image if size == image.size else OpenCvResizedImage(image, size))
         return _columns(self.tops, images, self.labels[records])
 
 

@@ -2,13 +2,13 @@
 
 import os
 import re
-import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from dataserver.datasets.list_file import first_file
 from dataserver.datasets.prototxt.text import read_text
 from dataserver.sources.base import Progress
 from dataserver.sources.files import FilesSource, Listing
@@ -30,7 +30,7 @@ class ImageDataLine(NamedTuple):
 
 
 def lines(path: Path, root_folder: str, head_only: bool = False) -> Iterator[ImageDataLine]:
-    """Blank lines and spare spaces around a label, at which Caffe would abort, are left out."""
+    """Yield the lines, ignoring blank ones and extra spaces, at which Caffe would abort."""
     for number, line in enumerate(read_text(path, head_only).split("\n"), 1):
         if line.strip():
             padded = _PADDED.fullmatch(line.rstrip())
@@ -40,7 +40,7 @@ def lines(path: Path, root_folder: str, head_only: bool = False) -> Iterator[Ima
 
 
 def open_listed(path: Path, root_folder: str, base: Path, opener: Opener) -> FilesSource:
-    """The index has the column `labels`, and the note `odd_labels` with the first such line."""
+    """Index the list, with a `labels` column and the first odd label as `odd_labels` metadata."""
     variant = "ImageData", root_folder
 
     def build() -> FilesSource:
@@ -72,15 +72,8 @@ def _fill(listing: Listing, path: Path, root_folder: str, progress: Progress) ->
 
 
 def _file(base: Path, line: ImageDataLine, path: Path) -> tuple[str, os.stat_result]:
-    for name in (line.name, line.name.replace("\\", "/")):
-        try:
-            status = os.stat(os.path.join(base, name))
-        except PermissionError:
-            raise
-        except (OSError, ValueError):
-            continue
-        if stat.S_ISREG(status.st_mode):
-            return name, status
+    if found := first_file(os.fspath(base), (line.name, line.name.replace("\\", "/"))):
+        return found
     raise DatasetError(
         f"line {line.number} of {path} leads to {line.name!r}, but from {base} there is no such "
         f"file. {RULES}"

@@ -9,48 +9,46 @@ import numpy as np
 
 from dataserver.codecs.blob import parse_mean
 from dataserver.codecs.images import all_pixels
-from dataserver.datasets.base import Dataset, Decoder
-from dataserver.datasets.caffe import CaffeDataset, recognises
-from dataserver.datasets.context import OpenContext, fingerprint_of, key_text
+from dataserver.datasets.caffe import CaffeDataset, OneSourceDataset, recognises
+from dataserver.datasets.context import OpenContext, fingerprint_of
 from dataserver.datasets.prototxt.decoders import DatumsDecoder, ListedDecoder
 from dataserver.datasets.prototxt.image_list import open_listed
-from dataserver.datasets.prototxt.layer import Layer
-from dataserver.datasets.prototxt.places import locate
+from dataserver.datasets.prototxt.layer import DataLayer
+from dataserver.datasets.prototxt.paths import locate
 from dataserver.ops.base import images_of
 from dataserver.ops.caffe import Transformer
-from dataserver.sources.base import Read, Source, evenly_spaced, fetch
-from dataserver_client.common.schema import Color, Field, Indices
+from dataserver.sources.base import Source, evenly_spaced, fetch
+from dataserver_client.common.schema import Color, Field
 from dataserver_client.errors import BadRecordError, DatasetError
 
 _SAMPLED_RECORDS = 9
 _MAX_MEAN_BYTES = 1 << 30
 
 
-class LayerImages(Dataset):
+class ImageLayerDataset(OneSourceDataset):
     """A layer's records before its transformer, until `transform` adds that."""
 
     format = "prototxt"
 
-    def __init__(self, layer: Layer, base: Path, target: OpenContext) -> None:
+    def __init__(self, layer: DataLayer, base: Path, context: OpenContext) -> None:
         self._layer, self._base = layer, base
         self.notes: list[str] = []
-        self._decoder: DatumsDecoder | ListedDecoder
-        self._source = (self._open_datums if layer.type == "Data" else self._open_list)(target)
+        self._source = (self._open_datums if layer.type == "Data" else self._open_list)(context)
         self.length = len(self._source)
         self._shapes, dtype = self._sample()
         self._channels = channels = Counter(shape[2] for shape in self._shapes).most_common(1)[0][0]
         if isinstance(self._decoder, DatumsDecoder):
             self._decoder = replace(self._decoder, count=channels)
-        # Encoded records that happen to agree say nothing about the others.
+        # A sample of encoded records of one size does not prove that all have that size.
         uniform = len(set(self._shapes)) == 1 and (layer.new_size or not self.compressed)
-        stored: Color = "bgr" if self.compressed else target.spec.stored_color
+        stored: Color = "bgr" if self.compressed else context.spec.stored_color
         colors: dict[int, Color] = {1: "gray", 3: stored, 4: stored}
         shape = self._shapes[0] if uniform else None
         self.schema = (
             Field(layer.tops[0], "image", dtype, shape, colors.get(channels)),
             *(Field(top, "array", "float32", ()) for top in layer.tops[1:]),
         )
-        settings = layer.tops, layer.channels, layer.new_size, target.spec.exif_orientation, stored
+        settings = layer.tops, layer.channels, layer.new_size, context.spec.exif_orientation, stored
         self.fingerprint = fingerprint_of(layer.type, self._source.fingerprint, *settings)
 
     def transform(self) -> None:
@@ -72,18 +70,9 @@ class LayerImages(Dataset):
         mean = hashlib.sha256(transformer.mean_image).hexdigest()
         self.fingerprint = fingerprint_of(self.fingerprint, transformer, mean)
 
-    def reads(self, records: Indices) -> list[Read]:
-        return [Read(self._source, records)]
-
-    def keys(self, records: Indices) -> list[str]:
-        return [key_text(key) for key in self._source.keys(records)]
-
-    def decoder(self) -> Decoder:
-        return self._decoder
-
-    def _open_datums(self, target: OpenContext) -> Source:
+    def _open_datums(self, context: OpenContext) -> Source:
         layer, path = self._layer, locate(self._base, self._layer.source)
-        database = replace(target, path=path)
+        database = replace(context, path=path)
         if database.database is None or not recognises(database):
             raise DatasetError(
                 f"in {layer.path}, {layer.title} reads {path}, which is not an LMDB or a LevelDB "
@@ -92,13 +81,13 @@ class LayerImages(Dataset):
         self.compressed = CaffeDataset(database).compressed
         if layer.channels != "native" and not self.compressed:
             self.notes.append(f"force_{layer.channels} is ignored for raw records, as in Caffe")
-        self._decoder = DatumsDecoder(layer.tops, layer.channels, target.spec.exif_orientation)
+        self._decoder = DatumsDecoder(layer.tops, layer.channels, context.spec.exif_orientation)
         return database.database
 
-    def _open_list(self, target: OpenContext) -> Source:
+    def _open_list(self, context: OpenContext) -> Source:
         layer = self._layer
         path = locate(self._base, layer.source)
-        source = open_listed(path, layer.root_folder, self._base, target.opener)
+        source = open_listed(path, layer.root_folder, self._base, context.opener)
         if odd := source.index.metadata.get("odd_labels"):
             self.notes.append(
                 "line {} of its list ends in {}, which gives the label {}, as in Caffe".format(*odd)
@@ -106,12 +95,12 @@ class LayerImages(Dataset):
         self.compressed = True
         labels = np.array(source.index.whole("labels"))
         self._decoder = ListedDecoder(
-            layer.tops, layer.channels, target.spec.exif_orientation, layer.new_size, labels
+            layer.tops, layer.channels, context.spec.exif_orientation, layer.new_size, labels
         )
         return source
 
     def _sample(self) -> tuple[list[tuple[int, ...]], str]:
-        """The shapes of some sound records, and their type."""
+        """Return the shapes of some valid records, and their dtype."""
         shapes, dtype, problem = [], "uint8", ""
         for records in evenly_spaced(self.length, _SAMPLED_RECORDS)[:, None]:
             try:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dataserver.codecs.opencv import Channels
-from dataserver.datasets.prototxt.net import Input, Net, Phase, phase_of
+from dataserver.datasets.prototxt.net import InputLayer, Net, Phase, phase_of
 from dataserver.datasets.prototxt.text import TextMessage
 from dataserver.ops.caffe import Transformer
 from dataserver_client.spec import DatasetSpec
@@ -29,7 +29,7 @@ _MAX_SIDE = 16_384
 
 
 @dataclass(frozen=True)
-class Layer:
+class DataLayer:
     path: Path  # of the prototxt
     title: str
     type: str
@@ -47,11 +47,11 @@ class Layer:
 
     @property
     def sharding(self) -> str | None:
-        """None for the usual. Caffe shards no ImageData, but to train on one needs a way to."""
+        """Override the usual sharding. Caffe never shards ImageData, but a loader may ask to."""
         return "never" if self.phase == "test" else "if asked" if self.type == "ImageData" else None
 
 
-def read_layer(path: Path, spec: DatasetSpec) -> Layer:
+def read_layer(path: Path, spec: DatasetSpec) -> DataLayer:
     chosen, state, others = Net(path).choose(spec.phase, spec.stage)
     block = chosen.block
     block.allow("data layer", _LAYER)
@@ -61,26 +61,26 @@ def read_layer(path: Path, spec: DatasetSpec) -> Layer:
     transform.allow("transform_param", _TRANSFORM)
     own.choice("backend", ("LEVELDB", "LMDB"))
     if chosen.type == "HDF5Data" and "transform_param" in block:
-        raise transform.fault("an HDF5Data layer takes no transform_param; remove it")
+        raise transform.error("an HDF5Data layer takes no transform_param; remove it")
     if not own.text("source"):
-        raise own.fault(f'the layer names no source; add {name} {{ source: "..." }}')
+        raise own.error(f'the layer names no source; add {name} {{ source: "..." }}')
     if "batch_size" not in own and chosen.type != "ImageData":
-        raise own.fault(f"the layer has no batch_size; add one to {name}")
+        raise own.error(f"the layer has no batch_size; add one to {name}")
     if chosen.v1:
         moved = {setting: own.entries[setting] for setting in _MOVED if setting in own}
         transform = TextMessage(path, transform.line, transform.entries | moved)
     if "mean_file" in transform and "mean_value" in transform:
-        raise transform.fault("mean_file and mean_value exclude each other; keep one", "mean_value")
+        raise transform.error("mean_file and mean_value exclude each other; keep one", "mean_value")
     phase, tops = phase_of(block) or state.phase, _tops(chosen)
-    crop_size = transform.whole("crop_size")
-    return Layer(
+    crop_size = transform.integer("crop_size")
+    return DataLayer(
         path=path,
         title=str(chosen),
         type=chosen.type,
         phase=phase,
         tops=tops,
         source=own.text("source"),
-        batch_size=own.whole("batch_size", 1, least=1),
+        batch_size=own.integer("batch_size", 1, least=1),
         shuffle=own.flag("shuffle"),
         root_folder=own.text("root_folder"),
         new_size=_new_size(own),
@@ -98,32 +98,32 @@ def read_layer(path: Path, spec: DatasetSpec) -> Layer:
     )
 
 
-def _tops(layer: Input) -> tuple[str, ...]:
+def _tops(layer: InputLayer) -> tuple[str, ...]:
     tops = tuple(layer.block.texts("top"))
     if not tops or not all(tops) or len(set(tops)) < len(tops):
-        raise layer.block.fault("the layer needs tops, each with a name of its own", "top")
+        raise layer.block.error("the layer needs tops, each with a name of its own", "top")
     if len(tops) > 2 and layer.type != "HDF5Data":
-        raise layer.block.fault(f"{layer.type} has two tops at most: data and label", "top")
+        raise layer.block.error(f"{layer.type} has two tops at most: data and label", "top")
     return tops
 
 
 def _new_size(own: TextMessage) -> tuple[int, int] | None:
-    size = own.whole("new_width"), own.whole("new_height")
+    size = own.integer("new_width"), own.integer("new_height")
     if any(size) and not 0 < min(size) <= max(size) <= _MAX_SIDE:
-        raise own.fault(f"give both new_height and new_width, from 1 to {_MAX_SIDE:,}, or neither")
+        raise own.error(f"give both new_height and new_width, from 1 to {_MAX_SIDE:,}, or neither")
     return size if any(size) else None
 
 
-def _channels(layer: Input, own: TextMessage, transform: TextMessage) -> Channels:
+def _channels(layer: InputLayer, own: TextMessage, transform: TextMessage) -> Channels:
     if layer.type == "ImageData":
         return "color" if own.flag("is_color", True) else "gray"
     color, gray = transform.flag("force_color"), transform.flag("force_gray")
     if color and gray:
-        raise transform.fault("force_color and force_gray exclude each other; keep one")
+        raise transform.error("force_color and force_gray exclude each other; keep one")
     return "color" if color else "gray" if gray else "native"
 
 
-def _ignored(layer: Input, own: TextMessage, transform: TextMessage) -> list[str]:
+def _ignored(layer: InputLayer, own: TextMessage, transform: TextMessage) -> list[str]:
     notes = [
         f"{name} outside transform_param is ignored, as in Caffe"
         for name in _MOVED
@@ -131,7 +131,7 @@ def _ignored(layer: Input, own: TextMessage, transform: TextMessage) -> list[str
     ]
     if own.flag("force_encoded_color"):
         notes.append("force_encoded_color is ignored, as in Caffe; force_color does that")
-    if own.whole("rand_skip"):
+    if own.integer("rand_skip"):
         how = "as in Caffe" if layer.type == "Data" else "though Caffe would start at a random line"
         notes.append(f"rand_skip is ignored, {how}")
     if layer.type == "ImageData" and (

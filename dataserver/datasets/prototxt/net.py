@@ -36,7 +36,7 @@ def phase_of(block: TextMessage) -> Phase | None:
 
 
 @dataclass(frozen=True)
-class Input:
+class InputLayer:
     """A layer that has no bottom, and so brings data into the net."""
 
     block: TextMessage
@@ -46,17 +46,17 @@ class Input:
     def __str__(self) -> str:
         return f"the {self.type} layer {self.block.text('name')!r} on line {self.block.line}"
 
-    def kept(self, state: NetState, level: int) -> bool:
+    def is_active(self, state: NetState, level: int) -> bool:
         includes, excludes = self.block.blocks("include"), self.block.blocks("exclude")
         if includes and excludes:
-            raise self.block.fault("a layer has include or exclude rules, not both; keep one kind")
+            raise self.block.error("a layer has include or exclude rules, not both; keep one kind")
         matches = [_matches(rule, state, level) for rule in includes or excludes]
         return any(matches) if includes else not any(matches)
 
 
 def _matches(rule: TextMessage, state: NetState, level: int) -> bool:
     rule.allow("rule", ("phase", "stage", "not_stage", "min_level", "max_level"))
-    least, most = (rule.whole(name, level, _ANY_LEVEL) for name in ("min_level", "max_level"))
+    least, most = (rule.integer(name, level, _ANY_LEVEL) for name in ("min_level", "max_level"))
     return (
         phase_of(rule) in (None, state.phase)
         and least <= level <= most
@@ -66,7 +66,7 @@ def _matches(rule: TextMessage, state: NetState, level: int) -> bool:
 
 
 class Net:
-    """Raises DatasetError unless the file has a layer that can be served."""
+    """A net or solver file. Raises DatasetError unless it has a layer that can be served."""
 
     def __init__(self, path: Path) -> None:
         self.path, self._file = path, parse(path)
@@ -95,8 +95,10 @@ class Net:
         ]
         return [s for s in states if any(layer.type in SERVED for layer in self._active(s))]
 
-    def choose(self, phase: Phase | None, stage: Stage) -> tuple[Input, NetState, list[Input]]:
-        """The layer for a dataset's settings, the state they mean, and the other inputs then."""
+    def choose(
+        self, phase: Phase | None, stage: Stage
+    ) -> tuple[InputLayer, NetState, list[InputLayer]]:
+        """Return the layer that these settings pick, their state, and that state's other inputs."""
         state = self._state(phase, stage)
         active = self._active(state)
         served = [layer for layer in active if layer.type in SERVED]
@@ -106,7 +108,11 @@ class Net:
                 "is one layer; give each a stage of its own, and load each"
             )
         if not served:
-            raise self._none_served(active) if active else self._ask(f"no data layer for {state}")
+            raise (
+                self._none_served(active)
+                if active
+                else self._choice_error(f"no data layer for {state}")
+            )
         return served[0], state, [layer for layer in active if layer is not served[0]]
 
     def _state(self, phase: Phase | None, stage: Stage) -> NetState:
@@ -117,7 +123,7 @@ class Net:
         if phase is not None:
             return NetState(phase, stages)
         if len(self._served) > 1:
-            raise self._ask(f"{len(self._served)} data layers")
+            raise self._choice_error(f"{len(self._served)} data layers")
         offered = [NetState(known, stages) for known in PHASES] if stages else self.states()
         for state in sorted(offered, key=lambda state: state.phase != "test"):
             if any(layer.type in SERVED for layer in self._active(state)):
@@ -128,7 +134,7 @@ class Net:
         nets = self._file.blocks(f"{phase}_net_param") + self._file.blocks("net_param")
         return nets or [self._file]
 
-    def _active(self, state: NetState) -> list[Input]:
+    def _active(self, state: NetState) -> list[InputLayer]:
         # Of a solver's several test states, the stages that were asked for pick one.
         given = self._file.blocks(f"{state.phase}_state")
         if len(given) > 1:
@@ -138,17 +144,17 @@ class Net:
             stages, level = state.stages, 0
             for each in (net.block("state"), *given):
                 stages += tuple(each.texts("stage"))
-                level = each.whole("level", level, _ANY_LEVEL)
+                level = each.integer("level", level, _ANY_LEVEL)
             merged = NetState(state.phase, stages)
-            active += [layer for layer in _inputs(net) if layer.kept(merged, level)]
+            active += [layer for layer in _inputs(net) if layer.is_active(merged, level)]
         return active
 
-    def _ask(self, has: str) -> UsageError:
+    def _choice_error(self, has: str) -> UsageError:
         choices = "; or ".join(map(str, self.states()))
         way_out = f"Choose with {choices}" if choices else "Check its include and exclude rules"
         return UsageError(f"{self.path} has {has}. {way_out}")
 
-    def _none_served(self, inputs: list[Input]) -> DatasetError:
+    def _none_served(self, inputs: list[InputLayer]) -> DatasetError:
         if not self._file.entries:
             return DatasetError(f"{self.path} is empty, or holds only comments; name a net")
         if not inputs:
@@ -162,13 +168,13 @@ class Net:
         )
 
 
-def _inputs(net: TextMessage) -> Iterator[Input]:
+def _inputs(net: TextMessage) -> Iterator[InputLayer]:
     v1 = "layers" in net
     if v1 and "layer" in net:
-        raise net.fault("`layer` and `layers` are mixed, which Caffe refuses; use one", "layers")
+        raise net.error("`layer` and `layers` are mixed, which Caffe refuses; use one", "layers")
     for block in net.blocks("layers" if v1 else "layer"):
         if v1 and "layer" in block:
-            raise block.fault(
+            raise block.error(
                 "this is Caffe's V0 syntax, with `layer` inside `layers`; convert the file with "
                 "Caffe's upgrade_net_proto_text"
             )
@@ -176,8 +182,8 @@ def _inputs(net: TextMessage) -> Iterator[Input]:
             continue
         kind = block.word("type", "a name such as DATA") if v1 else block.text("type")
         if not kind:
-            raise block.fault("this layer has no type; add one")
-        yield Input(block, _V1_TYPES.get(kind, kind) if v1 else kind, v1)
+            raise block.error("this layer has no type; add one")
+        yield InputLayer(block, _V1_TYPES.get(kind, kind) if v1 else kind, v1)
 
 
 def _stages_in(block: TextMessage) -> Iterator[str]:

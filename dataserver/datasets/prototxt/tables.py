@@ -9,8 +9,8 @@ import numpy as np
 
 from dataserver.datasets.base import Dataset, Decoder
 from dataserver.datasets.context import OpenContext, fingerprint_of
-from dataserver.datasets.prototxt.layer import Layer
-from dataserver.datasets.prototxt.places import locate
+from dataserver.datasets.prototxt.layer import DataLayer
+from dataserver.datasets.prototxt.paths import locate
 from dataserver.sources.base import Read, RecordBytes
 from dataserver_client.common.schema import Columns, Field, Indices
 from dataserver_client.errors import DatasetError, UsageError
@@ -26,7 +26,7 @@ class _AsFloats:
         return {name: np.asarray(column, np.float32) for name, column in columns.items()}
 
 
-class LayerTables(Dataset):
+class Hdf5LayerDataset(Dataset):
     """Each top is the HDF5 dataset of that name, as float32."""
 
     format = "prototxt"
@@ -56,7 +56,7 @@ class LayerTables(Dataset):
         return self._stored.chunks(records)
 
 
-def open_tables(layer: Layer, base: Path, target: OpenContext) -> LayerTables:
+def open_hdf5_layer(layer: DataLayer, base: Path, context: OpenContext) -> Hdf5LayerDataset:
     spec = DatasetSpec(
         locate(base, layer.source),
         format="hdf5-list",
@@ -65,7 +65,7 @@ def open_tables(layer: Layer, base: Path, target: OpenContext) -> LayerTables:
         axis=0,
     )
     try:
-        stored = target.open(spec, target.opener)
+        stored = context.open(spec, context.opener)
     except UsageError as error:  # the settings are the net's, not the caller's
         raise DatasetError(f"in {layer.path}, {layer.title} cannot work: {error}") from None
     for field in stored.schema:
@@ -74,4 +74,4 @@ def open_tables(layer: Layer, base: Path, target: OpenContext) -> LayerTables:
                 f"in {layer.path}, the top {field.name!r} of {layer.title} does not hold integers "
                 f"or floats of one shape; remove that top, or name {spec.path} itself"
             )
-    return LayerTables(stored)
+    return Hdf5LayerDataset(stored)

@@ -1,7 +1,7 @@
 """Reads protobuf's text format without a schema.
 
-Every fork of Caffe has its own. The protobuf library can skip what a schema lacks, but then it
-skips a misspelt `mirror` too.
+Every fork of Caffe has its own schema. The protobuf library can skip the fields that a schema
+lacks, but then it would skip a misspelt `mirror` too.
 """
 
 import codecs
@@ -21,7 +21,7 @@ _TOKEN = re.compile(
 _ESCAPE = re.compile(rb"\\(?:([0-3]?[0-7]{1,2})|x([0-9a-fA-F]{1,2})|(.))")
 _ESCAPED = dict(zip(b"abfnrtv\\'\"?", b"\a\b\f\n\r\t\v\\'\"?", strict=True))
 _NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
-_WHOLE = re.compile(r"-?(?:0[xX][0-9a-fA-F]{1,16}|0[0-7]{0,22}|[1-9][0-9]{0,19})")
+_INTEGER = re.compile(r"-?(?:0[xX][0-9a-fA-F]{1,16}|0[0-7]{0,22}|[1-9][0-9]{0,19})")
 _REAL = re.compile(r"(-?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)[fF]?", re.ASCII)
 _FLAGS = {"true": 1, "True": 1, "t": 1, "1": 1, "false": 0, "False": 0, "f": 0, "0": 0}
 _CLOSERS = {"{": "}", "<": ">"}
@@ -48,24 +48,24 @@ class TextMessage:
     def __contains__(self, name: str) -> bool:
         return name in self.entries
 
-    def fault(self, problem: str, name: str | None = None) -> DatasetError:
+    def error(self, problem: str, name: str | None = None) -> DatasetError:
         line = self.entries[name][-1].line if name in self.entries else self.line
-        return _fault(self.path, line, problem)
+        return _error(self.path, line, problem)
 
     def allow(self, what: str, names: Collection[str]) -> None:
         for name in self.entries:
             if name not in names:
-                raise self.fault(unknown_name(f"{what} setting", name, names), name)
+                raise self.error(unknown_name(f"{what} setting", name, names), name)
 
     def blocks(self, name: str) -> list["TextMessage"]:
         found = self.entries.get(name, [])
         blocks = [entry for entry in found if isinstance(entry, TextMessage)]
         if len(blocks) < len(found):
-            raise self.fault(f"{name} must be a block: write {name} {{ ... }}", name)
+            raise self.error(f"{name} must be a block: write {name} {{ ... }}", name)
         return blocks
 
     def block(self, name: str) -> "TextMessage":
-        """An empty one if it is absent."""
+        """Return the one block of this name, or an empty block if there is none."""
         self._once(name)
         return next(iter(self.blocks(name)), TextMessage(self.path, self.line))
 
@@ -85,31 +85,31 @@ class TextMessage:
         word = self.word(name, " or ".join(choices))
         word = {str(at): choice for at, choice in enumerate(choices)}.get(word or "", word)
         if word is not None and word not in choices:
-            raise self.fault(f"{name} must be {' or '.join(choices)}, not {word}", name)
+            raise self.error(f"{name} must be {' or '.join(choices)}, not {word}", name)
         return word
 
     def flag(self, name: str, default: bool = False) -> bool:
         word = self.word(name, "true or false")
         if word is not None and word not in _FLAGS:
-            raise self.fault(f"{name} must be true or false, not {word}", name)
+            raise self.error(f"{name} must be true or false, not {word}", name)
         return default if word is None else bool(_FLAGS[word])
 
-    def whole(self, name: str, default: int = 0, least: int = 0) -> int:
+    def integer(self, name: str, default: int = 0, least: int = 0) -> int:
         word = self.word(name, "a whole number")
         if word is None:
             return default
-        if _WHOLE.fullmatch(word):
+        if _INTEGER.fullmatch(word):
             number = int(word, 8 if re.match(r"-?0\d", word) else 0)
             if least <= number < 1 << 32:
                 return number
-        raise self.fault(f"{name} must be a whole number of at least {least}, not {word}", name)
+        raise self.error(f"{name} must be a whole number of at least {least}, not {word}", name)
 
     def reals(self, name: str) -> list[float]:
         numbers = []
         for word in self._values(name, "word", "a number"):
             match = _REAL.fullmatch(word)
             if match is None or abs(float(match[1])) > _LARGEST_FLOAT:
-                raise self.fault(f"{name} must be a finite number, not {word}", name)
+                raise self.error(f"{name} must be a finite number, not {word}", name)
             numbers.append(float(match[1]))
         return numbers
 
@@ -119,19 +119,19 @@ class TextMessage:
 
     def _once(self, name: str) -> None:
         if len(self.entries.get(name, ())) > 1:
-            raise self.fault(f"{name} is given more than once; keep one", name)
+            raise self.error(f"{name} is given more than once; keep one", name)
 
     def _values(self, name: str, kind: str, wanted: str) -> list[str]:
         found = self.entries.get(name, [])
         values = [each.value for each in found if isinstance(each, Token) and each.kind == kind]
         if len(values) < len(found):
             unquoted = ", without quotes" if kind == "word" else ""
-            raise self.fault(f"{name} must be {wanted}{unquoted}", name)
+            raise self.error(f"{name} must be {wanted}{unquoted}", name)
         return values
 
 
 def read_text(path: Path, head_only: bool = False) -> str:
-    """With plain line ends. Bytes that are not UTF-8 are kept, as file names need."""
+    """Read text with plain line ends. Bytes that are not UTF-8 are kept, for file names."""
     with path.open("rb") as file:
         content = file.read(_HEAD_BYTES if head_only else -1)
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -147,7 +147,7 @@ def parse(path: Path) -> TextMessage:
     return _Parser(path, read_text(path)).block(1, None, 0)
 
 
-def _fault(path: Path, line: int, problem: str) -> DatasetError:
+def _error(path: Path, line: int, problem: str) -> DatasetError:
     return DatasetError(f"line {line} of {path}: {problem}")
 
 
@@ -176,10 +176,10 @@ class _Parser:
     def block(self, line: int, closer: str | None, depth: int) -> TextMessage:
         block = TextMessage(self._path, line)
         if depth > _MAX_DEPTH:
-            raise block.fault("blocks are nested too deeply; check the braces")
+            raise block.error("blocks are nested too deeply; check the braces")
         while not (self._skip(closer) if closer else self._next.kind == "end"):
             if self._next.kind == "end":
-                raise block.fault(f"this block is never closed; add the missing {closer}")
+                raise block.error(f"this block is never closed; add the missing {closer}")
             if not _NAME.fullmatch(self._next.value):
                 raise self._expected("the name of a setting")
             name = self._take().value
@@ -222,4 +222,4 @@ class _Parser:
 
     def _expected(self, what: str) -> DatasetError:
         found = repr(self._next.value[:40]) if self._next.value else "the end of the file"
-        return _fault(self._path, self._next.line, f"expected {what}, but found {found}")
+        return _error(self._path, self._next.line, f"expected {what}, but found {found}")

@@ -10,7 +10,7 @@ import hdf5plugin
 import numpy as np
 import pytest
 
-from dataserver.datasets.arrays import hdf5_chunks, hdf5_layout
+from dataserver.datasets.arrays import hdf5_chunks
 from dataserver.sources.scratch import cache_folder
 from dataserver_client import Loader
 from dataserver_client import transforms as T
@@ -136,7 +136,7 @@ def test_a_fill_value_that_is_never_used(tmp_path):
 
 
 def test_a_library_that_cannot_be_asked_is_read_through_h5py(tmp_path, monkeypatch):
-    monkeypatch.setattr(hdf5_layout, "_library", object)
+    monkeypatch.setattr(hdf5_chunks, "_library", object)
     assert not is_read_in_place(write(tmp_path / "x", noise((8, 12, 9)), (2, 5, 9)), 0)
 
 

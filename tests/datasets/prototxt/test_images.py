@@ -6,7 +6,7 @@ from PIL import Image, PngImagePlugin
 
 from dataserver.codecs.base import ArrayImage, Box
 from dataserver.codecs.images import all_pixels
-from dataserver.codecs.opencv import OpenCvImage, Stretched
+from dataserver.codecs.opencv import OpenCvImage, OpenCvResizedImage
 from dataserver_client.errors import BadRecordError, DatasetError
 from support.data import datum_class, image_file, picture, write_values
 from support.nets import tops_of, transformed
@@ -104,7 +104,7 @@ def test_resize_is_bilinear_without_antialiasing(size):
         at = (np.arange(new) + 0.5) * old / new - 0.5
         weights = np.array([np.interp(at, np.arange(old), one) for one in np.eye(old)])
         wanted = np.moveaxis(np.tensordot(wanted, weights, (axis, 0)), -1, axis)
-    stretched = Stretched(ArrayImage(RGB[..., ::-1]), size)
+    stretched = OpenCvResizedImage(ArrayImage(RGB[..., ::-1]), size)
     whole = all_pixels(stretched)
     assert np.abs(whole[..., ::-1] - wanted).max() < 1
     x, y = size[0] // 2, size[1] // 2

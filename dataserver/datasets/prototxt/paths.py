@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dataserver.datasets.prototxt.image_list import RULES, lines
-from dataserver.datasets.prototxt.layer import Layer
+from dataserver.datasets.prototxt.layer import DataLayer
 from dataserver.datasets.prototxt.text import read_text
 from dataserver_client.errors import DatasetError
 
 
-class _Need(NamedTuple):
+class _RequiredPath(NamedTuple):
     name: str
     named_by: str
     advice: str = ""
@@ -24,15 +24,15 @@ def locate(base: Path, name: str) -> Path:
     return base / (name if os.path.exists(base / name) else name.replace("\\", "/"))
 
 
-def find_base(layer: Layer, root: str | None) -> Path:
+def find_base(layer: DataLayer, root: str | None) -> Path:
     """The one folder from which the layer's paths, and the first one in its list, all exist."""
     fitting: dict[tuple[Path, ...], Path] = {}
-    misses: list[tuple[int, _Need, Path]] = []
+    misses: list[tuple[int, _RequiredPath, Path]] = []
     for base in _candidates(layer.path, root):
         found: list[Path] = []
-        for need in _needs(layer, base):
-            if not os.path.exists(path := locate(base, need.name)):
-                misses.append((len(found), need, base))
+        for required in _required_paths(layer, base):
+            if not os.path.exists(path := locate(base, required.name)):
+                misses.append((len(found), required, base))
                 break
             found.append(path.resolve())
         else:
@@ -44,24 +44,24 @@ def find_base(layer: Layer, root: str | None) -> Path:
             f"the paths in {layer.path} lead to different files from "
             f"{' and from '.join(map(str, fitting.values()))}; set `root` to the right folder"
         )
-    furthest, need, base = max(misses, key=lambda miss: miss[0])
-    missing = f"{need.named_by} is {need.name!r}, which"
-    if os.path.isabs(need.name):
-        raise DatasetError(f"{missing} does not exist; correct it{need.advice}")
+    furthest, required, base = max(misses, key=lambda miss: miss[0])
+    missing = f"{required.named_by} is {required.name!r}, which"
+    if os.path.isabs(required.name):
+        raise DatasetError(f"{missing} does not exist; correct it{required.advice}")
     several = sum(miss[0] == furthest for miss in misses) > 1
     places = "the net's folder, any above it or the working directory" if several else base
     raise DatasetError(
         f"{missing} is not in {places}; correct it, or set `root` to the folder that Caffe was "
-        f"run from{need.advice}"
+        f"run from{required.advice}"
     )
 
 
-def _needs(layer: Layer, base: Path) -> Iterator[_Need]:
-    """The list is read only once the caller has seen that it exists."""
-    yield _Need(layer.source, f"the source in {layer.path}")
+def _required_paths(layer: DataLayer, base: Path) -> Iterator[_RequiredPath]:
+    """Yield the paths that must exist. The list is read only after its own path is checked."""
+    yield _RequiredPath(layer.source, f"the source in {layer.path}")
     if layer.mean_file is not None:
         advice = ". `dataserver mean` makes such a file"
-        yield _Need(layer.mean_file, f"the mean_file in {layer.path}", advice)
+        yield _RequiredPath(layer.mean_file, f"the mean_file in {layer.path}", advice)
     listed = locate(base, layer.source)
     if layer.type == "Data":
         return
@@ -69,10 +69,12 @@ def _needs(layer: Layer, base: Path) -> Iterator[_Need]:
         raise DatasetError(f"in {layer.path}, {layer.title} needs a list file, not {listed}")
     if layer.type == "ImageData":
         for line in islice(lines(listed, layer.root_folder, head_only=True), 1):
-            yield _Need(line.name, f"the path on line {line.number} of {listed}", f". {RULES}")
+            yield _RequiredPath(
+                line.name, f"the path on line {line.number} of {listed}", f". {RULES}"
+            )
     else:
         for name in read_text(listed, head_only=True).split()[:1]:
-            yield _Need(name, f"the first file in {listed}")
+            yield _RequiredPath(name, f"the first file in {listed}")
 
 
 def _candidates(net: Path, root: str | None) -> list[Path]:
