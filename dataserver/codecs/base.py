@@ -1,8 +1,11 @@
 """An image whose pixels are made only when, and only where, they are needed."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from dataserver_client.common.schema import Array
+from dataserver_client.errors import BadRecordError
 
 EXIF_ORIENTATION = 0x112
 
@@ -37,3 +40,21 @@ class ArrayImage:
     def pixels(self, box: Box) -> Array:
         left, top, width, height = box
         return self.array[top : top + height, left : left + width]
+
+
+class WidenedMask:
+    """Gives a mask its field's dtype, whichever narrower one its file was saved with."""
+
+    def __init__(self, mask: Image, dtype: np.dtype[Any], channels: int | None = None) -> None:
+        self.size = mask.size
+        self.inner, self._dtype, self._channels = mask, dtype, channels
+
+    def pixels(self, box: Box) -> Array:
+        values = self.inner.pixels(box)
+        channels = values.shape[2]
+        if self._channels not in (None, channels) or not np.can_cast(values.dtype, self._dtype):
+            raise BadRecordError(
+                f"its mask is {values.dtype} with {channels} channel(s), but the others are "
+                f"{self._dtype} with {self._channels or channels}; save them all alike"
+            )
+        return values.astype(self._dtype, copy=False)

@@ -7,8 +7,7 @@ from contextlib import suppress
 import numpy as np
 
 from dataserver.codecs.base import ArrayImage, Box, Image
-from dataserver.codecs.datum import Datum, parse_datum
-from dataserver.codecs.datum_rows import DatumRows
+from dataserver.codecs.datum import Datum, DatumRows, parse_datum
 from dataserver.codecs.images import open_image
 from dataserver.datasets.base import Dataset, Decoder
 from dataserver.datasets.context import OpenContext, fingerprint_of, key_text

@@ -17,7 +17,7 @@ from dataserver.service.connection import Connection, Frames, send
 from dataserver.service.fd_socket import FdSocket, Peer
 from dataserver.service.listener import Listener
 from dataserver.service.queues import Queues
-from dataserver.service.rank_data import RankDataChecker
+from dataserver.service.rank_check import RankDataChecker
 from dataserver.service.status import ServerStats, for_guest
 from dataserver.service.supervision import stop_on_signals
 from dataserver_client.connection.daemon_socket import has_input

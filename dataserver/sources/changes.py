@@ -40,9 +40,9 @@ def file_state(status: os.stat_result) -> tuple[int, int, int]:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[int]:
+def opened(path: Path | bytes) -> Iterator[int]:
     # Without O_NONBLOCK, a FIFO put in the file's place would wait for a writer.
-    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     try:
         yield fd
     finally:

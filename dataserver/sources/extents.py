@@ -118,6 +118,12 @@ def grouped(numbers: Indices) -> Iterator[tuple[int, Indices | slice]]:
         yield int(numbers[places[0]]), places
 
 
+def split_runs(starts: Indices, numbers: Indices) -> Iterator[tuple[int, Indices | slice, Indices]]:
+    """For each run that holds some of `numbers`, yield its index, their rows and their offsets."""
+    for run, rows in grouped(np.searchsorted(starts, numbers, side="right") - 1):
+        yield run, rows, numbers[rows] - starts[run]
+
+
 @dataclass(frozen=True)
 class Extents:
     """`count` entries in blocks: block b holds `per_block` of `sizes[b]` bytes at `offsets[b]`."""
@@ -175,8 +181,7 @@ class ExtentSource(Source):
         return int(self.firsts[-1])
 
     def _split(self, entries: Indices) -> Iterator[tuple[Extents, Indices | slice, Indices]]:
-        for number, chosen in grouped(np.searchsorted(self.firsts, entries, side="right") - 1):
-            yield self._extents[number], chosen, entries[chosen] - self.firsts[number]
+        return ((self._extents[n], rows, own) for n, rows, own in split_runs(self.firsts, entries))
 
     def sizes(self, entries: Indices) -> Indices:
         sizes = np.empty(len(entries), np.int64)

@@ -4,6 +4,7 @@ import importlib
 import itertools
 import os
 import shutil
+import struct
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
@@ -16,14 +17,20 @@ from dataserver.sources.base import Progress
 from dataserver.sources.changes import change_times, file_state
 from dataserver.sources.index import Chunk, Strings, load_index
 from dataserver.sources.key_value import KeyValueSource
-from dataserver.sources.leveldb_manifest import live_tables
 from dataserver.sources.registry import Opener
 from dataserver.sources.scratch import Scratch, cache_folder
+from dataserver.sources.varint import read_varint
 from dataserver_client.common.schema import Bytes, Indices
 from dataserver_client.errors import DataChangedError, DatasetError
 
 _CHUNK_ENTRIES = 2048
 _TABLES_CHECKED_PER_READ = 8
+_MANIFEST_BLOCK = 32768
+_FRAGMENT = struct.Struct("<4xHB")
+_WHOLE, _LAST = 1, 4
+_DELETED_TABLE, _NEW_TABLE = 6, 7
+# What follows each tag of an edit: n is a number, s a string.
+_OPERANDS = {1: "s", 2: "n", 3: "n", 4: "n", 5: "ns", 6: "nn", 7: "nnnss", 9: "n"}
 
 
 def open_leveldb(path: Path, opener: Opener) -> "LevelDbSource | None":
@@ -66,7 +73,7 @@ class LevelDbSource(KeyValueSource):
     def _tables(self, manifest: Path) -> list[Path]:
         """List only the live tables. The library would write through a link to an abandoned one."""
         try:
-            sizes = live_tables(manifest.read_bytes())
+            sizes = _live_tables(manifest.read_bytes())
         except ValueError:
             raise self._damaged(f"{manifest.name} makes no sense") from None
         tables = []
@@ -162,3 +169,39 @@ def _private_copy(copied: list[Path], linked: list[Path]) -> Scratch:
         return make_in(cache_folder())
     except OSError:
         return make_in(Path(tempfile.gettempdir()))
+
+
+def _live_tables(manifest: bytes) -> dict[int, int]:
+    """Read each live table's size from a manifest. Raises ValueError if that is damaged."""
+    tables: dict[tuple[int, int], int] = {}
+    for edit in _edits(manifest):
+        at = 0
+        while at < len(edit):
+            tag, at = read_varint(edit, at)
+            if tag not in _OPERANDS:
+                raise ValueError(f"unknown tag {tag}")
+            numbers = []
+            for operand in _OPERANDS[tag]:
+                number, at = read_varint(edit, at)
+                numbers.append(number)
+                at += number if operand == "s" else 0
+            if tag == _NEW_TABLE:
+                tables[numbers[0], numbers[1]] = numbers[2]
+            elif tag == _DELETED_TABLE:
+                tables.pop((numbers[0], numbers[1]), None)
+    return {number: size for (_, number), size in tables.items()}
+
+
+def _edits(manifest: bytes) -> Iterator[bytes]:
+    edit = b""
+    for first in range(0, len(manifest), _MANIFEST_BLOCK):
+        block, at = manifest[first : first + _MANIFEST_BLOCK], 0
+        while at + _FRAGMENT.size <= len(block):
+            length, kind = _FRAGMENT.unpack_from(block, at)
+            at += _FRAGMENT.size + length
+            if not kind or at > len(block):  # padding, or a write that never finished
+                break
+            edit += block[at - length : at]
+            if kind in (_WHOLE, _LAST):
+                yield edit
+                edit = b""

@@ -72,7 +72,7 @@ class LmdbTree:
         self.opened_state = self.state()
         self._meta = max(map(self._meta_in, self.opened_state), key=lambda meta: meta.transaction)
         self.entries = self._meta.entries
-        # A sound file may lack free pages at its end, but never part of a page.
+        # A valid file may lack free pages at its end, but never part of a page.
         if self._size % self._page_size and self._size // self._page_size <= self._meta.last_page:
             raise self._truncated()
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from dataserver.sources.changes import opened
 from dataserver_client.common.schema import Indices
 
 _WIDEST_GAP = 4096 + 128  # neighbouring values are at most a page and its header apart
@@ -25,13 +26,8 @@ def will_need_ranges(fd: int, offsets: Indices, sizes: Indices) -> None:
 
 
 def will_need_file(path: bytes, size: int) -> None:
-    with suppress(OSError):
-        # Without O_NONBLOCK, opening a FIFO would wait for a writer.
-        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
-        try:
-            _will_need(fd, 0, size)
-        finally:
-            os.close(fd)
+    with suppress(OSError), opened(path) as fd:
+        _will_need(fd, 0, size)
 
 
 def _will_need(fd: int, start: int, end: int) -> None:

@@ -29,7 +29,7 @@ class Registry:
             return list(self._users)
 
     def acquire(self, key: Hashable, build: Callable[[], S], progress: Progress) -> S:
-        """Return the open source for `key` if it is current, or else build one. Release it later."""
+        """Return the open source for `key` if it is current, or else build one."""
         asked_at = time.monotonic()
         with self._lock:
             opening = self._opening[key]

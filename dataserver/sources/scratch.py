@@ -5,8 +5,11 @@ import os
 import shutil
 import tempfile
 import zlib
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from dataserver_client.errors import DatasetError, UsageError
 
 
 def cache_folder() -> Path:
@@ -60,3 +63,25 @@ def _remove_if_unlocked(folder: Path) -> None:
         shutil.rmtree(folder)
     finally:
         os.close(lock)
+
+
+def refuse_existing(out: Path) -> None:
+    if os.path.lexists(out):
+        raise UsageError(f"{out} exists already; remove it, or choose another name")
+
+
+@contextmanager
+def new_output(out: Path, write_error: type[Exception] = OSError) -> Iterator[Path]:
+    """Yield a path to write to, and rename it to the new `out` once it is complete."""
+    refuse_existing(out)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with Scratch(out.parent) as scratch:
+            yield scratch / "output"
+            refuse_existing(out)
+            (scratch / "output").rename(out)
+    except (OSError, write_error) as error:
+        raise DatasetError(
+            f"cannot write {out}: {error}; check that its folder is writable and that the disk "
+            "has room"
+        ) from error

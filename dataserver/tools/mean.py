@@ -14,10 +14,10 @@ from dataserver.datasets.base import Dataset, Decoder
 from dataserver.datasets.caffe import CaffeDataset
 from dataserver.datasets.catalog import open_dataset
 from dataserver.datasets.context import OpenContext
-from dataserver.datasets.prototxt.decoders import DatumsDecoder
+from dataserver.datasets.prototxt.images import DatumsDecoder
 from dataserver.sources.base import Progress, fetch
 from dataserver.sources.registry import Opener
-from dataserver.sources.scratch import Scratch
+from dataserver.sources.scratch import new_output
 from dataserver_client.common.schema import Array, Field, Indices
 from dataserver_client.errors import BadRecordError, DatasetError, ReadError, UsageError
 from dataserver_client.spec import DatasetSpec
@@ -67,29 +67,13 @@ def write_mean(
     out = Path(out).expanduser().absolute()
     if out.suffix.lower() not in _SUFFIXES:
         raise UsageError(f"the name {out.name} must end in {' or '.join(_SUFFIXES)}")
-    _refuse_existing(out)
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        # Make the folder before the work, so that a wrong path fails at once.
-        with Scratch(out.parent) as scratch:
-            mean, count = _mean_of(spec, progress)
-            with (scratch / "mean").open("wb") as file:
-                file.write(_npy(mean) if out.suffix.lower() == ".npy" else mean_blob(mean))
-                file.flush()
-                os.fsync(file.fileno())
-            _refuse_existing(out)
-            (scratch / "mean").rename(out)
-    except OSError as error:
-        raise DatasetError(
-            f"cannot write {out}: {error}; check that its folder is writable and that the disk "
-            "has room"
-        ) from error
+    with new_output(out) as draft:  # before the work, so that a wrong folder fails at once
+        mean, count = _mean_of(spec, progress)
+        with draft.open("wb") as file:
+            file.write(_npy(mean) if out.suffix.lower() == ".npy" else mean_blob(mean))
+            file.flush()
+            os.fsync(file.fileno())
     return mean, count
-
-
-def _refuse_existing(out: Path) -> None:
-    if os.path.lexists(out):
-        raise UsageError(f"{out} exists already; remove it, or choose another name")
 
 
 def _npy(mean: Array) -> bytes:

@@ -20,7 +20,7 @@ from dataserver.datasets.catalog import open_dataset
 from dataserver.datasets.image_files import CLASS_LABEL, FilesDecoder
 from dataserver.sources.base import Progress, fetch
 from dataserver.sources.registry import Opener
-from dataserver.sources.scratch import Scratch
+from dataserver.sources.scratch import new_output, refuse_existing
 from dataserver_client.common.schema import Array, Bytes, Indices
 from dataserver_client.errors import BadRecordError, DatasetError, ReadError, UsageError
 from dataserver_client.spec import DatasetSpec
@@ -97,7 +97,9 @@ def pack(
     """
     converter = _Converter(resize, raw, quality, spec.exif_orientation)
     out = Path(out).expanduser().absolute()
-    _refuse_existing(out)
+    if out.is_dir() and not (out / "data.mdb").exists():  # never advise removing such a folder
+        raise UsageError(f"{out} exists already; name a new folder, such as {out / 'train_lmdb'}")
+    refuse_existing(out)  # before the source is indexed
     skipped: list[str] = []
     with Opener(progress=progress) as opener:
         dataset = open_dataset(spec, opener)
@@ -108,27 +110,11 @@ def pack(
         entries = _entries(
             dataset, order, labels, converter, skipped if skip_bad else None, opener.progress
         )
-        try:
-            out.parent.mkdir(parents=True, exist_ok=True)
-            with closing(entries), Scratch(out.parent) as scratch:
-                records = _write(scratch / "lmdb", entries)
-                if not records:
-                    raise BadRecordError(f"no image could be decoded; the first was {skipped[0]}")
-                _refuse_existing(out)
-                (scratch / "lmdb").rename(out)
-        except (OSError, lmdb.Error) as error:
-            raise DatasetError(
-                f"cannot write {out}: {error}; check that its folder is writable and that the "
-                "disk has room"
-            ) from error
+        with closing(entries), new_output(out, lmdb.Error) as draft:
+            records = _write(draft, entries)
+            if not records:
+                raise BadRecordError(f"no image could be decoded; the first was {skipped[0]}")
     return PackSummary(records, (out / "data.mdb").stat().st_size, skipped)
-
-
-def _refuse_existing(out: Path) -> None:
-    if out.is_dir() and not (out / "data.mdb").exists():  # never advise removing such a folder
-        raise UsageError(f"{out} exists already; name a new folder, such as {out / 'train_lmdb'}")
-    if os.path.lexists(out):
-        raise UsageError(f"{out} exists already; remove it, or choose another name")
 
 
 def _labels(dataset: Dataset, order: Indices, spec: DatasetSpec) -> list[int]:

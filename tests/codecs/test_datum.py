@@ -3,8 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dataserver.codecs.datum import encoded_datum, parse_datum, raw_datum
-from dataserver.codecs.datum_rows import DatumRows
+from dataserver.codecs.datum import DatumRows, encoded_datum, parse_datum, raw_datum
 from dataserver_client.errors import BadRecordError
 from support.data import datum, datum_class, picture
 from support.reading import as_array, packed

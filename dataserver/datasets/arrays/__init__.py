@@ -15,7 +15,7 @@ from dataserver.datasets.arrays.stored import MemoryArray
 from dataserver.datasets.base import Dataset
 from dataserver.datasets.context import Format, OpenContext
 from dataserver.sources.changes import FileStamp
-from dataserver_client.errors import DatasetError, UsageError
+from dataserver_client.errors import DatasetError
 
 _SETTINGS = ("readers", "select", "axis")
 _FILE_SETTINGS = (*_SETTINGS, "path")
@@ -89,8 +89,7 @@ def _open_list(context: OpenContext) -> Dataset:
 
 def _open_memory(context: OpenContext) -> Dataset:
     spec, table, where = context.spec, FieldTable(), "the dict of arrays"
-    if spec.arrays is None:
-        raise UsageError('format = "arrays" takes `arrays` in place of a path')
+    assert spec.arrays is not None
     arrays = {name: MemoryArray(values) for name, values in spec.arrays.items()}
     for name, array in arrays.items():
         if array.flaw and not spec.select:

@@ -19,7 +19,7 @@ from dataserver.datasets.base import Dataset, Decoder
 from dataserver.datasets.context import fingerprint_of
 from dataserver.sources.base import Progress, Read, RecordBytes
 from dataserver.sources.changes import FileStamp, unwatched_writers
-from dataserver.sources.extents import Extents, ExtentSource, grouped
+from dataserver.sources.extents import Extents, ExtentSource, split_runs
 from dataserver_client.common.checks import byte_text
 from dataserver_client.common.schema import Column, Columns, Field, Indices
 from dataserver_client.errors import BadRecordError, DatasetError
@@ -53,9 +53,9 @@ class StoredField:
     starts: Indices  # each run's first record
 
     def split(self, records: Indices) -> Iterator[tuple[LayoutRun, Indices | slice, Indices]]:
-        for number, rows in grouped(np.searchsorted(self.starts, records, side="right") - 1):
+        for number, rows, own in split_runs(self.starts, records):
             run = self.runs[number]
-            yield run, rows, records[rows] + (run.first - self.starts[number])
+            yield run, rows, own + run.first
 
     def entries(self, records: Indices) -> Indices:
         parts = [run.layout.entries(own) + run.entry for run, _, own in self.split(records)]

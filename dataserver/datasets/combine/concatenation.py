@@ -1,13 +1,13 @@
 """Datasets end to end. The client's sampler decides which of them a batch draws from."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from dataserver.codecs.mask_dtype import WidenedMask
+from dataserver.codecs.base import WidenedMask
 from dataserver.datasets.base import Dataset, Decoder
 from dataserver.datasets.combine.parts import (
     JoinedDecoder,
@@ -21,7 +21,7 @@ from dataserver.datasets.context import OpenContext, fingerprint_of
 from dataserver.ops.base import images_of
 from dataserver.ops.color import recolor_column
 from dataserver.sources.base import Read, RecordBytes
-from dataserver.sources.extents import grouped
+from dataserver.sources.extents import split_runs
 from dataserver_client.common.schema import Color, Column, Columns, Field, Indices
 from dataserver_client.errors import DatasetError, UsageError
 
@@ -31,8 +31,7 @@ _OWN_SETTINGS = ("sources", "mix", "weights", "transforms")
 
 def open_mix(context: OpenContext) -> Dataset:
     spec = context.spec
-    if spec.sources is None:
-        raise UsageError('format = "mix" takes `sources` in place of a path')
+    assert spec.sources is not None
     shared = {name: getattr(spec, name) for name in spec._given() if name not in _OWN_SETTINGS}
     if spec.format == "mix":
         del shared["format"]
@@ -43,12 +42,6 @@ def open_mix(context: OpenContext) -> Dataset:
     return ConcatDataset(
         parts, spec.mix or ("weighted" if spec.weights else "concat"), spec.weights
     )
-
-
-def _split(starts: Indices, records: Indices) -> Iterator[tuple[int, Indices | slice, Indices]]:
-    """For each part that has some of these records: its number, their rows, and its own numbers."""
-    for number, rows in grouped(np.searchsorted(starts, records, side="right") - 1):
-        yield number, rows, records[rows] - starts[number]
 
 
 class ConcatDataset(Dataset):
@@ -82,12 +75,12 @@ class ConcatDataset(Dataset):
             self.facts = {**self.facts, "classes": classes}
 
     def reads(self, records: Indices) -> list[Read]:
-        pieces = _split(self._starts, records)
+        pieces = split_runs(self._starts, records)
         return [read for number, _, own in pieces for read in self._parts[number].reads(own)]
 
     def keys(self, records: Indices) -> list[str]:
         keys = np.empty(len(records), object)
-        for number, rows, own in _split(self._starts, records):
+        for number, rows, own in split_runs(self._starts, records):
             keys[rows] = np.array(self._parts[number].dataset.keys(own), object)
         return list(keys)
 
@@ -107,7 +100,7 @@ class ConcatDataset(Dataset):
 
     def chunks(self, records: Indices) -> Indices | None:
         numbers, any_shared = np.empty_like(records), False
-        for number, rows, own in _split(self._starts, records):
+        for number, rows, own in split_runs(self._starts, records):
             chunks = self._parts[number].dataset.chunks(own)
             any_shared |= chunks is not None
             numbers[rows] = (own if chunks is None else chunks) * len(self._parts) + number
@@ -217,12 +210,12 @@ class _ConcatDecoder(JoinedDecoder):
     has_leading_steps: bool  # if so, the columns do not match the schema until those have run
 
     def read_count(self, records: Indices) -> int:
-        return sum(self.parts[n].read_count(own) for n, _, own in _split(self.starts, records))
+        return sum(self.parts[n].read_count(own) for n, _, own in split_runs(self.starts, records))
 
     def __call__(self, records: Indices, reads: Sequence[RecordBytes]) -> Columns:
         left = list(reads)
         found: dict[str, list[tuple[Indices | slice, Column]]] = {}
-        for number, rows, own in _split(self.starts, records):
+        for number, rows, own in split_runs(self.starts, records):
             columns = self.parts[number].take(own, left)
             if not self.has_leading_steps:
                 colors = self.colors[number]

@@ -7,9 +7,8 @@ from typing import Self, TypeAlias
 
 import numpy as np
 
-from dataserver.codecs.base import Image
+from dataserver.codecs.base import Image, WidenedMask
 from dataserver.codecs.images import all_pixels
-from dataserver.codecs.mask_dtype import WidenedMask
 from dataserver.datasets.base import Dataset, Decoder
 from dataserver.datasets.combine.parts import WrappedDataset, WrappedDecoder
 from dataserver.datasets.context import OpenContext, fingerprint_of
@@ -68,8 +67,7 @@ def _stored(images: Sequence[Image]) -> list[Image]:
 
 def open_kinds(context: OpenContext) -> Dataset:
     spec = context.spec
-    if spec.kinds is None:
-        raise UsageError("`kinds` is a setting, not a format; leave out `format`")
+    assert spec.kinds is not None
     dataset = context.open(replace(spec, kinds=None, channels=None), context.opener)
     return with_kinds(dataset, spec.kinds, spec.channels)
 

@@ -88,7 +88,8 @@ class WrappedDataset(Dataset):
     def only(self, fields: Sequence[str]) -> Self:
         narrowed = copy.copy(self)
         narrowed._part = self._part.only(fields)
-        narrowed.schema = narrowed._part.dataset.schema
+        kept = {field.name for field in narrowed._part.dataset.schema}
+        narrowed.schema = tuple(field for field in self.schema if field.name in kept)
         narrowed.compressed = narrowed._part.dataset.compressed
         return narrowed
 

@@ -38,8 +38,7 @@ class _PartMapping:
 
 def open_zip(context: OpenContext) -> Dataset:
     spec = context.spec
-    if spec.zip is None:
-        raise UsageError('format = "zip" takes `zip` in place of a path')
+    assert spec.zip is not None
     fields: Sequence[str | None]
     if isinstance(spec.zip, Mapping):
         fields, specs = list(spec.zip), {f"zip.{name}": part for name, part in spec.zip.items()}

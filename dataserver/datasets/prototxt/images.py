@@ -1,24 +1,27 @@
-"""Data and ImageData layers."""
+"""Data and ImageData layers, whose records are decoded as Caffe's transformer receives them."""
 
 import hashlib
 from collections import Counter
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
+from dataserver.codecs.base import ArrayImage, Image
 from dataserver.codecs.blob import parse_mean
+from dataserver.codecs.datum import DatumRows, parse_datum
 from dataserver.codecs.images import all_pixels
+from dataserver.codecs.opencv import Channels, OpenCvImage, OpenCvResizedImage
 from dataserver.datasets.caffe import CaffeDataset, OneSourceDataset, recognises
 from dataserver.datasets.context import OpenContext, fingerprint_of
-from dataserver.datasets.prototxt.decoders import DatumsDecoder, ListedDecoder
 from dataserver.datasets.prototxt.image_list import open_listed
 from dataserver.datasets.prototxt.layer import DataLayer
 from dataserver.datasets.prototxt.paths import locate
 from dataserver.ops.base import images_of
 from dataserver.ops.caffe import Transformer
-from dataserver.sources.base import Source, evenly_spaced, fetch
-from dataserver_client.common.schema import Color, Field
+from dataserver.sources.base import RecordBytes, Source, evenly_spaced, fetch
+from dataserver_client.common.schema import Array, Color, Column, Columns, Field, Indices
 from dataserver_client.errors import BadRecordError, DatasetError
 
 _SAMPLED_RECORDS = 9
@@ -126,3 +129,61 @@ def _with_mean(transformer: Transformer, path: Path) -> Transformer:
             f"cannot use the mean_file {path}: {error}; make a .binaryproto with `dataserver mean`"
         ) from None
     return replace(transformer, mean_shape=mean.shape, mean_image=mean.tobytes())
+
+
+@dataclass(frozen=True)
+class DatumsDecoder:
+    """For a Data layer. With `count`, a record of any other number of channels is bad."""
+
+    tops: tuple[str, ...]
+    channels: Channels
+    exif_orientation: bool
+    count: int | None = None
+    _rows: DatumRows = field(default_factory=DatumRows)
+
+    def __call__(self, records: Indices, reads: Sequence[RecordBytes]) -> Columns:
+        (raw,) = reads
+        if (parsed := self._rows.parse(raw)) is not None:
+            self._check(parsed[0].shape[3], "")
+            return _columns(self.tops, *parsed)
+        datums = [parse_datum(raw[row]) for row in range(len(raw))]
+        images: list[Image] = []
+        for datum in datums:
+            if datum.form == "encoded":
+                image = OpenCvImage(datum.values, self.channels, self.exif_orientation)
+                self._check(image.channels, "; set force_color or force_gray in transform_param")
+                images.append(image)
+            else:
+                self._check(datum.values.shape[2], "")
+                images.append(ArrayImage(datum.values))
+        return _columns(self.tops, images, np.array([datum.label for datum in datums]))
+
+    def _check(self, count: int, advice: str) -> None:
+        if self.count not in (None, count):
+            raise BadRecordError(
+                f"its number of channels is {count}, but the others' is {self.count}{advice}"
+            )
+
+
+@dataclass(frozen=True)
+class ListedDecoder:
+    """For an ImageData layer."""
+
+    tops: tuple[str, ...]
+    channels: Channels
+    exif_orientation: bool
+    new_size: tuple[int, int] | None
+    labels: Array
+
+    def __call__(self, records: Indices, reads: Sequence[RecordBytes]) -> Columns:
+        (raw,) = reads
+        images: list[Image] = []
+        for row in range(len(raw)):
+            image = OpenCvImage(raw[row], self.channels, self.exif_orientation)
+            size = self.new_size or image.size
+            images.append(image if size == image.size else OpenCvResizedImage(image, size))
+        return _columns(self.tops, images, self.labels[records])
+
+
+def _columns(tops: tuple[str, ...], images: Column, labels: Array) -> Columns:
+    return dict(zip(tops, (images, labels.astype(np.float32)), strict=False))

@@ -1,6 +1,5 @@
 """HDF5Data layers."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,10 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from dataserver.datasets.base import Dataset, Decoder
+from dataserver.datasets.combine.parts import WrappedDataset
 from dataserver.datasets.context import OpenContext, fingerprint_of
 from dataserver.datasets.prototxt.layer import DataLayer
 from dataserver.datasets.prototxt.paths import locate
-from dataserver.sources.base import Read, RecordBytes
+from dataserver.sources.base import RecordBytes
 from dataserver_client.common.schema import Columns, Field, Indices
 from dataserver_client.errors import DatasetError, UsageError
 from dataserver_client.spec import DatasetSpec
@@ -26,34 +26,17 @@ class _AsFloats:
         return {name: np.asarray(column, np.float32) for name, column in columns.items()}
 
 
-class Hdf5LayerDataset(Dataset):
+class Hdf5LayerDataset(WrappedDataset):
     """Each top is the HDF5 dataset of that name, as float32."""
 
-    format = "prototxt"
-
     def __init__(self, stored: Dataset) -> None:
-        self._stored, self.length, self.compressed = stored, stored.length, stored.compressed
+        super().__init__(stored)
+        self.format, self.constants = "prototxt", {}
         self.schema = tuple(Field(f.name, "array", "float32", f.shape) for f in stored.schema)
         self.fingerprint = fingerprint_of("HDF5Data", stored.fingerprint)
 
-    def reads(self, records: Indices) -> list[Read]:
-        return self._stored.reads(records)
-
-    def keys(self, records: Indices) -> list[str]:
-        return self._stored.keys(records)
-
     def decoder(self) -> Decoder:
-        return _AsFloats(self._stored.decoder())
-
-    def only(self, fields: Sequence[str]) -> Dataset:
-        narrowed = copy.copy(self)
-        narrowed._stored = self._stored.only(fields)
-        kept = {field.name for field in narrowed._stored.schema}
-        narrowed.schema = tuple(field for field in self.schema if field.name in kept)
-        return narrowed
-
-    def chunks(self, records: Indices) -> Indices | None:
-        return self._stored.chunks(records)
+        return _AsFloats(self._part.decoder.decoder)
 
 
 def open_hdf5_layer(layer: DataLayer, base: Path, context: OpenContext) -> Hdf5LayerDataset:

@@ -1,15 +1,22 @@
-"""The layouts in which every entry is an image file, with no label: BasicSR's and LSUN's."""
+"""The layouts in which every entry is one record: BasicSR's, LSUN's, and raw bytes."""
 
 import re
+from functools import partial
 
 from dataserver.datasets.context import OpenContext
 from dataserver.datasets.kv.base import (
+    KeyGroup,
     KeyValueDataset,
+    database_of,
     every_entry,
     image_group,
     mostly_images,
     sample,
+    values_of,
 )
+from dataserver.sources.base import RecordBytes
+from dataserver.sources.key_value import open_keys
+from dataserver_client.common.schema import Columns, Field
 
 _LSUN_KEY = re.compile(rb"[0-9a-f]{40}")
 
@@ -33,3 +40,18 @@ def is_lsun(context: OpenContext) -> bool:
 def open_images(format: str, context: OpenContext) -> KeyValueDataset:
     images = image_group(context, every_entry)
     return KeyValueDataset(format, context, len(images.source), [images])
+
+
+def open_raw(context: OpenContext) -> KeyValueDataset:
+    """Serve any database as it is stored: every entry in key order, metadata too."""
+    database = database_of(context)
+    sources = {"key": open_keys(database, context.opener), "value": database}
+    groups = [
+        KeyGroup(source, every_entry, (Field(name, "text", "bytes"),), partial(_as_bytes, name))
+        for name, source in sources.items()
+    ]
+    return KeyValueDataset("raw", context, len(database), groups)
+
+
+def _as_bytes(name: str, raw: RecordBytes) -> Columns:
+    return {name: [value.tobytes() for value in values_of(raw)]}
