@@ -130,5 +130,5 @@ def test_indexing_does_not_read_large_values(tmp_path):
     with file.open("rb") as content, pytest.MonkeyPatch.context() as patch:
         gather, read = lmdb_tree.native.gather, []
         patch.setattr(lmdb_tree.native, "gather", lambda *a: (read.extend(a[2]), gather(*a)))
-        assert sum(count for count, _ in lmdb_tree.Tree(content.fileno(), file).scan()) == 100
+        assert sum(count for count, _ in lmdb_tree.LmdbTree(content.fileno(), file).scan()) == 100
     assert 0 < sum(read) < 20_000
