@@ -441,9 +441,13 @@ def test_a_worker_s_import_does_not_empty_the_trainers_log(project, tmp_path, op
 
 
 def test_a_transform_that_changed_after_it_was_copied_is_named(caplog):
+    class Options:
+        pass
+
     @dataclasses.dataclass
     class Scale:
         factor: int
+        options: Options = dataclasses.field(default_factory=Options)
 
         def __call__(self, sample):
             return sample * self.factor

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copyreg
 import ctypes
 import functools
 import importlib
@@ -213,6 +214,8 @@ class ObjectPickler:
             self._registered.append(sys.modules[name])
         if issubclass(kind, type) and (name in self._by_value or "<locals>" in item.__qualname__):
             self._classes[item] = class_key(item)
+            # Pickling an instance caches this on its class, which would make `is_stale` true.
+            vars(copyreg)["_slotnames"](item)
         return NotImplemented
 
 
