@@ -8,6 +8,14 @@ from pathlib import Path
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers its batch and interactive steps from here
 _MOST_ANCESTORS = 64
+# For the variable by which a launcher is recognised, those that number its tasks on a host.
+_LOCAL_RANKS = {
+    "OMPI_COMM_WORLD_SIZE": ("OMPI_COMM_WORLD_LOCAL_RANK",),
+    "MPI_LOCALNRANKS": ("MPI_LOCALRANKID",),
+    "SLURM_STEP_ID": ("SLURM_LOCALID",),
+    "SLURM_STEPID": ("SLURM_LOCALID",),
+}
+_OTHER_LOCAL_RANKS = ("PMI_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_RANK")
 
 
 @dataclass(frozen=True)
@@ -21,6 +29,10 @@ class Launch:
     def identity(self) -> str:
         """The same for all its tasks on this host."""
         return f"{self.variable}:{self.name or self.launcher()}"
+
+    def local_rank(self) -> int | None:
+        """This task's number among those on its host."""
+        return whole_variable(*_LOCAL_RANKS.get(self.variable, _OTHER_LOCAL_RANKS))
 
     def launcher(self) -> int:
         """The process that started this host's tasks, perhaps through wrapper scripts."""

@@ -56,34 +56,34 @@ _KNOWN_AS = {
 }
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Options:
     """A Loader's arguments. Where one is None, the dataset or else the usual default decides."""
 
-    server: Any
-    batch_size: int | None
-    batches: Clustered | None
-    resident: bool
-    shuffle: Any
-    seed: int | None
-    records: Any
-    transforms: Any
-    fields: Any
-    color: Color | None
-    layout: Any
-    rank: int | None
-    world_size: int | None
-    last: Last | None
-    queue: str | None
-    prefetch: int
-    device: Any
-    output: Any
-    on_error: OnError
-    max_bad_records: int | None
-    workers: int | None
-    memory: Any
-    pixel_cache: Any
-    timeout: float | None
+    server: Any = None
+    batch_size: int | None = None
+    batches: Clustered | None = None
+    resident: bool = False
+    shuffle: Any = None
+    seed: int | None = None
+    records: Any = None
+    transforms: Any = None
+    fields: Any = None
+    color: Color | None = None
+    layout: Any = "NCHW"
+    rank: int | None = None
+    world_size: int | None = None
+    last: Last | None = None
+    queue: str | None = None
+    prefetch: int = DEFAULT_DEPTH
+    device: Any = None
+    output: Any = None
+    on_error: OnError = "raise"
+    max_bad_records: int | None = None
+    workers: int | None = None
+    memory: Any = None
+    pixel_cache: Any = None
+    timeout: float | None = None
 
     @classmethod
     def names(cls) -> list[str]:

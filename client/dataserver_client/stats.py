@@ -1,12 +1,12 @@
-"""Where the time goes, and what to do about it."""
+"""Measures where a loader's time goes, and says what to do about it."""
 
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 STAGES = ("read", "decode", "transform", "send", "copy")
-_CONTENT_WAIT = 0.05
+_NEGLIGIBLE_WAIT = 0.05
 
 _ADVICE = {
     "read": 'use a faster disk or shuffle="blocks", pack small files with `dataserver pack`, '
@@ -30,26 +30,26 @@ class Meter:
     """Adds up work and waiting. Time counts from the first batch, and only while running."""
 
     def __init__(self) -> None:
-        self.counts: Counter[str] = Counter()
+        self._made = self._batches = self._records = self._untimed_records = 0
         self.busy_s: defaultdict[str, float] = defaultdict(float)
-        self.lanes: dict[str, float] = {}
+        self.lanes: dict[str, float] = {}  # how many threads or workers each stage has
         self.wait_s = 0.0
         self._elapsed_s = 0.0
         self._running_since: float | None = None
 
     def made(self, records: int, busy_s: Mapping[str, float], lanes: Mapping[str, float]) -> None:
-        self.counts["made"] += records
+        self._made += records
         self.lanes.update(lanes)
         for stage in STAGES:
             if stage in busy_s:
                 self.busy_s[stage] += busy_s[stage]
 
     def delivered(self, records: int, waited_s: float) -> None:
-        self.counts["batches"] += 1
-        self.counts["records"] += records
+        self._batches += 1
+        self._records += records
         if self._running_since is None:  # starting up is not the steady state
             self._running_since = time.perf_counter()
-            self.counts["untimed"] += records
+            self._untimed_records += records
         else:
             self.wait_s += waited_s
 
@@ -65,14 +65,14 @@ class Meter:
         return {"wait": self.wait_s, "send": self.busy_s["send"], "copy": self.busy_s["copy"]}
 
     def report(self) -> dict[str, Any]:
-        counts, elapsed_s = self.counts, self.elapsed_s()
-        delivered = counts["records"] - counts["untimed"]
+        elapsed_s = self.elapsed_s()
+        delivered = self._records - self._untimed_records
         return {
-            "batches": counts["batches"],
-            "records": counts["records"],
+            "batches": self._batches,
+            "records": self._records,
             "elapsed_s": elapsed_s,
             "wait_s": self.wait_s,
-            **report(self.busy_s, self.lanes, counts["made"], delivered, self.wait_s, elapsed_s),
+            **report(self.busy_s, self.lanes, self._made, delivered, self.wait_s, elapsed_s),
         }
 
 
@@ -106,7 +106,7 @@ def report(
 
 
 def _judge(loads: Mapping[str, Any], wait: float) -> tuple[str | None, str]:
-    if wait < _CONTENT_WAIT:
+    if wait < _NEGLIGIBLE_WAIT:
         return "trainer", (
             f"The trainer is the bottleneck: it waits for data {wait:.1%} of its time, so "
             "nothing here needs changing."

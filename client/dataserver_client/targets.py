@@ -63,10 +63,14 @@ def find_target(
         )
     if settings:
         raise UsageError(f"with server=, {next(iter(settings))} belongs in the daemon's config")
+    return RemoteTarget(data, server_endpoints(server))
+
+
+def server_endpoints(server: Any) -> tuple[str, ...]:
     several = isinstance(server, Sequence) and not isinstance(server, str)
     if several and not server:
         raise UsageError("server is an empty list. Name an endpoint, or leave it out")
-    return RemoteTarget(data, tuple(map(endpoints.resolve, server if several else [server])))
+    return tuple(map(endpoints.resolve, server if several else [server]))
 
 
 def _embedded(given: DatasetSpec, transforms: Sequence[Any]) -> EmbeddedTarget:

@@ -1,4 +1,4 @@
-"""One connection to one daemon. A new connection is a new Link, so nothing stale can arrive."""
+"""One connection to one daemon. Reconnecting makes a new socket, so nothing stale arrives."""
 
 import contextlib
 import functools
@@ -18,6 +18,7 @@ from dataserver_client.common.shm import map_shared
 from dataserver_client.connection.endpoints import slot_socket_path, socket_path, tcp_parts
 from dataserver_client.connection.handshake import FAILURES, Handshake, next_event
 from dataserver_client.errors import AccessError, LimitError, ProtocolError
+from dataserver_client.protocol.client import encode_request, parse_reply
 from dataserver_client.protocol.messages import (
     MAX_REQUEST_BYTES,
     MAX_SLOTS,
@@ -26,7 +27,6 @@ from dataserver_client.protocol.messages import (
     Made,
     Reply,
     Request,
-    decode_reply,
     encode,
 )
 
@@ -34,13 +34,14 @@ from dataserver_client.protocol.messages import (
 SLOT_NOTICE = struct.Struct("<qqq")
 
 _EVENTS, _READABLE, _NOBLOCK = zmq.EVENTS, zmq.POLLIN.value, zmq.NOBLOCK.value  # flags are slow
+_send = zmq.backend.Socket.send  # without the Python wrapper that zmq.Socket puts around it
 
-_links: "weakref.WeakSet[DaemonSocket]" = weakref.WeakSet()
+_ALL_SOCKETS: "weakref.WeakSet[DaemonSocket]" = weakref.WeakSet()
 
 
 @functools.cache
 def _context(process: int) -> "zmq.Context[zmq.Socket[bytes]]":
-    """One for each process: a forked child cannot use its parent's."""
+    """Each process has its own, since a forked child cannot use its parent's."""
     return zmq.Context()
 
 
@@ -49,22 +50,23 @@ def has_input(channel: "zmq.Socket[bytes]") -> bool:
 
 
 class DaemonSocket:
-    """Raises ConnectionError, here and in any method, when the daemon is gone.
+    """A ZeroMQ socket, and on the daemon's own host the Unix socket that brings the slots.
 
-    Raises AccessError when it refuses this client.
+    The constructor and every method raise ConnectionError when the daemon is gone, and AccessError
+    when it refuses this client.
     """
 
     def __init__(self, endpoint: str, attachment: int | None = None) -> None:
         self.token: bytes | None = None
         self._process = os.getpid()
-        self._side: socket.socket | None = None
+        self._slot_socket: socket.socket | None = None
         self._monitor: zmq.Socket[bytes] | None = None
         self._memories: dict[int, tuple[int, Bytes]] = {}
-        self._ending: Exception | None = None
+        self._failure: Exception | None = None
         tcp = tcp_parts(endpoint)
         self._handshake = Handshake(tcp) if tcp else None
         if path := socket_path(endpoint):
-            self._join(path, attachment)
+            self._connect_slots(path, attachment)
         self._socket = _context(self._process).socket(zmq.DEALER)
         self._socket.linger = 0
         self._socket.sndhwm = self._socket.rcvhwm = 4 * MAX_SLOTS
@@ -77,39 +79,39 @@ class DaemonSocket:
         except zmq.ZMQError as error:
             self.close()
             raise ConnectionError(str(error)) from None
-        _links.add(self)
+        _ALL_SOCKETS.add(self)
 
-    def _join(self, path: str, attachment: int | None) -> None:
+    def _connect_slots(self, path: str, attachment: int | None) -> None:
         self.token = os.urandom(TOKEN_BYTES)
-        side = socket.socket(socket.AF_UNIX)
+        unix = socket.socket(socket.AF_UNIX)
         try:
-            side.settimeout(1.0)
-            side.connect(slot_socket_path(path))
-            socket.send_fds(side, [self.token], [] if attachment is None else [attachment])
+            unix.settimeout(1.0)
+            unix.connect(slot_socket_path(path))
+            socket.send_fds(unix, [self.token], [] if attachment is None else [attachment])
         except PermissionError:
-            side.close()
+            unix.close()
             raise AccessError(
                 f"you may not use the socket {path}. Its owner can name a `group` in the config"
             ) from None
         except OSError as error:
-            side.close()
+            unix.close()
             raise ConnectionError(error.strerror or "no answer") from None
-        side.setblocking(False)
-        self._side = side
+        unix.setblocking(False)
+        self._slot_socket = unix
 
     def pollables(self) -> "list[zmq.Socket[bytes] | int]":
-        watch = self._side.fileno() if self._side else self._monitor
+        watch = self._slot_socket.fileno() if self._slot_socket else self._monitor
         return [self._socket] if watch is None else [self._socket, watch]
 
     def send(self, request: Request) -> None:
-        content = encode(request)
+        content = encode_request(request)
         if len(content) > MAX_REQUEST_BYTES:  # the daemon would cut the connection without a word
             raise LimitError(
                 f"a request takes {byte_text(len(content))}, and the limit is "
                 f"{byte_text(MAX_REQUEST_BYTES)}. Use smaller batches or transforms"
             )
         try:
-            self._socket.send(content, _NOBLOCK)
+            _send(self._socket, content, _NOBLOCK)
         except zmq.Again:
             self.check()  # a failed handshake also ends sending
             raise ConnectionError("it has stopped reading") from None
@@ -125,24 +127,27 @@ class DaemonSocket:
                 body = np.frombuffer(frame.buffer, np.uint8)
             if body is not None and (body.ctypes.data % 8 or not body.flags.writeable):
                 body = body.copy()
-            yield decode_reply(head.buffer), body
+            yield parse_reply(head.buffer), body
 
     def check(self) -> None:
         """Notice that the daemon has gone."""
         self._take_slots()
-        if self._handshake and self._monitor and not self._ending and self._monitor.poll(0):
+        if self._handshake and self._monitor and not self._failure and self._monitor.poll(0):
             event = next_event(self._monitor)
-            self._ending = ConnectionError("the connection was closed")
+            self._failure = ConnectionError("the connection was closed")
             if event & FAILURES:
-                self._ending = self._handshake.refusal(self._socket.context, event) or self._ending
-        if self._ending:
-            raise type(self._ending)(*self._ending.args)
+                self._failure = (
+                    self._handshake.refusal(self._socket.context, event) or self._failure
+                )
+        if self._failure:
+            raise type(self._failure)(*self._failure.args)
 
     def memory(self, slot: int, made: Made) -> Bytes:
-        if self._memories.get(slot, (None,))[0] != made.memory:
+        number, memory = self._memories.get(slot, (None, None))
+        if number != made.memory:
             with contextlib.suppress(ConnectionError):  # what it sent before it went still counts
                 self._take_slots()
-        number, memory = self._memories.get(slot, (None, None))
+            number, memory = self._memories.get(slot, (None, None))
         if number != made.memory or memory is None:
             raise ProtocolError("a batch lies in shared memory that the daemon never sent")
         return memory
@@ -151,9 +156,9 @@ class DaemonSocket:
         self._memories.pop(slot, None)
 
     def _take_slots(self) -> None:
-        while self._side is not None:
+        while self._slot_socket is not None:
             try:
-                notice, descriptors, _, _ = socket.recv_fds(self._side, SLOT_NOTICE.size, 1)
+                notice, descriptors, _, _ = socket.recv_fds(self._slot_socket, SLOT_NOTICE.size, 1)
             except BlockingIOError:
                 return
             try:
@@ -171,8 +176,8 @@ class DaemonSocket:
 
     def close(self) -> None:
         self._memories.clear()
-        if self._side is not None:
-            self._side.close()
+        if self._slot_socket is not None:
+            self._slot_socket.close()
         if self._process != os.getpid() or self._socket.closed:
             return
         if self._monitor is not None:
@@ -180,7 +185,7 @@ class DaemonSocket:
                 self._socket.send(encode(Close()), zmq.NOBLOCK)
             self._socket.disable_monitor()
             self._monitor.close(linger=0)
-        self._socket.close(linger=0 if self._side or self._ending else 100)
+        self._socket.close(linger=0 if self._slot_socket or self._failure else 100)
 
 
 def _map_slot(descriptor: int, size: int) -> Bytes:
@@ -193,10 +198,10 @@ def _map_slot(descriptor: int, size: int) -> Bytes:
         ) from None
 
 
-def _close_inherited_links() -> None:
+def _close_inherited_sockets() -> None:
     """A child's copy of the slot socket would keep the daemon from noticing its parent's end."""
-    for link in list(_links):
-        link.close()
+    for inherited in list(_ALL_SOCKETS):
+        inherited.close()
 
 
-os.register_at_fork(after_in_child=_close_inherited_links)
+os.register_at_fork(after_in_child=_close_inherited_sockets)

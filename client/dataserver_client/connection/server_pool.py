@@ -157,12 +157,17 @@ class ServerPool:
                 continue
             try:
                 for reply, body in server.socket.receive():
+                    if type(reply) is Made:
+                        heard, self._silent_s = True, 0.0
+                        server.protocol.receive(reply, time.monotonic())
+                        self._on_result(server, reply, body)
+                        continue
                     if isinstance(reply, Forgotten) and server.protocol.phase is Phase.OPENING:
                         self._lose(server, "it takes no connection")  # this may go on for ever
                         break
                     heard, self._contacted, self._silent_s = True, True, 0.0
                     resend = server.protocol.receive(reply, time.monotonic())
-                    if isinstance(reply, Made | Failed):
+                    if isinstance(reply, Failed):
                         self._on_result(server, reply, body)
                     elif isinstance(reply, Opened):
                         self._on_opened(server, reply)

@@ -1,4 +1,4 @@
-"""The only file that calls CuPy, or torch's CUDA side."""
+"""The Device for NVIDIA GPUs. No other file calls CuPy."""
 
 import contextlib
 import ctypes
@@ -14,6 +14,7 @@ import numpy as np
 from dataserver_client.device import kernel
 from dataserver_client.device.base import Device, Event, Stream, out_of_memory
 from dataserver_client.errors import DeviceError
+from dataserver_client.launchers import find_launch
 from dataserver_client.output import import_torch
 from dataserver_client.ranks import local_rank
 
@@ -21,9 +22,11 @@ from dataserver_client.ranks import local_rank
 _NO_MEMORY, _NOT_INITIALIZED, _NOT_READY = 2, 3, 600
 _REGISTER_PORTABLE = 1
 
+_chose_by_rank = False
+
 
 def open_device(name: str, output: str) -> Device:
-    """`name` is "cuda:N", or "cuda" for the caller's current device, else LOCAL_RANK's, else 0."""
+    """`name` is "cuda:N", or "cuda" for the caller's current device or else its local rank's."""
     try:
         import cupy
     except ImportError as error:
@@ -41,28 +44,44 @@ def open_device(name: str, output: str) -> Device:
     torch = import_torch() if output == "torch" else None
     if torch and not torch.cuda.is_available():
         raise DeviceError('this PyTorch cannot use CUDA. Install one that can, or output="cupy"')
-    number, origin = _choose(name, cupy)
+    # A thread has no context until it sets or uses a device.
+    current = cupy.cuda.runtime.getDevice() if cupy.cuda.driver.ctxGetCurrent() else None
+    return CudaDevice(choose_gpu(name, count, current), cupy, torch)
+
+
+def choose_gpu(name: str, count: int, current: int | None = None) -> int:
+    """Which of `count` GPUs "cuda:N" or "cuda" means. `current` is the thread's, if it has one."""
+    number, origin = _named_gpu(name) if name != "cuda" else _implied_gpu(count, current)
     if number >= count:
         raise DeviceError(
             f"{origin} names GPU {number}, but this process sees {count}, numbered from 0. Name "
             'one of those, as in device="cuda:0", or change CUDA_VISIBLE_DEVICES'
         )
-    return CudaDevice(number, cupy, torch)
+    return number
 
 
-def _choose(name: str, cupy: Any) -> tuple[int, str]:
-    if name != "cuda":
-        number = name.removeprefix("cuda:")
-        if number == name or not number.isdecimal():
-            raise DeviceError(f'a device is "cuda" or "cuda:N", not {name!r}')
-        return int(number), f'device="{name}"'
+def _named_gpu(name: str) -> tuple[int, str]:
+    number = name.removeprefix("cuda:")
+    if number == name or not number.isdecimal():
+        raise DeviceError(f'a device is "cuda" or "cuda:N", not {name!r}')
+    return int(number), f'device="{name}"'
+
+
+def _implied_gpu(count: int, current: int | None) -> tuple[int, str]:
+    global _chose_by_rank
     torch = sys.modules.get("torch")
     if torch and torch.cuda.is_initialized():
-        return torch.cuda.current_device(), "torch's current device"
-    if cupy.cuda.driver.ctxGetCurrent():  # a thread has no context until it sets or uses a device
-        return cupy.cuda.runtime.getDevice(), "the current device"
-    rank = local_rank()
-    return (0, 'device="cuda"') if rank is None else (rank, "LOCAL_RANK")
+        # An earlier loader may have initialised torch, whose current device is then still 0.
+        if (number := torch.cuda.current_device()) or not _chose_by_rank:
+            return number, "torch's current device"
+    elif current is not None:
+        return current, "the current device"
+    _chose_by_rank = True
+    if (rank := local_rank()) is not None:
+        return rank, "LOCAL_RANK"
+    # A launcher may show each task only its own GPUs, or start more tasks than there are GPUs.
+    launch = find_launch()
+    return ((launch and launch.local_rank()) or 0) % max(count, 1), 'device="cuda"'
 
 
 @functools.cache
@@ -77,7 +96,7 @@ def _kernel(cupy: Any, number: int, itemsize: int) -> Any:
 
 
 class CudaDevice:
-    """A Device."""
+    """A Device that calls CUDA through CuPy. With `torch`, its results are tensors."""
 
     def __init__(self, number: int, cupy: Any, torch: Any = None) -> None:
         self.name = f"cuda:{number}"

@@ -13,6 +13,7 @@ log = logging.getLogger("dataserver")
 OnError: TypeAlias = Literal["raise", "skip", "replace"]
 
 MAX_REPLACEMENTS = 100
+NO_REPLACEMENT = "No record tried in its place was any better"
 LEAVE_IT_OUT = "Mend it, or leave it out with `records`"
 _LOGGED, _LISTED = 10, 1000
 # The stride is prime so that attempts never repeat, and large so that they leave a damaged stretch.

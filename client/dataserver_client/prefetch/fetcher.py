@@ -1,6 +1,7 @@
 """Turns indices into batches: names their slots, sends their Wants and collects the answers."""
 
 import dataclasses
+import operator
 import os
 import time
 import weakref
@@ -14,7 +15,12 @@ from dataserver_client.common.schema import Array, Bytes, Columns, Indices
 from dataserver_client.connection.server_pool import Answer, Cancel, ServerPool
 from dataserver_client.errors import LimitError, ProtocolError
 from dataserver_client.prefetch import assembly
-from dataserver_client.prefetch.error_policy import MAX_REPLACEMENTS, ErrorPolicy, replacement
+from dataserver_client.prefetch.error_policy import (
+    MAX_REPLACEMENTS,
+    NO_REPLACEMENT,
+    ErrorPolicy,
+    replacement,
+)
 from dataserver_client.protocol.messages import MAX_ROWS, BadRow, Failed, Made, Want
 from dataserver_client.sampling.base import BatchClaim, BatchIndices
 from dataserver_client.stats import Meter
@@ -22,6 +28,7 @@ from dataserver_client.stats import Meter
 # A trainer usually holds the last batch while it takes the next. Beyond this it gets copies.
 MAX_HELD = 4
 _REPORTED_WAIT_S = 0.005  # a shorter wait is reported to the daemon only now and then
+_ANSWER = operator.attrgetter("answer")
 
 Lease: TypeAlias = "weakref.ref[PickleBuffer]"
 
@@ -172,7 +179,7 @@ class Fetcher:
             nonlocal began
             for answer in answers:
                 began = self._note(answer, began)
-            return any(pending.answer for pending in awaited)
+            return any(map(_ANSWER, awaited))
 
         self.servers.wait(has_arrived, cancelled)
 
@@ -209,7 +216,7 @@ class Fetcher:
             columns = assembly.complete(blocks, made.loose, missing, records[:rows], self._fields)
         bad = [(int(records[row.row]), row) for row in made.bad]
         if bad and self._policy.on_error == "replace":
-            raise self._policy.error(*bad[0], "No record tried in its place was any better")
+            raise self._policy.error(*bad[0], NO_REPLACEMENT)
         added = dict(added or ())
         if self._adds_record and "record" not in columns:
             added["record"] = records.copy()

@@ -3,7 +3,7 @@
 from collections import deque
 from typing import Protocol
 
-from dataserver_client.connection.server_pool import Cancel
+from dataserver_client.connection.server_pool import Cancel, ServerPool
 from dataserver_client.errors import UsageError
 from dataserver_client.prefetch.fetcher import MAX_HELD, Fetcher, HostBatch, PendingBatch
 from dataserver_client.protocol.messages import MAX_SLOTS
@@ -25,6 +25,11 @@ class DefaultDepth(int):
 
 
 DEFAULT_DEPTH = DefaultDepth(4)
+
+
+def with_advice(least: int, servers: ServerPool, streams: int = 1) -> int:
+    """The depth for each stream that keeps the daemons' workers busy."""
+    return max(least, -(-min(servers.advised_depth, _MAX_ADVISED_DEPTH) // streams))
 
 
 class BatchSource(Protocol):
@@ -51,11 +56,11 @@ class Prefetcher:
     """
 
     def __init__(self, fetcher: Fetcher, sampler: RequestSampler, depth: int) -> None:
-        self.fetcher = fetcher
+        self._fetcher = fetcher
         self._sampler = sampler
         self._follows_advice = isinstance(depth, DefaultDepth)
         self._most = max((MAX_SLOTS - MAX_HELD) // sampler.streams - 1, 1)
-        self.depth = self._least = min(int(depth), self._most)
+        self._depth = self._least = min(int(depth), self._most)
         self._streams: list[deque[tuple[BatchRequest, PendingBatch]]]
         self._streams = [deque() for _ in range(sampler.streams)]
         self._expected: SamplerState | None = None
@@ -69,7 +74,7 @@ class Prefetcher:
             stream = self._wait(cancelled)
         request, pending = stream.popleft()
         self._expected = None  # so that the claim of a batch that fails is given up
-        batch = self.fetcher.collect(pending)
+        batch = self._fetcher.collect(pending)
         after = request.after or SamplerState(state.epoch, state.offset + 1)
         self._fill(after)
         self._expected = after
@@ -78,7 +83,7 @@ class Prefetcher:
     def close(self) -> None:
         for stream in self._streams:
             stream.clear()
-        self.fetcher.close()
+        self._fetcher.close()
 
     def _seek(self, state: SamplerState) -> None:
         """Put a request for the step at `state` at the head of the first stream."""
@@ -86,7 +91,7 @@ class Prefetcher:
         if state != self._expected:
             for stream in self._streams:
                 while stream and stream[0][0].state != state:
-                    self.fetcher.abandon(stream.popleft()[1])
+                    self._fetcher.abandon(stream.popleft()[1])
             if not first:
                 self._sampler.restart(state)
             self._expected = state
@@ -97,7 +102,7 @@ class Prefetcher:
             except EpochEnded:
                 self._expected = SamplerState(state.epoch + 1)
                 raise
-            first.appendleft((request, self.fetcher.request(request.indices, request.candidates)))
+            first.appendleft((request, self._fetcher.request(request.indices, request.candidates)))
 
     def _fill(self, state: SamplerState) -> None:
         """Top the streams up in turn, so that none has to wait for another's requests."""
@@ -105,20 +110,20 @@ class Prefetcher:
         while is_short:
             is_short = False
             for number, stream in enumerate(self._streams):
-                if len(stream) < self.depth and (
+                if len(stream) < self._depth and (
                     request := self._sampler.draw(number, state, stream[-1][0] if stream else None)
                 ):
-                    pending = self.fetcher.request(request.indices, request.candidates)
+                    pending = self._fetcher.request(request.indices, request.candidates)
                     stream.append((request, pending))
-                    is_short = is_short or len(stream) < self.depth
+                    is_short = is_short or len(stream) < self._depth
 
     def _wait(self, cancelled: Cancel) -> deque[tuple[BatchRequest, PendingBatch]]:
         """The stream whose batch comes next, once that has been answered."""
         streams = self._streams
-        self.fetcher.wait([stream[0][1] for stream in streams], cancelled)
+        self._fetcher.wait([stream[0][1] for stream in streams], cancelled)
         if self._follows_advice:
-            advised = min(self.fetcher.servers.advised_depth, _MAX_ADVISED_DEPTH)
-            self.depth = min(max(-(-advised // len(streams)), self._least), self._most)
+            advised = with_advice(self._least, self._fetcher.servers, len(streams))
+            self._depth = min(advised, self._most)
         if len(streams) == 1:
             return streams[0]
         finished = (stream for stream in streams if stream[0][1].answer)

@@ -5,9 +5,12 @@ phase is OPEN, and not at all otherwise. So a new connection needs nothing but "
 """
 
 import dataclasses
+import struct
 from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any
+
+import numpy as np
 
 from dataserver_client.errors import ProtocolError
 from dataserver_client.protocol.messages import (
@@ -20,11 +23,50 @@ from dataserver_client.protocol.messages import (
     Reply,
     Request,
     Want,
+    decode_reply,
+    encode,
 )
-from dataserver_client.protocol.serialization import parser
+from dataserver_client.protocol.serialization import indices_head, pack, parser, unpack
 
 PING_EVERY_S = 0.25
 _FIRST_SILENCE_S = 5.0
+
+# The msgpack of a Want that leaves its other fields at their defaults, around the two arrays.
+_WANT_HEAD = b"\x86" + b"".join(map(pack, ("type", "Want", "records")))
+_WANT_MIDDLE = pack("positions")
+_WANT_TAIL = struct.Struct(">4sq6sq7sq")
+_ID, _SLOT, _EPOCH = (pack(name) + b"\xd3" for name in ("id", "slot", "epoch"))
+_INT64 = np.dtype(np.int64)
+_parse_made = parser(Made)
+
+
+def encode_request(request: Request) -> bytes:
+    """As `encode`, but far quicker for the usual Want, which the trainer sends at every step."""
+    if type(request) is not Want or request.renew or request.spent_s or request.soon is not None:
+        return encode(request)
+    records, positions = request.records, request.positions
+    if not (records.dtype is positions.dtype is _INT64 and records.ndim == positions.ndim == 1):
+        return encode(request)
+    return b"".join(
+        (
+            _WANT_HEAD,
+            indices_head(len(records)),
+            records.tobytes(),
+            _WANT_MIDDLE,
+            indices_head(len(positions)),
+            positions.tobytes(),
+            _WANT_TAIL.pack(_ID, request.id, _SLOT, request.slot, _EPOCH, request.epoch),
+        )
+    )
+
+
+def parse_reply(data: Any) -> Reply:
+    """As `decode_reply`, but quicker for a Made."""
+    plain = unpack(data)
+    if type(plain) is dict and plain.get("type") == "Made":
+        made: Made = _parse_made(plain)
+        return made
+    return decode_reply(data)
 
 
 class Phase(Enum):
@@ -33,10 +75,12 @@ class Phase(Enum):
     OPEN = auto()
 
 
+_OPEN = Phase.OPEN  # an Enum's attributes are slow to look up
+
+# A Made is allowed only while OPEN, and changes nothing.
 _MOVES: dict[tuple[Phase, type], Phase] = {
     (Phase.OPENING, Opened): Phase.OPEN,
     (Phase.OPENING, Forgotten): Phase.DOWN,
-    (Phase.OPEN, Made): Phase.OPEN,
     (Phase.OPEN, Forgotten): Phase.DOWN,
 }
 
@@ -51,7 +95,7 @@ _DEFAULTS: dict[str, Callable[[Any], object]] = {
 
 
 def _check(opened: Opened) -> None:
-    """What the types of its fields leave open."""
+    """Check what the types of an Opened's fields leave open."""
     parts = opened.part_lengths or (opened.length,)
     if not 0 < opened.length < 1 << 62 or min(parts) < 0 or sum(parts) != opened.length:
         raise ProtocolError(f"the daemon opened a dataset of {opened.length} records, in {parts}")
@@ -64,6 +108,8 @@ def _check(opened: Opened) -> None:
 
 
 class ClientProtocol:
+    """Each method takes an event and the time, and returns the messages to send."""
+
     def __init__(self) -> None:
         self.phase = Phase.DOWN
         self.wants: dict[int, Want] = {}
@@ -86,12 +132,13 @@ class ClientProtocol:
             self.retired.remove(want.slot)
             want = dataclasses.replace(want, renew=True)
         self.wants[want.id] = want
-        return [want] if self.phase is Phase.OPEN else []
+        return [want] if self.phase is _OPEN else []
 
     def receive(self, reply: Reply, now: float) -> list[Request]:
         self._last_exchange, self._unanswered_since = now, None
-        if isinstance(reply, Made):
+        if type(reply) is Made and self.phase is _OPEN:
             self._silence_s = _FIRST_SILENCE_S
+            return []
         if isinstance(reply, Opened | Made | Forgotten):
             phase = _MOVES.get((self.phase, type(reply)))
             if phase is None:
@@ -112,7 +159,7 @@ class ClientProtocol:
                 return []
             self._unanswered_since = now
         elif now - self._unanswered_since > self._silence_s:
-            # Longer each time, or a link too slow for one batch would never deliver any.
+            # The limit doubles, or a link too slow for one batch would never deliver any.
             self._silence_s *= 2
             self.phase = Phase.DOWN
             return []

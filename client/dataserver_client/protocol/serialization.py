@@ -21,7 +21,7 @@ _INT64 = np.dtype(np.int64)
 _SCALARS: dict[Any, set[type]] = {int: {int}, float: {int, float}, bool: {bool}, str: {str}}
 _Parser = Callable[[Any], Any]
 
-# For typing.Annotated: message after message has the same value here, so it is parsed once.
+# Marks a field, by typing.Annotated, whose value seldom changes. A repeated value is parsed once.
 RECURRING = "recurring"
 
 
@@ -35,7 +35,7 @@ def pack(value: object) -> bytes:
 
 
 def unpack(data: Any, most_items: int | None = None) -> Any:
-    """One byte can stand for a list of 56, so `most_items` bounds what a stranger can cost."""
+    """`most_items` limits an untrusted message, since one byte can unpack to a 56-byte list."""
     limits = _limits(most_items) if most_items and len(data) > most_items else {}
     try:
         return msgpack.unpackb(
@@ -81,6 +81,14 @@ def _to_plain(value: Any) -> object:
     if isinstance(value, types.MappingProxyType):
         return dict(value)
     raise TypeError(f"{type(value).__name__} is not plain data")
+
+
+@functools.lru_cache(64)
+def indices_head(count: int) -> bytes:
+    """The msgpack of an array of `count` indices, up to where its bytes begin."""
+    size = count * _INT64.itemsize
+    head = _array_head(_INT64, (count,), size)
+    return b"\xc9" + (len(head) + size).to_bytes(4, "big") + bytes([_ARRAY]) + head
 
 
 @functools.lru_cache(64)
@@ -150,29 +158,41 @@ def _remembering(parse: _Parser) -> _Parser:
 
 def _dict_parser(key_kind: Any, item_kind: Any) -> _Parser:
     key, item, table = parser(key_kind), parser(item_kind), parser(dict)
-    keys, items = (_SCALARS.get(kind, set()) for kind in (key_kind, item_kind))
+    keys, items = (_SCALARS.get(kind, set()).issuperset for kind in (key_kind, item_kind))
 
     def parse(value: Any) -> Any:
-        if keys.issuperset(map(type, table(value))) and items.issuperset(map(type, value.values())):
+        if type(value) is dict and keys(map(type, value)) and items(map(type, value.values())):
             return value
-        return {key(name): item(entry) for name, entry in value.items()}
+        return {key(name): item(entry) for name, entry in table(value).items()}
 
     return parse
 
 
 def _dataclass_parser(kind: type) -> _Parser:
     hints = typing.get_type_hints(kind, include_extras=True)
-    members = {name: (_SCALARS.get(hint, ()), parser(hint)) for name, hint in hints.items()}
+    members = {name: (_unchanged_types(hint), parser(hint)) for name, hint in hints.items()}
+    empty = {field.name for field in dataclasses.fields(kind) if field.default == ()}
     table = parser(dict)
 
     def parse(value: Any) -> Any:
         known = {}
         try:
-            for name, given in table(value).items():
-                if member := members.get(name):
-                    known[name] = given if type(given) in member[0] else member[1](given)
+            for name, given in (value if type(value) is dict else table(value)).items():
+                if (member := members.get(name)) is None:
+                    continue
+                if type(given) in member[0]:
+                    known[name] = given
+                elif type(given) is not list or given or name not in empty:
+                    known[name] = member[1](given)
             return kind(**known)
         except (TypeError, ValueError) as error:
             raise ProtocolError(f"a message is incomplete: {error}") from None
 
     return parse
+
+
+def _unchanged_types(hint: Any) -> set[type]:
+    """The types of plain values that a field takes as they are, which saves a call for each."""
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    options = typing.get_args(hint) if is_union else (hint,)
+    return set().union(*({x} if x is type(None) else _SCALARS.get(x, ()) for x in options))

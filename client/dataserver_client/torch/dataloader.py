@@ -1,9 +1,10 @@
 """torch's DataLoader, with a saved position, seeded batches and a fast route for image folders."""
 
+import contextlib
 import copy
-import functools
 import inspect
 import os
+import reprlib
 import threading
 import time
 import warnings
@@ -13,22 +14,29 @@ from typing import Any, TypeVar
 import numpy as np
 from torch.utils import data
 
+import torch
 from dataserver_client.common.schema import Indices
-from dataserver_client.errors import UsageError
+from dataserver_client.errors import BadRecordError, UsageError
+from dataserver_client.options import Options
 from dataserver_client.prefetch.error_policy import ErrorPolicy
+from dataserver_client.prefetch.prefetcher import DefaultDepth
+from dataserver_client.protocol.messages import BadRow
 from dataserver_client.stats import Meter
+from dataserver_client.targets import server_endpoints
 from dataserver_client.torch import checkpoint, samplers
 from dataserver_client.torch.daemon import DaemonPass, DaemonRoute
 from dataserver_client.torch.fetcher import FetchResult
 from dataserver_client.torch.image_folder import FolderDescription, unwrap
 from dataserver_client.torch.patches import NeedsPython
-from dataserver_client.torch.progress import Progress
+from dataserver_client.torch.progress import Progress, ranks_of
 from dataserver_client.torch.sampler_pass import SamplerPass
+from dataserver_client.torch.transfer import DeviceCopier, wants_pinning
 from dataserver_client.torch.workers import WorkerPass, WorkerSet, in_trainer, start_workers
 from dataserver_client.usercode.pickles import label_of
 
 _Sample_co = TypeVar("_Sample_co", covariant=True)
 _SIGNATURE = inspect.signature(data.DataLoader.__init__)
+_ADDED_KEYWORDS = ("device", "server", "on_error", "max_bad_records", "pixel_cache", "memory")
 _ITERABLE = "it is an IterableDataset"
 
 
@@ -37,6 +45,7 @@ class _Resources:
 
     def __init__(self) -> None:
         self.daemon = DaemonRoute()
+        self.copier: DeviceCopier | None = None
         self.workers: WorkerSet | None = None  # with persistent_workers
         self.route: tuple[FolderDescription | None, str] | None = None  # of the latest pass
         self.identity: dict[str, Any] | None = None  # the same
@@ -46,18 +55,27 @@ class _Resources:
 
 
 class DataLoader(data.DataLoader[_Sample_co]):  # type: ignore[misc]
-    """Takes torch's arguments and yields what torch's would. docs/torch.md describes it.
+    """Takes torch's arguments and a few of Loader's, and yields what torch's would.
 
-    It is a subclass because Lightning and Accelerate shard nothing else. It shards only as its
-    sampler says.
+    docs/torch.md describes it. It is a subclass because Lightning and Accelerate shard nothing
+    else. It shards only as its sampler says.
     """
 
-    @functools.wraps(data.DataLoader.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        ours = {name: keywords.pop(name) for name in _ADDED_KEYWORDS if name in keywords}
         super().__init__(*arguments, **keywords)
-        self._progress, self._meter, self._resources = Progress(), Meter(), _Resources()
-        self._first_fingerprint: str | None = None
+        self._options = self._checked(ours)
+        # Lightning rebuilds a loader from its attributes. Those that were not given stay unset,
+        # since a subclass may use a name such as `device` for something else.
+        for name, value in ours.items():
+            setattr(self, name, value)
         given = _SIGNATURE.bind(self, *arguments, **keywords).arguments
+        if self.num_workers and given.get("prefetch_factor") is None:
+            self.prefetch_factor: int | None = DefaultDepth(self.prefetch_factor or 0)
+        self._progress, self._meter, self._resources = Progress(), Meter(), _Resources()
+        budget = self._options.max_bad_records
+        self._policy = ErrorPolicy(label_of(self.dataset), self._options.on_error, budget)
+        self._first_fingerprint: str | None = None
         if given.get("sampler") is None and not self._is_iterable:
             made = self.sampler
             object.__setattr__(self, "sampler", samplers.with_set_epoch(made))  # torch's refuses
@@ -67,9 +85,12 @@ class DataLoader(data.DataLoader[_Sample_co]):  # type: ignore[misc]
                 self.sampler.batch_sampler_used = self.batch_sampler
 
     def __iter__(self) -> Iterator[Any]:
-        if self._is_iterable:
-            return super().__iter__()  # type: ignore[no-any-return]
-        return _BatchIterator(self)
+        copier = self._copier()
+        if not self._is_iterable:
+            return _BatchIterator(self)
+        self._report_unused_settings(_ITERABLE)
+        batches: Iterator[Any] = super().__iter__()
+        return map(copier.finish, batches) if copier else batches
 
     def state_dict(self) -> dict[str, Any]:
         """The position that the trainer has reached, as plain JSON data."""
@@ -119,7 +140,7 @@ class DataLoader(data.DataLoader[_Sample_co]):  # type: ignore[misc]
         names = folder.pipeline.names if folder else ()
         return {
             **self._meter.report(),
-            **ErrorPolicy("", "raise", None).report(),
+            **self._policy.report(),
             "transforms": [{"name": name, "route": "built-in"} for name in names],
             "dataset": dataset,
             "sampler": sampler,
@@ -138,11 +159,53 @@ class DataLoader(data.DataLoader[_Sample_co]):  # type: ignore[misc]
         """torch calls this for an IterableDataset."""
 
         def start(context: Any) -> Any:
-            twin = copy.copy(self)
-            twin.multiprocessing_context = context
-            return data.DataLoader._get_iterator(twin)
+            clone = copy.copy(self)
+            clone.multiprocessing_context, clone.pin_memory = context, wants_pinning(self)
+            return data.DataLoader._get_iterator(clone)
 
-        return start_workers(self, start) if self.num_workers else super()._get_iterator()
+        with self._on_its_gpu():
+            return start_workers(self, start) if self.num_workers else start(None)
+
+    def _checked(self, keywords: Mapping[str, Any]) -> Options:
+        options = Options(output="torch", **keywords)
+        if options.server is not None:
+            server_endpoints(options.server)
+        if self._is_iterable and options.on_error != "raise":
+            raise UsageError(
+                f'on_error="{options.on_error}" needs records that can be loaded one by one, but '
+                "an IterableDataset ends at its first error. Catch the error in its __iter__"
+            )
+        if options.max_bad_records is not None and options.on_error == "raise":
+            message = 'max_bad_records has no effect without on_error="skip" or "replace"'
+            warnings.warn(message, stacklevel=3)
+        if options.server is not None and options.pixel_cache is not None:
+            message = "pixel_cache has no effect with server=. Set it in the daemon's config"
+            warnings.warn(message, stacklevel=3)
+        return options
+
+    def _report_unused_settings(self, reason: str) -> None:
+        """Call when a pass runs without a daemon."""
+        options = self._options
+        if options.server is not None:
+            raise UsageError(
+                f"server= is for a plain ImageFolder, and no daemon can serve this dataset: "
+                f"{reason}. Leave out server, or use dataserver_client.Loader"
+            )
+        for name in ("pixel_cache", "memory"):
+            if getattr(options, name) is not None:
+                message = f"{name} has no effect, since no daemon can serve this dataset: {reason}"
+                warnings.warn(message, stacklevel=3)
+
+    def _copier(self) -> DeviceCopier | None:
+        """The GPU is chosen at the first pass, so a loader may be made before `set_device`."""
+        if self._options.device and self._resources.copier is None:
+            self._resources.copier = DeviceCopier(self._options.device)
+        return self._resources.copier
+
+    def _on_its_gpu(self) -> contextlib.AbstractContextManager[Any]:
+        """torch's pinning thread uses the GPU that is current when it starts."""
+        copier = self._copier()
+        return torch.cuda.device(copier.device) if copier else contextlib.nullcontext()
 
     def _route(self) -> tuple[FolderDescription | None, str]:
         return self._resources.route or self._choose_route()
@@ -177,6 +240,16 @@ class DataLoader(data.DataLoader[_Sample_co]):  # type: ignore[misc]
             kept = WorkerSet(self)
             self._resources.workers = kept if self.persistent_workers else None
         return kept
+
+
+def _with_added_keywords(signature: inspect.Signature) -> inspect.Signature:
+    """Lightning reads the signature to learn which arguments rebuild a loader."""
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    added = [inspect.Parameter(x, keyword, default=getattr(Options, x)) for x in _ADDED_KEYWORDS]
+    return signature.replace(parameters=[*signature.parameters.values(), *added])
+
+
+DataLoader.__init__.__signature__ = _with_added_keywords(_SIGNATURE)  # type: ignore[attr-defined]
 
 
 class _BatchIterator(Iterator[Any]):
@@ -220,7 +293,9 @@ class _BatchIterator(Iterator[Any]):
 
     def _prepare(self) -> None:
         loader = self._loader
-        folder, _ = loader._choose_route()
+        folder, reason = loader._choose_route()
+        if folder is None:
+            loader._report_unused_settings(reason)
         self._folder = folder.snapshot() if folder and loader.num_workers else folder
         self._workers = loader._worker_set() if loader.num_workers and not folder else None
 
@@ -235,23 +310,45 @@ class _BatchIterator(Iterator[Any]):
             sampler, meter = self._sampler, self._loader._meter
             if sampler is None:
                 raise StopIteration
-            if self._failed is not None:  # a state saved in between still had that batch to come
-                sampler.take(self._failed)
-                self._failed = None
-            result = next(self._results, None)
-            if result is None:
-                self._results, self._sampler = iter(()), None
-                sampler.finish()
-                raise StopIteration
-            self._loader._progress.follow(sampler, self._loads)
-            if result.failure:
-                self._failed = result.number
-                raise result.failure.error()
-            rows = sampler.take(result.number)
+            while True:
+                if self._failed is not None:  # a state saved in between still had it to come
+                    sampler.take(self._failed)
+                    self._failed = None
+                result = next(self._results, None)
+                if result is None:
+                    self._results, self._sampler = iter(()), None
+                    sampler.finish()
+                    raise StopIteration
+                self._loader._progress.follow(sampler, self._loads)
+                self._failed = result.number  # until it is delivered
+                if result.failure:
+                    raise result.failure.error()
+                skipped = self._count_bad(result) if result.bad else 0
+                if not skipped or result.batch is not None:
+                    break
+            copier = self._loader._resources.copier
+            batch = copier.finish(result.batch) if copier else result.batch
+            self._failed, rows = None, sampler.take(result.number)
             if result.busy_s:
                 meter.made(rows, result.busy_s, self._lanes)
-            meter.delivered(rows, time.perf_counter() - began)
-            return result.batch
+            meter.delivered(rows - skipped, time.perf_counter() - began)
+            return batch
+
+    def _count_bad(self, result: FetchResult) -> int:
+        """Count a batch's bad records against the budget. Returns how many were skipped."""
+        loader, length = self._loader, samplers.length_of(self._loader.dataset) or 0
+        for key, reason in result.bad:
+            record: Any = key if isinstance(key, int | str) else reprlib.repr(key)
+            loader._policy.charge(record, BadRow(0, str(record), reason), length)
+        if loader._options.on_error != "skip":
+            return 0
+        if result.batch is None and ranks_of(loader).world_size > 1:
+            raise BadRecordError(
+                f"every record of a batch of {label_of(loader.dataset)} is bad, such as {record}. "
+                "Leaving the batch out would give this rank fewer steps than the others, so pass "
+                'on_error="replace"'
+            )
+        return len(result.bad)
 
     def _begin(self) -> Iterator[FetchResult]:
         loader = self._loader
@@ -266,5 +363,5 @@ class _BatchIterator(Iterator[Any]):
             return iter(())
         if self._folder:
             route = loader._resources.daemon
-            return DaemonPass(loader, route, self._folder, sampler, loader._meter)
+            return DaemonPass(loader, route, self._folder, sampler, loader._copier())
         return WorkerPass(loader, workers, sampler) if workers else in_trainer(loader, sampler)

@@ -19,16 +19,17 @@ _KEYS_A_BATCH = 8192
 
 
 class FolderListing:
-    """It keeps a hash of each path, since a million paths in a dict would take 200 MB."""
+    """A folder's files, kept as hashes, since a million paths in a dict would take 200 MB."""
 
-    def __init__(self, root: str, workers: int | None) -> None:
+    def __init__(self, root: str, workers: int | None, memory: int | None) -> None:
         self.place = root, os.path.abspath(root)
         prefix = os.path.join(root, "")
         # Naming one stored field keeps the daemon from reading the others, which are the images.
         settings: dict[str, Any] = {"format": "folder", "fields": ["key", "label"], "world_size": 1}
-        with Loader(root, _KEYS_A_BATCH, workers=workers, **settings) as loader:
+        with Loader(root, _KEYS_A_BATCH, workers=workers, memory=memory, **settings) as loader:
             hashes = _hashes([prefix + key for batch in loader for key in batch.key])
             self.fingerprint: str = loader.state_dict()["fingerprint"]
+        self.length = len(hashes)
         self._records = np.argsort(hashes)
         self._hashes = hashes[self._records]
         self._checked: list[Any] = []

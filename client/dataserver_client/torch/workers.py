@@ -1,7 +1,7 @@
 """Runs a dataset in torch's own worker processes, and replaces them when one dies.
 
-torch has no public way to see its workers or to outlive one, so this file, alone in the package,
-uses private attributes of its iterator.
+torch has no public way to see its workers or to outlive one, so this file uses private attributes
+of its iterator.
 """
 
 import contextlib
@@ -25,11 +25,11 @@ from typing import Any, NamedTuple
 
 from torch.utils import data
 from torch.utils.data._utils import signal_handling
-from torch.utils.data._utils.pin_memory import pin_memory
 
 import torch
 from dataserver_client.common.hashing import key_of
 from dataserver_client.errors import BadRecordError, DatasetError
+from dataserver_client.torch import transfer
 from dataserver_client.torch.fetcher import (
     BatchFetcher,
     FetchFailure,
@@ -47,7 +47,7 @@ log = logging.getLogger("dataserver")
 _IDLE = -1
 # A batch is bad once it has cost this many workers. A signal from outside counts half.
 _CRASHES = 3
-_FRUITLESS_STARTS = 8
+_MAX_FAILED_STARTS = 8
 _POLL_S = 0.25
 _FIXED_SEED = (
     "worker_init_fn seeds a global generator alike in every pass, but this loader seeds each batch "
@@ -63,8 +63,8 @@ _OTHER_THREAD = (
 # For each loader, the worker seed that led to each state of a generator.
 _seeds_given: "weakref.WeakKeyDictionary[Any, dict[int, int]]" = weakref.WeakKeyDictionary()
 _PASSED_ON = (
-    *("num_workers", "prefetch_factor", "persistent_workers", "in_order", "timeout"),
-    *("pin_memory", "pin_memory_device"),
+    *("num_workers", "prefetch_factor", "persistent_workers"),
+    *("in_order", "timeout", "pin_memory_device"),
 )
 
 
@@ -86,10 +86,10 @@ class _WorkerDied(Exception):
 class _WorkerDataset:
     """What torch's workers take for their dataset. Its keys are requests, and its items results."""
 
-    def __init__(self, loader: Any, in_hand: Any) -> None:
+    def __init__(self, loader: Any, current: Any) -> None:
         self._fetcher = BatchFetcher(loader)
         self._init_fn = loader.worker_init_fn
-        self._in_hand = in_hand  # the number of each worker's batch, in shared memory
+        self._current = current  # the number of each worker's batch, in shared memory
         self._id = 0
         self._failure: FetchFailure | None = None
 
@@ -106,9 +106,9 @@ class _WorkerDataset:
             return request
         if self._failure:
             return FetchResult(request.number, None, self._failure)
-        self._in_hand[self._id] = request.number
+        self._current[self._id] = request.number
         result = self._fetcher.fetch(request, in_trainer=False)
-        self._in_hand[self._id] = _IDLE
+        self._current[self._id] = _IDLE
         return result
 
     def _initialize(self, seed: int) -> None:
@@ -183,21 +183,15 @@ def in_trainer(loader: Any, sampler: SamplerPass) -> Iterator[FetchResult]:
     fetcher = BatchFetcher(loader)
     if threading.current_thread() is not threading.main_thread():
         warnings.warn(_OTHER_THREAD, stacklevel=4)
-    pins = loader.pin_memory and _can_pin()
+    pins = transfer.pins(loader)
 
     def load() -> FetchResult | None:
         if (batch := sampler.first_untaken()) is None:
             return None
         result = fetcher.fetch(request_for(sampler, batch))
-        return result._replace(batch=pin_memory(result.batch)) if pins else result
+        return result._replace(batch=transfer.pinned(result.batch)) if pins else result
 
     return iter(load, None)
-
-
-def _can_pin() -> bool:
-    """torch decides, and warns if it cannot."""
-    probe = data.DataLoader([], pin_memory=True, generator=torch.Generator())
-    return bool(iter(probe)._pin_memory)
 
 
 class WorkerSet:
@@ -211,24 +205,26 @@ class WorkerSet:
 
     def start(self, loader: Any) -> None:
         self.closed = False
-        self._in_hand = multiprocessing.RawArray("q", [_IDLE] * loader.num_workers)
+        self._current = multiprocessing.RawArray("q", [_IDLE] * loader.num_workers)
         self._requests = _Requests()
         self._started = False
         settings = {name: getattr(loader, name) for name in _PASSED_ON if hasattr(loader, name)}
 
         def start(context: Any) -> Any:
             self._loader = _QuietLoader(
-                _WorkerDataset(loader, self._in_hand),
+                _WorkerDataset(loader, self._current),
                 batch_size=None,
                 sampler=self._requests,
                 collate_fn=_unchanged,
                 multiprocessing_context=context,
                 generator=torch.Generator(),  # torch draws a seed that we replace
+                pin_memory=transfer.wants_pinning(loader),
                 **settings,
             )
             return self._loader._get_iterator()
 
-        self._iterator = start_workers(loader, start)
+        with loader._on_its_gpu():
+            self._iterator = start_workers(loader, start)
         self._processes = list(self._iterator._workers)
         # torch's SIGCHLD handler would raise in the middle of the trainer's step.
         signal_handling._remove_worker_pids(id(self._iterator))
@@ -238,8 +234,8 @@ class WorkerSet:
     def begin(self, requests: Iterator[Any], seed: int) -> None:
         first, self._started = not self._started, True
         # torch hands its first requests to the workers in turn, so each gets one of these.
-        greetings = [_Initialize(seed)] * len(self._processes) if first else []
-        self._requests.source = itertools.chain(greetings, requests)
+        initializers = [_Initialize(seed)] * len(self._processes) if first else []
+        self._requests.source = itertools.chain(initializers, requests)
         self._iterator._reset(self._loader, first_iter=first)
 
     def next(self) -> FetchResult | None:
@@ -251,11 +247,11 @@ class WorkerSet:
         return result
 
     def deaths(self, wait_s: float) -> list[tuple[int, int]]:
-        """For each dead worker, its exit code and the number of the batch that it had in hand."""
+        """For each dead worker, its exit code and the number of the batch that it was loading."""
         deadline = time.monotonic() + wait_s
         while all(each.is_alive() for each in self._processes) and time.monotonic() < deadline:
             time.sleep(0.01)
-        pairs = zip(self._processes, self._in_hand, strict=True)
+        pairs = zip(self._processes, self._current, strict=True)
         return [(each.exitcode, number) for each, number in pairs if not each.is_alive()]
 
     def kill(self) -> None:
@@ -301,9 +297,9 @@ class WorkerPass(Iterator[FetchResult]):
         self._loader, self._workers, self._sampler = loader, workers, sampler
         workers.owner = sampler
         self._running = False
-        self._blame: Counter[int] = Counter()  # in halves of a crash, by batch
+        self._crashes: Counter[int] = Counter()  # in halves of a crash, by batch
         self._failed: dict[int, FetchFailure] = {}
-        self._starts = self._fruitless = 0
+        self._starts = self._failed_starts = 0
 
     def __next__(self) -> FetchResult:
         while True:
@@ -323,11 +319,11 @@ class WorkerPass(Iterator[FetchResult]):
                 self._workers.kill()
                 raise
             else:
-                self._fruitless = 0
+                self._failed_starts = 0
                 if result is None:
                     raise StopIteration
                 return result
-            self._note(deaths)
+            self._count_deaths(deaths)
 
     def _start_if_needed(self) -> None:
         if self._workers.owner is not self._sampler:  # a later pass took the persistent workers
@@ -343,21 +339,21 @@ class WorkerPass(Iterator[FetchResult]):
         seed = key_of(self._sampler.worker_seed, self._starts)
         self._workers.begin(_requests(self._sampler, self._failed), seed)
 
-    def _note(self, deaths: list[tuple[int, int]]) -> None:
-        self._fruitless += 1
+    def _count_deaths(self, deaths: list[tuple[int, int]]) -> None:
+        self._failed_starts += 1
         for status, number in deaths:
             cause = _cause(status)
             log.warning("dataserver: a worker %s; starting the workers again", cause)
-            self._blame[number] += 1 if -status in (signal.SIGKILL, signal.SIGTERM) else 2
+            self._crashes[number] += 1 if -status in (signal.SIGKILL, signal.SIGTERM) else 2
             batch = self._sampler.batch(number)
-            if batch and self._blame[number] >= 2 * _CRASHES:
+            if batch and self._crashes[number] >= 2 * _CRASHES:
                 what = f"the batch of the records {reprlib.repr(batch.index)}"
                 message = f"{what}: each worker that was given it {cause}"
-                self._failed[number], self._fruitless = FetchFailure(BadRecordError, message), 0
-        if self._fruitless >= _FRUITLESS_STARTS:
-            self._fruitless = 0
+                self._failed[number], self._failed_starts = FetchFailure(BadRecordError, message), 0
+        if self._failed_starts >= _MAX_FAILED_STARTS:
+            self._failed_starts = 0
             raise DatasetError(
-                f"the workers were started {_FRUITLESS_STARTS} times, and each time one {cause} "
+                f"the workers were started {_MAX_FAILED_STARTS} times, and each time one {cause} "
                 "before a batch came. Check worker_init_fn and the memory limits, /dev/shm's too, "
                 "or try num_workers=0"
             )
