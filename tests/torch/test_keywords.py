@@ -315,7 +315,7 @@ def test_only_the_default_depth_of_a_known_sampler_follows_advice(
     monkeypatch.setattr(ServerPool, "request", lambda *x: (sent.append(x[1]), request(*x)))
     for _ in range(8):
         next(batches)
-    assert len(sent) == 8 + depth
+    assert len(sent) - 8 in ((depth,) if arguments else (depth - 1, depth))
 
 
 def test_lightning_keeps_the_keywords_when_it_replaces_the_sampler():

@@ -7,7 +7,6 @@ import socket
 import struct
 import weakref
 from collections.abc import Iterator
-from typing import cast
 
 import numpy as np
 import zmq
@@ -46,7 +45,7 @@ def _context(process: int) -> "zmq.Context[zmq.Socket[bytes]]":
 
 
 def has_input(channel: "zmq.Socket[bytes]") -> bool:
-    return bool(cast(int, channel.get(_EVENTS)) & _READABLE)
+    return bool(channel.get(_EVENTS) & _READABLE)  # type: ignore[operator]
 
 
 class DaemonSocket:

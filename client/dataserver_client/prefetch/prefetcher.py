@@ -53,6 +53,9 @@ class Prefetcher:
 
     It needs no thread, since the Wants are with the daemon and ZeroMQ queues the answers. So the
     daemon works on while the trainer holds the GIL.
+
+    A default depth follows the daemon's advice. While the daemon is ahead, it also swings by one
+    either way, so that only every third step pays for reading, sending and waking other threads.
     """
 
     def __init__(self, fetcher: Fetcher, sampler: RequestSampler, depth: int) -> None:
@@ -64,19 +67,23 @@ class Prefetcher:
         self._streams: list[deque[tuple[BatchRequest, PendingBatch]]]
         self._streams = [deque() for _ in range(sampler.streams)]
         self._expected: SamplerState | None = None
+        self._has_slack = False  # at the last look, every request had been answered
 
     def take(self, state: SamplerState, cancelled: Cancel = None) -> tuple[HostBatch, SamplerState]:
         stream = self._streams[0]
         if state != self._expected or not stream or stream[0][0].state.epoch != state.epoch:
             self._seek(state)
-        # Answers are read only when one is missing, since they are cheaper to read together.
-        if stream[0][1].answer is None or len(self._streams) > 1:
+        # Answers are read as late as possible, since they are cheaper to read together.
+        is_running_low = self._has_slack and len(stream) < self._depth
+        reads = stream[0][1].answer is None or is_running_low or len(self._streams) > 1
+        if reads:
             stream = self._wait(cancelled)
         request, pending = stream.popleft()
         self._expected = None  # so that the claim of a batch that fails is given up
         batch = self._fetcher.collect(pending)
         after = request.after or SamplerState(state.epoch, state.offset + 1)
-        self._fill(after)
+        if reads or not self._has_slack:
+            self._fill(after, self._depth + self._has_slack)
         self._expected = after
         return (batch._replace(claim=request.claim) if request.claim else batch), after
 
@@ -95,7 +102,7 @@ class Prefetcher:
             if not first:
                 self._sampler.restart(state)
             self._expected = state
-        self._fill(state)
+        self._fill(state, self._depth)
         if not first or first[0][0].state.epoch != state.epoch:
             try:
                 request = self._sampler.draw_due(state)
@@ -104,18 +111,18 @@ class Prefetcher:
                 raise
             first.appendleft((request, self._fetcher.request(request.indices, request.candidates)))
 
-    def _fill(self, state: SamplerState) -> None:
+    def _fill(self, state: SamplerState, depth: int) -> None:
         """Top the streams up in turn, so that none has to wait for another's requests."""
         is_short = True
         while is_short:
             is_short = False
             for number, stream in enumerate(self._streams):
-                if len(stream) < self._depth and (
+                if len(stream) < depth and (
                     request := self._sampler.draw(number, state, stream[-1][0] if stream else None)
                 ):
                     pending = self._fetcher.request(request.indices, request.candidates)
                     stream.append((request, pending))
-                    is_short = is_short or len(stream) < self._depth
+                    is_short = is_short or len(stream) < depth
 
     def _wait(self, cancelled: Cancel) -> deque[tuple[BatchRequest, PendingBatch]]:
         """The stream whose batch comes next, once that has been answered."""
@@ -125,6 +132,7 @@ class Prefetcher:
             advised = with_advice(self._least, self._fetcher.servers, len(streams))
             self._depth = min(advised, self._most)
         if len(streams) == 1:
+            self._has_slack = self._follows_advice and all(x.answer for _, x in streams[0])
             return streams[0]
         finished = (stream for stream in streams if stream[0][1].answer)
         return min(finished, key=lambda stream: stream[0][0].priority)

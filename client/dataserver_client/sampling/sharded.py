@@ -1,5 +1,6 @@
-"""Deals an order's positions to the ranks in turn."""
+"""Shards an epoch's order over the ranks, batch by batch."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
@@ -23,7 +24,7 @@ class ShardedBatchSampler:
     rank: int = 0
     world_size: int = 1
     last: Last = "even"
-    # Where the latest step ended. After a jump, nothing has been read ahead; only `soon` cares.
+    # Where the latest step ended. It affects only `soon`: after a jump nothing was read ahead.
     _expected: SamplerState | None = field(default=None, init=False, repr=False)
 
     def start(self, epoch: int) -> SamplerState:
@@ -78,7 +79,7 @@ class ShardedBatchSampler:
     def candidates(self) -> Indices | range:
         return self.records
 
-    @property
+    @functools.cached_property
     def _full(self) -> int:
         return self.batch_size * self.world_size
 
