@@ -52,35 +52,35 @@ class _BufferQueue(Generic[T]):
             self.changed.notify_all()
 
 
-def _stop(line: _BufferQueue[T], thread: threading.Thread) -> None:
-    if line.process != os.getpid():  # a fork has no thread, and perhaps a lock held for good
+def _stop(queue: _BufferQueue[T], thread: threading.Thread) -> None:
+    if queue.process != os.getpid():  # a fork has no thread, and perhaps a lock held for good
         return
-    line.end()
+    queue.end()
     if thread is not threading.current_thread():
         thread.join(_JOIN_S)  # a producer that is stuck in its own code ends once it returns
-    line.items.clear()
+    queue.items.clear()
 
 
 class _Consumer(Iterator[T]):
     def __init__(self, iterable: Iterable[T], size: int) -> None:
-        self._line: _BufferQueue[T] = _BufferQueue(size)
+        self._queue: _BufferQueue[T] = _BufferQueue(size)
         thread = threading.Thread(
-            target=self._line.produce, args=(iterable,), name="dataserver-buffered", daemon=True
+            target=self._queue.produce, args=(iterable,), name="dataserver-buffered", daemon=True
         )
         thread.start()
-        self.close = weakref.finalize(self, _stop, self._line, thread)
+        self.close = weakref.finalize(self, _stop, self._queue, thread)
 
     def __next__(self) -> T:
-        line = self._line
-        if line.process != os.getpid():
+        queue = self._queue
+        if queue.process != os.getpid():
             raise UsageError("this buffered pass began before a fork. Start a new one here")
-        with line.changed:
-            line.changed.wait_for(lambda: line.items or line.ended)
-            if line.items and self.close.alive:
-                line.changed.notify_all()
-                return line.items.popleft()
+        with queue.changed:
+            queue.changed.wait_for(lambda: queue.items or queue.ended)
+            if queue.items and self.close.alive:
+                queue.changed.notify_all()
+                return queue.items.popleft()
         self.close()
-        error, line.error = line.error, None
+        error, queue.error = queue.error, None
         try:
             raise StopIteration if error is None else error
         finally:
@@ -98,16 +98,16 @@ class buffered(Generic[T]):
     def __init__(self, iterable: Iterable[T], size: int = 4) -> None:
         self._iterable = iterable
         self._size = check_int("buffered's size", size, 1)
-        self._stepping: _Consumer[T] | None = None
+        self._stepped: _Consumer[T] | None = None
 
     def __iter__(self) -> Iterator[T]:
-        if self._stepping and not self._stepping.close.alive:
-            self._stepping = None
-        return self._stepping or _Consumer(self._iterable, self._size)
+        if self._stepped and not self._stepped.close.alive:
+            self._stepped = None
+        return self._stepped or _Consumer(self._iterable, self._size)
 
     def __next__(self) -> T:
-        self._stepping = self._stepping or _Consumer(self._iterable, self._size)
-        return next(self._stepping)
+        self._stepped = self._stepped or _Consumer(self._iterable, self._size)
+        return next(self._stepped)
 
     def __len__(self) -> int:
         if not isinstance(self._iterable, Sized):
@@ -119,5 +119,5 @@ class buffered(Generic[T]):
 
     def close(self) -> None:
         """Stop the pass that `next()` began."""
-        if self._stepping:
-            self._stepping.close()
+        if self._stepped:
+            self._stepped.close()

@@ -10,7 +10,7 @@ _FIRST_IMPORTER = os.getpid()  # a forked child inherits it, and so joins its pa
 
 
 def job_name() -> str:
-    """The same for every rank of one launch, on any host. A later launch may have it again."""
+    """A name that all ranks of one launch share, on any host. A later launch may reuse it."""
     return hashlib.sha256(ascii(_launch()).encode()).hexdigest()[:16]
 
 

@@ -20,6 +20,8 @@ _OTHER_LOCAL_RANKS = ("PMI_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_RANK")
 
 @dataclass(frozen=True)
 class Launch:
+    """What the environment says about the launch that this process is a task of."""
+
     variable: str  # the launcher sets it for its tasks, and does not have it itself
     name: str  # empty if the launcher gives none
     size: int | None
@@ -27,7 +29,7 @@ class Launch:
     bound_cores: frozenset[int] = frozenset()  # of all tasks on this host, if the launcher says
 
     def identity(self) -> str:
-        """The same for all its tasks on this host."""
+        """A name that is the same for all its tasks on this host."""
         return f"{self.variable}:{self.name or self.launcher()}"
 
     def local_rank(self) -> int | None:
@@ -44,7 +46,7 @@ class Launch:
         return process
 
     def cores(self) -> frozenset[int]:
-        """Those that the launch as a whole may use on this host; empty if they are unknown."""
+        """The cores that the whole launch may use on this host, or none if they are unknown."""
         if self.bound_cores:  # slurmstepd itself may run on the cores of other jobs too
             return self.bound_cores
         try:
@@ -75,7 +77,7 @@ def whole_variable(*names: str) -> int | None:
 
 
 def find_launch() -> Launch | None:
-    """None for a lone process, and under torchrun, whose own ranks are the job."""
+    """Returns None for a lone process, and under torchrun, whose own ranks are the job."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         return None
     # An mpirun inside a Slurm job passes Slurm's variables on, and srun may set those of PMI.

@@ -59,7 +59,7 @@ def local_size(world_size: int) -> int:
 
 
 def program_name() -> str:
-    """The same for a process and its children, and for the ranks that torch's variables name."""
+    """A name shared by a process and its children, and by the ranks of one torch launch."""
     if "MASTER_PORT" in os.environ and "LOCAL_RANK" in os.environ:
         names = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
         return ":".join(os.environ.get(name, "") for name in names)

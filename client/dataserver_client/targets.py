@@ -22,11 +22,13 @@ from dataserver_client.usercode.snapshot import SpecWithSnapshot, with_process_g
 if TYPE_CHECKING:
     from dataserver_client.usercode.snapshot_writer import SnapshotWriter
 
-_FEW = 16
+_MAX_PARTS = 16
 
 
 @dataclasses.dataclass(frozen=True)
 class RemoteTarget:
+    """A dataset that standalone daemons serve under a name."""
+
     name: str
     endpoints: tuple[str, ...]
 
@@ -36,6 +38,8 @@ class RemoteTarget:
 
 @dataclasses.dataclass(frozen=True)
 class EmbeddedTarget:
+    """A dataset that is sent to the job's embedded daemon with each connection."""
+
     name: str
     spec: DatasetSpec
     frozen: shm_pickle.Frozen | None = None  # of a spec with Python, whose arrays must not change
@@ -43,12 +47,12 @@ class EmbeddedTarget:
 
     def connect(self, recipe: Recipe, member: Member, timeout_s: float | None) -> ServerPool:
         endpoint = job_endpoint()
-        starter = DaemonLauncher(endpoints.socket_path(endpoint) or "")
+        launcher = DaemonLauncher(endpoints.socket_path(endpoint) or "")
         opening = Open(self.name, recipe, member=member)
         spec = with_process_group(self.spec)
         unchanged = self.frozen if spec is self.spec else None
         attachment = unchanged.descriptor() if unchanged else shm_pickle.dump(spec)
-        return ServerPool([endpoint], opening, timeout_s, starter, attachment)
+        return ServerPool([endpoint], opening, timeout_s, launcher, attachment)
 
 
 def find_target(
@@ -74,15 +78,15 @@ def server_endpoints(server: Any) -> tuple[str, ...]:
 
 
 def _embedded(given: DatasetSpec, transforms: Sequence[Any]) -> EmbeddedTarget:
-    shipping = _CodePickler()
-    spec = shipping.shipped(given)._anchored(os.getcwd())
+    pickler = _CodePickler()
+    spec = pickler.pickled(given)._anchored(os.getcwd())
     name = given.path or (spec.python.code.label if spec.python else "the dataset")
-    shipping.note(transforms)
-    if not shipping.codes:
+    pickler.collect(transforms)
+    if not pickler.codes:
         return EmbeddedTarget(name, spec)
-    copier = shipping.copier
-    spec = SpecWithSnapshot(spec, copier.snapshot(shipping.codes))
-    held = KeepAlive([copier.reducers.shared.held, *(code.held for code in shipping.codes)])
+    writer = pickler.writer
+    spec = SpecWithSnapshot(spec, writer.snapshot(pickler.codes))
+    held = KeepAlive([writer.reducers.shared.held, *(code.held for code in pickler.codes)])
     frozen = shm_pickle.Frozen(spec)
     return EmbeddedTarget(name, frozen.value, frozen, held)
 
@@ -98,7 +102,7 @@ def _spec_of(data: Any, settings: Mapping[str, Any]) -> DatasetSpec:
         raise UsageError("a Loader needs data: a path, a dataset or a dict of arrays, not None")
     if type(data) is dict and all(isinstance(name, str) for name in data):
         return DatasetSpec(**{**settings, "arrays": data})
-    if type(data) in (tuple, list) and len(data) <= _FEW and "collate_fn" not in settings:
+    if type(data) in (tuple, list) and len(data) <= _MAX_PARTS and "collate_fn" not in settings:
         _refuse_parts(data)
     return DatasetSpec(**{**settings, "python": data})
 
@@ -126,24 +130,24 @@ class _CodePickler:
         self.codes: list[Code] = []
 
     @functools.cached_property
-    def copier(self) -> "SnapshotWriter":
+    def writer(self) -> "SnapshotWriter":
         from dataserver_client.usercode.snapshot_writer import SnapshotWriter
 
         return SnapshotWriter()
 
-    def note(self, transforms: Sequence[Any]) -> None:
+    def collect(self, transforms: Sequence[Any]) -> None:
         for transform in transforms:
             if isinstance(transform, Python):
                 self.codes.append(transform.fn)
             for view in transform.views if isinstance(transform, Views) else ():
-                self.note(view)
+                self.collect(view)
 
-    def shipped(self, value: Any) -> Any:
-        """In the specs that a spec is made of too."""
+    def pickled(self, value: Any) -> Any:
+        """A copy with its Python pickled, in the specs that it is made of too."""
         if type(value) in (tuple, list):
-            return type(value)(map(self.shipped, value))
+            return type(value)(map(self.pickled, value))
         if type(value) is dict:
-            return {name: self.shipped(member) for name, member in value.items()}
+            return {name: self.pickled(member) for name, member in value.items()}
         if not isinstance(value, DatasetSpec):
             return value
         if value.collate_fn is not None and value.python is None and value.decoder is None:
@@ -154,14 +158,14 @@ class _CodePickler:
         given = {name: member for name, member in vars(value).items() if member is not None}
         for name, member in given.items():
             if name == "python":
-                given[name] = pickle_dataset(member, self.copier.pickler())
+                given[name] = pickle_dataset(member, self.writer.pickler())
                 self.codes.append(given[name].code)
             elif name in ("collate_fn", "decoder"):
-                given[name] = code_of(name, member, self.copier.pickler())
+                given[name] = code_of(name, member, self.writer.pickler())
                 self.codes.append(given[name])
             elif name == "transforms":
                 given[name] = transform_list(member)
-                self.note(given[name])
+                self.collect(given[name])
             elif name != "arrays":
-                given[name] = self.shipped(member)
+                given[name] = self.pickled(member)
         return DatasetSpec(**given)

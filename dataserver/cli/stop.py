@@ -19,7 +19,7 @@ def stop(server: ServerOption = "local") -> None:
     from dataserver_client.protocol.messages import Stop
 
     endpoint = resolve(server)
-    file = connection_file.note_of(endpoint)
+    file = connection_file.connection_file_of(endpoint)
     ask(endpoint, Stop())
     deadline = time.monotonic() + _TIMEOUT_S
     while file in connection_file.running_daemons() if file else _is_in_use(endpoint):

@@ -49,9 +49,9 @@ def test_a_list_of_folders_is_not_taken_for_two_texts(tmp_path):
 
 
 def test_lists_of_records_are_still_datasets(tmp_path):
-    for data in ([X, X], (X, Y[:2]), (1, 2), ["a cat", "a dog"], DatasetSpec(python=(X, Y))):
-        Loader(data).close()
-    Loader([tmp_path], collate_fn=list).close()
+    pairs = ([X, X], (X, Y[:2]), (1, 2), ["a cat", "a dog"], DatasetSpec(python=(X, Y)))
+    loaders = [*map(Loader, pairs), Loader([tmp_path], collate_fn=list)]
+    assert list(map(len, loaders)) == [2, 2, 2, 2, 2, 1]
 
 
 def test_a_url_is_not_taken_for_a_relative_path():

@@ -78,6 +78,7 @@ def machine(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", cupy)
     monkeypatch.setitem(sys.modules, "torch", None)
     monkeypatch.delenv("LOCAL_RANK", raising=False)
+    monkeypatch.setattr("dataserver_client.device.cuda._chose_by_rank", False)
     return state
 
 
@@ -91,6 +92,32 @@ def test_which_gpu_is_meant(machine, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda))
     assert open_device("cuda", "cupy").name == "cuda:3"
     assert open_device("cuda:1", "cupy").name == "cuda:1"
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"OMPI_COMM_WORLD_SIZE": "8", "OMPI_COMM_WORLD_LOCAL_RANK": "3", "SLURM_LOCALID": "0"},
+        {"MPI_LOCALNRANKS": "4", "MPI_LOCALRANKID": "3"},
+        {"SLURM_STEP_ID": "0", "SLURM_NTASKS": "8", "SLURM_LOCALID": "3"},
+    ],
+)
+def test_a_launchers_local_rank_chooses_the_gpu(machine, monkeypatch, variables):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert open_device("cuda", "cupy").name == "cuda:3"
+    machine.runtime.getDeviceCount = lambda: 1  # as with `srun --gpus-per-task=1`
+    assert open_device("cuda", "cupy").name == "cuda:0"
+
+
+def test_a_second_loader_follows_the_first_unless_the_script_chose_a_gpu(machine, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "2")
+    cuda = SimpleNamespace(is_initialized=lambda: True, current_device=lambda: 0)
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda))
+    assert open_device("cuda", "cupy").name == "cuda:0"
+    for is_initialized in (False, True):  # the first loader initialises torch
+        cuda.is_initialized = lambda answer=is_initialized: answer
+        assert open_device("cuda", "cupy").name == "cuda:2"
 
 
 @pytest.mark.parametrize("before", [0, 101, 102])

@@ -113,3 +113,26 @@ def test_padding_is_marked_on_the_device(database, on_gpu, read):
     with Loader(database, 8, **settings, **on_gpu) as loader:
         marks = np.concatenate([read(batch.padding) for batch in loader])
     np.testing.assert_array_equal(marks, np.arange(13) == 12, strict=True)
+
+
+def test_a_steady_batch_runs_few_of_the_clients_files(database, simulated, monkeypatch):
+    monkeypatch.setattr("dataserver_client.device.open_device", lambda name, output: simulated)
+    monkeypatch.setattr("dataserver_client.protocol.client.PING_EVERY_S", 60)
+    files, is_steady = set(), []
+
+    def note_file(frame, event, _):
+        if is_steady and event == "call" and "dataserver_client" in frame.f_code.co_filename:
+            files.add(frame.f_code.co_filename.rpartition("dataserver_client/")[2])
+
+    settings = {"records": [0] * 4000, "shuffle": True, "prefetch": 4, "device": "cuda"}
+    threading.setprofile(note_file)
+    sys.setprofile(note_file)
+    try:
+        with Loader(database, 8, transforms=[T.Normalize()], **settings) as loader:
+            for step, _ in zip(range(60), loader, strict=False):
+                is_steady[:] = [True] * (20 <= step < 55)
+    finally:
+        sys.setprofile(None)
+        threading.setprofile(None)
+    files.discard("common/shm.py")  # a slot is mapped once, which may happen late
+    assert 10 < len(files) <= 17, sorted(files)

@@ -6,7 +6,7 @@ import stat
 import pytest
 
 from dataserver_client import AccessError, Loader
-from dataserver_client.connection.connection_file import ConnectionFile, note_of
+from dataserver_client.connection.connection_file import ConnectionFile, connection_file_of
 from dataserver_client.connection.control import ControlClient, ask
 from dataserver_client.connection.endpoints import tcp_parts
 from dataserver_client.protocol.messages import Status, Stop
@@ -78,7 +78,7 @@ def test_the_owner_stops_it_over_loopback_by_a_proof_that_works_once(numbers, sh
         (file,) = short.iterdir()
         assert stat.S_IMODE(file.stat().st_mode) == 0o600
         first, second = ControlClient(daemon.tcp, 20), ControlClient(daemon.tcp, 20)
-        proof = note_of(daemon.tcp).proof(first.ask(Stop(proof=b"")).nonce)
+        proof = connection_file_of(daemon.tcp).proof(first.ask(Stop(proof=b"")).nonce)
         assert first.ask(Status(proof=proof)).status["pid"] == daemon.process.pid
         for wrong in (None, bytes(32), proof):
             with pytest.raises(AccessError, match="only the daemon's owner"):

@@ -1,4 +1,4 @@
-"""The private note that each standalone daemon keeps in its owner's runtime folder.
+"""The private file that each standalone daemon keeps in its owner's runtime folder.
 
 It says where the daemon listens, and holds the secret by which the owner is known over loopback.
 It is locked for as long as the daemon lives.
@@ -39,7 +39,7 @@ class ConnectionFile:
         return hmac.digest(self.secret.encode(), challenge, hashlib.sha256)
 
     def covers(self, endpoint: str) -> bool:
-        """Whether this endpoint can lead only to this daemon, so none can pass a proof on."""
+        """Whether this endpoint can lead only to this daemon, so no other can relay a proof."""
         wanted = tcp_parts(endpoint)
         if wanted is None:
             return endpoint in self.endpoints
@@ -57,8 +57,8 @@ class ConnectionFile:
 
     @contextlib.contextmanager
     def kept(self) -> Iterator[Callable[[], None]]:
-        """Gives a function to call now and then, which writes the note again if it was removed."""
-        running_daemons()  # clears away those of daemons that were killed
+        """Write the file, and yield a function that writes it again if it has been removed."""
+        running_daemons()  # this removes the files of daemons that were killed
         path = runtime_folder() / f"daemon-{os.urandom(6).hex()}.json"
         descriptor, missed = self._write(path), False
 
@@ -79,7 +79,7 @@ class ConnectionFile:
             os.close(descriptor)
 
     def _write(self, path: Path) -> int:
-        """Returns the descriptor that holds its lock."""
+        """Write the file, and return the descriptor that holds its lock."""
         draft = path.with_suffix(".new")
         descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         try:
@@ -94,15 +94,15 @@ class ConnectionFile:
 
 
 def running_daemons() -> list[ConnectionFile]:
-    """The notes of this user's running daemons."""
+    """The connection files of this user's running daemons."""
     try:
         return list(filter(None, map(_read, sorted(runtime_folder().glob("daemon-*.json")))))
     except (OSError, AccessError):
         return []
 
 
-def note_of(endpoint: str) -> ConnectionFile | None:
-    return next((note for note in running_daemons() if note.covers(endpoint)), None)
+def connection_file_of(endpoint: str) -> ConnectionFile | None:
+    return next((file for file in running_daemons() if file.covers(endpoint)), None)
 
 
 def _read(path: Path) -> ConnectionFile | None:
@@ -110,7 +110,7 @@ def _read(path: Path) -> ConnectionFile | None:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
-            note = ConnectionFile(**json.load(file))
-            return note if note.version == _VERSION else None
+            found = ConnectionFile(**json.load(file))
+            return found if found.version == _VERSION else None
         path.unlink()
     return None

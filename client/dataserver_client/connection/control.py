@@ -6,7 +6,7 @@ import time
 
 import zmq
 
-from dataserver_client.connection.connection_file import note_of, running_daemons
+from dataserver_client.connection.connection_file import connection_file_of, running_daemons
 from dataserver_client.connection.daemon_socket import DaemonSocket
 from dataserver_client.connection.endpoints import tcp_parts
 from dataserver_client.errors import UnavailableError
@@ -23,7 +23,7 @@ from dataserver_client.protocol.messages import (
 
 
 def no_daemon(endpoint: str, reason: object) -> UnavailableError:
-    others = [note.endpoints[0] for note in running_daemons() if endpoint not in note.endpoints]
+    others = [file.endpoints[0] for file in running_daemons() if endpoint not in file.endpoints]
     hint = f". You have a daemon at {', and at '.join(others)}" if others else ""
     listen = re.sub(r"tcp://\w+@", "tcp://", endpoint)
     return UnavailableError(
@@ -33,52 +33,52 @@ def no_daemon(endpoint: str, reason: object) -> UnavailableError:
 
 
 class ControlClient:
-    """A connection that is never made again. After any exception, close it."""
+    """A connection for questions. It does not reconnect, so close it after any exception."""
 
     def __init__(self, endpoint: str, timeout_s: float) -> None:
         self._endpoint = endpoint
         self._timeout_s = timeout_s
         try:
-            self._link = DaemonSocket(endpoint)
+            self._socket = DaemonSocket(endpoint)
         except ConnectionError as error:
             raise no_daemon(endpoint, error) from None
 
     def ask(self, request: Request) -> Reply:
-        link, deadline = self._link, time.monotonic() + self._timeout_s
+        socket, deadline = self._socket, time.monotonic() + self._timeout_s
         if isinstance(request, Status | Stop | Join):
-            request = dataclasses.replace(request, token=link.token)
+            request = dataclasses.replace(request, token=socket.token)
         try:
-            link.send(request)
+            socket.send(request)
             while (left_s := deadline - time.monotonic()) > 0:
-                answered = zmq.select(link.pollables()[:1], [], [], min(left_s, 0.1))[0]
-                for reply, _ in link.receive():
+                answered = zmq.select(socket.pollables()[:1], [], [], min(left_s, 0.1))[0]
+                for reply, _ in socket.receive():
                     if isinstance(reply, Failed):
                         raise reply.error()
                     if not isinstance(reply, Alive):
                         return reply
                 if not answered:
-                    link.check()
+                    socket.check()
         except ConnectionError as error:
             raise no_daemon(self._endpoint, error) from None
         raise no_daemon(self._endpoint, f"nothing for {self._timeout_s:g} s")
 
     def close(self) -> None:
-        self._link.close()
+        self._socket.close()
 
 
 def ask(endpoint: str, request: Request, timeout_s: float = 5.0) -> Reply:
-    """As the daemon's owner, if this user is that."""
-    line = ControlClient(endpoint, timeout_s)
+    """Ask one question, as the daemon's owner if this user is that."""
+    client = ControlClient(endpoint, timeout_s)
     try:
         if (
             isinstance(request, Status | Stop)
             and tcp_parts(endpoint)
-            and (note := note_of(endpoint))
+            and (file := connection_file_of(endpoint))
         ):
-            reply = line.ask(dataclasses.replace(request, proof=b""))
+            reply = client.ask(dataclasses.replace(request, proof=b""))
             if not isinstance(reply, Challenge):
                 return reply
-            request = dataclasses.replace(request, proof=note.proof(reply.nonce))
-        return line.ask(request)
+            request = dataclasses.replace(request, proof=file.proof(reply.nonce))
+        return client.ask(request)
     finally:
-        line.close()
+        client.close()

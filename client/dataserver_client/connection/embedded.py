@@ -25,7 +25,7 @@ from dataserver_client.ranks import program_name
 
 
 def job_endpoint() -> str:
-    """The same for every rank of one launch on this host, and different for other jobs."""
+    """An endpoint that all ranks of one launch on this host share, and no other job has."""
     launch = find_launch()
     job = launch.identity() if launch else program_name()
     # Containers may share the folder, while their process ids and ports overlap.
@@ -35,7 +35,7 @@ def job_endpoint() -> str:
 
 
 def child_environment(paths: Sequence[str] = ()) -> dict[str, str]:
-    """For a `python -P`: it finds what this process finds, but no stray file shadows a module."""
+    """The environment in which a `python -P` finds the modules that this process finds."""
     package = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
     search = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     if not package.endswith("-packages"):

@@ -28,7 +28,7 @@ class Tcp(NamedTuple):
 
     @property
     def address(self) -> str:
-        """As ZeroMQ takes it."""
+        """The address in the form that ZeroMQ takes."""
         return f"tcp://{f'[{self.host}]' if ':' in self.host else self.host}:{self.port}"
 
     @property

@@ -17,7 +17,7 @@ FAILURES = (
 )
 _SIGNATURE, _MAJOR_VERSION = b"\xff" + bytes(8) + b"\x7f", b"\x03"  # how a ZMTP greeting starts
 _GREETING_BYTES = 64
-_PATIENCE_S = 2.0
+_TIMEOUT_S = 2.0
 _TRIES = 3
 
 
@@ -68,17 +68,17 @@ class Handshake:
         If that works, one daemon was alive throughout, and the greeting names its mechanism.
         """
         try:
-            with socket.socket(self._tcp.family) as witness, witness.makefile("rb") as heard:
-                witness.settimeout(_PATIENCE_S)
-                witness.connect((self._tcp.host, self._tcp.port))
-                witness.sendall(_SIGNATURE)
-                greeting = heard.read(len(_SIGNATURE))
+            with socket.socket(self._tcp.family) as probe, probe.makefile("rb") as reader:
+                probe.settimeout(_TIMEOUT_S)
+                probe.connect((self._tcp.host, self._tcp.port))
+                probe.sendall(_SIGNATURE)
+                greeting = reader.read(len(_SIGNATURE))
                 if greeting[:1] != _SIGNATURE[:1]:
                     return None
                 if not all(self._fails(context) for _ in range(_TRIES)):
                     return None
-                witness.sendall(_MAJOR_VERSION)
-                greeting += heard.read(_GREETING_BYTES - len(greeting))
+                probe.sendall(_MAJOR_VERSION)
+                greeting += reader.read(_GREETING_BYTES - len(greeting))
         except OSError:
             return None
         return greeting[12:32].rstrip(b"\0")
@@ -90,7 +90,7 @@ class Handshake:
             monitor = dealer.get_monitor_socket(FAILURES | others)
             try:
                 self.connect(dealer)
-                event = next_event(monitor) if monitor.poll(int(_PATIENCE_S * 1000)) else 0
+                event = next_event(monitor) if monitor.poll(int(_TIMEOUT_S * 1000)) else 0
             finally:
                 dealer.disable_monitor()
                 monitor.close(linger=0)

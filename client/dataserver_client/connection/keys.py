@@ -31,7 +31,7 @@ class KeyPair:
 
 
 def key_text(key: bytes) -> str:
-    """In base 32, since ZeroMQ's own Z85 is full of characters that shells and URLs act on."""
+    """The key in base 32. ZeroMQ's Z85 is full of characters that shells and URLs act on."""
     return base64.b32encode(key).decode().rstrip("=").lower()
 
 

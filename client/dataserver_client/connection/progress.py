@@ -14,7 +14,7 @@ _LOG_EVERY_S = 10.0
 
 
 class ProgressLine:
-    """A bar on a terminal; elsewhere a line in the log now and then."""
+    """Draws a bar on a terminal, and elsewhere logs a line now and then."""
 
     def __init__(self) -> None:
         self._drawn = False

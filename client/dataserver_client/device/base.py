@@ -25,12 +25,12 @@ class Device(Protocol):
     def current_stream(self) -> Stream: ...
 
     def new_stream(self) -> Stream:
-        """One that does not synchronise with the default stream."""
+        """Make a stream that does not synchronise with the default stream."""
 
     def free_stream(self, stream: Stream) -> None: ...
 
     def new_event(self) -> Event:
-        """It counts as done until it is first recorded."""
+        """Make an event, which counts as done until it is first recorded."""
 
     def free_event(self, event: Event) -> None: ...
 
@@ -53,7 +53,7 @@ class Device(Protocol):
     def free_pinned(self, address: int) -> None: ...
 
     def allocate(self, size: int) -> int:
-        """Device memory that belongs to no pool and no stream."""
+        """Allocate device memory that belongs to no pool and no stream."""
 
     def free(self, address: int) -> None: ...
 
@@ -61,7 +61,7 @@ class Device(Protocol):
         """An array from the caller's allocator, for use on its current stream, and its address."""
 
     def copy_in(self, target: int, host: int, size: int, stream: Stream) -> None:
-        """From the host, whose memory must stay as it is until the copy has happened."""
+        """Copy from host memory, which must stay as it is until the copy has happened."""
 
     def copy(self, target: int, source: int, size: int, stream: Stream) -> None: ...
 

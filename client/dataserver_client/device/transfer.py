@@ -105,7 +105,7 @@ class Pins:
         return self._pins[address].pinned
 
     def sweep(self) -> None:
-        """Let go of the memory that slots no longer have."""
+        """Unpin the memory that no slot has any more."""
         for address in [address for address, pin in self._pins.items() if pin.memory() is None]:
             self._release(address)
 

@@ -42,11 +42,12 @@ _parse_made = parser(Made)
 
 def encode_request(request: Request) -> bytes:
     """As `encode`, but far quicker for the usual Want, which the trainer sends at every step."""
-    if type(request) is not Want or request.renew or request.spent_s or request.soon is not None:
+    if type(request) is not Want:
         return encode(request)
     records, positions = request.records, request.positions
-    if not (records.dtype is positions.dtype is _INT64 and records.ndim == positions.ndim == 1):
-        return encode(request)
+    is_plain = records.dtype is positions.dtype is _INT64 and records.ndim == positions.ndim == 1
+    if not is_plain or request.renew or request.spent_s or request.soon is not None:
+        return pack({"type": "Want", **vars(request)})
     return b"".join(
         (
             _WANT_HEAD,

@@ -33,25 +33,25 @@ class BlockShuffle:
     def items(self, epoch: int, offsets: Indices) -> Indices:
         parts = []
         while len(offsets):
-            window = self._holding(int(offsets[0]))
+            window = self._window_of(int(offsets[0]))
             count = offsets.searchsorted(self._start(window + 1))
             within = offsets[:count] - self._start(window)
             parts.append(
-                self._at(epoch, window, self._stirrer(epoch, window).items(window, within))
+                self._at(epoch, window, self._window_order(epoch, window).items(window, within))
             )
             offsets = offsets[count:]
         return np.concatenate(parts)
 
     def soon(self, epoch: int, start: int, stop: int, cold: bool = False) -> Indices | None:
-        """Whole runs, a window ahead: each is asked for once, at the pace that they are used."""
+        """Whole runs, a window ahead. Each is named once, at the pace at which runs are used."""
         base = epoch * self.length
         position, end = self._ahead(base + start), self._ahead(base + stop)
         if cold:
-            position = base + self._start(self._holding(start))
+            position = base + self._start(self._window_of(start))
         parts = []
         while position < end:
             epoch, offset = divmod(position, self.length)
-            window = self._holding(offset)
+            window = self._window_of(offset)
             count = min(end - position, self._start(window + 1) - offset)
             first = offset - self._start(window)
             parts.append(self._at(epoch, window, np.arange(first, first + count)))
@@ -61,7 +61,7 @@ class BlockShuffle:
     def _ahead(self, position: int) -> int:
         """Where the run ends that is a window ahead of `position`."""
         epoch, offset = divmod(position - (-self.length // self._windows), self.length)
-        window = self._holding(offset)
+        window = self._window_of(offset)
         within = offset - self._start(window)
         if within >= WINDOW_RUNS * self._run:
             return epoch * self.length + self._start(window + 1)
@@ -70,10 +70,10 @@ class BlockShuffle:
     def _start(self, window: int) -> int:
         return window * self.length // self._windows
 
-    def _holding(self, offset: int) -> int:
+    def _window_of(self, offset: int) -> int:
         return ((offset + 1) * self._windows - 1) // self.length
 
-    def _stirrer(self, epoch: int, window: int) -> Shuffled:
+    def _window_order(self, epoch: int, window: int) -> Shuffled:
         known, order = self._latest
         if known != (epoch, window):
             size = self._start(window + 1) - self._start(window)

@@ -13,12 +13,12 @@ class Permutation(Protocol):
     length: int
 
     def items(self, epoch: int, offsets: Indices) -> Indices:
-        """What comes at these offsets of an epoch. They ascend, and there is at least one."""
+        """The items at these offsets of an epoch. There is at least one, and they ascend."""
 
     def soon(self, epoch: int, start: int, stop: int, cold: bool = False) -> Indices | None:
         """Items worth reading ahead while the offsets from `start` to `stop` are served.
 
-        `cold` adds those that the offsets before `start` would have named.
+        `cold` adds the items that the offsets before `start` would have named.
         """
 
 
@@ -34,6 +34,8 @@ class Sequential:
 
 
 class Shuffled(Sequential):
+    """A different permutation for each epoch, which follows from `keys` alone."""
+
     def __init__(self, length: int, *keys: int) -> None:
         super().__init__(length)
         self._keys = keys

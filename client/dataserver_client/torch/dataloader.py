@@ -48,7 +48,7 @@ class _Resources:
         self.copier: DeviceCopier | None = None
         self.workers: WorkerSet | None = None  # with persistent_workers
         self.route: tuple[FolderDescription | None, str] | None = None  # of the latest pass
-        self.identity: dict[str, Any] | None = None  # the same
+        self.identity: dict[str, Any] | None = None  # of the latest pass
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Resources, ()
@@ -122,7 +122,7 @@ class DataLoader(data.DataLoader[_Sample_co]):  # type: ignore[misc]
         self._resources.identity = None
 
     def stats(self) -> dict[str, Any]:
-        """Loader's, and the routes that the dataset, the sampler and each transform take."""
+        """Loader's statistics, and the routes of the dataset, the sampler and each transform."""
         dataset: dict[str, Any] = {"name": label_of(self.dataset)}
         sampler = {"name": label_of(samplers.sampler_of(self)), "route": "torch"}
         if self._is_iterable:

@@ -37,7 +37,7 @@ class FolderListing:
             raise NeedsPython("two of its files' names cannot be told apart")
 
     def records(self, paths: Sequence[str]) -> Indices:
-        """ABSENT for a path that is not listed."""
+        """The record of each path, or ABSENT for a path that is not listed."""
         hashes = _hashes(paths)
         order = np.argsort(hashes)  # sorted queries stay in the CPU's cache
         places = np.empty_like(order)

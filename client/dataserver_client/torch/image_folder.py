@@ -108,7 +108,7 @@ def split_samples(samples: list[Any]) -> tuple[list[str], list[int]]:
 
 
 def _is_known_init(function: Any) -> bool:
-    """Lightning adds one that only seeds the global generators."""
+    """Lightning adds a worker_init_fn that only seeds the global generators."""
     function = getattr(function, "func", function)
     homes = (sys.modules.get(name) for name in _LIGHTNING_SEEDERS)
     return function is None or any(

@@ -26,7 +26,7 @@ _loader_numbers: defaultdict[tuple[Any, ...], dict[object, int]] = defaultdict(d
 
 
 class Progress:
-    """One for each loader. Every method is given the loader, so that no cycle keeps it alive."""
+    """Follows one loader's passes. It holds no reference to the loader, to avoid a cycle."""
 
     def __init__(self) -> None:
         self.used_generators: list[str] | None = None  # by the sampler; None until it has run
@@ -45,7 +45,7 @@ class Progress:
         return {**vars(self), "_latest": None, "_next": following}
 
     def begin(self, loader: Any, draws_seed: bool = True) -> SamplerPass | None:
-        """None for a pass with no batch left. One that begins again has drawn its seed already."""
+        """Begin a pass, or return None if it has no batch left. A restart draws no new seed."""
         announced = announced_epoch(sampler_of(loader))
         named = self._named(announced)
         start = self._resumed(named, announced)
@@ -76,7 +76,7 @@ class Progress:
             self._latest = current
 
     def position(self, loader: Any) -> Position:
-        """What a saved state holds."""
+        """The position that a saved state holds."""
         announced = announced_epoch(sampler_of(loader))
         latest, generator = self._latest, seed_generator(loader)
         if latest is None and self._next is None:

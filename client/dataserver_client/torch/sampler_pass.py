@@ -37,9 +37,7 @@ class Position:
     sampler_epoch: int | None = None  # the sampler's epoch, if passes go on without `set_epoch`
     rewinds: int = 0  # how often `set_epoch` has gone back to an epoch that had run
     version_1_order: bool = False
-    seed_tag: int = (
-        0  # stands for the number that the generator was seeded with, as `seed` was drawn
-    )
+    seed_tag: int = 0  # a hash of the generator's initial seed when `seed` was drawn
 
     # These describe a pass that is under way.
     checksum: int | None = None  # of the indices so far
@@ -103,7 +101,7 @@ class SamplerPass:
         return self.taken <= 1 and not self.exhausted
 
     def batch(self, number: int) -> SampledIndices | None:
-        """None beyond the end of the pass."""
+        """The batch with this number, or None beyond the end of the pass."""
         while number >= self._drawn and not self._ended:
             self._draw()
         return self._pending.get(number)
@@ -112,7 +110,7 @@ class SamplerPass:
         return self.batch(self._head)
 
     def untaken(self) -> Iterator[SampledIndices]:
-        """All that the trainer still lacks, in order. It draws from the sampler as it goes."""
+        """The batches that the trainer still lacks, in order, drawn from the sampler on demand."""
         number = self._head
         while (batch := self.batch(number := max(number, self._head))) is not None:
             if not batch.taken:
@@ -142,7 +140,7 @@ class SamplerPass:
             raise error
 
     def position(self) -> Position | None:
-        """None once every batch has been taken."""
+        """Where the trainer stands, or None once it has taken every batch."""
         # A user's sampler may react to each step, so it is run ahead only to confirm its end.
         has_more = False
         if not self.standard:
@@ -265,7 +263,7 @@ class SamplerPass:
 
 
 def _grouped(indices: Iterator[Any], settings: Any) -> Iterator[list[Any]]:
-    """As a BatchSampler groups them. Scripts change its `batch_size` while it runs."""
+    """Group indices as a BatchSampler does. Scripts change its `batch_size` while it runs."""
     while batch := list(itertools.islice(indices, settings.batch_size)):
         if settings.drop_last and len(batch) < settings.batch_size:
             return
@@ -273,7 +271,7 @@ def _grouped(indices: Iterator[Any], settings: Any) -> Iterator[list[Any]]:
 
 
 def _as_bytes(keys: Any, length: int | None) -> bytes:
-    """For the checksum. It leaves out keys whose text may differ from one process to the next."""
+    """The keys as bytes for the checksum, unless those may differ from process to process."""
     try:
         array = np.asarray(keys)
     except (TypeError, ValueError, RuntimeError):

@@ -82,7 +82,7 @@ def nested_samplers(sampler: Any) -> list[Any]:
 
 
 def standard_sampler(loader: Any) -> StandardSampler | None:
-    """None for any other sampler. That includes subclasses, which may do anything."""
+    """The settings of one of torch's own samplers. None for any other, subclasses included."""
     sampler, length = sampler_of(loader), length_of(loader.dataset)
     kind = type(sampler)
     if sampler is loader.batch_sampler or not length:
@@ -133,7 +133,7 @@ def length_of(dataset: Any) -> int | None:
 
 
 def as_indices(values: Any, length: int) -> Indices | None:
-    """None unless these are one or more indices into a sequence of that length."""
+    """The values as an array, if they are one or more indices into a sequence of that length."""
     try:
         array = np.asarray(values)
     except (TypeError, ValueError, RuntimeError):

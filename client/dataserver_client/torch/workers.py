@@ -179,7 +179,7 @@ def start_workers(loader: Any, start: Callable[[Any], Any]) -> Any:
 
 
 def in_trainer(loader: Any, sampler: SamplerPass) -> Iterator[FetchResult]:
-    """For num_workers=0. Each batch is loaded when it is asked for."""
+    """A pass for num_workers=0, which loads each batch when it is asked for."""
     fetcher = BatchFetcher(loader)
     if threading.current_thread() is not threading.main_thread():
         warnings.warn(_OTHER_THREAD, stacklevel=4)
@@ -239,7 +239,7 @@ class WorkerSet:
         self._iterator._reset(self._loader, first_iter=first)
 
     def next(self) -> FetchResult | None:
-        """None at the end of the pass."""
+        """The next result, or None at the end of the pass."""
         while isinstance(result := next(self._iterator, None), _Initialized):
             for checksum in result.checksums:
                 if self._seeds.setdefault(checksum, result.seed) != result.seed:
