@@ -22,7 +22,6 @@ from dataserver_client.common.schema import Color
 from dataserver_client.connection.server_pool import ServerPool
 from dataserver_client.epochs import EpochProgress, EpochTracker
 from dataserver_client.errors import BadRecordError, UsageError
-from dataserver_client.job_name import job_name
 from dataserver_client.launchers import find_launch
 from dataserver_client.options import Options, split_settings
 from dataserver_client.output import BatchBuilder
@@ -33,7 +32,14 @@ from dataserver_client.prefetch.prefetcher import DEFAULT_DEPTH, BatchSource
 from dataserver_client.prefetch.preload import HostShardMemory, PreloadedShard, ShardContents
 from dataserver_client.protocol.messages import Join, Member, Opened, Recipe
 from dataserver_client.protocol.serialization import pack
-from dataserver_client.ranks import Ranks, find_ranks, group_in_launch, local_size, program_name
+from dataserver_client.ranks import (
+    Ranks,
+    find_ranks,
+    group_in_launch,
+    job_name,
+    local_size,
+    program_name,
+)
 from dataserver_client.sampling.base import BatchSampler, EpochEnded, RequestSampler, SamplerState
 from dataserver_client.sampling.clustered import ClusteredSampler
 from dataserver_client.sampling.factory import Shuffle, choose_order, source_samplers, subset

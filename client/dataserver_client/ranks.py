@@ -1,12 +1,15 @@
-"""Finds this process's place in a job."""
+"""Finds this process's place in a job, and names the job for a daemon that serves many."""
 
+import hashlib
 import os
+import socket
 import sys
 from typing import NamedTuple
 
 from dataserver_client.errors import UsageError
 from dataserver_client.launchers import Launch, find_launch, whole_variable
 
+_LOOPBACK = ("", "localhost", "127.0.0.1", "::1")
 _FIRST_IMPORTER = os.getpid()  # a forked child inherits it, and so joins its parent's job
 
 
@@ -64,6 +67,24 @@ def program_name() -> str:
         names = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
         return ":".join(os.environ.get(name, "") for name in names)
     return str(_spawning_process() or _FIRST_IMPORTER)
+
+
+def job_name() -> str:
+    """A name that all ranks of one launch share, on any host. A later launch may reuse it."""
+    return hashlib.sha256(ascii(_job_identity()).encode()).hexdigest()[:16]
+
+
+def _job_identity() -> tuple[object, ...]:
+    variable = os.environ.get
+    if port := variable("MASTER_PORT"):
+        address = variable("MASTER_ADDR", "")
+        host = socket.gethostname() if address in _LOOPBACK else address
+        return host, port, variable("TORCHELASTIC_RUN_ID")
+    if namespace := variable("PMIX_NAMESPACE") or variable("OMPI_MCA_ess_base_jobid"):
+        return (namespace,)
+    if variable("SLURM_STEP_ID") and variable("SLURM_STEP_NUM_TASKS", "1") != "1":
+        return variable("SLURM_JOB_ID"), variable("SLURM_STEP_ID")
+    return socket.gethostname(), _spawning_process() or _FIRST_IMPORTER
 
 
 def group_in_launch(world_size: int) -> str:

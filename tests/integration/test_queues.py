@@ -1,5 +1,6 @@
 """Trainers that share one cursor, and sources that are served as they become ready."""
 
+import dataclasses
 import itertools
 import json
 import subprocess
@@ -11,6 +12,9 @@ import numpy as np
 import pytest
 
 from dataserver_client import DatasetSpec, Loader, UnavailableError, UsageError
+from dataserver_client.connection import daemon_socket
+from dataserver_client.connection.server_pool import ServerPool
+from dataserver_client.protocol.messages import Made
 from support.daemon import Daemon
 from support.data import write_datums
 
@@ -84,6 +88,21 @@ def test_an_unfinished_epoch_waits_and_a_finished_queue_starts_afresh(daemon):
 
     assert joined([labels(3), labels()]) == list(range(103))
     assert sorted(labels()) == list(range(103))
+
+
+@pytest.mark.parametrize(("queue", "least", "most"), [(None, 19, 21), ("advised", 4, 4)])
+def test_a_queue_alone_ignores_the_daemons_advice(daemon, monkeypatch, queue, least, most):
+    parse, request, sent = daemon_socket.parse_reply, ServerPool.request, []
+
+    def advising(data):
+        reply = parse(data)
+        return dataclasses.replace(reply, prefetch=20) if isinstance(reply, Made) else reply
+
+    monkeypatch.setattr(daemon_socket, "parse_reply", advising)
+    monkeypatch.setattr(ServerPool, "request", lambda *x: (sent.append(x), request(*x)))
+    with daemon.loader("raw", 1, queue=queue, color="bgr") as loader:
+        assert len(list(itertools.islice(loader, 10))) == 10
+    assert least <= len(sent) - 10 <= most
 
 
 def test_members_must_agree(daemon):

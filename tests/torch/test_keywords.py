@@ -20,6 +20,7 @@ from dataserver_client.connection.control import ask
 from dataserver_client.connection.embedded import job_endpoint
 from dataserver_client.connection.server_pool import ServerPool
 from dataserver_client.protocol.messages import Status
+from dataserver_client.targets import EmbeddedTarget
 from dataserver_client.torch import DataLoader
 from support.daemon import Daemon
 from support.drop_in import Drawing, Made, flat, indices, numbered_folder
@@ -275,11 +276,13 @@ def test_a_server_serves_the_dataset_that_has_the_same_files(folder, tmp_path):
             list(DataLoader(folder, 4, server=daemon.endpoint))
 
 
-def test_memory_reaches_the_daemon(folder):
-    loader = DataLoader(folder, 4, memory="1TB")
+def test_memory_and_pixel_cache_reach_the_daemon(folder, monkeypatch):
+    members, connect = [], EmbeddedTarget.connect
+    monkeypatch.setattr(EmbeddedTarget, "connect", lambda *x: members.append(x[2]) or connect(*x))
+    loader = DataLoader(folder, 4, memory="1TB", pixel_cache="2MB")
     list(loader)
     status = ask(job_endpoint(), Status()).status
-    assert status["memory"]["budget"] == 10**12
+    assert status["memory"]["budget"] == 10**12 and members[-1].pixel_cache == 2_000_000
     loader.close()
 
 
