@@ -24,7 +24,7 @@ __all__ = [
 _MAX_SIDE = 65_535
 _MAX_VIEWS = 64
 _PILLOW_FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic"}
-# What people who know torchvision will type.
+# Advice for the names that people who know torchvision will try.
 _KNOWN_AS = {
     "Compose": "a plain list",
     "Lambda": "Python(fn)",
@@ -34,7 +34,11 @@ _KNOWN_AS = {
 
 @dataclass(frozen=True)
 class Transform:
-    """A description only: it checks its arguments and travels to the daemon as plain data."""
+    """A description only: it checks its arguments and travels to the daemon as plain data.
+
+    The daemon runs it with the op in `dataserver.ops` that names its class. A class whose name
+    starts with an underscore cannot be named by a client.
+    """
 
     _by_name: ClassVar[dict[str, type["Transform"]]] = {}
 
@@ -43,27 +47,41 @@ class Transform:
             Transform._by_name[cls.__name__] = cls
 
     @property
+    def _code(self) -> Any:
+        """The user's function that it calls, if any."""
+        return None
+
+    @property
+    def _nested(self) -> Sequence[Sequence["Transform"]]:
+        """The lists of transforms that it holds."""
+        return ()
+
+    @property
     def _runs_python(self) -> bool:
         """Whether it brings code of its own, which a standalone daemon takes from no client."""
-        return False
+        return bool(self._code) or any(x._runs_python for each in self._nested for x in each)
+
+    def _least_size(self, before: tuple[int, int]) -> tuple[int, int]:
+        """The height and width that its result has at least, if its input has at least these."""
+        return 1, 1
 
     def _arguments(self, code: bool) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
-    def _settle(self, **values: object) -> None:
+    def _set(self, **values: object) -> None:
         for name, value in values.items():
             object.__setattr__(self, name, value)
 
-    def _named(self, argument: str) -> str:
+    def _title(self, argument: str) -> str:
         return f"{type(self).__name__}'s {argument}"
 
     def _sides(self, argument: str, counts: Sequence[int], least: int = 1) -> tuple[int, ...]:
         value = getattr(self, argument)
-        sides = tuple(value) if _is_series(value) else (value,)
+        sides = tuple(value) if _is_sequence(value) else (value,)
         if len(sides) not in counts:
             allowed = " or ".join(map(str, counts))
-            raise UsageError(f"{self._named(argument)} takes {allowed} numbers, not {value!r}")
-        return tuple(check_int(self._named(argument), side, least, _MAX_SIDE) for side in sides)
+            raise UsageError(f"{self._title(argument)} takes {allowed} numbers, not {value!r}")
+        return tuple(check_int(self._title(argument), side, least, _MAX_SIDE) for side in sides)
 
     def _size(self) -> tuple[int, int]:
         sides = self._sides("size", (1, 2))
@@ -72,24 +90,24 @@ class Transform:
     def _numbers(self, argument: str) -> tuple[float, ...]:
         value = getattr(self, argument)
         value = value.tolist() if hasattr(value, "tolist") else value
-        items = tuple(value) if _is_series(value) else (value,)
+        items = tuple(value) if _is_sequence(value) else (value,)
         if not items or not all(isinstance(x, numbers.Real) and math.isfinite(x) for x in items):
-            raise UsageError(f"{self._named(argument)} must be finite numbers, not {value!r}")
+            raise UsageError(f"{self._title(argument)} must be finite numbers, not {value!r}")
         return tuple(map(float, items))
 
     def _span(self, argument: str) -> tuple[float, ...]:
         span = self._numbers(argument)
         if len(span) != 2 or not 0 <= span[0] <= span[1] or not span[1]:
-            raise UsageError(f"{self._named(argument)} must be (least, most), not {span}")
+            raise UsageError(f"{self._title(argument)} must be (least, most), not {span}")
         return span
 
     def _interpolation(self, value: object) -> str:
         plain = getattr(value, "value", value)  # torchvision's and Pillow's enumerations
         name = _PILLOW_FILTERS.get(plain, plain) if isinstance(plain, int) else plain
-        if isinstance(name, int) and name > 5:  # beyond Pillow's numbers: meant as a width
+        if isinstance(name, int) and name > 5:  # This is no filter of Pillow's, so it is a width.
             kind = type(self).__name__
             raise UsageError(f"{kind} takes two sides as one pair: {kind}((height, width))")
-        return choice(self._named("interpolation"), name, tuple(_PILLOW_FILTERS.values()))
+        return choice(self._title("interpolation"), name, tuple(_PILLOW_FILTERS.values()))
 
 
 @dataclass(frozen=True)
@@ -106,27 +124,35 @@ class Resize(Transform):
         if self.max_size is not None:
             if len(sides) == 2:
                 raise UsageError("Resize's max_size needs a size of one number")
-            self._settle(max_size=check_int("Resize's max_size", self.max_size, sides[0] + 1))
-        self._settle(
+            self._set(max_size=check_int("Resize's max_size", self.max_size, sides[0] + 1))
+        self._set(
             size=sides[0] if len(sides) == 1 else sides,
             interpolation=self._interpolation(self.interpolation),
             antialias=True,
         )
 
+    def _least_size(self, before: tuple[int, int]) -> tuple[int, int]:
+        return (1, 1) if self.max_size else self._size()
+
 
 @dataclass(frozen=True)
-class CenterCrop(Transform):
+class _Crop(Transform):
     size: int | Sequence[int]
 
-    def __post_init__(self) -> None:
-        self._settle(size=self._size())
+    def _least_size(self, before: tuple[int, int]) -> tuple[int, int]:
+        return self._size()
 
 
 @dataclass(frozen=True)
-class RandomCrop(Transform):
+class CenterCrop(_Crop):
+    def __post_init__(self) -> None:
+        self._set(size=self._size())
+
+
+@dataclass(frozen=True)
+class RandomCrop(_Crop):
     """`padding` is one number, (sides, top and bottom), or (left, top, right, bottom)."""
 
-    size: int | Sequence[int]
     padding: int | Sequence[int] | None = None
     pad_if_needed: bool = False
     fill: float | Sequence[float] = 0
@@ -136,26 +162,25 @@ class RandomCrop(Transform):
     def __post_init__(self) -> None:
         padding = (0,) if self.padding is None else self._sides("padding", (1, 2, 4), least=0)
         modes = ("constant", "edge", "reflect", "symmetric")
-        self._settle(
+        self._set(
             size=self._size(),
             padding=padding * (4 // len(padding)),
             pad_if_needed=bool(self.pad_if_needed),
             fill=self._numbers("fill"),
             mask_fill=self._numbers("mask_fill")[0],
-            padding_mode=choice(self._named("padding_mode"), self.padding_mode, modes),
+            padding_mode=choice(self._title("padding_mode"), self.padding_mode, modes),
         )
 
 
 @dataclass(frozen=True)
-class RandomResizedCrop(Transform):
-    size: int | Sequence[int]
+class RandomResizedCrop(_Crop):
     scale: Sequence[float] = (0.08, 1.0)
     ratio: Sequence[float] = (3 / 4, 4 / 3)
     interpolation: Any = "bilinear"
     antialias: bool | None = True  # always, as torchvision does for Pillow images
 
     def __post_init__(self) -> None:
-        self._settle(
+        self._set(
             size=self._size(),
             scale=self._span("scale"),
             ratio=self._span("ratio"),
@@ -173,8 +198,11 @@ class _Flip(Transform):
     def __post_init__(self) -> None:
         chance = self._numbers("p")
         if len(chance) != 1 or not 0 <= chance[0] <= 1:
-            raise UsageError(f"{self._named('p')} must be between 0 and 1, not {self.p!r}")
-        self._settle(p=chance[0])
+            raise UsageError(f"{self._title('p')} must be between 0 and 1, not {self.p!r}")
+        self._set(p=chance[0])
+
+    def _least_size(self, before: tuple[int, int]) -> tuple[int, int]:
+        return before
 
 
 class RandomHorizontalFlip(_Flip):
@@ -196,7 +224,7 @@ class Normalize(Transform):
 
     def __post_init__(self) -> None:
         name = getattr(self.dtype, "__name__", str(self.dtype)).removeprefix("torch.")
-        self._settle(
+        self._set(
             mean=self._numbers("mean"),
             std=self._numbers("std"),
             inplace=False,
@@ -204,6 +232,9 @@ class Normalize(Transform):
         )
         if 0 in self._numbers("std"):
             raise UsageError("Normalize's std must not be 0")
+
+    def _least_size(self, before: tuple[int, int]) -> tuple[int, int]:
+        return before
 
 
 @dataclass(frozen=True)
@@ -222,11 +253,11 @@ class Python(Transform):
 
         choice("Python's input", self.input, ("pil", "numpy", "tensor", "sample"))
         described = isinstance(self.fn, dict) and "pickled" in self.fn
-        self._settle(fn=code_of("Python's fn", parser(Code)(self.fn) if described else self.fn))
+        self._set(fn=code_of("Python's fn", parser(Code)(self.fn) if described else self.fn))
 
     @property
-    def _runs_python(self) -> bool:
-        return True
+    def _code(self) -> Any:
+        return self.fn
 
     def _arguments(self, code: bool) -> dict[str, Any]:
         if not (code and self.fn.pickled):
@@ -244,13 +275,13 @@ class Views(Transform):
     def __init__(self, *each: Any, views: Sequence[Any] = ()) -> None:
         from dataserver_client.usercode.from_torchvision import transform_list
 
-        if not _is_series(views) or not 1 <= len(each) + len(views) <= _MAX_VIEWS:
+        if not _is_sequence(views) or not 1 <= len(each) + len(views) <= _MAX_VIEWS:
             raise UsageError(f"Views takes from 1 to {_MAX_VIEWS} lists of transforms")
-        self._settle(views=tuple(map(transform_list, (*each, *views))))
+        self._set(views=tuple(map(transform_list, (*each, *views))))
 
     @property
-    def _runs_python(self) -> bool:
-        return any(transform._runs_python for view in self.views for transform in view)
+    def _nested(self) -> Sequence[Sequence[Transform]]:
+        return self.views
 
     def _arguments(self, code: bool) -> dict[str, Any]:
         return {"views": [[to_dict(transform, code) for transform in view] for view in self.views]}
@@ -260,14 +291,14 @@ def to_dict(transform: Transform, code: bool = True) -> dict[str, Any]:
     """As plain data: the form that a config file and the protocol use.
 
     Without `code`, a callable is only named. That is the same in every process, as a fingerprint
-    must be, but it cannot be revived and does not tell two lambdas apart.
+    must be, but `from_dict` cannot rebuild it, and it does not tell two lambdas apart.
     """
     arguments = transform._arguments(code)
     return {"name": type(transform).__name__, **arguments}
 
 
 def from_dict(description: object) -> Transform:
-    """The inverse of `describe`. It runs no code. A name alone stands for no arguments."""
+    """The inverse of `to_dict`. It runs no code. A name alone stands for no arguments."""
     if isinstance(description, Transform):
         return description
     if isinstance(description, str):
@@ -294,7 +325,7 @@ def from_dict(description: object) -> Transform:
         raise UsageError("the transforms are nested too deeply") from None
 
 
-def _is_series(value: object) -> bool:
+def _is_sequence(value: object) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
 
 

@@ -188,6 +188,9 @@ class Op(ABC):
         """Change `data`, which is a RowBatch, or a Geometry if the op is geometric."""
 
     def run(self, rows: RowBatch, draws: Draws) -> None:
+        if type(self).sample_params is Op.sample_params:  # It has no use for the sizes.
+            self.apply(None, rows)
+            return
         names = rows.named(*SPATIAL_KINDS)
         sizes = sizes_of(rows.columns[names[0]]) if names else zero_columns(len(rows.records), 2)
         self.apply(self.sample_params(draws.of(self), sizes), rows)

@@ -1,4 +1,4 @@
-"""Tells a worker's own failures from those of the record that it has in hand."""
+"""Tells a worker's own failures from those of the record that it is working on."""
 
 import errno
 import mmap
@@ -57,7 +57,7 @@ def _is_failed_allocation(error: BaseException) -> bool:
 
 
 def _is_short_of_memory() -> bool:
-    """If it is not, the record asked for more than any worker could have."""
+    """If the worker is not short, the record asked for more than any worker could have."""
     limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
     if any(limit != resource.RLIM_INFINITY for limit in limits):
         return True

@@ -26,7 +26,7 @@ def seeds_for(positions: Indices, seed: int, *keys: int) -> list[int]:
 def call_each(
     call: Callable[[int], Any], seeds: Sequence[int], bad: dict[int, str] | None = None
 ) -> list[Any]:
-    """`call(row)` for each seed. A row that raises is noted in `bad`, or else ends it all."""
+    """Seed and call each row. A failure is noted in `bad` if that is given, and else raised."""
     reseed = generators().reseed
     results = []
     with trainers_pillow():
@@ -35,8 +35,8 @@ def call_each(
             try:
                 results.append(call(row))
             except _FAILURES as error:
-                if lack := shortage(error):
-                    raise LimitError(f"a worker {lack}") from None
+                if shortfall := shortage(error):
+                    raise LimitError(f"a worker {shortfall}") from None
                 if bad is None:
                     raise BadRecordError(reason_of(error)) from None
                 bad[row] = reason_of(error)
@@ -44,7 +44,7 @@ def call_each(
 
 
 def call_once(call: Callable[[], Any], seed: int, what: str) -> Any:
-    """For a call that belongs to no one record, so that its failure is the dataset's."""
+    """Make a call that belongs to no record, so that its failure is the dataset's."""
     try:
         return call_each(lambda _: call(), [seed])[0]
     except BadRecordError as error:
@@ -52,7 +52,7 @@ def call_once(call: Callable[[], Any], seed: int, what: str) -> Any:
 
 
 def load(loader: Callable[[], Any], label: str) -> Any:
-    """With one seed in all workers, so that a random split is the same split in each."""
+    """Load with the same seed in all workers, so that a random split is the same in each."""
     share_environments()
     with on_records(False):
         return call_once(loader, 0, f"loading {label} in a worker")
@@ -67,7 +67,7 @@ def blaming_record() -> Iterator[None]:
 
 
 def reason_of(error: BaseException) -> str:
-    """One line, and then the traceback from the user's first frame."""
+    """Describe an error in one line, followed by the traceback from the user's first frame."""
     if isinstance(error, BadRecordError):
         return str(error)
     frames = error.__traceback__
@@ -75,6 +75,6 @@ def reason_of(error: BaseException) -> str:
         frames = frames.tb_next
     if not frames:
         return f"{type(error).__name__}: {printable(str(error))}"
-    told = "".join(traceback.format_exception(type(error), error, frames))
+    details = "".join(traceback.format_exception(type(error), error, frames))
     summary = f"{type(error).__name__}: {error}".splitlines()[0]
-    return f"{summary}\n{told.rstrip()}"
+    return f"{summary}\n{details.rstrip()}"

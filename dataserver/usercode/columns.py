@@ -40,7 +40,7 @@ class Cells(list[Any]):
 
 
 class Stacked(np.ndarray[Any, Any]):
-    """The same, as one array."""
+    """A column in one array that remembers its values, as Cells does."""
 
     values: Sequence[Any]
 
@@ -102,10 +102,10 @@ def _representatives(values: Sequence[Any]) -> Iterable[Any]:
 
 
 def _form(value: Any, collated: bool) -> tuple[str, tuple[Any, ...]] | None:
-    """None for what travels whole, in one column."""
+    """A container's kind and keys, or None for a value that travels whole, in one column."""
     if not isinstance(value, Mapping | tuple | list) or not len(value):
         return None
-    if collated:  # the trainer must get the very types that its collate_fn made
+    if collated:  # the trainer must get the exact types that its collate_fn made
         return _container(value) if _is_ordinary(value) and _holds_arrays(value) else None
     if isinstance(value, list) and not any(map(_is_bulky, value)):
         return None  # such as tokens or annotations, whose number varies
@@ -147,7 +147,7 @@ def _holds_arrays(value: Any) -> bool:
 
 
 def column_of(links: Links, values: Sequence[Any]) -> tuple[LeafPath, Column]:
-    """Numbers take the dtypes that torch's default_collate gives them."""
+    """Make one leaf's column. Numbers take the dtypes that torch's default_collate gives them."""
     kinds = set(map(type, values))
     kind = next(iter(kinds))
     if len(kinds) == 1 and (kind in _SCALARS or issubclass(kind, np.number | np.bool_)):
@@ -188,7 +188,7 @@ def collated_column(links: Links, value: Any) -> tuple[LeafPath, Column]:
 
 
 def _is_bare(value: Any) -> bool:
-    """Not of a subclass, which an array could not stand for."""
+    """Whether it is an array or tensor of no subclass, so that an array can stand for it."""
     return type(value) is np.ndarray or (is_tensor(value) and type(value).__name__ == "Tensor")
 
 
@@ -206,7 +206,7 @@ def _row_cell(value: Any) -> Any:
 
 
 def _cell(value: Any, exact: bool) -> Any:
-    """Any value as msgpack can carry it. A bare None is left to mean a row without this column."""
+    """Wrap any value for msgpack. A bare None is reserved for a row that lacks this column."""
     if type(value) in (str, bytes):
         return value
     if _is_plain([value]) or (type(value) is list and _is_plain(value)):

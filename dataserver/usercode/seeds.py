@@ -1,7 +1,7 @@
 """Seeds the generators that a user's Python draws from, and keeps its libraries to one thread.
 
 Saved states replay these seeds, so how they are used must never change. No library is imported
-for this: each is taken in hand when the user's code imports it.
+for this: each is set up when the user's code imports it.
 """
 
 import functools
@@ -41,13 +41,13 @@ _LIBRARIES: dict[str, Callable[[Any], Seeder]] = {
 
 
 class Generators:
-    """Also an import hook, since a call may import a library and draw from it straight away."""
+    """Seeds every generator. It is an import hook too, as a call may import a library and draw."""
 
     def __init__(self) -> None:
         self._seed = 0
         self._seeders = {
-            name: adopt(sys.modules[name])
-            for name, adopt in _LIBRARIES.items()
+            name: set_up(sys.modules[name])
+            for name, set_up in _LIBRARIES.items()
             if name in sys.modules
         }
 

@@ -15,7 +15,7 @@ _CONTAINERS = {"Compose", "RandomApply", "RandomChoice", "RandomOrder"}
 _IMAGES_ONLY = {
     *("AutoAugment", "RandAugment", "TrivialAugmentWide", "AugMix", "FiveCrop", "TenCrop"),
 }
-# These move pictures of different sizes alike.
+# These move images of different sizes alike.
 _ANY_SIZE = {"RandomHorizontalFlip", "RandomVerticalFlip", "Resize"}
 _MOVING = {
     *_IMAGES_ONLY,
@@ -55,7 +55,7 @@ def _is_sequential(step: object) -> bool:
 
 
 def takes_sample(step: Any) -> bool:
-    """A v2 step, or one written for v2's Compose, such as `forward(self, image, target)`."""
+    """Whether it is a v2 step, or written for v2's Compose as `forward(image, target)` is."""
     return any(is_v2(member) or needs_several(member) for member in _members([step]))
 
 
@@ -68,7 +68,7 @@ def needs_several(step: Any) -> bool:
 
 
 def moving(steps: Sequence[Any]) -> list[Any]:
-    """Those that are known to move pixels."""
+    """The steps that are known to move pixels."""
     return [step for step in _members(steps) if _bases(step) & _MOVING]
 
 
@@ -82,7 +82,7 @@ def needs_one_size(step: Any) -> bool:
 
 
 def opaque(steps: Sequence[Any]) -> list[Any]:
-    """Those that are a user's own, and so may do anything."""
+    """The steps that are a user's own, and so may do anything."""
     return [step for step in _members(steps) if not _is_own(step) or "Lambda" in _bases(step)]
 
 
@@ -91,7 +91,7 @@ def converts(step: Any) -> bool:
 
 
 def forms_taken(steps: Sequence[Any]) -> tuple[str, ...]:
-    """What these steps are given as it is, where other Python would be given a PIL image."""
+    """The forms of image that these steps get unconverted, where others get a PIL image."""
     members = list(_members(steps))
     first = _bases(members[0]) if members else set()
     if "ToPILImage" in first:

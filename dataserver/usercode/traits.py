@@ -1,6 +1,6 @@
-"""What a picture's pixels do not tell: Pillow's mode, palette and tags, or that it was a tensor.
+"""What an image's pixels do not tell: Pillow's mode, palette and tags, or that it was a tensor.
 
-Between steps every picture is an array. With its traits it can become again what it was.
+Between steps every image is an array. Its traits let it be turned back into what it was.
 """
 
 from collections.abc import Mapping
@@ -43,7 +43,7 @@ def traits_of(value: Any) -> Traits:
 
 
 def as_input(pixels: Array, form: str, traits: Traits = PLAIN) -> Any:
-    """A copy, which the user's function may change. `form` is as T.Python's `input`."""
+    """A copy that the user's function may change. `form` is a value of T.Python's `input`."""
     if form == "pil":
         return as_pil(pixels, traits)
     if form == "tensor":
@@ -87,6 +87,6 @@ def as_pil(pixels: Array, traits: Traits) -> Any:
 
 
 def pixels_of_pil(image: Any) -> Array:
-    """(height, width, channels). Mode "1" gives 0 and 255."""
+    """The pixels as (height, width, channels). Mode "1" gives 0 and 255."""
     pixels = np.asarray(image.convert("L") if image.mode == "1" else image)
     return pixels[..., None] if pixels.ndim == 2 else pixels

@@ -1,4 +1,4 @@
-"""Translates a torchvision pipeline into built-in steps, if those give its very bytes."""
+"""Translates the drop-in's torchvision pipeline into built-in steps that give the same bytes."""
 
 import sys
 from collections.abc import Iterator
@@ -12,15 +12,14 @@ import torch
 from dataserver_client import transforms as T
 from dataserver_client.common.normalize import NormalizeTable
 from dataserver_client.common.pillow_order import order_is_known
-from dataserver_client.errors import UsageError
 from dataserver_client.torch.patches import (
     NeedsPython,
     require_unpatched_modules,
     require_unpatched_object,
 )
+from dataserver_client.usercode.from_torchvision import FLIPS, NoBuiltIn, geometric_transform
 from dataserver_client.usercode.pickles import label_of
 
-_FLIPS = ("RandomHorizontalFlip", "RandomVerticalFlip")
 _TO_TENSOR = ("ToTensor", "ToImage", "PILToTensor")
 # What these make of a pixel depends on its level and its channel alone.
 _BY_LEVEL = (*_TO_TENSOR, "Normalize", "ToDtype", "ConvertImageDtype", "ToPureTensor", "Identity")
@@ -46,15 +45,15 @@ def translate(transform: Any) -> TranslatedPipeline:
     before: list[T.Transform] = []
     after: list[T.Transform] = []
     by_level: list[Any] = []
-    least = (0, 0)  # the height and width that the image has for certain
+    least = (1, 1)  # the height and width that the image has for certain
     for name, step in steps:
         is_tensor = any(label_of(earlier) in _TO_TENSOR for earlier in by_level)
         if name in _BY_LEVEL:
             by_level.append(step)
-        elif name in _FLIPS or not is_tensor:
-            built_in = _geometric(name, step, least)
+        elif name in FLIPS or not is_tensor:
+            built_in = _geometric(step, least)
             (after if is_tensor else before).append(built_in)
-            least = _least_after(built_in, least)
+            least = built_in._least_size(least)
         else:
             raise NeedsPython(f"its {name} follows the conversion to a tensor")
     lookup, dtype = _table(by_level)
@@ -79,60 +78,33 @@ def _flattened(step: Any) -> Iterator[tuple[str, Any]]:
         yield from _flattened(member)
 
 
-def _geometric(name: str, step: Any, least: tuple[int, int]) -> T.Transform:
+def _geometric(step: Any, least: tuple[int, int]) -> T.Transform:
     try:
-        if name in _FLIPS:
-            return T.from_dict({"name": name, "p": step.p})
-        if name == "Resize":
-            return T.Resize(step.size, step.interpolation, step.max_size)
-        if name == "RandomResizedCrop":
-            _require_consistent_ratio(step)
-            return T.RandomResizedCrop(step.size, step.scale, step.ratio, step.interpolation)
-        if name == "RandomCrop":
-            return _random_crop(step)
-        if name == "CenterCrop":
-            crop: Any = T.CenterCrop(step.size)
-            if crop.size[0] > least[0] or crop.size[1] > least[1]:
-                raise NeedsPython("its CenterCrop may have to pad; put a Resize before it")
-            return crop  # type: ignore[no-any-return]
-    except (UsageError, AttributeError, TypeError, ValueError) as error:
-        raise NeedsPython(
-            f"its {name} has arguments that only torchvision takes: {error}"
-        ) from None
-    raise NeedsPython(f"its step {name} has no built-in counterpart")
-
-
-def _require_consistent_ratio(step: Any) -> None:
-    """v2 draws from a copy that it made of `ratio`, so an edit reaches only half of its code."""
+        built_in = geometric_transform(step, least, _exact_fill)
+    except NoBuiltIn as reason:
+        raise NeedsPython(f"its {reason}") from None
+    # v2 draws from a copy that it made of `ratio`, so an edit reaches only half of its code.
     kept = getattr(step, "_log_ratio", None)
     if kept is not None and not torch.equal(kept, torch.log(torch.tensor(step.ratio))):
-        raise ValueError("ratio has been changed since it was made")
+        raise NeedsPython(f"its {label_of(step)}'s ratio has been changed since it was made")
+    return built_in
 
 
-def _random_crop(step: Any) -> T.Transform:
-    padding, fill = step.padding, step.fill
-    if hasattr(step, "_fill"):  # v2 keeps both in forms of its own
+def _exact_fill(step: Any) -> Any:
+    """A RandomCrop's fill, if it is made of levels that Pillow takes as they are."""
+    fill = step.fill
+    if hasattr(step, "_fill"):  # v2 reads only this form of it.
         (fill,) = step._fill.values() if list(step._fill) == ["others"] else [None]
-        if padding is not None:
-            left, right, top, bottom = padding
-            padding = (left, top, right, bottom)
     levels = list(fill) if type(fill) in (list, tuple) else [fill]
     if len(levels) not in (1, 3) or not all(
         type(x) in (int, float) and x in range(256) for x in levels
     ):
         raise ValueError(f"fill={fill!r}")
-    if step.pad_if_needed and step.padding_mode not in ("constant", "edge"):
-        raise ValueError("pad_if_needed would reflect what has been reflected already")
-    return T.RandomCrop(step.size, padding, step.pad_if_needed, fill, step.padding_mode)
-
-
-def _least_after(transform: Any, before: tuple[int, int]) -> tuple[int, int]:
-    size = 1 if getattr(transform, "max_size", None) else getattr(transform, "size", before)
-    return (size, size) if isinstance(size, int) else size
+    return fill
 
 
 def _table(steps: list[Any]) -> tuple[list[NormalizeTable], Any]:
-    """Runs the steps themselves on every level. None of them draws a random number."""
+    """Make a table by running the steps on every level. None of them draws a random number."""
     from PIL import Image
 
     levels = np.repeat(np.arange(256, dtype=np.uint8)[None, :, None], 3, axis=2)

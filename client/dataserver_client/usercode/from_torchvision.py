@@ -1,10 +1,10 @@
-"""Turns whatever a Loader is given as transforms into ours, a torchvision Compose included.
+"""Turns what a Loader is given as transforms, such as a torchvision Compose, into our own.
 
 torchvision's classes are known by name, so nothing here imports torch.
 """
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from dataserver_client import transforms as T
@@ -12,14 +12,14 @@ from dataserver_client.common.checks import byte_text
 from dataserver_client.errors import UsageError
 from dataserver_client.protocol.messages import MAX_REQUEST_BYTES
 from dataserver_client.usercode.pickles import label_of, pickle_code
-from dataserver_client.usercode.provenance import ALIASED, source_of, with_source
+from dataserver_client.usercode.provenance import ALIASED, every_transform, source_of, with_source
 
-_JOINT = " > "
+_SEPARATOR = " > "
 _MAX_CODE_BYTES = MAX_REQUEST_BYTES * 9 // 10
-_FLIPS = ("RandomHorizontalFlip", "RandomVerticalFlip")
+FLIPS = ("RandomHorizontalFlip", "RandomVerticalFlip")
 # These give back the type and dtype that they were given.
 _TYPE_KEEPING = {
-    *_FLIPS,
+    *FLIPS,
     *("Resize", "CenterCrop", "RandomCrop", "RandomResizedCrop", "Pad", "RandomErasing"),
     *("RandomRotation", "RandomAffine", "RandomPerspective", "ElasticTransform"),
     *("AutoAugment", "RandAugment", "TrivialAugmentWide", "AugMix"),
@@ -31,14 +31,15 @@ _CONTAINERS = ("Compose", "RandomApply", "RandomChoice", "RandomOrder")
 
 
 def transform_list(transforms: Any) -> tuple[T.Transform, ...]:
-    """From transforms, their descriptions, callables, or any list or Compose of those."""
+    """Accepts transforms, their dicts, callables, and any list or Compose of those."""
     steps = list(flattened(transforms))
     translation = _Translation(any(map(_known_name, steps)))
     for number, step in enumerate(steps):
         translation.add(step, steps[number + 1 :] if callable(step) else ())
     found = translation.finished()
-    # The daemon's socket drops a larger request without a word.
-    if (size := _code_bytes(found)) > _MAX_CODE_BYTES:
+    # The daemon's socket would silently drop a larger request.
+    size = sum(len(each._code.pickled) for each in every_transform(found) if each._code)
+    if size > _MAX_CODE_BYTES:
         raise UsageError(
             f"the Python transforms hold {byte_text(size)}, and the limit is "
             f"{byte_text(_MAX_CODE_BYTES)}. Have them load their data on first use"
@@ -46,24 +47,57 @@ def transform_list(transforms: Any) -> tuple[T.Transform, ...]:
     return found
 
 
-def _code_bytes(transforms: Sequence[T.Transform]) -> int:
-    inner = (view for each in transforms if isinstance(each, T.Views) for view in each.views)
-    own = sum(len(each.fn.pickled) for each in transforms if isinstance(each, T.Python))
-    return own + sum(map(_code_bytes, inner))
-
-
 def routes(transforms: Any) -> list[dict[str, Any]]:
     """Each step's name, and whether it runs as "built-in" or as "python"."""
     found: list[dict[str, Any]] = []
     for transform in transform_list(transforms):
         route = "python" if transform._runs_python else "built-in"
-        if isinstance(transform, T.Python):
-            found += [{"name": name, "route": route} for name in transform.fn.label.split(_JOINT)]
+        if transform._code:
+            names = transform._code.label.split(_SEPARATOR)
+            found += [{"name": name, "route": route} for name in names]
         else:
             found.append({"name": type(transform).__name__, "route": route})
-        if isinstance(transform, T.Views):
-            found[-1]["views"] = [routes(view) for view in transform.views]
+        if transform._nested:
+            found[-1]["views"] = [routes(view) for view in transform._nested]
     return found
+
+
+class NoBuiltIn(Exception):
+    """Says why no built-in transform gives the pixels of a torchvision step."""
+
+
+def geometric_transform(
+    step: Any, least: tuple[int, int], fill_of: Callable[[Any], Any] = lambda step: step.fill
+) -> T.Transform:
+    """The built-in that equals a torchvision crop, resize or flip of a PIL image.
+
+    The image is at least `least` high and wide. Raises NoBuiltIn if there is no such transform.
+    """
+    name = _known_name(step)
+    try:
+        if name in FLIPS:
+            return T.from_dict({"name": name, "p": step.p})
+        if name == "Resize":
+            return T.Resize(step.size, step.interpolation, step.max_size)
+        if name == "RandomResizedCrop":
+            return T.RandomResizedCrop(step.size, step.scale, step.ratio, step.interpolation)
+        if name == "RandomCrop":
+            padding, mode = step.padding, step.padding_mode
+            if padding is not None and _is_v2(step):
+                left, right, top, bottom = padding
+                padding = (left, top, right, bottom)
+            if step.pad_if_needed and mode not in ("constant", "edge"):
+                raise ValueError("pad_if_needed would reflect what has been reflected already")
+            return T.RandomCrop(step.size, padding, step.pad_if_needed, fill_of(step), mode)
+        if name == "CenterCrop":
+            crop = T.CenterCrop(step.size)
+            height, width = crop._size()
+            if height > least[0] or width > least[1]:
+                raise NoBuiltIn("CenterCrop may have to pad; put a Resize before it")
+            return crop
+    except (UsageError, AttributeError, TypeError, ValueError) as error:
+        raise NoBuiltIn(f"{name} has arguments that only torchvision takes: {error}") from None
+    raise NoBuiltIn(f"step {name} has no built-in counterpart")
 
 
 def is_albumentations(step: object) -> bool:
@@ -72,6 +106,8 @@ def is_albumentations(step: object) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class FunctionChain:
+    """Calls its steps one after another, as a Compose does."""
+
     steps: Sequence[Any]
 
     def __call__(self, value: Any) -> Any:
@@ -81,13 +117,13 @@ class FunctionChain:
 
 
 class _Translation:
-    """Follows what torchvision would be holding, since that decides what a step does."""
+    """Translates steps in order. It tracks the image's type, which decides what a step does."""
 
     def __init__(self, is_torchvision: bool) -> None:
         self._python_source = ("Compose",) if is_torchvision else ()
         self._done: list[T.Transform] = []
-        self._waiting: list[Any] = []  # neighbours that will run as one Python transform
-        self._input = "pil"  # of the first of those
+        self._waiting: list[Any] = []  # neighbouring steps that will run as one T.Python
+        self._input = "pil"  # what the first of those is given
         self._holds: Literal["pil", "bytes", "floats", "unknown"] = "pil"
         self._least = (1, 1)  # the height and width that an image has for certain
 
@@ -107,7 +143,7 @@ class _Translation:
 
     def _flush(self) -> None:
         if steps := self._waiting:
-            code = pickle_code(FunctionChain(steps), _JOINT.join(map(label_of, steps)))
+            code = pickle_code(FunctionChain(steps), _SEPARATOR.join(map(label_of, steps)))
             self._done.append(with_source(T.Python(code, self._input), *self._python_source))
             self._waiting = []
 
@@ -122,7 +158,7 @@ class _Translation:
         elif self._holds == "unknown":
             self._holds = "pil"
         self._done.append(transform)
-        self._least = _least_after(transform, self._least)
+        self._least = transform._least_size(self._least)
 
     def _add_known(self, step: Any) -> bool:
         name, holds = _known_name(step), self._holds
@@ -137,7 +173,7 @@ class _Translation:
             self._note_conversion(step)
         elif name in ("Identity", "ToPureTensor"):
             pass
-        elif transform := self._equal(name, step):
+        elif transform := self._built_in(name, step):
             aliased = () if getattr(step, "antialias", True) else (ALIASED,)
             self._add_ours(with_source(transform, _source_name(step), *aliased))
         else:
@@ -145,30 +181,18 @@ class _Translation:
         return True
 
     def _note_conversion(self, step: Any) -> None:
-        """It changes nothing that began as uint8, so it takes no place in the list."""
+        """Converting floats again changes nothing that began as uint8, so it adds no transform."""
         last = max(n for n, each in enumerate(self._done) if isinstance(each, T.Normalize))
         if source_of(self._done[last]):
             self._done[last] = with_source(self._done[last], _source_name(step))
 
-    def _equal(self, name: str, step: Any) -> T.Transform | None:
+    def _built_in(self, name: str, step: Any) -> T.Transform | None:
         try:
-            if name in _FLIPS:
-                return T.from_dict({"name": name, "p": step.p})
             if name == "Normalize" and self._holds == "floats":
                 return T.Normalize(step.mean, step.std)
-            if self._holds != "pil":  # torch resizes and pads tensors in its own way
-                return None
-            if name == "Resize":
-                return T.Resize(step.size, step.interpolation, step.max_size)
-            if name == "RandomResizedCrop":
-                return T.RandomResizedCrop(step.size, step.scale, step.ratio, step.interpolation)
-            if name == "RandomCrop":
-                return _random_crop(step)
-            if name == "CenterCrop":  # torchvision pads an image that is too small
-                crop: Any = T.CenterCrop(step.size)
-                fits = crop.size[0] <= self._least[0] and crop.size[1] <= self._least[1]
-                return crop if fits else None
-        except (UsageError, AttributeError):  # an argument that only torchvision takes
+            if name in FLIPS or self._holds == "pil":  # torch resizes and pads tensors differently.
+                return geometric_transform(step, self._least)
+        except (UsageError, AttributeError, NoBuiltIn):
             pass
         return None
 
@@ -181,7 +205,7 @@ class _Translation:
             return
         following = next((other for other in later if not _keeps_type(other)), None)
         if _known_name(following) == "ToTensor" and not _is_v2(following):
-            self._holds = "pil"  # or an array, which is as good: it takes nothing else
+            self._holds = "pil"  # ToTensor takes only that or an array, which is as good.
         elif _known_name(step) == "ToImage" and self._holds == "unknown":
             self._holds = "bytes"
         else:
@@ -217,7 +241,7 @@ def flattened(step: Any) -> Iterator[Any]:
 
 
 def _known_name(step: object) -> str:
-    """Empty for a subclass, which may do anything."""
+    """The name of torchvision's own class. It is empty for a subclass, which may do anything."""
     kind = type(step)
     return kind.__name__ if kind.__module__.startswith("torchvision.transforms.") else ""
 
@@ -240,20 +264,3 @@ def _scales(step: Any) -> bool:
     name = _known_name(step)
     converts = name == "ConvertImageDtype" or (name == "ToDtype" and step.scale)
     return bool(converts) and str(step.dtype) == "torch.float32"
-
-
-def _random_crop(step: Any) -> T.Transform | None:
-    padding = step.padding
-    if padding is not None and _is_v2(step):
-        left, right, top, bottom = padding
-        padding = (left, top, right, bottom)
-    if step.pad_if_needed and step.padding_mode not in ("constant", "edge"):
-        return None  # torchvision would reflect what it has reflected already
-    return T.RandomCrop(step.size, padding, step.pad_if_needed, step.fill, step.padding_mode)
-
-
-def _least_after(transform: Any, before: tuple[int, int]) -> tuple[int, int]:
-    if isinstance(transform, T.Python | T.Views) or getattr(transform, "max_size", None):
-        return 1, 1
-    size = getattr(transform, "size", before)
-    return (size, size) if isinstance(size, int) else size

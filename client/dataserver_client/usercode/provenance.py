@@ -8,10 +8,10 @@ same with or without it. A recipe carries the notes beside its transforms.
 import copy
 from collections.abc import Iterator, Sequence
 
-from dataserver_client.transforms import Transform, Views
+from dataserver_client.transforms import Transform
 
 _ATTRIBUTE = "_translated_from"
-# Follows the name of a resize that does not antialias tensors.
+# In a note, this follows the name of a resize that does not antialias tensors.
 ALIASED = "aliased"
 
 
@@ -27,27 +27,26 @@ def is_from_v2(source: Sequence[str]) -> bool:
 
 def with_source(transform: Transform, *names: str) -> Transform:
     noted = copy.copy(transform)
-    noted._settle(**{_ATTRIBUTE: (*source_of(transform), *names)})
+    noted._set(**{_ATTRIBUTE: (*source_of(transform), *names)})
     return noted
 
 
 def every_transform(transforms: Sequence[Transform]) -> Iterator[Transform]:
-    """Those inside Views too, in place of the Views."""
+    """Every transform in order, with the lists inside Views in place of the Views."""
     for transform in transforms:
-        if isinstance(transform, Views):
-            for view in transform.views:
-                yield from every_transform(view)
-        else:
+        for nested in transform._nested:
+            yield from every_transform(nested)
+        if not transform._nested:
             yield transform
 
 
 def list_sources(transforms: Sequence[Transform]) -> tuple[str, ...]:
-    """As a recipe holds them."""
+    """Every transform's note, in the form that a recipe holds."""
     sources = tuple(" ".join(source_of(each)) for each in every_transform(transforms))
     return sources if any(sources) else ()
 
 
 def restore_sources(transforms: Sequence[Transform], sources: Sequence[str]) -> None:
-    """The inverse of `list_sources`, for transforms that were just revived."""
+    """The inverse of `list_sources`, for transforms that `from_dict` has just made."""
     for transform, source in zip(every_transform(transforms), sources, strict=False):
-        transform._settle(**{_ATTRIBUTE: tuple(source.split())})
+        transform._set(**{_ATTRIBUTE: tuple(source.split())})
