@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import logging
 import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,8 +22,6 @@ from dataserver_client.protocol.serialization import pack
 from dataserver_client.spec import DatasetSpec
 from dataserver_client.transforms import from_dict, to_dict
 from dataserver_client.usercode.provenance import restore_sources
-
-log = logging.getLogger("dataserver")
 
 _ALWAYS_THERE = (Field("record", "array", "int64", ()), Field("key", "text", "str"))
 _SAMPLED_RECORDS = 64
@@ -78,8 +75,6 @@ def compile_recipe(
             "images, say so in the dataset's `kinds`"
         )
     fields = tuple(_as_delivered(field, ops, recipe) for field in fields)
-    for placement in ops.placements():
-        log.debug("%s: %s runs on the %s, since %s (cacheable: %s)", name, *placement)
     transforms = tuple(op.transform for op in ops.host)
     assert len(ops.device) <= 1, "Opened names only one op for the device"
     closing = to_dict(ops.device[0].transform) if ops.device else None

@@ -35,7 +35,7 @@ from dataserver.ops.coordinates import (
     refuse_plain,
     values_of,
 )
-from dataserver.ops.torchvision_modes import resizer_for
+from dataserver.ops.torchvision_resize import resizer_for
 from dataserver.usercode.columns import column_of
 from dataserver.usercode.traits import PLAIN, Traits
 from dataserver_client.common.pillow_order import is_vertical_first

@@ -1,13 +1,13 @@
 """The ops that turn levels into floating-point values."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from dataserver import native
 from dataserver.ops.base import BFLOAT16_LAST, Path, PixelOp, RowBatch
-from dataserver.ops.torchvision_modes import converted
 from dataserver_client import transforms as T
 from dataserver_client.common import normalize
 from dataserver_client.common.schema import Array
@@ -49,7 +49,7 @@ class NormalizeOp(NormalizeTableOp, runs=T.Normalize):
 
     def output_dtype(self, source: Array, mode: str) -> np.dtype[Any]:
         if self.source and source.dtype != np.uint8:  # torchvision may keep such a dtype.
-            return converted(source[:1, :1, :1], self.transform, self.source, mode).dtype
+            return _as_torchvision(source[:1, :1, :1], self.transform, self.source, mode).dtype
         return super().output_dtype(source, mode)
 
     def apply(self, params: None, rows: RowBatch) -> None:
@@ -64,6 +64,31 @@ class NormalizeOp(NormalizeTableOp, runs=T.Normalize):
         if source.dtype == np.uint8:
             super().apply_pixels(params, source, target, mode)
         elif self.source:
-            target[...] = converted(source, self.transform, self.source, mode)
+            target[...] = _as_torchvision(source, self.transform, self.source, mode)
         else:
             target[...] = normalize.normalized(source, self.transform)
+
+
+def _as_torchvision(values: Array, step: T.Normalize, source: Sequence[str], mode: str) -> Array:
+    """What the torchvision steps in `source` make of values that are not uint8."""
+    values = values.astype(values.dtype.newbyteorder("="), copy=False)
+    for version, _, name in (each.partition(".") for each in source):
+        if name == "ToTensor":  # it scales only uint8
+            values = values.astype(np.int16) if mode == "I;16" else values
+        elif name == "Normalize":
+            values = _normalized(values, step)
+        elif values.dtype.kind in "iu":
+            largest, floats = np.iinfo(values.dtype.name).max, values.astype(np.float32)
+            values = floats * np.float32(1 / largest) if version == "v2" else floats / largest
+        else:
+            values = values.astype(np.float32, copy=False)
+    return values
+
+
+def _normalized(values: Array, step: T.Normalize) -> Array:
+    in_float32 = normalize.normalized(values, step)  # it checks the number of channels too
+    if values.dtype.name not in ("float16", "float64"):
+        return in_float32
+    mean, std = (np.array(x, values.dtype) for x in (step.mean, step.std))
+    result: Any = (values - mean) / std
+    return np.asarray(result)

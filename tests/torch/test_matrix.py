@@ -1,10 +1,10 @@
 """Boxes that torchvision's own functions move end up where a Geometry's matrix says."""
 
 import numpy as np
-import torch
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
+import torch
 from dataserver.ops.base import Draws, RowBatch, run_steps
 from dataserver.ops.compiler import fuse, ops_for
 from dataserver.ops.coordinates import values_of

@@ -12,8 +12,14 @@ from dataserver.ops.coordinates import cannot_move, find_coordinates, refuse_pla
 from dataserver.ops.images import collated_already, put_values
 from dataserver.ops.pairs import prepare_images
 from dataserver.ops.python.move_detector import MoveDetector, UnmovedField
-from dataserver.ops.python.samples import column_pixels, column_values, copied, put_samples
-from dataserver.ops.python.tv_samples import run_jointly, views_of
+from dataserver.ops.python.samples import (
+    column_pixels,
+    column_values,
+    copied,
+    put_samples,
+    run_jointly,
+    views_of,
+)
 from dataserver.usercode import torchvision_steps
 from dataserver.usercode.call import call_each, load
 from dataserver.usercode.columns import Cells, leaves
@@ -85,11 +91,8 @@ class PythonOp(Op, runs=T.Python):
             group = self._alone._replace(steps=steps, whole=whole)
             if groups:  # This group is given whatever the group before it returned.
                 # Most v2 steps would pass over an array, and move its mask alone.
-                forms = (
-                    tuple(_INPUTS)
-                    if not whole or torchvision_steps.converts(steps[0])
-                    else (TENSOR,)
-                )
+                takes_arrays = not whole or torchvision_steps.converts(steps[0])
+                forms = tuple(_INPUTS) if takes_arrays else (TENSOR,)
                 keys = (_LATER_GROUP, len(groups))
                 group = group._replace(keys=keys, input="pil", as_they_are=forms)
             elif whole and group.input != "pil":
@@ -158,8 +161,7 @@ class PythonOp(Op, runs=T.Python):
         def sample(row: int) -> Any:
             return tree.build(lambda name: copied(values[name][row]), trusted=True)
 
-        seeds = draws.seeds()
-        results = call_each(lambda row: fn(sample(row)), seeds)
+        results = call_each(lambda row: fn(sample(row)), draws.seeds())
         if any(result is None for result in results):
             raise UsageError(f"{self._code.label} returned None. It must return the sample")
         put_samples(rows, tree, results)

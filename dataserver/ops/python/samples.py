@@ -1,22 +1,37 @@
-"""Turns columns into the whole samples that a function is given, and its results into columns."""
+"""Turns columns into the whole samples that a function is given, and its results into columns.
 
-from collections.abc import Sequence
+torchvision's v2 steps get samples of tv_tensors, so that all fields move together.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from dataserver.ops.base import RowBatch, images_of, refuse_bfloat16, whole_pixels
+from dataserver.ops.base import RowBatch, images_of, refuse_bfloat16, title_of, whole_pixels
 from dataserver.ops.images import put_values
+from dataserver.usercode import torchvision_steps
+from dataserver.usercode.call import call_each
 from dataserver.usercode.columns import Cells, Links, Stacked, is_tensor, leaves
+from dataserver.usercode.traits import Traits, as_input
 from dataserver_client.common.schema import SPATIAL_KINDS, Array, Kind
+from dataserver_client.errors import UsageError
 from dataserver_client.usercode.nesting import (
     DICT,
     FIELDS,
     STORED,
+    VIEWS,
+    LeafPath,
     PathEntry,
     TreeSpec,
+    name_of,
     place_of,
+    tree_of,
 )
+from dataserver_client.usercode.pickles import label_of
+
+# torch cannot flip or pad the wider unsigned types.
+_SIGNED = {"uint16": np.int32, "uint32": np.int64, "uint64": np.int64}
 
 
 def column_pixels(rows: RowBatch, name: str) -> list[Array]:
@@ -70,3 +85,156 @@ def _as_fields(links: Links) -> Links:
     if not first.form.startswith(DICT):
         return links
     return (PathEntry(FIELDS + first.form, first.number, str(first.key)), *links[1:])
+
+
+def views_of(name: str) -> tuple[int, ...]:
+    return tuple(link.number for link in place_of(name).links if link.form.startswith(VIEWS))
+
+
+def run_jointly(
+    rows: RowBatch,
+    steps: Sequence[Any],
+    images: Mapping[str, Callable[[int], Any]],
+    seeds: Callable[[tuple[int, ...]], list[int]],
+) -> None:
+    """`images` makes each image of a row. After Views, each view is a sample of its own."""
+    names = list(rows.columns)
+    for view in dict.fromkeys(map(views_of, images)):
+        own = {_without_views(x): x for x in names if views_of(x) == view[: len(views_of(x))]}
+        _SampleRunner(rows, own, images).run(steps, seeds(view), view)
+
+
+def _without_views(name: str) -> str:
+    links, mark = place_of(name)
+    return name_of(LeafPath(tuple(link for link in links if not link.form.startswith(VIEWS)), mark))
+
+
+class _SampleRunner:
+    """Builds the samples of one view, runs steps on them, and stores what changed."""
+
+    def __init__(
+        self, rows: RowBatch, names: Mapping[str, str], images: Mapping[str, Callable[[int], Any]]
+    ) -> None:
+        self._rows, self._names, self._images = rows, names, images
+        self._tree = tree_of(names)
+        self._values = {x: column_values(rows, x) for x in names.values() if x not in images}
+        self._traits = {name: rows.traits_of(name) for name in rows.named("mask")}
+        self._given: dict[str, list[Any]] = {name: [] for name in names.values()}
+
+    def run(self, steps: Sequence[Any], seeds: list[int], view: tuple[int, ...]) -> None:
+        label = label_of(steps[0])
+        if not self._tree.form.startswith(tuple("TNL")) and torchvision_steps.needs_several(
+            steps[0]
+        ):
+            raise UsageError(
+                f"{label} takes several arguments, but the sample is a dict. Have it take one, as "
+                'T.Python(fn, input="sample")'
+            )
+        results = call_each(lambda row: self._apply(steps, row), seeds)
+        found = list(leaves(results))
+        names = {place_of(inner).keys: name for inner, name in self._names.items()}
+        if list(names.keys() ^ {LeafPath(links).keys for links, _ in found}):
+            if view:
+                raise UsageError(f"{label} adds or drops fields, so it must come before Views")
+            put_samples(self._rows, self._tree, results)
+            return
+        for links, values in found:
+            name = names[LeafPath(links).keys]
+            if self._is_unchanged(name, values):
+                continue
+            if views_of(name) != view:
+                raise UsageError(
+                    f"{label} changes {title_of(name)}, which all views share. Put it inside Views"
+                )
+            self._put(name, values)
+
+    def _apply(self, steps: Sequence[Any], row: int) -> Any:
+        from torch.utils._pytree import tree_flatten, tree_unflatten
+        from torchvision import tv_tensors
+
+        kinds: dict[int, Kind] = {}
+
+        def leaf(inner: str) -> Any:
+            name = self._names[inner]
+            self._given[name].append(value := self._input(name, row))
+            kinds[id(value)] = self._rows.kinds[name]
+            return value
+
+        sample = self._tree.build(leaf, trusted=True)
+        values, structure = tree_flatten(sample)
+        classes = {"image": tv_tensors.Image, "mask": tv_tensors.Mask}
+        wrappers = [classes.get(kinds.get(id(value), "array")) for value in values]
+        for step in steps:
+            # Steps such as ToTensor return plain tensors, which the next would pass over.
+            values, now = tree_flatten(sample)
+            if now == structure:
+                sample = tree_unflatten(list(map(_wrapped, wrappers, values)), structure)
+            several = torchvision_steps.is_v2(step) or torchvision_steps.needs_several(step)
+            unpacks = several and type(sample) in (tuple, list) and len(sample) > 1
+            sample = step(*sample) if unpacks else step(sample)
+        return sample
+
+    def _input(self, name: str, row: int) -> Any:
+        if name in self._images:
+            return self._images[name](row)
+        value = self._values[name][row]
+        if name in self._traits:
+            return _mask_tensor(value, self._traits[name][row])
+        if _is_numbers(value):  # ToImage would take an array for an image
+            import torch
+
+            return torch.from_numpy(value.astype(value.dtype.newbyteorder("=")))
+        return copied(value)
+
+    def _is_unchanged(self, name: str, values: Sequence[Any]) -> bool:
+        if self._rows.kinds[name] in SPATIAL_KINDS:
+            return False
+        return all(map(_is_same, values, self._given[name], self._values[name]))
+
+    def _put(self, name: str, values: Sequence[Any]) -> None:
+        rows, links, order = self._rows, place_of(name).links, list(self._rows.columns)
+        if name in self._traits:
+            values = list(map(_narrowed, values, self._values[name]))
+        kind = rows.kinds[name]
+        del rows.columns[name]
+        put_values(rows, [(links, values)], {links: kind} if kind in SPATIAL_KINDS else {})
+        # Built-in steps take their geometry from the first image.
+        order[order.index(name)] = next(reversed(rows.columns))
+        rows.columns = {each: rows.columns[each] for each in order}
+
+
+def _wrapped(wrapper: Any, value: Any) -> Any:
+    is_plain = is_tensor(value) and type(value).__name__ == "Tensor" and value.ndim > 1
+    return wrapper(value) if wrapper and is_plain else value
+
+
+def _is_numbers(value: Any) -> bool:
+    return type(value) is np.ndarray and value.dtype.kind in "biufc"
+
+
+def _is_same(result: Any, given: Any, original: Any) -> bool:
+    """A step may have changed its copy in place."""
+    if result is not given:
+        return False
+    if is_tensor(result):
+        import torch
+
+        return not result._version or (is_tensor(original) and torch.equal(result, original))
+    return not isinstance(result, list | dict) or repr(result) == repr(original)
+
+
+def _mask_tensor(pixels: Array, traits: Traits) -> Any:
+    pixels = pixels[..., None] if pixels.ndim == 2 else pixels
+    native = _SIGNED.get(pixels.dtype.name, pixels.dtype.name)
+    planes = as_input(pixels.astype(native, copy=False), "tensor")
+    return planes[0] if traits.flat and len(planes) == 1 else planes
+
+
+def _narrowed(mask: Any, original: Array) -> Any:
+    """Convert a mask back to the unsigned type that it came in, unless a step gave it another."""
+    import torch
+
+    signed = _SIGNED.get(original.dtype.name)
+    if signed and is_tensor(mask) and mask.dtype == getattr(torch, signed.__name__):
+        return mask.to(getattr(torch, original.dtype.name))
+    return mask

@@ -1,18 +1,16 @@
-"""Gives torchvision's result where a translated step's built-in would give another.
+"""Resizes as torchvision does, where the extension's resize would give other pixels.
 
 That is so for images other than 8-bit grey and RGB, for tensors, and for the masks of v2.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from dataserver.usercode.call import blaming_record
 from dataserver.usercode.traits import TENSOR, Traits, as_input, as_pil, pixels_of_pil
-from dataserver_client import transforms as T
-from dataserver_client.common.normalize import normalized
 from dataserver_client.common.schema import Array
 from dataserver_client.usercode.provenance import ALIASED, is_from_v2
 
@@ -70,28 +68,3 @@ def _resize_tensor(kernel: str, source: Sequence[str], pixels: Array, size: Sequ
     )
     planes: Array = resized.numpy()
     return planes.transpose(1, 2, 0)
-
-
-def converted(values: Array, normalize: T.Normalize, source: Sequence[str], mode: str) -> Array:
-    """What the torchvision steps in `source` make of values that are not uint8."""
-    values = values.astype(values.dtype.newbyteorder("="), copy=False)
-    for version, _, name in (step.partition(".") for step in source):
-        if name == "ToTensor":  # it scales only uint8
-            values = values.astype(np.int16) if mode == "I;16" else values
-        elif name == "Normalize":
-            values = _normalized(values, normalize)
-        elif values.dtype.kind in "iu":
-            largest, floats = np.iinfo(values.dtype.name).max, values.astype(np.float32)
-            values = floats * np.float32(1 / largest) if version == "v2" else floats / largest
-        else:
-            values = values.astype(np.float32, copy=False)
-    return values
-
-
-def _normalized(values: Array, normalize: T.Normalize) -> Array:
-    in_float32 = normalized(values, normalize)  # it checks the number of channels too
-    if values.dtype.name not in ("float16", "float64"):
-        return in_float32
-    mean, std = (np.array(x, values.dtype) for x in (normalize.mean, normalize.std))
-    result: Any = (values - mean) / std
-    return np.asarray(result)
