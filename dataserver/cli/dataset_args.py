@@ -144,7 +144,7 @@ def only_one(chosen: DatasetSpec | dict[str, DatasetSpec], path: str) -> Dataset
 
 
 def in_order(spec: DatasetSpec, batch_size: int, **options: Any) -> "Loader":
-    """A loader of every record once, whatever the dataset's mix, defaults and collate_fn."""
+    """Return a loader of each record once, whatever the dataset's mix, defaults and collate_fn."""
     from dataserver_client.loader import Loader
 
     spec = dataclasses.replace(spec, mix=None, weights=None, collate_fn=None)

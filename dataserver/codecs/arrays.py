@@ -19,6 +19,8 @@ from dataserver_client.common.schema import Array, Bytes, Column, Indices
 
 
 class ArrayLayout(Protocol):
+    """Says which entries hold some records, and turns those entries into a column."""
+
     @property
     def depth(self) -> int:
         """How many neighbouring records are stored, and so read, together."""

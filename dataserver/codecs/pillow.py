@@ -65,7 +65,7 @@ class PillowImage:
     def converted(
         self, image: PIL.Image.Image, box: Box, convert: Callable[[PIL.Image.Image], Array]
     ) -> Array:
-        """A large image is converted in strips, since each conversion makes several copies."""
+        """Convert the box. A large image goes in strips, as conversions make several copies."""
         image.load()
         if image.size != self.size:
             raise BadRecordError(f"the {self.format} image is not the size that its header says")

@@ -14,7 +14,7 @@ _MAX_AXES = 32
 
 
 def as_text(name: Any) -> str:
-    """A short name, which Python 2 and old msgpack wrote as bytes."""
+    """Return a short name as text. Python 2 and old msgpack wrote names as bytes."""
     if not isinstance(name, str | bytes):
         raise TypeError("a name is not text")
     return name[:200] if isinstance(name, str) else name[:200].decode("utf-8", "replace")

@@ -65,6 +65,8 @@ class OneSourceDataset(Dataset):
 
 
 class CaffeDataset(OneSourceDataset):
+    """A database of Datums. Its schema comes from a sample, to which all records are converted."""
+
     format = "caffe"
 
     def __init__(self, context: OpenContext) -> None:

@@ -110,4 +110,4 @@ class _Handler(BaseHTTPRequestHandler):
         return 503, _TEXT, b"no dataset is open yet\n"
 
     def log_message(self, *_: Any) -> None:
-        """A line for each scrape would drown the log."""
+        """Log nothing, because a line for each scrape would flood the log."""

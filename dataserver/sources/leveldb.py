@@ -41,6 +41,8 @@ def open_leveldb(path: Path, opener: Opener) -> "LevelDbSource | None":
 
 
 class LevelDbSource(KeyValueSource):
+    """Reads values by key through the library, and raises if the user's files change."""
+
     storage = "LevelDB"
 
     def __init__(self, path: Path, progress: Progress) -> None:

@@ -31,6 +31,8 @@ def open_lmdb(path: Path, opener: Opener) -> "LmdbSource | None":
 
 
 class LmdbSource(KeyValueSource):
+    """Reads values at the offsets in its index, and raises if the file has had a commit since."""
+
     storage = "LMDB"
 
     def __init__(self, file: Path, progress: Progress) -> None:

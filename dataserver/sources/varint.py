@@ -15,7 +15,7 @@ def read_varint(data: bytes | memoryview, at: int) -> tuple[int, int]:
 
 
 def write_varint(number: int) -> bytes:
-    """A negative number takes ten bytes, as its 64-bit two's complement."""
+    """Encode a number. A negative one takes ten bytes, as its 64-bit two's complement."""
     number &= (1 << 64) - 1
     encoded = bytearray()
     while number >= 0x80:

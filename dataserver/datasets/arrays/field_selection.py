@@ -35,7 +35,7 @@ def selected(spec: DatasetSpec) -> dict[str, str]:
 
 
 def field_names(stored_names: Iterable[str]) -> dict[str, str]:
-    """For each path, its last part; or where that would clash, all of it, joined by `_`."""
+    """Name each path by its last part, or if two would clash, by all its parts joined by `_`."""
     last = {name: name.rstrip("/").rpartition("/")[2] for name in stored_names}
     counts = Counter(last.values())
     names = {

@@ -20,7 +20,7 @@ BLOCK_BYTES = 32 << 20
 
 @dataclass(frozen=True)
 class Piece:
-    """A run of a field's records: `count` of a layout's, from `first` on."""
+    """A run of a field's records: `count` of a layout's records, starting at `first`."""
 
     layout: ArrayLayout
     extents: Extents
@@ -29,6 +29,8 @@ class Piece:
 
 
 class StoredArray(ABC):
+    """An array's shape and dtype, and where its bytes are. Its values are read on demand."""
+
     shape: tuple[int, ...]
     dtype: np.dtype[Any]  # object for text of any length
     stamps: Sequence[FileStamp] = ()

@@ -130,6 +130,6 @@ def shared_defaults(datasets: Iterable[Dataset]) -> dict[str, object]:
 
 
 def equal(one: object, other: object) -> bool:
-    """For constants: arrays, or lists of text."""
+    """Compare two constants, each an array or a list of text."""
     one, other = np.asarray(one), np.asarray(other)
     return (one.dtype, one.shape, one.tobytes()) == (other.dtype, other.shape, other.tobytes())

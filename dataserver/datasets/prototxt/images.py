@@ -133,7 +133,7 @@ def _with_mean(transformer: Transformer, path: Path) -> Transformer:
 
 @dataclass(frozen=True)
 class DatumsDecoder:
-    """For a Data layer. With `count`, a record of any other number of channels is bad."""
+    """Decodes a Data layer's records. A record is bad unless it has `count` channels, if given."""
 
     tops: tuple[str, ...]
     channels: Channels
@@ -167,7 +167,7 @@ class DatumsDecoder:
 
 @dataclass(frozen=True)
 class ListedDecoder:
-    """For an ImageData layer."""
+    """Decodes an ImageData layer's files."""
 
     tops: tuple[str, ...]
     channels: Channels

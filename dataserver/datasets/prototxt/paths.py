@@ -20,7 +20,7 @@ class _RequiredPath(NamedTuple):
 
 
 def locate(base: Path, name: str) -> Path:
-    """A net from Windows has backslashes where this disk has slashes."""
+    """Join `name` to `base`, allowing for the backslashes of a net that was written on Windows."""
     return base / (name if os.path.exists(base / name) else name.replace("\\", "/"))
 
 
