@@ -128,7 +128,8 @@ def values_of(raw: RecordBytes) -> list[Bytes]:
     return [raw[row] for row in range(len(raw))]
 
 
-def mostly_images(values: Sequence[Bytes]) -> bool:
+def mostly_images(database: KeyValueSource, entries: Entries, length: int) -> bool:
+    values = sample(database, entries, length)
     return 2 * sum(image_format(value[:32].tobytes()) is not None for value in values) > len(values)
 
 

@@ -11,7 +11,6 @@ from dataserver.datasets.kv.base import (
     every_entry,
     image_group,
     mostly_images,
-    sample,
     values_of,
 )
 from dataserver.sources.base import RecordBytes
@@ -26,7 +25,7 @@ def is_basicsr(context: OpenContext) -> bool:
     database = context.database
     if database is None or not (database.path / "meta_info.txt").is_file():
         return False
-    return mostly_images(sample(database, every_entry, len(database)))
+    return mostly_images(database, every_entry, len(database))
 
 
 def is_lsun(context: OpenContext) -> bool:
@@ -34,7 +33,7 @@ def is_lsun(context: OpenContext) -> bool:
     database = context.database
     if database is None or not all(map(_LSUN_KEY.fullmatch, database.keys(database.sample(64)))):
         return False
-    return mostly_images(sample(database, every_entry, len(database)))
+    return mostly_images(database, every_entry, len(database))
 
 
 def open_images(format: str, context: OpenContext) -> KeyValueDataset:

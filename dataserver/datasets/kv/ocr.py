@@ -43,7 +43,7 @@ def is_scene_text(context: OpenContext) -> bool:
         return False
     if not images:  # a variant of the layout may keep its pictures under other keys
         return not _other_keys(context)
-    return mostly_images(sample(database, lambda rows: rows + images.start, len(images)))
+    return mostly_images(database, lambda rows: rows + images.start, len(images))
 
 
 def open_scene_text(context: OpenContext) -> KeyValueDataset:

@@ -11,7 +11,6 @@ from dataserver.datasets.kv.base import (
     every_entry,
     image_group,
     mostly_images,
-    sample,
     title_of,
 )
 from dataserver.datasets.kv.numbered_keys import declared_count, numbered_records
@@ -30,9 +29,7 @@ def recognises(context: OpenContext) -> bool:
     database = database_of(context)
     pictures = sum(len(database.prefixed(b"%d-" % size)) for size in _sizes(database))
     # `length` is the last key.
-    return pictures == len(database) - 1 > 0 and mostly_images(
-        sample(database, every_entry, pictures)
-    )
+    return pictures == len(database) - 1 > 0 and mostly_images(database, every_entry, pictures)
 
 
 def open_stylegan2(context: OpenContext) -> KeyValueDataset:
