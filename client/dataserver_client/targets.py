@@ -13,10 +13,10 @@ from dataserver_client.connection.server_pool import ServerPool
 from dataserver_client.errors import UsageError
 from dataserver_client.protocol.messages import Member, Open, Recipe
 from dataserver_client.spec import DatasetSpec
-from dataserver_client.transforms import Python, Views
 from dataserver_client.usercode.from_torchvision import transform_list
 from dataserver_client.usercode.map_style import pickle_dataset
 from dataserver_client.usercode.pickles import Code, KeepAlive, code_of
+from dataserver_client.usercode.provenance import every_transform
 from dataserver_client.usercode.snapshot import SpecWithSnapshot, with_process_group
 
 if TYPE_CHECKING:
@@ -136,11 +136,7 @@ class _CodePickler:
         return SnapshotWriter()
 
     def collect(self, transforms: Sequence[Any]) -> None:
-        for transform in transforms:
-            if isinstance(transform, Python):
-                self.codes.append(transform.fn)
-            for view in transform.views if isinstance(transform, Views) else ():
-                self.collect(view)
+        self.codes += [each._code for each in every_transform(transforms) if each._code]
 
     def pickled(self, value: Any) -> Any:
         """A copy with its Python pickled, in the specs that it is made of too."""

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from dataserver.cli.description import brief
-from dataserver_client.common.schema import Array, Field
+from dataserver_client.common.schema import SPATIAL_KINDS, Array, Field
 
 _SIDE, _GAP, _LINE, _SHEET_WIDTH = 176, 12, 16, 1200
 _MAX_PICTURES, _MAX_CAPTIONS = 6, 4
@@ -55,7 +55,7 @@ def _as_pixels(value: Any, field: Field | None) -> Array | None:
     """Return the value as (height, width, channels), or None if it cannot be drawn."""
     if not isinstance(value, np.ndarray) or value.dtype.kind not in "biufc" or not value.size:
         return None
-    if field and field.kind in ("image", "mask") and value.ndim == 3:
+    if field and field.kind in SPATIAL_KINDS and value.ndim == 3:
         return value
     pixels = np.atleast_3d(value.squeeze())
     if pixels.ndim == 3 and pixels.shape[2] > 4:

@@ -10,7 +10,7 @@ from dataserver.datasets.base import Dataset
 from dataserver.ops.base import sizes_of
 from dataserver.sources.base import evenly_spaced, fetch
 from dataserver_client.common.checks import byte_text
-from dataserver_client.common.schema import Field
+from dataserver_client.common.schema import SPATIAL_KINDS, Field
 from dataserver_client.errors import BadRecordError
 from dataserver_client.spec import DatasetSpec
 from dataserver_client.transforms import to_dict
@@ -46,7 +46,7 @@ def _sampled_sizes(dataset: Dataset) -> dict[str, dict[str, Any]]:
     sizes: dict[str, list[Any]] = {
         field.name: []
         for field in dataset.schema
-        if field.kind in ("image", "mask") and field.shape is None
+        if field.kind in SPATIAL_KINDS and field.shape is None
     }
     if not sizes:
         return {}

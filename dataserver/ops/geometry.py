@@ -316,12 +316,14 @@ def _render_stage(
 ) -> Column:
     sizes = stage.window[:, 2:]
     alike = sizes.tobytes() == sizes[0].tobytes() * len(sizes)
-    _check_sizes(stage.size if stage.interpolation else sizes)
+    _check_sizes(stage.size if stage.interpolation else sizes[:1] if alike else sizes)
     kernel: Any = "nearest" if is_mask else stage.interpolation or "nearest"
+    if is_mask and not traits and resizer_for(stage.interpolation, stage.source, PLAIN, True):
+        traits = [PLAIN] * len(column)
     # The traits of the rows for which the extension's resize or fill would be wrong.
     special = {
         row: own
-        for row, own in enumerate(traits or ([PLAIN] * len(column) if is_mask else ()))
+        for row, own in enumerate(traits)
         if resizer_for(stage.interpolation, stage.source, own, is_mask)
         or (own.mode == "1" and not is_mask)
     }
@@ -362,7 +364,7 @@ def _render_rows(
         # A file is decoded here and no earlier: its decoder has read only the header. Now that
         # the box is known, a JPEG with an index decodes that part alone.
         began = now()
-        pixels = image.pixels(Box._make(box))
+        pixels = image.pixels(Box(*box))
         clock.decode_s += now() - began
         target = output.next_row((height, width, pixels.shape[2]), pixels.dtype)
         if not target.size:  # This is a stack of masks for no object.
@@ -388,7 +390,7 @@ def _render_rows(
 
 
 def _check_sizes(sizes: Indices) -> None:
-    if int(sizes.max()) ** 2 <= MAX_OUTPUT_PIXELS:
+    if len(sizes) > 1 and int(sizes.max()) ** 2 <= MAX_OUTPUT_PIXELS:
         return
     for width, height in sizes.tolist():
         if width * height > MAX_OUTPUT_PIXELS or max(width, height) > _LONGEST_SIDE:

@@ -22,7 +22,7 @@ from dataserver.ops.base import images_of
 from dataserver.ops.color import recolor_column
 from dataserver.sources.base import Read, RecordBytes
 from dataserver.sources.extents import split_runs
-from dataserver_client.common.schema import Color, Column, Columns, Field, Indices
+from dataserver_client.common.schema import SPATIAL_KINDS, Color, Column, Columns, Field, Indices
 from dataserver_client.errors import DatasetError, UsageError
 
 # A mix passes every other setting to each source that does not set it.
@@ -176,7 +176,7 @@ def _joint_field(one: Field, other: Field) -> Field | None:
         if one.color is None or other.color is None:
             return None
         color = "rgb" if "rgb" in (one.color, other.color) else "bgr"
-    if one.kind in ("image", "mask"):
+    if one.kind in SPATIAL_KINDS:
         if color is None and len({shape[2] for shape in shapes}) > 1:
             return None
         if color not in (None, "gray"):
@@ -224,7 +224,7 @@ class _ConcatDecoder(JoinedDecoder):
                 }
             for name, column in columns.items():
                 found.setdefault(name, []).append((rows, column))
-        pictures = {field.name for field in self.schema if field.kind in ("image", "mask")}
+        pictures = {field.name for field in self.schema if field.kind in SPATIAL_KINDS}
         return {name: _merged(each, len(records), name in pictures) for name, each in found.items()}
 
 

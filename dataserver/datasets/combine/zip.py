@@ -21,7 +21,7 @@ from dataserver.datasets.combine.parts import (
 )
 from dataserver.datasets.context import OpenContext, fingerprint_of
 from dataserver.sources.base import Progress, Read, RecordBytes
-from dataserver_client.common.schema import Columns, Field, Indices, Kind
+from dataserver_client.common.schema import SPATIAL_KINDS, Columns, Field, Indices, Kind
 from dataserver_client.errors import DatasetError, UsageError
 
 
@@ -68,7 +68,7 @@ def _names(part: Part, field: str | None) -> dict[str, str]:
     own = [each.name for each in part.dataset.schema]
     if field is None:
         return {name: name for name in own}
-    pictures = [each.name for each in part.dataset.schema if each.kind in ("image", "mask")]
+    pictures = [each.name for each in part.dataset.schema if each.kind in SPATIAL_KINDS]
     candidates = [field] if field in own else pictures or own
     if len(candidates) != 1:
         raise UsageError(
