@@ -60,7 +60,7 @@ _Crops = tuple[Indices, Array]  # each crop's corner (x, y), and whether it is m
 
 
 class CaffeTransformOp(Op, runs=_Transformer):
-    """It is no geometric op, because it subtracts the mean between the crop and the mirror."""
+    """This op does not fuse, because it subtracts the mean between the crop and the mirror."""
 
     def __init__(self, settings: Transformer, path: Path) -> None:
         super().__init__(settings, path)

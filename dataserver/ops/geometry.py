@@ -50,8 +50,10 @@ _COARSEST_GRID = 16
 
 
 class Padding(NamedTuple):
+    """What a crop puts where its window lies outside the image."""
+
     mode: Any  # as numpy.pad names it
-    fill: Any  # one value, or one a channel
+    fill: Any  # one value, or one for each channel
     mask_fill: float
     clips: bool = False  # whether a fill beyond uint8 is clipped, as by Pillow, or refused
 
@@ -226,6 +228,7 @@ def _multiples(sizes: Indices, others: Indices) -> NDArray[np.bool_]:
 
 
 def _common_grid(sizes: Indices, others: list[Indices]) -> Indices | None:
+    """The step in pixels that is a whole number of pixels in the other images too, if not 1."""
     grid = np.ones_like(sizes)
     for other in others:
         factors = np.where(_multiples(sizes, other)[:, None], sizes // other, 1)
@@ -234,7 +237,7 @@ def _common_grid(sizes: Indices, others: list[Indices]) -> Indices | None:
 
 
 def _scaled_stages(stages: list[Stage], first: Indices, sizes: Indices) -> list[Stage]:
-    """The same moves for another image of the record, of `sizes` where the first has `first`.
+    """Scale the stages of a record's first image, of size `first`, for one of size `sizes`.
 
     An image whose size is a whole factor from the first keeps that factor through a resize. Any
     other is resized to the same size as the first image.

@@ -99,7 +99,7 @@ def _is_planar(array: Array) -> bool:
 
 def _image_column(values: Sequence[Any], kind: Kind, to_rgb: bool) -> tuple[Column, list[Traits]]:
     """With `to_rgb`, an image whose mode its array would not tell becomes RGB, or grey."""
-    with blaming_record():  # Pillow decodes only now
+    with blaming_record():  # Pillow decodes a file only now.
         for value in values:
             if is_pil(value) and getattr(value, "tile", None):
                 _check_header(value)

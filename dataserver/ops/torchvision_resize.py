@@ -14,7 +14,7 @@ from dataserver.usercode.traits import TENSOR, Traits, as_input, as_pil, pixels_
 from dataserver_client.common.schema import Array
 from dataserver_client.usercode.provenance import ALIASED, is_from_v2
 
-# Resizes all of some pixels to a (width, height).
+# It resizes a whole image to (width, height).
 Resizer: TypeAlias = Callable[[Array, Sequence[int]], Array]
 
 _NATIVE_MODES = ("", "L", "RGB")

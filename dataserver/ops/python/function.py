@@ -39,9 +39,9 @@ class _CallGroup(NamedTuple):
     """Neighbouring steps that are all given the whole sample, or all the image alone."""
 
     steps: Sequence[Any]
-    keys: tuple[int, ...]  # which set its seeds apart from those of the op's other groups
+    keys: tuple[int, ...]  # They set its seeds apart from those of the op's other groups.
     input: str
-    as_they_are: tuple[str, ...]  # the forms of image that are not converted to `input`
+    kept_forms: tuple[str, ...]  # the forms of image that are not converted to `input`
     whole: bool = False
     detector: MoveDetector | None = None
 
@@ -94,7 +94,7 @@ class PythonOp(Op, runs=T.Python):
                 takes_arrays = not whole or torchvision_steps.converts(steps[0])
                 forms = tuple(_INPUTS) if takes_arrays else (TENSOR,)
                 keys = (_LATER_GROUP, len(groups))
-                group = group._replace(keys=keys, input="pil", as_they_are=forms)
+                group = group._replace(keys=keys, input="pil", kept_forms=forms)
             elif whole and group.input != "pil":
                 group = group._replace(input="tensor")
             if not whole and (opaque := torchvision_steps.opaque(steps)):
@@ -195,14 +195,14 @@ def _inputs(
     rows: RowBatch, name: str, images: Sequence[Array], group: _CallGroup
 ) -> Callable[[int], Any]:
     traits = rows.traits_of(name)
-    forms = [_INPUTS[x.form] if x.form in group.as_they_are else group.input for x in traits]
+    forms = [_INPUTS[x.form] if x.form in group.kept_forms else group.input for x in traits]
     for pixels, form, own in zip(images, forms, traits, strict=True):
         if form == "pil":
             check_for_pil(pixels, own)
 
     def make(row: int) -> Any:
         value = as_input(images[row], forms[row], traits[row])
-        is_flat = traits[row].form == ARRAY and traits[row].flat and ARRAY in group.as_they_are
+        is_flat = traits[row].form == ARRAY and traits[row].flat and ARRAY in group.kept_forms
         return value[..., 0] if is_flat else value
 
     return make

@@ -65,7 +65,7 @@ def _is_turned(old: Array, new: Array) -> bool:
     ]
     if _equal(old, new) or not any(_equal(turn, new) for turn in turns[1:]):
         return False
-    # Inverting a picture of two halves looks like flipping it.
+    # Inverting an image of two halves looks like flipping it.
     return old.dtype != np.uint8 or not _equal(~old, new)
 
 
