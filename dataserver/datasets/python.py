@@ -150,7 +150,7 @@ def _examine(maker: PickledObject, token: str) -> Summary:
 class FetchOp(Op, runs=_Fetch):
     """Gets each record's sample from the user's dataset or decoder, and may collate the samples.
 
-    It is an op rather than a decoder, because the user's code draws and so needs each row's position.
+    It is an op rather than a decoder, because the seeds depend on the positions of the rows.
     """
 
     needs_images = False
