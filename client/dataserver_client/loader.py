@@ -114,6 +114,7 @@ class Loader:
         records: Any = None,
         transforms: Any = None,
         fields: Sequence[str] | None = None,
+        ragged: Literal["list"] | Sequence[str | int] | None = None,
         color: Color | None = None,
         layout: Literal["NCHW", "NHWC"] = "NCHW",
         rank: int | None = None,
@@ -394,10 +395,16 @@ class Loader:
         """Choose the sampler and the stages that the arguments ask for."""
         options, opened, order = self._options, self._describe(), self._batch_sampler()
         trusted, clustered = options.server is None, options.batches is not None
-        self._builder = BatchBuilder(opened, options.output, trusted, keeps_form=clustered)
+        self._builder = BatchBuilder(opened, options.output, trusted, clustered, options.ragged)
         adds_record = any(field.name == "record" for field in opened.schema)
         fetcher = Fetcher(
-            servers, self._meter, self._policy, self._seed, self._marks_padding, adds_record
+            servers,
+            self._meter,
+            self._policy,
+            self._seed,
+            self._marks_padding,
+            adds_record,
+            options.ragged,
         )
         contents = self._shard_contents(len(order.candidates())) if clustered else None
         memory = HostShardMemory(len(order.candidates()))

@@ -11,6 +11,7 @@ from dataserver_client.clustered import Clustered
 from dataserver_client.common.checks import byte_count, check_int, choice
 from dataserver_client.common.schema import Color, Field
 from dataserver_client.errors import UsageError, unknown_name
+from dataserver_client.output import RaggedFields
 from dataserver_client.prefetch.error_policy import OnError
 from dataserver_client.prefetch.prefetcher import DEFAULT_DEPTH, MAX_DEPTH
 from dataserver_client.protocol.messages import Opened, Recipe
@@ -69,6 +70,7 @@ class Options:
     records: Any = None
     transforms: Any = None
     fields: Any = None
+    ragged: Any = None
     color: Color | None = None
     layout: Any = "NCHW"
     rank: int | None = None
@@ -107,6 +109,8 @@ class Options:
             raise UsageError(f"timeout must be a number of seconds above 0, not {self.timeout!r}")
         if self.fields is not None:
             self.fields = _field_names(self.fields)
+        if self.ragged is not None:
+            self.ragged = RaggedFields(self.ragged)
         if self.transforms is not None:
             self.transforms = transform_list(self.transforms)
         self._check_device()
@@ -190,7 +194,9 @@ class Options:
             least = self.batches.by if self.batches else "record"
             fields = tuple(name for name in fields if name not in added) or (least,)
         sources = list_sources(self.transforms or ())
-        return Recipe(fields, transforms, self.color, self.layout, seed, on_device, sources)
+        return Recipe(
+            fields, transforms, self.color, self.layout, seed, on_device, sources, ragged=True
+        )
 
     @property
     def wants_range(self) -> bool:

@@ -1,13 +1,14 @@
 """The form in which the trainer receives a batch."""
 
 import functools
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from dataserver_client.common.schema import Columns
-from dataserver_client.errors import UsageError
+from dataserver_client.common.schema import Column, Columns, Field
+from dataserver_client.errors import UsageError, unknown_name
 from dataserver_client.protocol.messages import Opened
 from dataserver_client.usercode.nesting import (
     BFLOAT16,
@@ -21,6 +22,8 @@ from dataserver_client.usercode.nesting import (
     tree_of,
     unwrap_cell,
 )
+
+log = logging.getLogger("dataserver")
 
 _NO_BFLOAT16 = 'NumPy and CuPy have no bfloat16. Use output="torch", or float16'
 _NUMBERS = (int, float, np.number, np.bool_)
@@ -41,15 +44,64 @@ def import_torch() -> Any:
     return torch
 
 
+class RowList(list[Any]):
+    """A column that reaches the trainer as a list, even if its rows are all of one size."""
+
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return RowList(found) if isinstance(index, slice) else found
+
+
+class RaggedFields:
+    """Loader's `ragged`: the fields that are always lists. No other field may need to be one."""
+
+    def __init__(self, given: object) -> None:
+        self._names: frozenset[object] | None = None  # None means all that have no fixed shape.
+        if given != "list":
+            if not isinstance(given, list | tuple | set | frozenset) or not all(
+                isinstance(name, str | int) for name in given
+            ):
+                raise UsageError(
+                    f'ragged must be "list" or a list of fields such as ["boxes"], not {given!r}'
+                )
+            self._names = frozenset(given)
+
+    def includes(self, name: str, field: Field | None) -> bool:
+        has_shape = field is not None and bool(field.dtype) and field.shape is not None
+        if self._names is None:
+            return not has_shape
+        always = field is not None and field.kind == "array" and field.shape is None
+        return always or not self._names.isdisjoint(place_of(name).keys)
+
+    def apply(self, name: str, field: Field | None, column: Column) -> Column:
+        """Single numbers have no size that could differ, so they stay one array."""
+        if not self.includes(name, field):
+            return column
+        if isinstance(column, np.ndarray):
+            return RowList(column) if column.ndim > 1 else column
+        has_sizes = any(isinstance(x, list) or getattr(x, "ndim", 0) for x in column)
+        return RowList(column) if has_sizes or not column else column
+
+    def check_names(self, columns: Iterable[str]) -> None:
+        known = {key: None for name in columns for key in place_of(name).keys}
+        for name in (self._names or frozenset()) - known.keys():
+            raise UsageError(f"ragged: {unknown_name('field', str(name), map(str, known))}")
+
+
 class BatchBuilder:
-    """Columns to a named tuple, or to the structure of a Python dataset's own samples.
+    """Turns columns into a named tuple, or into the structure of a Python dataset's samples.
 
     On the host, a tensor costs no copy. Only a `trusted` daemon's pickles are opened. `keeps_form`
-    is for a course whose empty batches have all their columns.
+    is for a sampler whose empty batches have all their columns.
     """
 
     def __init__(
-        self, opened: Opened, output: str, trusted: bool = False, keeps_form: bool = False
+        self,
+        opened: Opened,
+        output: str,
+        trusted: bool = False,
+        keeps_form: bool = False,
+        ragged: RaggedFields | None = None,
     ) -> None:
         self._fields = {field.name: field for field in opened.schema}
         self._marks = {field.name: field.dtype for field in opened.schema}
@@ -57,13 +109,18 @@ class BatchBuilder:
             raise UsageError(_NO_BFLOAT16)
         self._names = tuple(self._marks)
         self._collated = opened.collated
-        self._plain = bool(self._names) and not self._collated  # most batches are just their blocks
+        if ragged and self._collated:
+            raise UsageError("with a collate_fn, a batch is what that returns; leave out `ragged`")
+        self._ragged = ragged
+        self._was_list: dict[str, bool | None] = {}  # None means that a warning has been given.
+        # Most batches are just their blocks.
+        self._plain = bool(self._names) and not self._collated and not ragged
         self._trusted = trusted
         self._keeps_form = keeps_form
         self._torch = import_torch() if output == "torch" else None
 
     def __call__(self, columns: Columns) -> Any:
-        """None for a Python dataset's batch of which no record is left."""
+        """Return None for a Python dataset's batch of which no record is left."""
         if self._plain and columns.keys() == self._marks.keys():
             blocks = [columns[name] for name in self._names]
             if list not in map(type, blocks):
@@ -72,16 +129,18 @@ class BatchBuilder:
                 return batch_type(self._names)._make(blocks)
         tree = _tree_of(tuple(name for name, column in columns.items() if _is_present(column)))
         has_rows = self._keeps_form or any(map(len, columns.values()))
-        if not has_rows:  # what is left of a nested form would depend on earlier batches
+        if self._ragged and has_rows:
+            self._ragged.check_names(columns)
+        if not has_rows:  # What is left of a nested form would depend on earlier batches.
             tree = _tree_of(tuple(name for name in columns if OPENING not in name))
 
         def build(node: TreeSpec) -> Any:
-            return node.build(lambda name: self._leaf(name, columns), self._trusted)
+            return node.build(lambda name: self._checked_leaf(name, columns), self._trusted)
 
         members = {str(key): node for key, node in tree.members.items()}
         if tree.form == STORED:
             names = self._names or tuple(members)
-        elif tree.form.startswith(FIELDS):  # a transform may have added or dropped some
+        elif tree.form.startswith(FIELDS):  # A transform may have added or dropped some.
             added = sorted(members.keys() - self._names, key=lambda name: members[name].number)
             names = (*(name for name in self._names if name in members), *added)
         elif self._names and (members.keys() <= set(self._names)):
@@ -97,13 +156,38 @@ class BatchBuilder:
         )
 
     def _without_rows(self, name: str) -> Any:
-        """From the schema: every record was skipped, and none yet has shown the field's form."""
+        """Every record was skipped, so only the schema can tell the field's form."""
         field = self._fields[name]
         shape = (0, 0, 0) if field.kind in ("image", "mask") else field.shape
-        if field.kind == "text" or shape is None or not field.dtype:
+        listed = shape and self._ragged and self._ragged.includes(name, field)
+        if field.kind == "text" or shape is None or not field.dtype or listed:
             return []
         dtype = np.int16 if field.dtype == BFLOAT16 else field.dtype
         return self._array(np.empty((0, *shape), dtype), field.dtype)
+
+    def _checked_leaf(self, name: str, columns: Columns) -> Any:
+        """Without `ragged`, the sizes of a batch's rows decide between an array and a list."""
+        leaf = self._leaf(name, columns)
+        if self._collated or type(columns[name]) is RowList:
+            return leaf
+        is_list = isinstance(leaf, list)
+        if is_list and not any(map(_has_size, leaf)):
+            return leaf
+        key = place_of(name).keys[-1]
+        if is_list and self._ragged:
+            raise UsageError(
+                f"the rows of {key!r} differ in size or dtype, so they cannot be one array. Add "
+                f"{key!r} to `ragged`, or make them alike"
+            )
+        if self._was_list.setdefault(name, is_list) == (not is_list):
+            self._was_list[name] = None
+            log.warning(
+                "dataserver: %r is one array in some batches and a list in others, as its rows' "
+                "sizes happen to agree. Pass ragged=[%r] to always get a list",
+                key,
+                key,
+            )
+        return leaf
 
     def _leaf(self, name: str, columns: Columns) -> Any:
         column, place = columns[name], place_of(name)
@@ -132,7 +216,7 @@ class BatchBuilder:
             return value.item() if is_number else self._array(value, own or mark)
 
         values = [unwrap_cell(cell, self._trusted, array) for cell in cells]
-        block = _numbers(values)
+        block = None if type(cells) is RowList else _numbers(values)
         return values if block is None else self._array(block, "")
 
     def _array(self, value: Any, mark: str) -> Any:
@@ -146,14 +230,23 @@ class BatchBuilder:
         return tensor.view(self._torch.bfloat16) if mark == BFLOAT16 else tensor
 
 
+def _has_size(value: Any) -> bool:
+    """Whether it is an array, or a list of numbers."""
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+        if isinstance(value, _NUMBERS):
+            return True
+    return bool(getattr(value, "shape", ()))
+
+
 def _is_present(column: Any) -> bool:
     """A slot that was laid out for an earlier batch can have columns that this one lacks."""
     return not (isinstance(column, list) and column and all(cell is None for cell in column))
 
 
 def as_block(column: Any) -> Any:
-    """The array that a column of lists of numbers becomes; any other column as it is."""
-    if not isinstance(column, list):
+    """Return the array that a column of lists of numbers becomes, or else the column."""
+    if not isinstance(column, list) or type(column) is RowList:
         return column
     if not all(isinstance(cell, list) and len(cell) == 2 and cell[0] == PLAIN for cell in column):
         return column
@@ -162,7 +255,7 @@ def as_block(column: Any) -> Any:
 
 
 def _numbers(values: Sequence[Any]) -> Any:
-    """One array of numbers, or of lists of numbers that are all of one shape; else None."""
+    """Return one array of numbers, or of equally shaped lists of numbers, or else None."""
     first: Any = values
     while isinstance(first, list | tuple) and first:
         first = first[0]

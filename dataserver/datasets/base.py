@@ -31,6 +31,8 @@ class Dataset(ABC):
 
     # Whether decoding costs far more than copying, so that caching its result pays.
     compressed: bool = False
+    # Whether each Read has one entry for each record, in order, so that a batch's can be sliced.
+    reads_by_row: bool = False
     # Lengths of the datasets that were joined end to end to make this one, if any were.
     part_lengths: tuple[int, ...] = ()
     # Plain data that a Loader uses for the arguments that its caller leaves out.

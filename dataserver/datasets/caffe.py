@@ -68,6 +68,7 @@ class CaffeDataset(OneSourceDataset):
     """A database of Datums. Its schema comes from a sample, to which all records are converted."""
 
     format = "caffe"
+    reads_by_row = True
 
     def __init__(self, context: OpenContext) -> None:
         if context.database is None:

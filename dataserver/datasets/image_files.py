@@ -40,6 +40,7 @@ class ImageFilesDataset(Dataset):
     """Record r has k images, which are the source's k entries from k * r on."""
 
     compressed = True
+    reads_by_row = True
 
     def __init__(
         self,

@@ -1,10 +1,11 @@
-"""The cache of decoded pixels and JPEG marks, seen by all workers and jobs.
+"""The cache of decoded pixels and JPEG marks, which all workers and jobs share.
 
-A shelf fills up and never evicts its own records: under shuffling, that would gain nothing.
+A segment fills up and never evicts its own records. Under shuffling, eviction would gain nothing.
 """
 
 from collections import Counter
 from collections.abc import Container
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -16,24 +17,31 @@ from dataserver.engine.worker.messages import CacheAccess, CacheWrites
 from dataserver_client.common.schema import Indices
 from dataserver_client.errors import LimitError
 
-_FIRST_GUESS = {"pixels": 1 << 20, "marks": 32 << 10}  # bytes a record
-_GRANTS_PER_EXTENT = 8
+_FIRST_RECORD_BYTES = {"pixels": 1 << 20, "marks": 32 << 10}
+_RESERVATIONS_PER_EXTENT = 8
 _MEASURED_ROWS = 32
-_FIRST_PLACE = 64  # 0 means that a record has no place
-
-
-def _placed(places: Indices) -> int:
-    return int(np.count_nonzero(places))
+_FIRST_PLACE = 64  # The place 0 means that a record is not cached.
 
 
 class CacheKey(NamedTuple):
     use: Literal["pixels", "marks"]
-    dataset: str  # its identity
-    treatment: bytes  # what has been done to the records
+    dataset: str  # This is the open dataset's identity.
+    treatment: bytes  # This says what has been done to the records.
+
+
+@dataclass
+class _Usage:
+    """How the records of one key have been used so far."""
+
+    first_epoch: int
+    rows: int = 0
+    repeats: bool = False  # A second epoch has begun.
+    measured_rows: int = 0
+    measured_bytes: int = 0
 
 
 class CacheSegment:
-    """Only the loop keeps track of what lies where, so workers need no lock."""
+    """One key's records. Only the event loop knows what lies where, so workers need no lock."""
 
     def __init__(self, key: CacheKey, length: int, budget: Budget, planned: int) -> None:
         self.key = key
@@ -41,24 +49,36 @@ class CacheSegment:
         self._size = 2 * min(budget.total, machine.memory_limits()[0].size) + (64 << 20)
         # Even the unused part of a mapping counts against `ulimit -v`, in every worker.
         mapped = None if budget.mappable is None else 0
-        self.memory = SharedBuffer(budget, key.use, self._size, sparse=True, mapped=mapped)
+        self.buffer = SharedBuffer(budget, key.use, self._size, sparse=True, mapped=mapped)
         self.places = np.zeros(length, np.int64)
         self.count = 0
-        self._record_bytes = _FIRST_GUESS[key.use]
+        self._record_bytes = _FIRST_RECORD_BYTES[key.use]
         self._filled = 0
         self._end = _FIRST_PLACE
         self._unfilled: list[tuple[int, int]] = []
 
-    def grant(self, places: Indices, room: int) -> "Reservation | None":
-        """Access for one task, with space for its missing records. None if it is of no use."""
-        missing = len(places) - _placed(places)
+    def reserve(self, places: Indices, missing: int, room: int) -> "Reservation | None":
+        """Give a task access, with space for its missing records. None if it is of no use."""
         size = min(2 * missing * self._record_bytes, room)
         if self.count and size < self._filled // self.count:
             size = 0
         start, stop = self._extent(size) if size > 0 else (0, 0)
         if start == stop and missing == len(places):
             return None
-        return Reservation(self, places, start, min(start + max(size, 0), stop), stop)
+        return Reservation(self, places, missing, start, min(start + max(size, 0), stop), stop)
+
+    def settle(self, start: int, stop: int, missing: int, writes: CacheWrites | None) -> None:
+        records, places, filled, lacking = writes or ([], [], 0, 0)
+        if start < stop:
+            self._unfilled.append((start + filled, stop))
+        if records:
+            written = np.array(records)
+            self.count += len(records) - int(np.count_nonzero(self.places[written]))
+            self.places[written] = places
+            self._filled += filled
+        if missing and filled + lacking:
+            needed = (filled + lacking) // missing + 1024
+            self._record_bytes = max(needed, (7 * self._record_bytes + needed) // 8)
 
     def _extent(self, size: int) -> tuple[int, int]:
         while self._unfilled:
@@ -66,117 +86,136 @@ class CacheSegment:
             if stop - start >= size:
                 return start, stop
         start = self._end
-        self._end = min(start + _GRANTS_PER_EXTENT * (size + -size % 64), self._size)
+        self._end = min(start + _RESERVATIONS_PER_EXTENT * (size + -size % 64), self._size)
         return start, self._end
-
-    def settle(self, start: int, stop: int, missing: int, shelved: CacheWrites | None) -> None:
-        filled = shelved.filled if shelved else 0
-        self.memory.charge(filled)
-        if start < stop:
-            self._unfilled.append((start + filled, stop))
-        if shelved and shelved.records:
-            self.count += len(shelved.records) - _placed(self.places[shelved.records])
-            self.places[shelved.records] = shelved.places
-            self._filled += filled
-        if shelved and missing and filled + shelved.lacking:
-            needed = (filled + shelved.lacking) // missing + 1024
-            self._record_bytes = max(needed, (7 * self._record_bytes + needed) // 8)
 
 
 class Reservation:
-    def __init__(
-        self, shelf: CacheSegment, places: Indices, start: int, limit: int, stop: int
-    ) -> None:
-        self.shelf = shelf
-        self.access = CacheAccess(shelf.memory.number, places.tobytes(), (start, limit))
-        self._missing = len(places) - _placed(places)
-        self._extent = start, stop
-        self._reserved = limit - start
-        shelf.memory.hold().charge(self._reserved)
+    """One task's access to a segment. What it writes counts only once the task has succeeded."""
 
-    def settle(self, shelved: CacheWrites | None) -> None:
-        self.shelf.memory.charge(-self._reserved)
-        self.shelf.settle(*self._extent, self._missing, shelved)
-        self.shelf.memory.release()
+    def __init__(
+        self,
+        segment: CacheSegment,
+        places: Indices,
+        missing: int,
+        start: int,
+        limit: int,
+        stop: int,
+    ) -> None:
+        self.segment = segment
+        self.access = CacheAccess(segment.buffer.number, places.tobytes(), (start, limit))
+        self._extent = start, stop, missing
+        self._reserved = limit - start
+        segment.buffer.hold().charge(self._reserved)
+
+    def settle(self, writes: CacheWrites | None) -> None:
+        self.segment.buffer.charge((writes.filled if writes else 0) - self._reserved)
+        self.segment.settle(*self._extent, writes)
+        self.segment.buffer.release()
 
 
 class RecordCache:
+    """Decides which records are cached, and when.
+
+    By default it keeps the pixels of whole datasets that fit in half of the budget. Filling new
+    memory can cost more than decoding, so in a first epoch it uses only the workers' spare time.
+    """
+
     def __init__(self, budget: Budget, settings: Settings) -> None:
-        self.in_use: Counter[CacheKey] = Counter()  # by open plans
+        self.in_use: Counter[CacheKey] = Counter()  # It counts the open recipes of each key.
         self.lookups: Counter[str] = Counter()
         self.hits: Counter[str] = Counter()
         self._budget = budget
         self._settings = settings
-        self._shelves: dict[CacheKey, CacheSegment] = {}
-        self._measured: dict[CacheKey, tuple[int, int]] = {}  # rows, bytes
+        self._segments: dict[CacheKey, CacheSegment] = {}
+        self._usage: dict[CacheKey, _Usage] = {}
 
-    def shelf(self, key: CacheKey | None, length: int) -> CacheSegment | None:
-        """None if such records are not to be kept, or not yet."""
+    def segment(self, key: CacheKey | None, length: int) -> CacheSegment | None:
+        """Return None if such records are not to be kept, or not yet."""
         if key is None or (key.use == "pixels" and self._settings.pixel_cache == 0):
             return None
-        if key not in self._shelves:
-            planned = 0
-            if key.use == "pixels" and self._settings.pixel_cache is None:
-                rows, size = self._measured.get(key, (0, 0))
-                if rows < min(_MEASURED_ROWS, length):
-                    return None
-                planned = size * length // rows
-                others = sum(s.planned for s in self._shelves.values() if self.in_use[s.key])
-                if planned + others > self._budget.total // 2:
-                    return None
-            if not self._budget.has_lasting_room(0):
+        if segment := self._segments.get(key):
+            return segment
+        planned = 0
+        if key.use == "pixels" and self._settings.pixel_cache is None:
+            usage = self._usage.get(key)
+            if usage is None or usage.measured_rows < min(_MEASURED_ROWS, length):
                 return None
-            try:
-                self._shelves[key] = CacheSegment(key, length, self._budget, planned)
-            except LimitError:
+            planned = usage.measured_bytes * length // usage.measured_rows
+            others = sum(x.planned for x in self._segments.values() if self.in_use[x.key])
+            if planned + others > self._budget.total // 2:
                 return None
-        return self._shelves[key]
+        if not self._budget.has_persistent_room(0):
+            return None
+        try:
+            return self._segments.setdefault(key, CacheSegment(key, length, self._budget, planned))
+        except LimitError:
+            return None
 
     def has(self, key: CacheKey | None) -> bool:
-        return key in self._shelves
+        return key in self._segments
 
     def datasets_with_pixels(self) -> set[str]:
         """Return their identities. Any thread may call this."""
-        return {key.dataset for key in list(self._shelves) if key.use == "pixels"}
+        return {key.dataset for key in list(self._segments) if key.use == "pixels"}
+
+    def note_use(self, key: CacheKey, epoch: int, rows: int, length: int) -> None:
+        usage = self._usage.get(key) or self._usage.setdefault(key, _Usage(epoch))
+        usage.rows += rows
+        usage.repeats = usage.repeats or epoch != usage.first_epoch or usage.rows > length
 
     def wants_measure(self, key: CacheKey | None) -> bool:
-        if key is None or self._settings.pixel_cache is not None:
+        """Whether a task should report how many bytes its records would take in the cache."""
+        if key not in self._usage or key in self._segments:
             return False
-        return key not in self._shelves and self._measured.get(key, (0, 0))[0] < 8 * _MEASURED_ROWS
+        automatic = self._settings.pixel_cache is None
+        return automatic and self._usage[key].measured_rows < 8 * _MEASURED_ROWS
 
-    def measured(self, key: CacheKey, rows: int, size: int) -> None:
-        before = self._measured.get(key, (0, 0))
-        self._measured[key] = before[0] + rows, before[1] + size
+    def note_measure(self, key: CacheKey | None, rows: int, size: int) -> None:
+        if key and (usage := self._usage.get(key)):
+            usage.measured_rows += rows
+            usage.measured_bytes += size
 
-    def grant(self, shelf: CacheSegment, places: Indices) -> Reservation | None:
-        use = shelf.key.use
-        self.lookups[use] += len(places)
-        self.hits[use] += _placed(places)
-        if self._room(use) < 4 * _FIRST_GUESS[use] * len(places) and not places.all():
-            self.drop_idle()
-        return shelf.grant(places, self._room(use))
+    def reserve(
+        self, segment: CacheSegment, places: Indices, unhurried: bool
+    ) -> Reservation | None:
+        """`unhurried` says that no trainer is waiting for the task."""
+        key, hits = segment.key, int(np.count_nonzero(places))
+        self.lookups[key.use] += len(places)
+        self.hits[key.use] += hits
+        missing, room = len(places) - hits, 0
+        if missing and (unhurried or self._must_fill(key)):
+            room = self._room(key.use)
+            if room < 4 * _FIRST_RECORD_BYTES[key.use] * len(places):
+                self.drop_idle()
+                room = self._room(key.use)
+        return segment.reserve(places, missing, room)
 
     def drop_idle(self) -> None:
-        """Make room at the cost of the datasets that nobody is reading."""
-        for key in [key for key in self._shelves if not self.in_use[key]]:
-            self._shelves.pop(key).memory.release()
+        """Make room at the cost of the datasets that no loader is reading."""
+        for key in [key for key in self._segments if not self.in_use[key]]:
+            self._segments.pop(key).buffer.release()
 
     def keep_only(self, datasets: Container[str]) -> None:
-        for key in [key for key in self._shelves if key.dataset not in datasets]:
-            self._shelves.pop(key).memory.release()
-        self._measured = {k: v for k, v in self._measured.items() if k.dataset in datasets}
+        for key in [key for key in self._segments if key.dataset not in datasets]:
+            self._segments.pop(key).buffer.release()
+        self._usage = {key: usage for key, usage in self._usage.items() if key.dataset in datasets}
         self.in_use = +self.in_use
 
     def report(self) -> dict[str, Any]:
         return {
             use: {
                 "bytes": self._budget.used[use],
-                "records": sum(s.count for s in self._shelves.values() if s.key.use == use),
+                "records": sum(x.count for x in self._segments.values() if x.key.use == use),
                 "hits": self.hits[use],
                 "hit_rate": self.hits[use] / self.lookups[use] if self.lookups[use] else None,
             }
             for use in ("pixels", "marks")
         }
+
+    def _must_fill(self, key: CacheKey) -> bool:
+        usage = self._usage.get(key)
+        return self._settings.pixel_cache is not None or usage is None or usage.repeats
 
     def _room(self, use: str) -> int:
         room, limit = self._budget.cache_room, self._settings.pixel_cache

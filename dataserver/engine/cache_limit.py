@@ -16,8 +16,8 @@ from dataserver.engine import machine
 from dataserver.engine.memory import Budget
 from dataserver_client.connection.endpoints import cache_note_path
 
-_NOTE_BYTES = 1024  # always the same, so that one write replaces a note
-_LEAST_PARTS = 4  # daemons of other users, or in other containers, leave no note here
+_NOTE_BYTES = 1024  # Every note has this size, so one write replaces it.
+_LEAST_PARTS = 4  # Daemons of other users or containers leave no note here.
 
 
 class _Note(NamedTuple):
@@ -26,7 +26,7 @@ class _Note(NamedTuple):
 
 
 class CacheLimit:
-    """Call `update` at every tick."""
+    """Sets the budget's `cache_limit`. Call `update` at every tick."""
 
     def __init__(self, budget: Budget, socket_path: str) -> None:
         self._budget = budget
@@ -38,7 +38,7 @@ class CacheLimit:
     def update(self) -> None:
         budget, limits = self._budget, machine.memory_limits()
         own = budget.cached + budget.used["shared"]
-        with contextlib.suppress(OSError):  # without notes, what is free still sets a limit
+        with contextlib.suppress(OSError):  # Without notes, free memory still sets a limit.
             self._write(_Note(own, [limit.name for limit in limits]))
         others = list(self._read_others())
         rooms = []
@@ -83,4 +83,4 @@ class CacheLimit:
                 except BlockingIOError:
                     yield _Note(*json.load(file))
                 else:
-                    path.unlink()  # its daemon was killed, or will write it again
+                    path.unlink()  # Its daemon was killed, or will write it again.

@@ -1,6 +1,5 @@
 """The daemon's one event loop. All engine state belongs to its thread."""
 
-import contextlib
 import os
 import selectors
 import time
@@ -15,29 +14,35 @@ _HURRIED_S = 0.004
 
 
 class Loop:
+    """Each round runs the ticks that are due, then the chores, and then waits for descriptors."""
+
     def __init__(self) -> None:
-        self.ticks: list[Callback] = []  # called every TICK_S
-        # Called before each wait, in order. One that returns true is called again at once.
-        self.chores: list[Callback] = []
+        self.ticks: list[Callback] = []  # These are called every TICK_S.
+        self.chores: list[Callback] = []  # If one returns true, the round's wait is skipped.
         self._selector = selectors.DefaultSelector()
+        self._watched: dict[int, selectors.SelectorKey] = {}
         self._posted: deque[Callback] = deque()
-        self._bell, self._rope = os.pipe()
-        os.set_blocking(self._rope, False)
+        self._wakeups, self._waker = os.pipe()
+        os.set_blocking(self._waker, False)
         self._hurried = False
         self._running = True
-        self.watch(self._bell, self._run_posted)
+        self.watch(self._wakeups, self._run_posted)
 
     def watch(self, descriptor: int, on_readable: Callback) -> None:
-        self._selector.register(descriptor, selectors.EVENT_READ, on_readable)
+        key = self._selector.register(descriptor, selectors.EVENT_READ, on_readable)
+        self._watched[descriptor] = key
 
     def unwatch(self, descriptor: int) -> None:
         self._selector.unregister(descriptor)
+        del self._watched[descriptor]
 
     def post(self, callback: Callback) -> None:
-        """From any thread or signal handler: call this on the loop."""
+        """Have the loop call this. Any thread or signal handler may do so."""
         self._posted.append(callback)
-        with contextlib.suppress(BlockingIOError):
-            os.write(self._rope, b"\0")
+        try:
+            os.write(self._waker, b"\0")
+        except BlockingIOError:
+            return  # The pipe is full, so the loop will wake anyway.
 
     def hurry(self) -> None:
         """Keep the next wait short, for something that no descriptor announces."""
@@ -47,24 +52,26 @@ class Loop:
         self._running = False
 
     def run(self) -> None:
-        next_tick = 0.0
+        next_tick, watched = 0.0, self._watched
         while self._running:
             now = time.monotonic()
             if now >= next_tick:
                 next_tick = now + TICK_S
-                for tick in self.ticks:
-                    tick()
+                self._run_ticks()
             self._hurried = unfinished = False
             for chore in self.chores:
                 unfinished |= bool(chore())
             pause_s = 0.0 if unfinished else _HURRIED_S if self._hurried else next_tick - now
-            watched = self._selector.get_map()
-            for number, (key, _) in enumerate(self._selector.select(pause_s)):
+            for key, _ in self._selector.select(pause_s):
                 # An earlier callback may have closed this descriptor.
-                if not number or watched.get(key.fd) is key:
+                if watched.get(key.fd) is key:
                     key.data()
 
+    def _run_ticks(self) -> None:
+        for tick in self.ticks:
+            tick()
+
     def _run_posted(self) -> None:
-        os.read(self._bell, 4096)
+        os.read(self._wakeups, 4096)
         while self._posted:
             self._posted.popleft()()

@@ -17,7 +17,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 class MemoryLimit(NamedTuple):
-    name: str  # the same for every process that it applies to
+    name: str  # It is the same in every process that it applies to.
     size: int
     free: int
 
@@ -42,7 +42,7 @@ def add_cores(processes: Iterable[int], more: Set[int]) -> None:
 
 
 def memory_limits() -> list[MemoryLimit]:
-    """The host's memory, and then the limit of each cgroup that holds this process."""
+    """Return the host's memory, and then the limit of each cgroup that holds this process."""
     host = _entries(_MEMINFO)
     size = host.get("MemTotal:", 0) * 1024
     size = size or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -52,7 +52,7 @@ def memory_limits() -> list[MemoryLimit]:
         names = "memory.max", "memory.high", "memory.limit_in_bytes"
         limit = min((n for name in names for n in _numbers(folder / name)), default=size)
         if limit < size:
-            with contextlib.suppress(OSError):  # a cgroup's path differs between containers
+            with contextlib.suppress(OSError):  # A cgroup's path differs between containers.
                 name = f"cgroup {folder.stat().st_ino}"
                 limits.append(MemoryLimit(name, limit, limit - _taken(folder)))
     return limits
@@ -64,7 +64,7 @@ def available_memory() -> int:
 
 
 def address_space_left() -> int | None:
-    """What `ulimit -v` lets this process map from now on; None without such a limit."""
+    """Return what `ulimit -v` still lets this process map, or None without such a limit."""
     limit, _ = resource.getrlimit(resource.RLIMIT_AS)
     if limit == resource.RLIM_INFINITY:
         return None
@@ -73,7 +73,7 @@ def address_space_left() -> int | None:
 
 
 def give_way_to_trainers() -> None:
-    """The threads and workers started from now on get their share, but interrupt nobody for it."""
+    """Let later threads and workers have their share of the CPU, but never preempt a trainer."""
     with contextlib.suppress(AttributeError, OSError):
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
@@ -85,7 +85,7 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
-        if address_space_left() is not None:  # each thread's own arena would map 64 MiB
+        if address_space_left() is not None:  # Each thread's own arena would map 64 MiB.
             libc.mallopt(_M_ARENA_MAX, 1)
 
 
@@ -101,7 +101,7 @@ def raise_descriptor_limit() -> int:
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
-    """This process's cgroup and those above it, in either version of the hierarchy."""
+    """Yield this process's cgroup and those above it, in either version of the hierarchy."""
     for line in _text(_OWN_CGROUPS).splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
@@ -126,7 +126,7 @@ def _entries(file: Path) -> dict[str, int]:
 
 
 def _taken(cgroup: Path) -> int:
-    """The page cache gives way, so only other memory counts."""
+    """The kernel can reclaim the page cache, so only other memory counts."""
     entries = _entries(cgroup / "memory.stat")
     # Version 1 gives each figure twice: for the cgroup alone, and as a total with those below it.
     names = ("total_rss", "total_shmem") if "total_rss" in entries else ("anon", "shmem")

@@ -6,9 +6,10 @@ import itertools
 import os
 import sys
 import time
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
-from typing import Literal, TypeAlias
+from typing import Literal, Self, TypeAlias
 
 from dataserver.engine import machine
 from dataserver_client.common.checks import byte_text
@@ -18,28 +19,51 @@ from dataserver_client.errors import LimitError
 
 Use: TypeAlias = Literal["slots", "input", "pixels", "marks", "shared"]
 
-# Allocating holds up the loop, so the pages beyond this come as the workers write them.
+# Allocating holds up the event loop, so the pages beyond this come as the workers write them.
 _ALLOCATED_AHEAD = 256 << 20
 _PRESSURE_LASTS_S = 2.0
-_INPUT_BYTES, _LEAST_INPUT_BYTES = 64 << 20, 64 << 10
+_READ_BUFFER_BYTES, _LEAST_READ_BUFFER_BYTES = 64 << 20, 64 << 10
 _LEAST_BUDGET = 1 << 20
-PASSING_DESCRIPTORS = 16
+TRANSIENT_DESCRIPTORS = 16
 
-numbers = itertools.count(1)  # for all that is sent to workers
+numbers = itertools.count(1)  # Workers know each buffer and program by one of these.
+
+
+class Counted(ABC):
+    """A resource that is freed when its last holder releases it."""
+
+    holders = 0
+
+    def hold(self) -> Self:
+        self.holders += 1
+        return self
+
+    def release(self) -> None:
+        self.holders -= 1
+        if not self.holders:
+            self._free()
+
+    @abstractmethod
+    def _free(self) -> None: ...
 
 
 class Budget:
-    """Counts bytes, and the descriptors that hold them."""
+    """Counts the bytes of shared memory, and the descriptors that hold them.
 
-    def __init__(self, total: int, descriptors: int) -> None:
+    Caches stop at three quarters of the budget, and persistent buffers at seven eighths. The rest
+    is for transient buffers, which last for one batch, so every client can always be served.
+    """
+
+    def __init__(self, total: int, descriptor_limit: int, reserved_descriptors: int = 0) -> None:
         left = machine.address_space_left()
         # A worker may map all of the budget, and needs as much again for its own work.
         self.mappable = None if left is None else max(left // 2, _LEAST_BUDGET)
         self.total = 0
         self.resize(total)
-        self.cache_limit = sys.maxsize  # what the host can spare for caches at present
+        self.cache_limit = sys.maxsize  # The host can spare this much for caches at present.
         self.used: Counter[Use] = Counter()
-        self.descriptors = descriptors  # how many more may be opened
+        self.descriptor_limit = descriptor_limit
+        self.descriptors = descriptor_limit - reserved_descriptors  # This many more may be opened.
         self.files: Counter[Use] = Counter()
         self.on_freed: Callable[[int], None] = lambda number: None
         self._refused_at = -_PRESSURE_LASTS_S
@@ -52,17 +76,18 @@ class Budget:
         """What a user has to raise for a larger budget."""
         return "`ulimit -v`" if self.total == self.mappable else "`memory`"
 
-    def input_size(self) -> int:
-        """For one more source's reads. Its pages come as needed, but all of it is mapped."""
-        size = min(_INPUT_BYTES, self.total // 16)
-        if self.mappable is None:
-            return size
-        share = self.mappable // (16 * (self.files["input"] + 1))
-        return min(size, max(share, _LEAST_INPUT_BYTES))
+    def read_buffer_size(self, wanted: int = 0, replaced: int = 0) -> int:
+        """Return the size for one more read buffer. Its pages come as needed, but it is mapped."""
+        size = min(_READ_BUFFER_BYTES, self.total // 16)
+        if self.mappable is not None:
+            share = self.mappable // (16 * (self.files["input"] + 1))
+            return min(size, max(share, _LEAST_READ_BUFFER_BYTES))
+        left = min(self.total // 4 - self.used["input"], self.spare // 2) + replaced
+        return max(size, min(wanted, left))
 
     @property
     def spare(self) -> int:
-        return self.total - self.used.total()
+        return self.total - sum(self.used.values())
 
     @property
     def cached(self) -> int:
@@ -70,32 +95,30 @@ class Budget:
 
     @property
     def cache_room(self) -> int:
-        """Caches leave a quarter of the budget for batches."""
         on_the_host = self.cache_limit - self.cached - self.used["shared"]
         return min(self.spare - self.total // 4, on_the_host)
 
     @property
-    def pressed(self) -> bool:
-        """Whether someone has lately had to go without."""
+    def under_pressure(self) -> bool:
+        """Whether a batch has lately been refused a persistent buffer."""
         return time.monotonic() - self._refused_at < _PRESSURE_LASTS_S
 
-    def has_lasting_room(self, size: int) -> bool:
-        """What stays allocated leaves a reserve, through which any client can still be served."""
+    def has_persistent_room(self, size: int) -> bool:
         has_bytes = self.spare - size >= max(self.total // 8, size)
-        return has_bytes and self.descriptors > PASSING_DESCRIPTORS
+        return has_bytes and self.descriptors > TRANSIENT_DESCRIPTORS
 
-    def has_passing_room(self, size: int) -> bool:
-        """Input memory grows unasked, so it must not be what keeps a batch from being made."""
+    def has_transient_room(self, size: int) -> bool:
+        """Read buffers bypass this check, so they are ignored when a batch is admitted."""
         return self.spare + self.used["input"] >= size and self.descriptors > 0
 
     def note_refusal(self) -> None:
         self._refused_at = time.monotonic()
 
 
-class SharedBuffer:
-    """An anonymous file that cannot be resized. It is freed when its last holder lets go.
+class SharedBuffer(Counted):
+    """An anonymous file that cannot be resized. Whoever makes it is its first holder.
 
-    With `sparse`, pages come as they are written, and the holder charges for them.
+    With `sparse`, pages come as they are written, and the holder charges the budget for them.
     With `mapped`, only that many bytes are mapped, and the rest is read and written as a file.
     """
 
@@ -134,19 +157,13 @@ class SharedBuffer:
         self.charged += size
         self._budget.used[self._use] += size
 
-    def hold(self) -> "SharedBuffer":
-        self.holders += 1
-        return self
-
-    def release(self) -> None:
-        self.holders -= 1
-        if not self.holders:
-            os.close(self.descriptor)
-            vars(self).pop("content", None)
-            self.charge(-self.charged)
-            self._budget.descriptors += 1
-            self._budget.files[self._use] -= 1
-            self._budget.on_freed(self.number)
+    def _free(self) -> None:
+        os.close(self.descriptor)
+        vars(self).pop("content", None)
+        self.charge(-self.charged)
+        self._budget.descriptors += 1
+        self._budget.files[self._use] -= 1
+        self._budget.on_freed(self.number)
 
 
 def _sealed_file(name: str, size: int, sparse: bool) -> int:
@@ -154,7 +171,7 @@ def _sealed_file(name: str, size: int, sparse: bool) -> int:
     try:
         os.ftruncate(descriptor, size)
         if hasattr(os, "memfd_create"):
-            if not sparse:  # so that a shortage is an error now, not a SIGBUS later
+            if not sparse:  # A shortage is then an error now, and not a SIGBUS later.
                 os.posix_fallocate(descriptor, 0, min(size, _ALLOCATED_AHEAD))
             seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
             fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, seals)

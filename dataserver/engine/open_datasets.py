@@ -10,9 +10,10 @@ from typing import TypeVar
 from dataserver.datasets.base import Dataset
 from dataserver.datasets.catalog import open_dataset
 from dataserver.engine.calls import Calls
-from dataserver.engine.groups import SnapshotFile
 from dataserver.engine.loop import Loop
+from dataserver.engine.memory import Counted
 from dataserver.engine.pool import WorkerPool
+from dataserver.engine.processes import SnapshotFile
 from dataserver.engine.recipe import identity_of
 from dataserver.sources.base import Source
 from dataserver.sources.registry import Opener, Registry
@@ -26,43 +27,40 @@ log = logging.getLogger("dataserver")
 T = TypeVar("T")
 
 
-class DatasetHandle:
+class DatasetHandle(Counted):
     """An open dataset. Its sources close when the last holder lets go."""
 
-    def __init__(self, library: "DatasetRegistry", dataset: Dataset, opener: "_Opener") -> None:
+    def __init__(
+        self, datasets: "DatasetRegistry", dataset: Dataset, opener: "_ReportingOpener"
+    ) -> None:
         self.dataset = dataset
         self.sources = tuple(dict.fromkeys(opener.sources))
         self.identity = identity_of(dataset, self.sources)
         self.holders = 1
-        self._library = library
+        self._datasets = datasets
         self._opener = opener
 
     def take_snapshot(self) -> SnapshotFile | None:
-        """That of the loader which opened it. A dataset that is kept for its cache needs none."""
+        """Hand over the opening loader's snapshot. A dataset kept for its cache needs none."""
         snapshot, self._opener.snapshot = self._opener.snapshot, None
         return snapshot
 
-    def hold(self) -> "DatasetHandle":
-        self.holders += 1
-        return self
-
-    def release(self) -> None:
-        self.holders -= 1
-        if not self.holders:
-            self._library.holdings.discard(self)
-            self._opener.close()
+    def _free(self) -> None:
+        self._datasets.handles.discard(self)
+        self._opener.close()
 
 
 class DatasetRegistry:
+    """Knows every open dataset. Opening runs on a thread, so a slow disk holds up no client."""
+
     def __init__(self, loop: Loop, pool: WorkerPool, is_cached: Callable[[Source], bool]) -> None:
-        self.holdings: set[DatasetHandle] = set()
-        self.progress: dict[str, Alive] = {}  # of the datasets that are being opened
+        self.handles: set[DatasetHandle] = set()
+        self.progress: dict[str, Alive] = {}  # It has the datasets that are being opened.
         self.calls = Calls(loop, pool)
         self._loop = loop
         self.registry = Registry(is_cached)
         self._kept: dict[str, tuple[DatasetHandle, float]] = {}
         self._unused_since: dict[str, float] = {}
-        loop.ticks.append(self._expire)
 
     def open(
         self,
@@ -76,12 +74,12 @@ class DatasetRegistry:
 
         `spec` and `then` run on the opening thread, and the others on the loop.
         """
-        opener = _Opener(self, name)
+        opener = _ReportingOpener(self, name)
 
-        def succeed(holding: DatasetHandle, result: T) -> None:
-            self.holdings.add(holding)
-            on_done(holding, result)
-            holding.release()
+        def succeed(handle: DatasetHandle, result: T) -> None:
+            self.handles.add(handle)
+            on_done(handle, result)
+            handle.release()
 
         def finish(outcome: Callable[[], None]) -> None:
             self.progress.pop(name, None)
@@ -91,8 +89,8 @@ class DatasetRegistry:
             try:
                 settled, snapshot = split(spec())
                 opener.snapshot = SnapshotFile(snapshot) if snapshot else None
-                holding = DatasetHandle(self, open_dataset(settled, opener), opener)
-                outcome = functools.partial(succeed, holding, then(holding, settled))
+                handle = DatasetHandle(self, open_dataset(settled, opener), opener)
+                outcome = functools.partial(succeed, handle, then(handle, settled))
             except Exception as error:
                 opener.close()
                 outcome = functools.partial(on_error, _as_ours(name, error))
@@ -100,50 +98,50 @@ class DatasetRegistry:
 
         threading.Thread(target=run, name="dataserver-opener", daemon=True).start()
 
-    def keep(self, key: str, holding: DatasetHandle, seconds: float) -> None:
-        """Hold it, and so its caches, for this long after its last client."""
+    def keep(self, key: str, handle: DatasetHandle, seconds: float) -> None:
+        """Hold a dataset, and so its caches, for this long after its last client."""
         before = self._kept.get(key)
-        self._kept[key] = holding.hold(), seconds
+        self._kept[key] = handle.hold(), seconds
         self._unused_since.pop(key, None)
         if before:
             before[0].release()
 
     def sources(self) -> set[Source]:
-        return {source for holding in self.holdings for source in holding.sources}
+        return {source for handle in self.handles for source in handle.sources}
 
     def close(self) -> None:
-        for holding in list(self.holdings):
-            while holding.holders:
-                holding.release()
+        for handle in list(self.handles):
+            while handle.holders:
+                handle.release()
 
-    def _expire(self) -> None:
+    def tick(self) -> None:
         now = time.monotonic()
-        for key, (holding, seconds) in list(self._kept.items()):
-            holders = sum(h.holders for h in self.holdings if h.identity == holding.identity)
+        for key, (handle, seconds) in list(self._kept.items()):
+            holders = sum(h.holders for h in self.handles if h.identity == handle.identity)
             if holders > 1:
                 self._unused_since.pop(key, None)
             elif now - self._unused_since.setdefault(key, now) > seconds:
                 del self._kept[key], self._unused_since[key]
-                holding.release()
+                handle.release()
 
 
 def _as_ours(name: str, error: Exception) -> DataServerError:
     if isinstance(error, DataServerError):
-        return type(error)(*error.args)  # without the traceback, whose frames hold the dataset
+        return type(error)(*error.args)  # The traceback would keep the dataset alive.
     log.error("opening %s failed", name, exc_info=error)
     return DatasetError(f"{name} cannot be opened: {error!r}. The daemon's log has the traceback")
 
 
-class _Opener(Opener):
-    def __init__(self, library: DatasetRegistry, name: str) -> None:
-        super().__init__(library.registry, self._report)
-        self._library = library
+class _ReportingOpener(Opener):
+    def __init__(self, datasets: DatasetRegistry, name: str) -> None:
+        super().__init__(datasets.registry, self._report)
+        self._datasets = datasets
         self._name = name
         self.snapshot: SnapshotFile | None = None
 
     def _report(self, what: str, done: int, total: int | None) -> None:
-        self._library.progress[self._name] = Alive(f"{what} {self._name}", done, total)
+        self._datasets.progress[self._name] = Alive(f"{what} {self._name}", done, total)
 
     def run_in_worker(self, call: Callable[[], T]) -> T:
         self._report("building", 0, None)
-        return self._library.calls.run(call, self.snapshot)
+        return self._datasets.calls.run(call, self.snapshot)

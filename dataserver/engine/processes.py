@@ -13,16 +13,31 @@ import socket
 import subprocess
 import sys
 import time
+import weakref
 from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
-from dataserver.engine.groups import SnapshotFile
 from dataserver.engine.worker.channel import Channel
 from dataserver.engine.worker.messages import ONE_THREAD, Fork
+from dataserver_client.common import shm_pickle
 from dataserver_client.connection.embedded import child_environment
+from dataserver_client.usercode.modules import is_library_folder
+from dataserver_client.usercode.snapshot import Snapshot
 
 _PR_SET_CHILD_SUBREAPER = 36
-_PASSING_VARIABLES = ("PYTEST_CURRENT_TEST",)  # it changes with each test, and no library reads it
+_PASSING_VARIABLES = ("PYTEST_CURRENT_TEST",)  # It changes with each test, and no library reads it.
+
+
+class SnapshotFile:
+    """A trainer's snapshot as workers get it, and what it takes to start those workers."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.token = f"{snapshot.token} {snapshot.libraries.process_group}"
+        self.environment = snapshot.environment
+        self.library_path = tuple(filter(is_library_folder, snapshot.search))
+        self.preload = snapshot.libraries.preload
+        self.descriptor = shm_pickle.dump(snapshot)
+        weakref.finalize(self, os.close, self.descriptor)
 
 
 class Process(Protocol):
@@ -46,7 +61,7 @@ class Forked:
         if not self._ended:
             try:
                 pid, status = os.waitpid(self.pid, os.WNOHANG)
-            except ChildProcessError:  # it ended before it was known, and was reaped as an orphan
+            except ChildProcessError:  # It ended before it was known, and was reaped already.
                 pid, status = self.pid, signal.SIGKILL
             if not pid:
                 return None
@@ -68,13 +83,15 @@ class _Template:
 
 
 class WorkerLauncher:
+    """Starts and ends worker processes, and the templates that some are forked from."""
+
     def __init__(self, paths: Sequence[str]) -> None:
         self._paths = paths
-        self._templates: dict[object, _Template] = {}  # the one that was used last comes last
+        self._templates: dict[object, _Template] = {}  # The most recently used comes last.
         self._ending: list[Process] = []
 
     def start(self, connection: socket.socket, snapshot: SnapshotFile | None) -> Process:
-        """The worker, or else the template that will fork it. Raises OSError."""
+        """Return the worker, or else the template that will fork it. Raises OSError."""
         environment = child_environment(self._paths)
         if snapshot is None:
             return _spawn(connection, environment)
@@ -125,7 +142,7 @@ class WorkerLauncher:
 
 
 def is_stopped(process: Process) -> bool:
-    with contextlib.suppress(ChildProcessError, AttributeError):  # macOS has no waitid
+    with contextlib.suppress(ChildProcessError, AttributeError):  # macOS has no waitid.
         return bool(os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT))
     return False
 
@@ -154,7 +171,7 @@ def _adopts_orphans() -> bool:
 
 
 def _reap_orphans(known: Collection[Process]) -> None:
-    """Such as those of a dataset's subprocesses that outlived their worker."""
+    """The daemon adopts any subprocess of a user's dataset that outlives its worker."""
     with contextlib.suppress(ChildProcessError):
         while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             process = next((x for x in known if x.pid == ended.si_pid), Forked(ended.si_pid))

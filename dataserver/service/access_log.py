@@ -51,9 +51,9 @@ class LoggingConnection(Connection):
     """Logs the bad records that pass through it."""
 
     def send_made(
-        self, made: Made, slot: int, memory: SharedBuffer | None, size: int, lasting: bool
+        self, made: Made, slot: int, buffer: SharedBuffer | None, size: int, persistent: bool
     ) -> None:
-        super().send_made(made, slot, memory, size, lasting)
+        super().send_made(made, slot, buffer, size, persistent)
         for row in made.bad:
             text = "met the bad record %(key)s in %(dataset)s: %(reason)s"
             log_event(self, "bad_record", text, logging.WARNING, key=row.key, reason=row.reason)

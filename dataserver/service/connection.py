@@ -16,7 +16,7 @@ _COPIED_BYTES = 64 << 10
 
 
 def send(listener: Listener, identity: bytes, reply: Reply, more: bool = False) -> bool:
-    """False if the client has gone, or has stopped reading."""
+    """Return False if the client has gone, or has stopped reading."""
     head = encode(reply)
     try:
         listener.router.send(identity, _MORE)
@@ -27,7 +27,7 @@ def send(listener: Listener, identity: bytes, reply: Reply, more: bool = False) 
 
 
 class Frames:
-    """Holds the memory of the batches that ZeroMQ has yet to send."""
+    """Holds the buffers of the batches that ZeroMQ has yet to send."""
 
     def __init__(self) -> None:
         self._sending: list[tuple[zmq.MessageTracker, SharedBuffer]] = []
@@ -35,14 +35,14 @@ class Frames:
     def __len__(self) -> int:
         return len(self._sending)
 
-    def send(self, listener: Listener, memory: SharedBuffer, size: int) -> None:
-        content = memory.content[:size].data
+    def send(self, listener: Listener, buffer: SharedBuffer, size: int) -> None:
+        content = buffer.content[:size].data
         if size < _COPIED_BYTES:
             listener.router.send(content, _LAST)
             return
         tracker = listener.router.send(content, _LAST, copy=False, track=True)
         assert tracker is not None
-        self._sending.append((tracker, memory.hold()))
+        self._sending.append((tracker, buffer.hold()))
 
     def release_sent(self) -> None:
         for sending in [sending for sending in self._sending if sending[0].done]:
@@ -51,6 +51,8 @@ class Frames:
 
 
 class Connection:
+    """It is the reply sink of its session, and reports a client that cannot be reached."""
+
     def __init__(
         self,
         listener: Listener,
@@ -83,15 +85,15 @@ class Connection:
         self.send(failed)
 
     def send_made(
-        self, made: Made, slot: int, memory: SharedBuffer | None, size: int, lasting: bool
+        self, made: Made, slot: int, buffer: SharedBuffer | None, size: int, persistent: bool
     ) -> None:
-        if memory is None:
+        if buffer is None:
             self.send(made)
-        elif lasting and self.peer and self.peer.share(slot, memory):
-            made.memory = memory.number
+        elif persistent and self.peer and self.peer.share(slot, buffer):
+            made.memory = buffer.number
             self.send(made)
         elif self.peer and self.peer.gone:
             # A forked child may hold its ZeroMQ connection open, and would never read the frame.
             self._on_lost(self)
         elif self.send(made, more=True):
-            self._frames.send(self.listener, memory, size)
+            self._frames.send(self.listener, buffer, size)

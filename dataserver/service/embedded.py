@@ -47,7 +47,7 @@ class _EmbeddedMode:
         self._served: set[int] = set()
         self._launch = find_launch()
         self._launcher = self._launch.launcher() if self._launch else 0
-        self._resources = engine.resources
+        self._engine = engine
         self._defaults = Settings()
         self._connections: set[Connection] = set()
 
@@ -73,9 +73,9 @@ class _EmbeddedMode:
         return load_spec
 
     def opened(self, connection: Connection, session: Session) -> None:
-        handle = session.plan.holding
+        handle = session.recipe.handle
         if handle.dataset.compressed:
-            self._resources.library.keep(handle.identity, handle, _KEEP_CACHES_S)
+            self._engine.datasets.keep(handle.identity, handle, _KEEP_CACHES_S)
 
     def wanting(self, connection: Connection) -> None:
         self.rank_checker.check(connection)
@@ -89,8 +89,8 @@ class _EmbeddedMode:
         return {
             connection.opening.dataset: {
                 "state": "ready",
-                "format": connection.session.plan.dataset.format,
-                "records": connection.session.plan.dataset.length,
+                "format": connection.session.recipe.dataset.format,
+                "records": connection.session.recipe.dataset.length,
             }
             for connection in self._connections
             if connection.session
@@ -110,13 +110,13 @@ class _EmbeddedMode:
     def _use_cores(self, cores: Set[int]) -> None:
         """Let the workers run on a rank's cores too, since all ranks share the workers."""
         if not cores <= os.sched_getaffinity(0):
-            workers = [worker.process.pid for worker in self._resources.pool.workers]
+            workers = [worker.process.pid for worker in self._engine.pool.workers]
             machine.add_cores([os.getpid(), *workers], cores)
             self._defaults.workers = machine.cores()
 
     def _apply_requests(self) -> None:
         """Set workers, pixel cache and memory to the most that any open loader asks for."""
-        settings, budget = self._resources.settings, self._resources.budget
+        settings, budget = self._engine.settings, self._engine.budget
         members = [connection.opening.member for connection in self._connections]
         workers = [member.workers for member in members if member.workers]
         settings.workers = max(workers, default=self._defaults.workers)
@@ -128,7 +128,7 @@ class _EmbeddedMode:
         automatic = max(usual, min(largest * 3 // 2, usual * 8 // 5))
         total = max(member.memory or 0 for member in members) or automatic
         if budget.cached > total * 3 // 4:
-            self._resources.store.drop_idle()
+            self._engine.cache.drop_idle()
         # The caches that are being read stay, so the budget has to cover them.
         budget.resize(max(total, budget.cached * 4 // 3))
 
@@ -160,9 +160,9 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         listener = Listener(stack.enter_context(zmq.Context()), f"ipc://{path}", Access(), lock)
         engine = Engine(loop, Settings())
-        stack.callback(engine.resources.close)
+        stack.callback(engine.close)
         stack.callback(listener.close)
-        cache_limit = CacheLimit(engine.resources.budget, path)
+        cache_limit = CacheLimit(engine.budget, path)
         stack.callback(cache_limit.close)
         mode = _EmbeddedMode(engine)
         server = Server(loop, engine, [listener], mode)

@@ -29,13 +29,13 @@ log = logging.getLogger("dataserver")
 client_log = logging.getLogger("dataserver.clients")
 
 _MESSAGES_AT_ONCE = 64
-_IDLE_S = 1800.0  # then a remote client is forgotten; it opens again if it is still there
+_IDLE_S = 1800.0  # A remote client is then forgotten, and opens again if it is still there.
 
 
 class ServerMode(Protocol):
     """What differs between a standalone daemon and an embedded one."""
 
-    trusted: bool  # clients may bring their own Python
+    trusted: bool  # Clients may bring their own Python.
 
     def spec(self, connection: Connection) -> Callable[[], DatasetSpec]: ...
 
@@ -50,36 +50,39 @@ class ServerMode(Protocol):
 
 
 class Server:
+    """Owns the connections. A bad request ends its own connection, and no other."""
+
     def __init__(
         self,
         loop: Loop,
         engine: Engine,
         listeners: Sequence[Listener],
-        host: ServerMode,
-        examiner: OwnerAuth | None = None,
+        mode: ServerMode,
+        owner_auth: OwnerAuth | None = None,
         connection_class: type[Connection] = Connection,
     ) -> None:
         self.listeners = listeners
         self.connections: dict[tuple[Listener, bytes], Connection] = {}
-        self.ledger = ServerStats(engine)
+        self.stats = ServerStats(engine)
         self._loop = loop
         self._engine = engine
-        self._host = host
-        self._examiner = examiner
+        self._mode = mode
+        self._owner_auth = owner_auth
         self._connection_class = connection_class
         self._frames = Frames()
         self._queues = Queues()
-        self._rank_data = RankDataChecker(embedded=host.trusted)
+        self._rank_data = RankDataChecker(embedded=mode.trusted)
         self._remote_members: set[tuple[Listener, bytes]] = set()
+        self._readable: set[Listener] = set()
         self._lost: list[Connection] = []
         self._suspect_until = 0.0
         self.peers = {
-            listener: FdSocket(loop, listener.local_sockets, engine.resources.budget)
+            listener: FdSocket(loop, listener.local_sockets, engine.budget)
             for listener in listeners
             if listener.local_sockets
         }
         for listener in listeners:
-            loop.watch(listener.router.fileno(), lambda: None)  # the chore does the reading
+            loop.watch(listener.router.fileno(), functools.partial(self._readable.add, listener))
         loop.chores.append(self._work)
         loop.ticks += [self._check_remote_clients, self._rank_data.forget_ended_jobs]
 
@@ -90,21 +93,24 @@ class Server:
 
     def status(self) -> dict[str, Any]:
         endpoints = [listener.endpoint for listener in self.listeners]
-        return self.ledger.status(endpoints, self._host.datasets(), self.connections.values())
+        return self.stats.status(endpoints, self._mode.datasets(), self.connections.values())
 
     def _work(self) -> bool:
         if self._frames:
             self._frames.release_sent()
-            if self._engine.turns.admitting:
+            if self._engine.scheduler.admitting:
                 self._loop.hurry()
-        for listener in self.listeners:
-            self._receive(listener)
-        self._engine.turns.advance()
-        lost, self._lost[:] = self._lost[:], []  # connections hold this very list
-        for connection in lost:
-            self._close(connection)
+        while self._readable:
+            self._receive(self._readable.pop())
+        self._engine.advance()
+        any_lost = bool(self._lost)
+        while self._lost:
+            self._close(self._lost.pop())
         # ZeroMQ's descriptor announces only changes, and sending may have swallowed one.
-        return bool(lost) or any(has_input(listener.router) for listener in self.listeners)
+        for listener in self.listeners:
+            if has_input(listener.router):
+                self._readable.add(listener)
+        return any_lost or bool(self._readable)
 
     def _receive(self, listener: Listener) -> None:
         router = listener.router
@@ -153,32 +159,32 @@ class Server:
         if isinstance(request, m.Close):
             self._close(connection)
         elif isinstance(request, m.Ping):
-            name, library = connection.opening.dataset, self._engine.resources.library
+            name, library = connection.opening.dataset, self._engine.datasets
             opening = library.progress.get(name) or m.Alive(f"opening {name}")
             connection.send(session.doing() if session else opening)
         elif session is None:
             raise ProtocolError("a Want came before the dataset was open")
         else:
-            self._host.wanting(connection)
-            self._rank_data.check(connection, session.plan.holding, request.epoch)
+            self._mode.wanting(connection)
+            self._rank_data.check(connection, session.recipe.handle, request.epoch)
             session.want(request)
 
     def _open(self, listener: Listener, identity: bytes, request: m.Open, frame: zmq.Frame) -> None:
-        resources = self._engine.resources
+        engine = self._engine
         if request.version != m.VERSION:
             raise ProtocolError(
                 f"the client speaks version {request.version} of the protocol, and this daemon "
                 f"version {m.VERSION}. Upgrade the older of the two"
             )
-        most = resources.settings.max_clients
+        most = engine.settings.max_clients
         if max(len(self.connections), self._engine.opening) >= most:
             raise LimitError(
                 f"the daemon has {most} clients, which is its `max_clients`. Close some loaders, "
                 "or raise that setting"
             )
         peer = self._peer(listener, request.token)
-        if listener.path and peer is None and (request.token or self._host.trusted):
-            send(listener, identity, m.Forgotten())  # it was meant for a daemon before this one
+        if listener.path and peer is None and (request.token or self._mode.trusted):
+            send(listener, identity, m.Forgotten())  # It was meant for an earlier daemon.
             return
         user = _caller(listener, peer, frame).user
         connection = self._connection_class(
@@ -187,9 +193,9 @@ class Server:
         self.connections[listener, identity] = connection
         if peer:
             peer.on_gone = functools.partial(self._close, connection)
-        spec = self._host.spec(connection)
+        spec = self._mode.spec(connection)
         order = OpenRequest(
-            request.dataset, spec, request.recipe, self._host.trusted, connection.user
+            request.dataset, spec, request.recipe, self._mode.trusted, connection.user
         )
 
         def on_error(error: DataServerError) -> None:
@@ -203,7 +209,7 @@ class Server:
             session.close()
             return
         connection.session = session
-        self._host.opened(connection, session)
+        self._mode.opened(connection, session)
         try:
             connection.send(opened)
         except (TypeError, ValueError, OverflowError) as error:
@@ -212,7 +218,7 @@ class Server:
 
     def _join(self, listener: Listener, identity: bytes, request: m.Join, frame: zmq.Frame) -> None:
         member, peer = (listener, identity), self._peer(listener, request.token)
-        if len(self._queues.members) >= self._engine.resources.settings.max_clients:
+        if len(self._queues.members) >= self._engine.settings.max_clients:
             raise LimitError("the daemon's queues have `max_clients` members; raise that setting")
         turn = self._queues.join(member, _caller(listener, peer, frame).user, request)
         if peer:
@@ -232,11 +238,11 @@ class Server:
         self, listener: Listener, identity: bytes, request: m.Status | m.Stop, frame: zmq.Frame
     ) -> m.Reply:
         user, owner = _caller(listener, self._peer(listener, request.token), frame)
-        if not owner and request.proof is not None and self._examiner:
-            challenge = self._examiner.challenge(listener.endpoint, identity)
+        if not owner and request.proof is not None and self._owner_auth:
+            challenge = self._owner_auth.challenge(listener.endpoint, identity)
             if not request.proof:
                 return m.Challenge(challenge)
-            owner = self._examiner.passes(challenge, request.proof)
+            owner = self._owner_auth.passes(challenge, request.proof)
         if isinstance(request, m.Status):
             status = self.status()
             return m.Report(status if owner else for_guest(status, user, listener.endpoint))
@@ -265,10 +271,10 @@ class Server:
         del self.connections[connection.listener, connection.identity]
         if connection.peer:
             self.peers[connection.listener].drop(connection.peer)
-        self._host.closed(connection)
+        self._mode.closed(connection)
         session, connection.session = connection.session, None
         if session:
-            self.ledger.retire(session.gauge)
+            self.stats.retire(session.stats)
             session.close()
 
     def _check_remote_clients(self) -> None:

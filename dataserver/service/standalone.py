@@ -58,7 +58,7 @@ class _StandaloneMode:
     def __init__(self, loop: Loop, engine: Engine, specs: Mapping[str, DatasetSpec]) -> None:
         self.failures: dict[str, DataServerError] = {}
         self._loop = loop
-        self._registry = engine.resources.library
+        self._registry = engine.datasets
         self._specs = specs
         self._open: dict[str, DatasetHandle] = {}
         self._bar = ProgressLine()
@@ -86,7 +86,7 @@ class _StandaloneMode:
         return functools.partial(_itself, self._specs[name])
 
     def opened(self, connection: Connection, session: Session) -> None:
-        self._keep(connection.opening.dataset, session.plan.holding)
+        self._keep(connection.opening.dataset, session.recipe.handle)
         access_log.log_event(connection, "open", "opened %(dataset)s")
 
     def wanting(self, connection: Connection) -> None:
@@ -94,7 +94,7 @@ class _StandaloneMode:
 
     def closed(self, connection: Connection) -> None:
         if session := connection.session:
-            counts = {name: session.gauge.totals[name] for name in ("batches", "bad")}
+            counts = {name: session.stats.totals[name] for name in ("batches", "bad")}
             text = "left %(dataset)s after %(batches)d batches, with %(bad)d bad records"
             access_log.log_event(connection, "close", text, **counts)
 
@@ -177,7 +177,7 @@ def serve(config: Config, on_ready: Callable[[], None] = lambda: None) -> None:
         with contextlib.suppress(OSError, AccessError):  # a container may have nowhere to write
             loop.ticks.append(last.enter_context(connection_file.kept()))
         engine = Engine(loop, config.settings)
-        stack.callback(engine.resources.close)
+        stack.callback(engine.close)
         mode = _StandaloneMode(loop, engine, config.datasets)
         server = Server(
             loop, engine, listeners, mode, OwnerAuth(connection_file), access_log.LoggingConnection

@@ -11,7 +11,7 @@ from dataserver.engine.engine import Engine
 from dataserver.engine.session_stats import SessionStats, combined
 from dataserver.service.connection import Connection
 
-_TOGETHER_S = 2.0  # sessions that were last active within this of each other ran together
+_TOGETHER_S = 2.0  # Sessions that were last active within this of each other ran together.
 
 
 class ServerStats:
@@ -21,10 +21,10 @@ class ServerStats:
         self._retired: Counter[str] = Counter()
         self._lately_retired: deque[SessionStats] = deque(maxlen=64)
 
-    def retire(self, gauge: SessionStats) -> None:
-        self._retired.update(gauge.totals)
-        if gauge.totals["batches"]:
-            self._lately_retired.append(gauge)
+    def retire(self, stats: SessionStats) -> None:
+        self._retired.update(stats.totals)
+        if stats.totals["batches"]:
+            self._lately_retired.append(stats)
 
     def status(
         self,
@@ -32,14 +32,14 @@ class ServerStats:
         datasets: Mapping[str, Mapping[str, object]],
         connections: Iterable[Connection],
     ) -> dict[str, Any]:
-        resources, shared = self._engine.resources, self._engine.shared
-        live = [session.gauge for session in self._engine.turns.sessions()]
-        gauges = [*live, *self._lately_retired]
-        active_at = max((gauge.active_at for gauge in gauges), default=0.0)
-        lately = [gauge for gauge in gauges if gauge.active_at > active_at - _TOGETHER_S]
+        engine, shared = self._engine, self._engine.shared
+        live = [session.stats for session in self._engine.sessions]
+        all_stats = [*live, *self._lately_retired]
+        active_at = max((stats.active_at for stats in all_stats), default=0.0)
+        lately = [stats for stats in all_stats if stats.active_at > active_at - _TOGETHER_S]
         totals = self._retired.copy()
-        for gauge in live:
-            totals.update(gauge.totals)
+        for stats in live:
+            totals.update(stats.totals)
         idle_s = time.monotonic() - max(active_at, self._started)
         return {
             "pid": os.getpid(),
@@ -51,17 +51,17 @@ class ServerStats:
             "sources": self._sources(),
             "clients": [_client(connection) for connection in connections],
             "workers": {
-                "limit": resources.settings.workers,
-                "pids": [worker.process.pid for worker in resources.pool.workers],
-                "running": len(resources.pool.workers),
-                "replaced": resources.pool.replaced,
-                "failure": resources.pool.failure,
+                "limit": engine.settings.workers,
+                "pids": [worker.process.pid for worker in engine.pool.workers],
+                "running": len(engine.pool.workers),
+                "replaced": engine.pool.replaced,
+                "failure": engine.pool.failure,
             },
-            "memory": {"budget": resources.budget.total, **resources.budget.used},
+            "memory": {"budget": engine.budget.total, **engine.budget.used},
             "caches": {
-                **resources.store.report(),
+                **engine.cache.report(),
                 "shared": {
-                    "bytes": resources.budget.used["shared"],
+                    "bytes": engine.budget.used["shared"],
                     "hits": shared["hits"],
                     "hit_rate": shared["hits"] / shared["lookups"] if shared["lookups"] else None,
                 },
@@ -71,20 +71,20 @@ class ServerStats:
         }
 
     def _sources(self) -> list[dict[str, Any]]:
-        resources = self._engine.resources
+        engine = self._engine
         return [
             {
                 "path": str(source.path),
                 "reader_threads": reader.threads if reader else 0,
                 "bytes_read": reader.bytes_read if reader else 0,
             }
-            for source in sorted(resources.library.sources(), key=lambda source: str(source.path))
-            for reader in [resources.readers.get(source)]
+            for source in sorted(engine.datasets.sources(), key=lambda source: str(source.path))
+            for reader in [engine.readers.get(source)]
         ]
 
 
 def for_guest(status: Mapping[str, Any], user: str, endpoint: str) -> dict[str, Any]:
-    """The same keys, but no path, process or other user."""
+    """Return the same keys, but no path, process or other user."""
     workers = status["workers"]
     return {
         **status,
@@ -108,5 +108,5 @@ def _client(connection: Connection) -> dict[str, Any]:
         "pid": connection.peer.pid if connection.peer else None,
         "transport": "shared memory" if connection.peer else "frames",
         "memory": session.slots.size if session else 0,
-        **combined([session.gauge] if session else []),
+        **combined([session.stats] if session else []),
     }

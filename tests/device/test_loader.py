@@ -136,3 +136,33 @@ def test_a_steady_batch_runs_few_of_the_clients_files(database, simulated, monke
         threading.setprofile(None)
     files.discard("common/shm.py")  # a slot is mapped once, which may happen late
     assert 10 < len(files) <= 17, sorted(files)
+
+
+class Tokens:
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, n):
+        return np.arange(3000 + 37 * n, dtype=np.int32) + n, np.full((n % 3, 4), n, np.float32)
+
+
+def test_ragged_rows_become_a_list_of_device_arrays(on_gpu, read):
+    with Loader(Tokens(), 8, ragged="list", **on_gpu) as loader:
+        batches = [*loader, *loader]
+    for number, batch in enumerate(batches):
+        for row, arrays in enumerate(zip(*batch, strict=True)):
+            for actual, expected in zip(arrays, Tokens()[number % 8 * 8 + row], strict=True):
+                np.testing.assert_array_equal(read(actual), expected, strict=True)
+
+
+def test_a_ragged_column_crosses_the_bus_in_one_copy(simulated, monkeypatch):
+    monkeypatch.setattr("dataserver_client.device.open_device", lambda name, output: simulated)
+    with Loader(Tokens(), 8, ragged="list", device="cuda", output="cupy") as loader:
+        for _ in range(3):
+            simulated.copies.clear()
+            first, *_ = loader
+    # The eight batches each have a copy for the tokens and a small one for the staged boxes.
+    large = [copy for copy in simulated.copies if copy.size > 12_000]
+    assert 5 <= len(large) <= 11
+    assert all(copy.pinned and copy.size > 8 * 12_000 for copy in large)
+    assert len({id(row._values.base) for row in first[0]}) == 1

@@ -26,7 +26,7 @@ def cached():
 
 @pytest.fixture(autouse=True)
 def no_session_is_left(cached, uncached):
-    """It would become the twin of a later test's."""
+    """It would become a peer of a later test's."""
     yield
     cached.close_sessions()
     uncached.close_sessions()

@@ -16,9 +16,9 @@ RECORDS = [0, 1, 2, 3]
 def kept_images(engine, use, client):
     """Asks twice, and checks that the second answer came by way of the cache."""
     first = client.get(RECORDS).columns["image"]
-    hits = engine.resources.store.hits[use]
+    hits = engine.cache.hits[use]
     np.testing.assert_array_equal(client.get(RECORDS).columns["image"], first)
-    assert engine.resources.store.hits[use] == hits + len(RECORDS)
+    assert engine.cache.hits[use] == hits + len(RECORDS)
     return first
 
 
@@ -67,6 +67,6 @@ def test_one_field_never_gets_what_was_kept_for_another(cached, uncached, tmp_pa
     for name in names:
         client = Client(engine, spec, crop, fields=(name,))
         for _ in range(2):
-            hits = engine.resources.store.hits[use]
+            hits = engine.cache.hits[use]
             np.testing.assert_array_equal(client.get(RECORDS).columns[name], expected[name])
-        assert engine.resources.store.hits[use] == hits + len(RECORDS)
+        assert engine.cache.hits[use] == hits + len(RECORDS)

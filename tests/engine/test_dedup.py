@@ -8,7 +8,7 @@ from support.stepping import Client
 WANT = {"records": [0, 1, 2, 3], "positions": [8, 9, 10, 11]}
 
 
-def twins(engine, *arguments):
+def peers(engine, *arguments):
     ahead, behind = Client(engine, *arguments), Client(engine, *arguments)
     hits = engine.shared["hits"]
     for record in (6, 7):
@@ -28,7 +28,7 @@ def test_other_records_or_positions_are_another_batch(uncached, photos, change):
     alone = Client(uncached, photos, crop)
     expected = content(alone.get(**WANT | change))
     alone.session.close()
-    ahead, behind = twins(uncached, photos, crop)
+    ahead, behind = peers(uncached, photos, crop)
     assert content(ahead.get(**WANT)) != expected
     assert content(behind.get(**WANT | change)) == expected
 
@@ -43,7 +43,7 @@ def test_the_same_want_under_another_recipe_is_another_batch(uncached, photos, c
     alone = Client(uncached, photos, crop, **change)
     expected = content(alone.get(**WANT))
     alone.session.close()
-    uncached.loop.until(lambda: not uncached.resources.library.holdings)
-    ahead, _ = twins(uncached, photos, crop)
+    uncached.loop.until(lambda: not uncached.datasets.handles)
+    ahead, _ = peers(uncached, photos, crop)
     assert content(ahead.get(**WANT)) != expected
     assert content(Client(uncached, photos, crop, **change).get(**WANT)) == expected

@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import pytest
 import zmq
 
-from dataserver.engine.pool import WorkerPool
+from dataserver.engine.pool import ProgramHandle, WorkerPool
 from dataserver.engine.settings import Settings
+from dataserver.engine.worker.messages import CallRequest
 from dataserver.service.connection import Frames
 from support.stepping import Client, SteppedLoop
 
@@ -27,7 +28,7 @@ def test_an_idle_slot_keeps_its_memory(client):
 def test_a_worker_that_writes_a_cancelled_batch_has_the_memory_to_itself(uncached, client):
     before = client.get(SECOND)
     client.want(FIRST)
-    uncached.loop.until(lambda: any(worker.errands for worker in uncached.resources.pool.workers))
+    uncached.loop.until(lambda: any(worker.items for worker in uncached.pool.workers))
     after = client.get(SECOND)
     assert after.memory is not before.memory
     assert after.columns["image"].tobytes() == before.columns["image"].tobytes()
@@ -62,13 +63,16 @@ def test_a_workers_rows_go_to_another_only_once_it_is_dead(monkeypatch):
     loop, losses, ticks = SteppedLoop(), [], []
     with contextlib.closing(WorkerPool(loop, Settings(workers=1))) as pool:
         (worker,) = pool.workers
+        loop.ticks.append(pool.tick)
+        loop.chores.append(pool.reap)
         loop.until(lambda: worker.ready)
         # As in a system call on a stalled disk, it outlasts the signal to end.
         worker.process.send_signal(signal.SIGSTOP)
         with monkeypatch.context() as patch:
             patch.setattr(worker.process, "kill", lambda: None)
-            errand = SimpleNamespace(patience_s=lambda warm: 0, lost=losses.append)
-            worker.errands += [(errand, 0), (errand, 0)]
+            item = SimpleNamespace(timeout_s=lambda warm: 0, lost=losses.append)
+            for _ in range(2):
+                pool.assign(worker, item, CallRequest(1), ProgramHandle(1, 0))
             loop.until(lambda: worker not in pool.workers)
             loop.ticks.append(lambda: ticks.append(None))
             loop.until(lambda: len(ticks) > 2)

@@ -76,8 +76,8 @@ def extended(tmp_path_factory):
         shutil.copytree(package.__path__[0], root / package.__name__)
     for name in "invert.py", "corner.py":
         shutil.copy(HERE / "new_ops" / name, root / "dataserver" / "ops")
-    with (root / "dataserver_client" / "transforms.py").open("a") as file:
-        file.write(DESCRIPTIONS)
+    with (root / "dataserver_client" / "transforms" / "__init__.py").open("a") as file:
+        file.write("from dataclasses import dataclass\n" + DESCRIPTIONS)
     return root
 
 

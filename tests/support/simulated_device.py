@@ -81,6 +81,9 @@ class DeviceArray:
     def __getitem__(self, rows):
         return DeviceArray(self._device, self._values[rows], self.dtype)
 
+    def reshape(self, shape):
+        return DeviceArray(self._device, self._values.reshape(shape), self.dtype)
+
     def get(self):
         """On the host; bfloat16 comes as its bits."""
         seen = []

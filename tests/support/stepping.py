@@ -41,15 +41,15 @@ class SteppedEngine(Engine):
     def __init__(self, **settings):
         self.loop = SteppedLoop()
         super().__init__(self.loop, Settings(workers=1, memory=1 << 30, **settings))
-        self.loop.chores.append(self.turns.advance)
+        self.loop.chores.append(self.advance)
 
     def close_sessions(self):
-        for session in self.turns.sessions():
+        for session in list(self.sessions):
             session.close()
 
     def close(self):
         self.close_sessions()
-        self.resources.close()
+        super().close()
 
 
 class Sent(NamedTuple):
@@ -59,7 +59,7 @@ class Sent(NamedTuple):
 
 
 class Client:
-    """One session, and its outlet."""
+    """One session, and the sink for its replies."""
 
     def __init__(self, engine, spec, transforms=(), **recipe):
         self._loop = engine.loop
@@ -83,7 +83,7 @@ class Client:
         self._loop.until(lambda: self._wants[-1].id in self._sent)
         return self._sent[self._wants[-1].id]
 
-    def send_made(self, made, slot, memory, size, lasting):
+    def send_made(self, made, slot, memory, size, persistent):
         assert not made.bad
         rows = len(self._wants[made.id].records)
         columns = {block.name: view(block, rows, memory.content).copy() for block in made.blocks}

@@ -53,7 +53,7 @@ class Answer(NamedTuple):
     shared: bool = False  # the daemon will write to this memory again
 
 
-class _Server:
+class _ServerState:
     def __init__(self, endpoint: str) -> None:
         self.endpoint = endpoint
         self.protocol = ClientProtocol()
@@ -80,7 +80,7 @@ class ServerPool:
         launcher: DaemonLauncher | None = None,
         attachment: int | None = None,
     ) -> None:
-        self._servers = [_Server(endpoint) for endpoint in endpoints]
+        self._servers = [_ServerState(endpoint) for endpoint in endpoints]
         self.endpoints = endpoints
         self.advised_depth = 0  # how many Wants in flight would keep all the daemons busy
         self._opening = opening
@@ -182,13 +182,18 @@ class ServerPool:
                 raise
         return heard
 
-    def _on_result(self, server: _Server, reply: Made | Failed, body: Bytes | None) -> None:
+    def _on_result(self, server: _ServerState, reply: Made | Failed, body: Bytes | None) -> None:
         if isinstance(reply, Failed) and reply.id is None:
             raise reply.error()
         want = server.protocol.wants.get(reply.id or 0)
         if want is None:
             return  # abandoned
-        if isinstance(reply, Made) and reply.blocks and body is None and server.socket:
+        if (
+            isinstance(reply, Made)
+            and (reply.blocks or reply.heap)
+            and body is None
+            and server.socket
+        ):
             self._answers.append(Answer(want, reply, server.socket.memory(want.slot, reply), True))
         else:
             if body is not None and server.socket:
@@ -199,11 +204,11 @@ class ServerPool:
         del server.protocol.wants[want.id]
         self._lost_in_a_row = 0
 
-    def _advise(self, server: _Server, depth: int) -> None:
+    def _advise(self, server: _ServerState, depth: int) -> None:
         self.advised_depth += depth - server.advised_depth
         server.advised_depth = depth
 
-    def _on_opened(self, server: _Server, opened: Opened) -> None:
+    def _on_opened(self, server: _ServerState, opened: Opened) -> None:
         self._progress.finish()
         if self._launcher:
             self._launcher.answered()
@@ -256,7 +261,7 @@ class ServerPool:
             self._silent_s = 0.0
             raise self._unavailable(timeout_s)
 
-    def _watch(self, server: _Server, now: float) -> None:
+    def _watch(self, server: _ServerState, now: float) -> None:
         if server.socket is None:
             return
         try:
@@ -283,7 +288,7 @@ class ServerPool:
             opening = dataclasses.replace(self._opening, token=server.socket.token)
             self._send(server, server.protocol.connect(opening, now))
 
-    def _send(self, server: _Server, requests: list[Request]) -> None:
+    def _send(self, server: _ServerState, requests: list[Request]) -> None:
         try:
             for request in requests:
                 if server.socket is not None:
@@ -291,7 +296,7 @@ class ServerPool:
         except ConnectionError as error:
             self._lose(server, str(error))
 
-    def _lose(self, server: _Server, problem: str | None) -> None:
+    def _lose(self, server: _ServerState, problem: str | None) -> None:
         """Drop the connection. Without a `problem` this is routine, and is not logged."""
         if server.socket is None:
             return
@@ -309,7 +314,7 @@ class ServerPool:
                 log.warning("dataserver: lost %s (%s); waiting for it", server.endpoint, problem)
         self._reassign(server)
 
-    def _reassign(self, server: _Server) -> None:
+    def _reassign(self, server: _ServerState) -> None:
         """Give a server's Wants to the others, if any is open."""
         if any(s.protocol.phase is Phase.OPEN for s in self._servers):
             wants, server.protocol.wants = server.protocol.wants, {}
@@ -331,5 +336,5 @@ def _identity(opened: Opened) -> tuple[object, ...]:
     return opened.fingerprint, opened.settings, opened.length, opened.schema
 
 
-def _load(server: _Server) -> tuple[bool, int]:
+def _load(server: _ServerState) -> tuple[bool, int]:
     return server.protocol.phase is not Phase.OPEN, len(server.protocol.wants)

@@ -17,7 +17,7 @@ from dataserver_client.device.upload import PendingArray, Upload, fulfilled
 
 
 def _grown(held: int, needed: int) -> int:
-    """Exact at first, since most batches are of one size; then with room, since freeing stalls."""
+    """Most batches are of one size, but freeing stalls the device, so a second size gets room."""
     return needed + needed // 2 if held else needed
 
 
@@ -31,9 +31,9 @@ class DeviceBuffer:
         self._address = self._size = 0
         self._staging: Bytes = np.empty(0, np.uint8)
 
-    def fill(self, cargo: Upload, cancelled: Callable[[], bool]) -> float:
+    def fill(self, upload: Upload, cancelled: Callable[[], bool]) -> float:
         """Begin the copies, once the last transfer is finished. Returns the seconds of staging."""
-        staged_size, size = cargo.place()
+        staged_size, size, direct = upload.place()
         if size > self._size:
             size = _grown(self._size, size)
             self._free(cancelled)
@@ -41,15 +41,15 @@ class DeviceBuffer:
         if staged_size > self._staging.size:
             self._staging = pinned_block(self._device, _grown(self._staging.size, staged_size))
         began = time.perf_counter()
-        cargo.stage(self._staging)
+        upload.stage(self._staging)
         staging_s = time.perf_counter() - began
-        copies = [(self._address + piece.offset, array) for piece, array in cargo.direct]
+        copies = [(self._address + offset, part) for offset, part in direct]
         copies.append((self._address, self._staging[:staged_size]))
-        self.transfer.start(copies, after=self._consumed, keep=cargo.pinned)
+        self.transfer.start(copies, after=self._consumed, keep=upload.direct and upload)
         return staging_s
 
     def empty(self, columns: Columns) -> Columns:
-        """Turn each Result into an array of the caller's own, on the caller's current stream."""
+        """Make each pending array in the caller's own memory, on the caller's current stream."""
         stream = self._device.current_stream()
         self.transfer.precede(stream)
         try:

@@ -229,7 +229,7 @@ class UploadWork(StageWork):
             batch, after = source.take(state, cancelled)
             self._pins.sweep()
             pinned = batch.slot[1] if batch.slot and self._pins.pin(batch.slot[1]) else None
-            columns, upload = self._planner.draw_up(batch.columns, pinned)
+            columns, upload = self._planner.plan(batch.columns, pinned)
             self._transfers.append(buffer.transfer)
             self._meter.busy_s["copy"] += buffer.fill(upload, cancelled)
         return batch._replace(columns=columns, slot=None), after

@@ -1,5 +1,6 @@
 """Decides where a batch's arrays lie in a device buffer, and what each becomes. Calls no device."""
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ import numpy as np
 
 from dataserver_client.common import normalize
 from dataserver_client.common.schema import Array, Bytes, Columns, Field
-from dataserver_client.device.transfer import lies_within, movable
+from dataserver_client.device.transfer import address_of, lies_within, movable
 from dataserver_client.errors import ProtocolError, UsageError
 from dataserver_client.output import as_block
 from dataserver_client.protocol.messages import Opened
@@ -17,11 +18,12 @@ from dataserver_client.transforms import Normalize, from_dict
 from dataserver_client.usercode.nesting import BFLOAT16, MARKED, PLAIN, SCALAR, place_of
 
 _ALIGNMENT = 16
+_GAP_BYTES = 4096  # Arrays that lie this close in pinned memory cross the bus as one copy.
 
 
 @dataclass
 class Segment:
-    """One host array's place in the buffer."""
+    """One host array's place in the device buffer."""
 
     size: int
     offset: int = 0
@@ -29,7 +31,7 @@ class Segment:
 
 class DeviceLookup(NamedTuple):
     table: Segment
-    shape: tuple[int, int, int]  # before the channel axis, that axis, and after it
+    shape: tuple[int, int, int]  # The channel axis is in the middle.
     itemsize: int
 
 
@@ -43,44 +45,98 @@ class PendingArray:
     lookup: DeviceLookup | None = None
 
 
+@dataclass(frozen=True)
+class PendingRows:
+    """Stands for a ragged column, whose rows become views of one flat device array."""
+
+    flat: PendingArray
+    rows: list[tuple[int, tuple[int, ...]]]  # Each has its first item's number, and its shape.
+    list_type: type[list[Any]]
+
+
 @dataclass
 class Upload:
-    """What must cross the bus. The staged pieces come first, so they travel as one copy."""
+    """What must cross the bus. The staged arrays come first, so they travel as one copy."""
 
     pinned: Bytes | None
     staged: list[tuple[Segment, Array]] = field(default_factory=list)
     direct: list[tuple[Segment, Array]] = field(default_factory=list)
+    # Only the batch's own views hold its slot's lease, so they must outlive the copies.
+    columns: Columns = field(default_factory=dict)
 
     def add(self, array: Array) -> Segment:
-        piece = Segment(array.nbytes)
-        (self.direct if lies_within(array, self.pinned) else self.staged).append((piece, array))
-        return piece
+        segment = Segment(array.nbytes)
+        (self.direct if lies_within(array, self.pinned) else self.staged).append((segment, array))
+        return segment
 
-    def place(self) -> tuple[int, int]:
-        """Give each piece its offset. Returns the size of the staged pieces, and of all."""
-        end, ends = 0, []
-        for group in (self.staged, self.direct):
-            for piece, _ in group:
-                piece.offset = end
-                end += piece.size + -piece.size % _ALIGNMENT
-            ends.append(end)
-        return ends[0], ends[1]
+    def flatten(self, rows: list[Array]) -> tuple[Array, list[int]]:
+        """Return one array that holds all the rows, and the item at which each begins."""
+        dtype, pinned = rows[0].dtype, self.pinned
+        if pinned is not None and all(lies_within(row, pinned) for row in rows):
+            addresses = np.array([address_of(row) for row in rows])
+            first = int(addresses.min())
+            starts, misaligned = np.divmod(addresses - first, dtype.itemsize)
+            sizes = np.array([row.size for row in rows])
+            length = int((starts + sizes).max())
+            # Other columns' rows may lie in between, and would take up device memory.
+            if not misaligned.any() and length <= 2 * sizes.sum() + _ALIGNMENT * len(rows):
+                return np.ndarray(
+                    length, dtype, pinned, first - address_of(pinned)
+                ), starts.tolist()
+        flat = np.concatenate([row.reshape(-1) for row in rows])
+        return flat, [0, *itertools.accumulate(row.size for row in rows[:-1])]
+
+    def place(self) -> tuple[int, int, list[tuple[int, Bytes]]]:
+        """Give each array its offset.
+
+        Return the size of the staged arrays, the size of all, and each copy from pinned memory.
+        """
+        end = 0
+        for segment, _ in self.staged:
+            segment.offset = end
+            end = _aligned(end + segment.size)
+        if self.pinned is None:
+            return end, end, []
+        staged_size, base = end, address_of(self.pinned)
+        runs: list[list[int]] = []  # Each has its offset on the device, and its range on the host.
+        placed = [(address_of(array) - base, segment) for segment, array in self.direct]
+        for start, segment in sorted(placed, key=lambda pair: pair[0]):
+            if not runs or start > runs[-1][2] + _GAP_BYTES or (start - runs[-1][1]) % _ALIGNMENT:
+                runs.append([_aligned(end), start, start])
+            run = runs[-1]
+            run[2] = max(run[2], start + segment.size)
+            segment.offset, end = run[0] + start - run[1], run[0] + run[2] - run[1]
+        return staged_size, end, [(offset, self.pinned[a:b]) for offset, a, b in runs]
 
     def stage(self, staging: Bytes) -> None:
-        for piece, array in self.staged:
+        for segment, array in self.staged:
             native = array.dtype.newbyteorder("=")
-            np.ndarray(array.shape, native, staging, piece.offset)[...] = array
+            np.ndarray(array.shape, native, staging, segment.offset)[...] = array
+
+
+def _aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
 
 
 def fulfilled(column: Any, make: Callable[[PendingArray], Any]) -> Any:
-    """The column with each Result made, however deep in lists."""
+    """Return the column with each pending array made, however deep it lies in lists."""
     if isinstance(column, list):
-        return [fulfilled(item, make) for item in column]
+        return type(column)(fulfilled(item, make) for item in column)
+    if isinstance(column, PendingRows):
+        flat = make(column.flat)
+        views = (flat[at : at + math.prod(shape)].reshape(shape) for at, shape in column.rows)
+        return column.list_type(views)
     return make(column) if isinstance(column, PendingArray) else column
 
 
+def _is_ragged(column: Any) -> bool:
+    if not isinstance(column, list) or len(column) < 2:
+        return False
+    return all(movable(row) and row.dtype == column[0].dtype for row in column)
+
+
 class UploadPlanner:
-    """Lists the batches of one loader."""
+    """Plans the upload of each of one loader's batches."""
 
     def __init__(self, opened: Opened, layout: str, output: str) -> None:
         self._fields = {field.name: field for field in opened.schema}
@@ -95,51 +151,59 @@ class UploadPlanner:
         if closing and closing.dtype == BFLOAT16:
             self._allow_bfloat16()
 
-    def draw_up(self, columns: Columns, pinned: Bytes | None) -> tuple[Columns, Upload]:
-        """The columns with a Result for each array that moves, and what to send for them."""
-        cargo = Upload(pinned)
-        return {name: self._column(name, column, cargo) for name, column in columns.items()}, cargo
+    def plan(self, columns: Columns, pinned: Bytes | None) -> tuple[Columns, Upload]:
+        """Return the columns with a stand-in for each array that moves, and what to send."""
+        upload = Upload(pinned, columns=columns)
+        return {
+            name: self._column(name, column, upload) for name, column in columns.items()
+        }, upload
 
-    def _column(self, name: str, column: Any, cargo: Upload) -> Any:
+    def _column(self, name: str, column: Any, upload: Upload) -> Any:
         if not self._collated:
-            column = as_block(column)  # or the Shaper would make it later, on the host
+            column = as_block(column)  # Otherwise it would be made later, on the host.
         owner = name
         while owner and owner not in self._fields:
             owner = owner.rpartition("/")[0]
         field = self._fields.get(owner)
         mark = place_of(name).mark or (field.dtype if field else "")
-        return self._cell(column, mark, field, cargo)
+        if _is_ragged(column) and not (self._closing and field and field.kind == "image"):
+            flat, starts = upload.flatten(column)
+            pending = self._pending(flat, mark, field, upload)
+            assert isinstance(pending, PendingArray)
+            rows = [(start, row.shape) for start, row in zip(starts, column, strict=True)]
+            return PendingRows(pending, rows, type(column))
+        return self._cell(column, mark, field, upload)
 
-    def _cell(self, cell: Any, mark: str, field: Field | None, cargo: Upload) -> Any:
+    def _cell(self, cell: Any, mark: str, field: Field | None, upload: Upload) -> Any:
         match cell:
             case np.ndarray():
-                return self._result(cell, mark, field, cargo)
+                return self._pending(cell, mark, field, upload)
             case [int(tag), np.ndarray() as array, str(own)] if tag == MARKED:
-                return [tag, self._result(array, own or mark, field, cargo), own]
-            case list([int(tag), _]) if tag in (PLAIN, SCALAR):  # these stand for host objects
+                return [tag, self._pending(array, own or mark, field, upload), own]
+            case list([int(tag), _]) if tag in (PLAIN, SCALAR):  # These stand for host objects.
                 return cell
             case list():
-                return [self._cell(item, mark, field, cargo) for item in cell]
+                return type(cell)(self._cell(item, mark, field, upload) for item in cell)
         return cell
 
-    def _result(
-        self, array: Array, mark: str, field: Field | None, cargo: Upload
+    def _pending(
+        self, array: Array, mark: str, field: Field | None, upload: Upload
     ) -> PendingArray | Array:
         if not movable(array):
             return array
         if self._closing and field and field.kind == "image":
-            return self._normalized(array, field, self._closing, cargo)
+            return self._normalized(array, field, self._closing, upload)
         if mark != BFLOAT16 or array.dtype != np.uint16:
-            return PendingArray(array.shape, array.dtype.name, cargo.add(array))
+            return PendingArray(array.shape, array.dtype.name, upload.add(array))
         self._allow_bfloat16()
-        return PendingArray(array.shape, BFLOAT16, cargo.add(array))
+        return PendingArray(array.shape, BFLOAT16, upload.add(array))
 
     def _allow_bfloat16(self) -> None:
         if self._output != "torch":
             raise UsageError('CuPy has no bfloat16. Use output="torch", or float16')
 
     def _normalized(
-        self, array: Array, field: Field, closing: Normalize, cargo: Upload
+        self, array: Array, field: Field, closing: Normalize, upload: Upload
     ) -> PendingArray:
         if not array.size:
             return PendingArray(array.shape, closing.dtype, Segment(0))
@@ -155,5 +219,5 @@ class UploadPlanner:
         # A table is a few kilobytes. Sent with each batch, it needs no life cycle of its own.
         table = self._tables[channels]
         shape = (math.prod(array.shape[:axis]), channels, math.prod(array.shape[axis + 1 :]))
-        lookup = DeviceLookup(cargo.add(table), shape, table.itemsize)
-        return PendingArray(array.shape, closing.dtype, cargo.add(array), lookup)
+        lookup = DeviceLookup(upload.add(table), shape, table.itemsize)
+        return PendingArray(array.shape, closing.dtype, upload.add(array), lookup)

@@ -1,14 +1,15 @@
 """Puts a batch's columns together from the blocks in its slot and its loose rows."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from dataserver_client.common.schema import Array, Bytes, Column, Columns, Field, Indices
 from dataserver_client.errors import ProtocolError, UsageError
-from dataserver_client.protocol.messages import Block, Loose
+from dataserver_client.output import RaggedFields, RowList
+from dataserver_client.protocol.messages import BYTES, RAGGED, Block, Loose, Made
 from dataserver_client.protocol.serialization import plain_dtype, unpack
 
 # Smaller columns are copied out, so that keeping labels does not keep a slot.
@@ -16,51 +17,99 @@ SMALL_BYTES = 16 << 10
 
 
 def is_large(block: Block, rows: int) -> bool:
+    if RAGGED in block.row_shape:
+        return False
     return rows * math.prod(block.row_shape) * plain_dtype(block.dtype).itemsize > SMALL_BYTES
 
 
 def view(block: Block, rows: int, memory: Bytes | None) -> Array:
+    """Return a block's rows, or a ragged block's table."""
     try:
-        if memory is None or block.offset < 0 or min(block.row_shape, default=0) < 0:
+        if memory is None or block.offset < 0 or min(block.row_shape, default=0) < RAGGED:
             raise ValueError("no such place")
+        if RAGGED in block.row_shape:
+            return np.ndarray((rows, 1 + len(block.row_shape)), "<i8", memory, block.offset)
         return np.ndarray((rows, *block.row_shape), plain_dtype(block.dtype), memory, block.offset)
     except (TypeError, ValueError, OverflowError) as error:
         raise ProtocolError(f"column {block.name!r} is not inside its slot: {error}") from None
 
 
 def complete(
+    made: Made,
     blocks: Mapping[str, Array],
-    parts: Sequence[Loose],
+    memory: Bytes | None,
+    lent: Bytes | None,
     missing: list[int],
     records: Indices,
     fields: Mapping[str, Field],
+    ragged: RaggedFields | None,
 ) -> Columns:
-    """Every column, without the missing rows. A column that needs no change stays where it is."""
+    """Return every column, without the missing rows. What needs no change stays where it is.
+
+    `lent` is the slot's memory if views of it may be kept, and None if they must be copied.
+    """
     rows = len(records)
     kept = np.ones(rows, bool)
     kept[missing] = False
+    patches = _patches(made.loose, memory, rows)
+    tables = {block.name: block for block in made.blocks if RAGGED in block.row_shape}
+    columns: Columns = {}
+    for name in {**blocks, **patches}:
+        block, field = blocks.get(name), fields.get(name.partition("/")[0])
+        if block is not None and name not in patches and name not in tables:
+            column: Column = block[kept] if missing else block
+            columns[name] = ragged.apply(name, field, column) if ragged else column
+            continue
+        values: list[Any] = [None] * rows if block is None or name in tables else _rows(block)
+        in_block = kept.copy()
+        for start, patch in patches.get(name, ()):
+            values[start : start + len(patch)] = _rows(patch)
+            in_block[start : start + len(patch)] = False
+        if name in tables:  # The table's entries for all other rows are left from earlier batches.
+            found = _ragged_rows(tables[name], blocks[name][in_block], memory, lent)
+            for row, value in zip(np.flatnonzero(in_block).tolist(), found, strict=True):
+                values[row] = value
+        if missing:
+            values = [value for value, keep in zip(values, kept, strict=True) if keep]
+        listed = ragged.apply(name, field, values) if ragged else values
+        columns[name] = listed if type(listed) is RowList else _joined(values, records[kept], field)
+    return columns
+
+
+def _patches(
+    parts: tuple[Loose, ...], memory: Bytes | None, rows: int
+) -> dict[str, list[tuple[int, Column]]]:
     patches: dict[str, list[tuple[int, Column]]] = {}
     for loose in parts:
-        loose_columns = unpack(loose.columns)
-        if not isinstance(loose_columns, dict):
+        packed: Any = loose.columns
+        if loose.size:
+            if memory is None or not 0 <= loose.offset <= len(memory) - loose.size:
+                raise ProtocolError("loose rows are not inside their slot")
+            packed = memory.data[loose.offset : loose.offset + loose.size]
+        columns = unpack(packed)
+        if not isinstance(columns, dict):
             raise ProtocolError("loose rows are not columns")
-        for name, column in loose_columns.items():
+        for name, column in columns.items():
             has_rows = isinstance(column, list) or getattr(column, "ndim", 0) > 0
             if not has_rows or not 0 <= loose.start <= rows - len(column):
                 raise ProtocolError("loose rows are outside their batch")
             patches.setdefault(name, []).append((loose.start, column))
-    columns: Columns = {}
-    for name in {**blocks, **patches}:
-        block = blocks.get(name)
-        if name in patches:
-            values: list[Any] = [None] * rows if block is None else _rows(block)
-            for start, column in patches[name]:
-                values[start : start + len(column)] = _rows(column)
-            values = [value for value, keep in zip(values, kept, strict=True) if keep]
-            columns[name] = _joined(values, records[kept], fields.get(name.partition("/")[0]))
-        elif block is not None:
-            columns[name] = block[kept] if missing else block
-    return columns
+    return patches
+
+
+def _ragged_rows(block: Block, table: Array, memory: Bytes | None, lent: Bytes | None) -> list[Any]:
+    assert memory is not None  # The table is a view of it.
+    dtype = np.dtype(np.uint8) if block.dtype == BYTES else plain_dtype(block.dtype)
+    sizes = table[:, 1:].prod(axis=1, dtype=float) * dtype.itemsize
+    if len(table) and (table.min() < 0 or (table[:, 0] + sizes).max() > len(memory)):
+        raise ProtocolError(f"a row of {block.name!r} is not inside its slot")
+    if block.dtype == BYTES:
+        content = memory.data
+        return [content[entry[0] : entry[0] + entry[1]].tobytes() for entry in table.tolist()]
+    lent = lent if sizes.sum() > SMALL_BYTES else None
+    source = memory if lent is None else lent
+    rows: list[Array] = [np.ndarray(x[1:], dtype, source, x[0]) for x in table.tolist()]
+    return [row.copy() for row in rows] if lent is None else rows
 
 
 def _rows(column: Column) -> list[Any]:
@@ -70,12 +119,13 @@ def _rows(column: Column) -> list[Any]:
 
 
 def _joined(values: list[Any], records: Indices, field: Field | None) -> Column:
-    """One array if the rows allow it. The result never depends on how rows were split."""
+    """Return one array if the rows allow it. The result never depends on how rows were split."""
+    if field is not None and field.kind == "array" and field.shape is None:
+        return values
     forms = [(x.shape, x.dtype) if isinstance(x, np.ndarray) else None for x in values]
     odd = next((row for row, form in enumerate(forms) if form != forms[0]), None)
-    ragged = field is not None and field.kind == "array" and field.shape is None
-    if odd is None and forms and forms[0] is not None and not ragged:
-        return np.stack(values)
+    if odd is None and forms and forms[0] is not None:
+        return np.stack(values) if values[1:] else np.ascontiguousarray(values[0][np.newaxis])
     if odd is not None and field is not None and field.kind in ("image", "mask"):
         first, other = (
             f"record {records[row]} gives {' '.join(map(str, forms[row] or ['no array']))}"
@@ -84,6 +134,6 @@ def _joined(values: list[Any], records: Indices, field: Field | None) -> Column:
         raise UsageError(
             f"the images of a batch must be of one size, but in {field.name!r} {first} and "
             f"{other}. Add a transform such as Resize((224, 224)), or Resize and CenterCrop; if "
-            'the channels differ, set color="rgb"'
+            'the channels differ, set color="rgb". To get a list, pass ragged="list"'
         )
-    return [value.copy() if isinstance(value, np.ndarray) else value for value in values]
+    return values

@@ -14,6 +14,7 @@ import numpy as np
 from dataserver_client.common.schema import Array, Bytes, Columns, Indices
 from dataserver_client.connection.server_pool import Answer, Cancel, ServerPool
 from dataserver_client.errors import LimitError, ProtocolError
+from dataserver_client.output import RaggedFields
 from dataserver_client.prefetch import assembly
 from dataserver_client.prefetch.error_policy import (
     MAX_REPLACEMENTS,
@@ -135,6 +136,7 @@ class Fetcher:
         seed: int,
         marks_padding: bool = False,
         adds_record: bool = True,
+        ragged: RaggedFields | None = None,
     ) -> None:
         self.servers = servers
         self._meter = meter
@@ -143,6 +145,7 @@ class Fetcher:
         self._fields = {field.name: field for field in servers.open().schema}
         self._marks_padding = marks_padding
         self._adds_record = adds_record and "record" in self._fields
+        self._ragged = ragged
         self._slots = SlotLeases()
         self._last_id = 0
         self._pending: dict[int, PendingBatch] = {}
@@ -198,22 +201,26 @@ class Fetcher:
             raise made.error()
         records = want.records
         rows = 1 if self._collated else len(records)
-        blocks, leased = self._views(made, rows, want.slot, memory, shared)
-        if not leased:
+        blocks, lent = self._views(made, rows, want.slot, memory, shared)
+        if lent is None:
             self._slots.give_back(want.slot)
-        slot = (want.slot, memory) if leased and memory is not None else None
+        slot = None if lent is None or memory is None else (want.slot, memory)
         columns: Columns = dict(blocks)
         added = pending.indices.columns
         adds_fields = self._adds_record or self._marks_padding or added
-        if not (made.bad or made.loose or pending.replaced or adds_fields):
+        is_whole = not (made.bad or made.loose or made.heap or self._ragged)
+        if is_whole and not (pending.replaced or adds_fields):
             return HostBatch(columns, len(records), [], slot)
         if not all(0 <= bad.row < len(records) for bad in made.bad):
             raise ProtocolError("a bad row is outside its batch")
         missing = [] if self._collated else [bad.row for bad in made.bad]
         if self._collated and len(made.bad) == len(records):
             columns = {}
-        elif made.loose or missing:
-            columns = assembly.complete(blocks, made.loose, missing, records[:rows], self._fields)
+        elif not is_whole:
+            lent = lent if shared else memory
+            columns = assembly.complete(
+                made, blocks, memory, lent, missing, records[:rows], self._fields, self._ragged
+            )
         bad = [(int(records[row.row]), row) for row in made.bad]
         if bad and self._policy.on_error == "replace":
             raise self._policy.error(*bad[0], NO_REPLACEMENT)
@@ -248,9 +255,11 @@ class Fetcher:
 
     def _views(
         self, made: Made, rows: int, slot: int, memory: Bytes | None, shared: bool
-    ) -> tuple[dict[str, Array], bool]:
-        """Blocks that are safe from the slot's next use, and whether that took a lease."""
+    ) -> tuple[dict[str, Array], Bytes | None]:
+        """Return blocks that are safe from the slot's next use, and any memory leased for that."""
         blocks, lent = {}, None
+        if made.heap and shared and memory is not None:
+            lent = self._slots.lease(slot, memory)
         for block in made.blocks:
             if shared and memory is not None and assembly.is_large(block, rows):
                 lent = self._slots.lease(slot, memory) if lent is None else lent
@@ -259,7 +268,7 @@ class Fetcher:
                     continue
             view = assembly.view(block, rows, memory)
             blocks[block.name] = view.copy() if shared else view
-        return blocks, lent is not None
+        return blocks, lent
 
     def _replace(self, pending: PendingBatch, made: Made) -> bool:
         """Request the batch again, with other records in place of the bad ones."""

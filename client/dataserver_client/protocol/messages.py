@@ -12,21 +12,24 @@ TOKEN_BYTES = 16
 MAX_SLOTS = 1024
 MAX_ROWS = 1 << 20
 MAX_REQUEST_BYTES = 64 << 20
-_MAX_REQUEST_ITEMS = 1 << 20  # as Python's objects, they take far more room than on the wire
+RAGGED = -1  # Every axis of a ragged block's rows has this length.
+BYTES = "bytes"  # This is the dtype of a ragged block whose rows are byte strings.
+_MAX_REQUEST_ITEMS = 1 << 20  # An item takes far more room in Python than on the wire.
 
 
 @dataclass(frozen=True)
 class Recipe:
     """With the data, the records and their positions, this decides every byte of a batch."""
 
-    fields: tuple[str, ...] | None = None  # None: the dataset's own
-    transforms: tuple[dict[str, Any], ...] | None = None  # None: the dataset's own
+    fields: tuple[str, ...] | None = None  # None means the dataset's own.
+    transforms: tuple[dict[str, Any], ...] | None = None  # None means the dataset's own.
     color: Color | None = None
     layout: Literal["NCHW", "NHWC"] = "NCHW"
     seed: int = 0
-    on_device: bool = False  # the client runs a closing Normalize itself
-    sources: tuple[str, ...] = ()  # the torchvision steps that each transform stands for
-    like_pillow: bool = False  # decode and resize exactly as the installed Pillow does
+    on_device: bool = False  # The client runs a closing Normalize itself.
+    sources: tuple[str, ...] = ()  # Each transform stands for these torchvision steps.
+    like_pillow: bool = False  # Decode and resize exactly as the installed Pillow does.
+    ragged: bool = False  # The client can read ragged blocks, and loose rows in the slot's heap.
 
 
 @dataclass(frozen=True)
@@ -35,14 +38,14 @@ class Member:
 
     rank: int = 0
     world_size: int = 1
-    local_size: int = 1  # how many ranks are known to run on this host
-    name: str = ""  # equal for the loaders of different ranks that belong together
+    local_size: int = 1  # This many ranks are known to run on this host.
+    name: str = ""  # The ranks' loaders that belong together have the same name.
     workers: int | None = None
     pixel_cache: int | None = None
     memory: int | None = None
-    job: str = ""  # equal for all ranks of one launch, on any host
+    job: str = ""  # All ranks of one launch have the same, on any host.
     process: int = 0
-    loader: str = ""  # equal for all connections of one loader
+    loader: str = ""  # All connections of one loader have the same.
 
 
 @dataclass(frozen=True)
@@ -50,11 +53,11 @@ class Open:
     dataset: str
     recipe: Recipe = Recipe()
     version: int = VERSION
-    token: bytes | None = None  # also sent on the slot socket, to ask for shared memory
+    token: bytes | None = None  # Sending it on the slot socket too asks for shared memory.
     member: Member = Member()
 
 
-@dataclass  # not frozen, like Made: each batch has one, and freezing makes that slow
+@dataclass  # Want and Made are not frozen, since that would slow down every batch.
 class Want:
     """Asks for one batch. Naming a slot hands it back and cancels any Want that still has it."""
 
@@ -62,7 +65,7 @@ class Want:
     records: Indices
     positions: Indices
     slot: int
-    renew: bool = False  # the slot's memory must never be written again
+    renew: bool = False  # The slot's present memory must never be written again.
     epoch: int = 0
     soon: Indices | None = None
     # Since the last Want, for `status`: the trainer's "wait", and the stages that it times.
@@ -83,8 +86,8 @@ class Close:
 class Status:
     """The daemon's owner is told more than others are."""
 
-    token: bytes | None = None  # also sent on the slot socket, which tells the daemon who asks
-    proof: bytes | None = None  # empty to ask for a Challenge, and then the answer to it
+    token: bytes | None = None  # The slot socket that brought it tells the daemon who asks.
+    proof: bytes | None = None  # An empty proof asks for a Challenge, which the next answers.
 
 
 @dataclass(frozen=True)
@@ -98,8 +101,8 @@ class Join:
     """Makes this connection a member of a queue. It, Claim and Take are answered with a Turn."""
 
     queue: str
-    terms: str  # a digest of all that the members must agree on
-    daemon: str = ""  # the one that this loader joined before, if any
+    terms: str  # This is a digest of all that the members must agree on.
+    daemon: str = ""  # The loader has joined this daemon before.
     token: bytes | None = None
 
 
@@ -108,9 +111,9 @@ class Claim:
     """Asks which unit of a lane to prefetch."""
 
     lane: int
-    limit: int | None = None  # how many units the lane has
-    dry: bool = False  # it has nothing else to do, so another's claim will do
-    afresh: bool = False  # only give up all earlier claims
+    limit: int | None = None  # The lane has this many units.
+    dry: bool = False  # The client has no work left, and may take a unit that another has claimed.
+    afresh: bool = False  # The client only gives up all its earlier claims.
 
 
 @dataclass(frozen=True)
@@ -125,30 +128,33 @@ class Take:
 
 @dataclass(frozen=True)
 class Turn:
-    number: int | None = None  # the unit claimed, or the step taken; None if there is none
-    over: bool = False  # the epoch has had all its steps
+    number: int | None = None  # This is the unit claimed or the step taken, if there is one.
+    over: bool = False  # The epoch has had all its steps.
     daemon: str = ""
 
 
 @dataclass(frozen=True)
 class Opened:
     length: int
-    schema: tuple[Field, ...]  # of the fields that a batch will have, in order
-    fingerprint: str  # of the data
-    settings: str = ""  # a digest of what the daemon's config adds to the recipe
+    schema: tuple[Field, ...]  # A batch will have these fields, in this order.
+    fingerprint: str
+    settings: str = ""  # This is a digest of what the daemon's config adds to the recipe.
     part_lengths: tuple[int, ...] = ()
-    record_bytes: int = 0  # stored, on average
+    record_bytes: int = 0  # This is the mean size of a stored record.
     defaults: dict[str, Any] = field(default_factory=dict)
     constants: dict[str, Any] = field(default_factory=dict)
-    closing: dict[str, Any] | None = None  # the Normalize that is left to the client
-    collated: bool = False  # a whole batch is one row
+    closing: dict[str, Any] | None = None  # The client has to run this Normalize.
+    collated: bool = False  # A whole batch is one row.
     notes: tuple[str, ...] = ()
-    draws: bool = True  # a record may come out differently at another position
+    draws: bool = True  # A record may come out differently at another position.
 
 
 @dataclass(frozen=True)
 class Block:
-    """Where a column lies in a slot. Its rows are C-contiguous, one after another."""
+    """Where a column lies in a slot. Its rows are C-contiguous, one after another.
+
+    A ragged block is instead a table of int64, with each row's offset in the slot and its shape.
+    """
 
     name: str
     dtype: str
@@ -162,6 +168,9 @@ class Loose:
 
     start: int
     columns: bytes
+    # If `size` is not 0, the columns are these bytes of the slot.
+    offset: int = 0
+    size: int = 0
 
 
 @dataclass(frozen=True)
@@ -177,20 +186,21 @@ class Made:
 
     id: int
     blocks: Annotated[tuple[Block, ...], RECURRING] = ()
-    memory: int = 0  # the number under which the slot's descriptor was sent
+    memory: int = 0  # The slot's descriptor was sent under this number.
     loose: tuple[Loose, ...] = ()
     bad: tuple[BadRow, ...] = ()
-    busy_s: dict[str, float] = field(default_factory=dict)  # for each stage
-    held_s: float = 0.0  # from the Want's arrival until now
-    lanes: dict[str, float] = field(default_factory=dict)  # its share of each stage's threads
-    prefetch: int = 0  # how many Wants in flight would keep its share of the workers busy
+    busy_s: dict[str, float] = field(default_factory=dict)  # Each stage took this long.
+    held_s: float = 0.0  # The Want arrived this long ago.
+    lanes: dict[str, float] = field(default_factory=dict)  # Its share of each stage's threads.
+    heap: bool = False  # Some rows lie in the slot's heap.
+    prefetch: int = 0  # This many Wants in flight would keep the client's workers busy.
 
 
 @dataclass(frozen=True)
 class Failed:
     kind: str
     message: str
-    id: int | None = None  # None: the Open, or another request, failed
+    id: int | None = None  # None means that the Open, or another request, failed.
 
     @classmethod
     def of(cls, error: DataServerError, want: int | None = None) -> "Failed":
@@ -216,7 +226,7 @@ class Forgotten:
 
 @dataclass(frozen=True)
 class Challenge:
-    """The owner answers with this nonce's HMAC under the secret in the daemon's private note."""
+    """The owner answers with this nonce's HMAC under the secret in the daemon's connection file."""
 
     nonce: bytes
 

@@ -7,10 +7,10 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
-from dataserver_client import transforms as T
 from dataserver_client.common.checks import byte_text
 from dataserver_client.errors import UsageError
 from dataserver_client.protocol.messages import MAX_REQUEST_BYTES
+from dataserver_client.transforms import descriptions as T
 from dataserver_client.usercode.pickles import label_of, pickle_code
 from dataserver_client.usercode.provenance import ALIASED, every_transform, source_of, with_source
 

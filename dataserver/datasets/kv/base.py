@@ -42,6 +42,8 @@ class KeyGroup(NamedTuple):
 class KeyValueDataset(Dataset):
     """The first group's keys name the records. `choices` are settings that picked the groups."""
 
+    reads_by_row = True
+
     def __init__(
         self,
         format: str,

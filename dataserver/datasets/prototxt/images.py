@@ -32,6 +32,7 @@ class ImageLayerDataset(OneSourceDataset):
     """A layer's records before its transformer, until `transform` adds that."""
 
     format = "prototxt"
+    reads_by_row = True
 
     def __init__(self, layer: DataLayer, base: Path, context: OpenContext) -> None:
         self._layer, self._base = layer, base

@@ -16,7 +16,7 @@ from dataserver.engine.worker.channel import Channel
 from dataserver.engine.worker.messages import (
     ONE_THREAD,
     AttachBuffers,
-    Call,
+    CallRequest,
     Restore,
     Returned,
     TaskError,
@@ -40,12 +40,14 @@ _ADOPTION_S = 10.0
 
 
 class WorkerMain:
+    """Answers the daemon's tasks and calls, one at a time and in order."""
+
     def __init__(self) -> None:
-        self._memories: dict[int, MappedBuffer] = {}
-        self._parcels: dict[int, int] = {}
+        self._buffers: dict[int, MappedBuffer] = {}
+        self._programs: dict[int, int] = {}
         self._pipelines: dict[int, Pipeline] = {}
-        self._snapshot: int | None = None  # until it has been restored
-        self._restorer: Any = None
+        self._snapshot: int | None = None  # It is kept until it has been restored.
+        self._snapshot_reader: Any = None
 
     def serve(self, channel: Channel) -> None:
         flag = anonymous_file("flag")
@@ -56,51 +58,50 @@ class WorkerMain:
         while True:
             for message, descriptors in channel.receive():
                 if isinstance(message, AttachBuffers):
-                    self._take_over(message, descriptors)
+                    self._attach(message, descriptors)
                 elif isinstance(message, Restore):
                     (self._snapshot,) = descriptors
                 else:
                     channel.send(self._answer(message))
 
-    def _take_over(self, handover: AttachBuffers, descriptors: list[int]) -> None:
-        for number in handover.forget:
+    def _attach(self, message: AttachBuffers, descriptors: list[int]) -> None:
+        for number in message.forget:
             self._pipelines.pop(number, None)
-            held = self._memories.pop(number, MappedBuffer(None, None)).descriptor
-            for descriptor in (held, self._parcels.pop(number, None)):
-                if descriptor is not None:
-                    os.close(descriptor)
+            if number in self._buffers:
+                os.close(self._buffers.pop(number).descriptor)
+            else:
+                os.close(self._programs.pop(number))
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
-        if handover.program is not None:
-            self._parcels[handover.program] = descriptors.pop()
-        for (number, size, sparse), descriptor in zip(handover.memories, descriptors, strict=True):
+        if message.program is not None:
+            self._programs[message.program] = descriptors.pop()
+        for (number, size, sparse), descriptor in zip(message.buffers, descriptors, strict=True):
             try:
                 content = map_shared(descriptor, size, populate=not sparse)
             except OSError as error:
                 error.strerror = f"{error.strerror}, to map {byte_text(size)} of shared memory"
                 raise
-            self._memories[number] = MappedBuffer(content, descriptor if sparse else None)
-            if not sparse:
-                os.close(descriptor)
+            self._buffers[number] = MappedBuffer(content, descriptor)
 
-    def _answer(self, message: TaskRequest | Call) -> TaskResult | Returned | TaskError:
+    def _answer(self, message: TaskRequest | CallRequest) -> TaskResult | Returned | TaskError:
         answer = None
         with contextlib.suppress(Refused):
             answer = self._attempt(message)
-        if refusals or answer is None:  # and for good, since the code may have gone on without it
+        # A refusal is final, since the user's code may have caught it and gone on.
+        if refusals or answer is None:
             return TaskError(UsageError.__name__, refusals[0])
         return answer
 
-    def _attempt(self, message: TaskRequest | Call) -> TaskResult | Returned | TaskError:
+    def _attempt(self, message: TaskRequest | CallRequest) -> TaskResult | Returned | TaskError:
         try:
             if self._snapshot is not None:
                 self._restore(self._snapshot)
-            if isinstance(message, Call):
-                return Returned(self._unwrap(message.function)())
+            if isinstance(message, CallRequest):
+                return Returned(self._load(message.function)())
             if message.program not in self._pipelines:
-                self._pipelines[message.program] = Pipeline(self._unwrap(message.program))
+                self._pipelines[message.program] = Pipeline(self._load(message.program))
             with blame.on_records(True):
-                return self._pipelines[message.program].run(message, self._memories)
+                return self._pipelines[message.program].run(message, self._buffers)
         except Exception as error:
             ours = isinstance(error, DataServerError)
             if (not ours or isinstance(error, BadRecordError)) and (lack := blame.shortage(error)):
@@ -117,18 +118,18 @@ class WorkerMain:
         from dataserver_client.usercode.snapshot_reader import SnapshotReader
 
         snapshot = shm_pickle.load(descriptor)
-        if self._restorer is None:
+        if self._snapshot_reader is None:
             os.environ.clear()
             os.environ.update(snapshot.environment | ONE_THREAD)
             time.tzset()
-            self._restorer = SnapshotReader(snapshot)
+            self._snapshot_reader = SnapshotReader(snapshot)
         load(snapshot.libraries.apply, "the libraries' settings")
-        load(self._restorer.import_modules, "the trainer's modules")
+        load(self._snapshot_reader.import_modules, "the trainer's modules")
         self._snapshot = None
         os.close(descriptor)
 
-    def _unwrap(self, number: int) -> Any:
-        return shm_pickle.load(self._parcels[number])
+    def _load(self, number: int) -> Any:
+        return shm_pickle.load(self._programs[number])
 
 
 def _end_with(daemon: int) -> None:
@@ -150,7 +151,7 @@ def _await_adoption(daemon: int) -> None:
 
 def main() -> None:
     descriptor, daemon = map(int, sys.argv[1:3])
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the daemon decides when its workers end
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The daemon decides when its workers end.
     machine.keep_freed_memory()
     channel = Channel(socket.socket(fileno=descriptor))
     try:

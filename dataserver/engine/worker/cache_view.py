@@ -1,4 +1,4 @@
-"""A worker's side of the store: puts records on a shelf, and views those that are there.
+"""A worker's side of the cache: it adds records to a segment, and views those that are there.
 
 An entry is a list of values. Its arrays lie after a small header, and are viewed in place.
 An entry beyond the mapped part of the file is read and written with system calls instead.
@@ -21,11 +21,11 @@ _ALIGNMENT = 16
 
 class MappedBuffer(NamedTuple):
     content: Any
-    descriptor: int | None
+    descriptor: int
 
 
 class SegmentView:
-    """Lasts for one task. The daemon learns of new entries only once the task has succeeded."""
+    """It lasts for one task. The daemon learns of new entries only once the task has succeeded."""
 
     def __init__(self, access: CacheAccess, memory: MappedBuffer) -> None:
         self.places: list[int] = indices(access.places).tolist()
@@ -56,7 +56,6 @@ class SegmentView:
 
     def _read(self, place: int) -> list[Any]:
         descriptor = self._memory.descriptor
-        assert descriptor is not None
         (length,) = _LENGTH.unpack(os.pread(descriptor, _LENGTH.size, place))
         header = place + _LENGTH.size
         body = _aligned(header + length)
@@ -93,15 +92,14 @@ class SegmentView:
         self._end += size
 
     def _write(self, parts: list[Any], size: int) -> bool:
-        """False if memory is short."""
+        """False means that memory is short."""
         content, descriptor = self._memory
         target = content[self._end : self._end + size]
         if len(target) == size and populate(target):
             np.concatenate([np.frombuffer(part, np.uint8) for part in parts], out=target)
             return True
-        assert descriptor is not None
         try:
-            # Second best: a write locks the whole file, so the workers take turns.
+            # This is slower: a write locks the whole file, so the workers take turns.
             return os.pwritev(descriptor, parts, self._end) == size
         except OSError:
             return False
@@ -116,7 +114,7 @@ def _aligned(size: int) -> int:
 
 
 def _compact(array: Any) -> tuple[Any, tuple[int, ...]]:
-    """Contiguous, with one channel for a grey image that repeats it; and the strides of a view."""
+    """Return the bytes to store and the strides to view them by. Grey is stored only once."""
     if array.ndim == 3 and not array.strides[2]:
         grey = np.ascontiguousarray(array[..., :1])
         return grey, (*grey.strides[:2], 0)

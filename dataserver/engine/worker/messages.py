@@ -1,6 +1,6 @@
 """What the daemon asks of a worker, and what comes back.
 
-Memories and programs are named by number; each is sent to a worker once, as a descriptor.
+Buffers and programs are named by number, and each is sent to a worker once, as a descriptor.
 Index arrays travel as their bytes, which pickle many times faster.
 """
 
@@ -9,9 +9,11 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from dataserver_client.common.schema import Indices
+from dataserver_client.protocol.messages import RAGGED
 
-# For each column whose rows are all alike: its dtype and the shape of a row.
-RowSpecs: TypeAlias = dict[str, tuple[str, tuple[int, ...]]]
+# The dtype and the shape of a column's rows. In a ragged column, every axis has the length RAGGED.
+RowSpec: TypeAlias = tuple[str, tuple[int, ...]]
+RowSpecs: TypeAlias = dict[str, RowSpec]
 
 _LIBRARIES = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "OPENCV_FOR", "RAYON", "BLOSC")
 ONE_THREAD = {f"{library}_NUM_THREADS": "1" for library in _LIBRARIES}
@@ -21,18 +23,26 @@ def indices(content: bytes) -> Indices:
     return np.frombuffer(content, np.int64)
 
 
-class AttachBuffers(NamedTuple):
-    """Comes with one descriptor for each memory, then one for the program if there is one."""
+def is_ragged(spec: RowSpec) -> bool:
+    return RAGGED in spec[1]
 
-    memories: list[tuple[int, int, bool]]  # number, size, sparse
+
+def as_ragged(spec: RowSpec) -> RowSpec:
+    return spec[0], (RAGGED,) * len(spec[1])
+
+
+class AttachBuffers(NamedTuple):
+    """It comes with a descriptor for each buffer, and then one for the program if there is one."""
+
+    buffers: list[tuple[int, int, bool]]  # Each has a number and a size, and may be sparse.
     program: int | None
     forget: list[int]
 
 
 class CacheAccess(NamedTuple):
     memory: int
-    places: bytes  # where each of the task's records is kept, or 0
-    free: tuple[int, int]  # what the task may fill
+    places: bytes  # Each of the task's records lies at its place, or has the place 0.
+    free: tuple[int, int]  # The task may fill this range.
 
 
 class TaskRequest(NamedTuple):
@@ -42,38 +52,41 @@ class TaskRequest(NamedTuple):
     records: bytes
     positions: bytes
     epoch: int
-    inputs: list[tuple[int, bytes, bytes]]  # for each read: memory, starts, sizes
-    slot: int  # 0: only find out the forms
+    inputs: list[tuple[int, bytes, bytes]]  # Each read has a buffer, starts and sizes.
+    slot: int  # With 0, the task only finds out the rows' specs.
     slot_rows: int
-    blocks: dict[str, tuple[str, tuple[int, ...], int]]  # dtype, row shape and offset
-    rows: int | bytes  # the first of a run, or each one
+    blocks: dict[str, tuple[str, tuple[int, ...], int]]  # Each has a row spec and an offset.
+    heap_limit: int  # The slot's heap ends here. With 0, there is none.
+    rows: int | bytes  # This is the first row of a run, or else every row.
     pixels: CacheAccess | None
     marks: CacheAccess | None
-    measure: bool  # report what caching these records would take
+    measure: bool  # The result is to say what caching these records would take.
 
 
 class CacheWrites(NamedTuple):
     records: list[int]
     places: list[int]
     filled: int
-    lacking: int  # bytes that found no room
+    lacking: int  # This many bytes found no room.
 
 
 class TaskResult(NamedTuple):
     decode_s: float
     transform_s: float
-    forms: RowSpecs | None  # None if they are those of the blocks
-    loose: list[tuple[int, bytes]]
     bad: dict[int, str]
     pixels: CacheWrites | None
     marks: CacheWrites | None
     cacheable_bytes: int
+    specs: RowSpecs | None  # None means that they are those of the blocks.
+    loose: list[tuple[int, bytes, int, int]]  # Each has the fields of a Loose.
+    heap_bytes: int  # The rows outside fixed blocks take this much, in the heap or not.
+    heap_end: int  # The task's part of the heap ends here, or this is 0.
 
 
-class Call(NamedTuple):
-    """A function to run, pickled. The answer is a Returned."""
+class CallRequest(NamedTuple):
+    """A function to run. The answer is a Returned."""
 
-    function: int  # sent like a program
+    function: int  # It is sent like a program.
 
 
 class Returned(NamedTuple):
@@ -86,18 +99,18 @@ class TaskError(NamedTuple):
 
 
 class Restore(NamedTuple):
-    """Comes first, with the descriptor of the snapshot that this worker belongs to."""
+    """It comes first, with the descriptor of the snapshot that this worker belongs to."""
 
 
 class Fork(NamedTuple):
-    """For a template. It comes with the descriptor of the new worker's channel."""
+    """It goes to a template, with the descriptor of the new worker's channel."""
 
     library_path: tuple[str, ...]
     preload: tuple[str, ...]
 
 
 class WorkerReady(NamedTuple):
-    """Comes with the descriptor of a byte that is 1 while the worker is working on records."""
+    """It comes with the descriptor of a byte that is 1 while the worker is working on records."""
 
     pid: int
 

@@ -1,25 +1,48 @@
-"""Writes a task's columns into their blocks of the slot. What fits no block is sent loose."""
+"""Writes a task's columns into its batch's slot."""
 
+import os
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dataserver.engine.worker.messages import RowSpecs, TaskRequest, indices
+from dataserver.engine.worker.cache_view import MappedBuffer
+from dataserver.engine.worker.messages import (
+    RowSpec,
+    RowSpecs,
+    TaskRequest,
+    as_ragged,
+    indices,
+    is_ragged,
+)
 from dataserver.ops.base import RowBatch, images_of, scratch, sizes_of, whole_pixels
 from dataserver.ops.geometry import Geometry, render
-from dataserver_client.common.schema import Array, Bytes, Column, Columns
+from dataserver_client.common.schema import Array, Column, Columns
 from dataserver_client.errors import UsageError
+from dataserver_client.protocol.messages import BYTES, RAGGED
 from dataserver_client.protocol.serialization import pack
 
 _PLAIN_KINDS = "biufcSUMm"
+_ALIGNMENT = 16
+
+
+class Written(NamedTuple):
+    """The last fields of a TaskResult."""
+
+    specs: RowSpecs | None
+    loose: list[tuple[int, bytes, int, int]]
+    heap_bytes: int
+    heap_end: int
 
 
 class SlotWriter:
-    """Lasts for one task."""
+    """Puts each column in its block, or else in the heap. It lasts for one task.
+
+    Only what finds no room in the heap travels in the task's result.
+    """
 
     def __init__(
-        self, work: TaskRequest, slot: Bytes | None, count: int, channels_first: bool
+        self, work: TaskRequest, slot: MappedBuffer | None, count: int, channels_first: bool
     ) -> None:
         self._work = work
         self._slot = slot
@@ -32,34 +55,37 @@ class SlotWriter:
         self._lent: dict[str, Array] = {}
 
     def room(self, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        """The slot itself where it can be, so that the last transform writes straight into it."""
+        """Return the slot itself if possible, so that the last step writes straight into it."""
         _, height, width, channels = shape
         row_shape = (channels, height, width) if self._channels_first else shape[1:]
-        block = self._block(name, dtype, row_shape)
+        block = self._block(name, (dtype.str, row_shape))
         if block is None or name in self._lent or not isinstance(self._rows, slice):
             return scratch(name, shape, dtype)
         block = block[self._rows]
         self._lent[name] = block.transpose(0, 2, 3, 1) if self._channels_first else block
         return self._lent[name]
 
-    def write(
-        self, rows: RowBatch, ragged: Collection[str]
-    ) -> tuple[RowSpecs, list[tuple[int, bytes]]]:
-        forms: RowSpecs = {}
+    def write(self, rows: RowBatch, always_ragged: Collection[str]) -> Written:
+        blocks = self._work.blocks
+        specs: RowSpecs = {}
+        ragged: Columns = {}
         loose: Columns = {}
         for name, column in rows.columns.items():
             if rows.kinds.get(name) in ("image", "mask"):
                 if column is not self._lent.get(name):
                     column = self._pixels(name, column, rows)
                 if column is self._lent.get(name):
-                    forms[name] = self._work.blocks[name][:2]
+                    specs[name] = blocks[name][:2]
                     continue
                 column = self._laid_out(column)
-            form = None if name in ragged else _form(column)
-            if form is not None:
-                forms[name] = (form[0].str, form[1])
-            block = None if form is None else self._block(name, *form)
-            if block is None:
+            spec = _spec_of(column, name in always_ragged)
+            if spec is None:
+                loose[name] = column
+                continue
+            specs[name] = spec
+            if spec[1] and name in blocks and blocks[name][:2] == as_ragged(spec):
+                ragged[name] = column
+            elif (block := self._block(name, spec)) is None:
                 loose[name] = column
             elif isinstance(column, np.ndarray):
                 block[self._rows] = column
@@ -67,19 +93,55 @@ class SlotWriter:
                 for row, value in zip(self._numbers(), column, strict=True):
                     block[row] = value
         if self._slot is None:
-            return forms, []
-        for name in self._work.blocks.keys() - rows.columns.keys():
+            unfixed = [
+                x for name, x in loose.items() if name not in specs or is_ragged(specs[name])
+            ]
+            return Written(specs, [], sum(map(_size_of, unfixed)), 0)
+        for name in blocks.keys() - rows.columns.keys():
             loose[name] = [None] * len(self._numbers())
-        return forms, self._packed(loose) if loose else []
+        odd = None if specs == {name: block[:2] for name, block in blocks.items()} else specs
+        return self._write_rest(odd, ragged, loose) if ragged or loose else Written(odd, [], 0, 0)
 
-    def _block(self, name: str, dtype: np.dtype[Any], row_shape: tuple[int, ...]) -> Array | None:
-        form = self._work.blocks.get(name)
-        if form is None or form[:2] != (dtype.str, row_shape):
+    def _write_rest(self, specs: RowSpecs | None, ragged: Columns, loose: Columns) -> Written:
+        assert self._slot is not None
+        content, descriptor = self._slot
+        parts = self._packed(loose)
+        size = sum(map(_size_of, ragged.values())) + sum(_aligned(len(x)) for _, x in parts)
+        # All workers share the file's offset, and the system moves it atomically.
+        end = os.lseek(descriptor, size, os.SEEK_CUR) if self._work.heap_limit else 0
+        if not 0 < end <= self._work.heap_limit or end < size:
+            parts = self._packed(ragged | loose) if ragged else parts
+            return Written(specs, [(row, part, 0, 0) for row, part in parts], size or 1, 0)
+        place, memory = end - size, content.data
+        for name, column in ragged.items():
+            dtype, axes, offset = self._work.blocks[name]
+            entries: list[tuple[int, ...]] = []
+            for value in column:
+                if dtype == BYTES:
+                    memory[place : place + len(value)] = value
+                    entries.append((place, len(value)))
+                    place += _aligned(len(value))
+                else:
+                    np.ndarray(value.shape, dtype, content, place)[...] = value
+                    entries.append((place, *value.shape))
+                    place += _aligned(value.nbytes)
+            table = np.ndarray((self._work.slot_rows, 1 + len(axes)), "<i8", content, offset)
+            table[self._rows] = entries
+        placed = []
+        for row, part in parts:
+            memory[place : place + len(part)] = part
+            placed.append((row, b"", place, len(part)))
+            place += _aligned(len(part))
+        return Written(specs, placed, size or 1, end)
+
+    def _block(self, name: str, spec: RowSpec) -> Array | None:
+        block = self._work.blocks.get(name)
+        if block is None or block[:2] != spec or self._slot is None or is_ragged(spec):
             return None
-        return np.ndarray((self._work.slot_rows, *row_shape), dtype, self._slot, form[2])
+        return np.ndarray((self._work.slot_rows, *spec[1]), spec[0], self._slot.content, block[2])
 
     def _pixels(self, name: str, column: Column, rows: RowBatch) -> Column:
-        """Copy them with the extension, which changes the layout far faster than NumPy."""
+        """Copy the pixels with the extension, which changes their layout far faster than NumPy."""
         stages = Geometry(sizes_of(column)).stages
         column = render(column, stages, lambda *form: self.room(name, *form), rows.clock)
         if isinstance(column, np.ndarray):
@@ -99,8 +161,8 @@ class SlotWriter:
 
     def _packed(self, loose: Columns) -> list[tuple[int, bytes]]:
         try:
-            if isinstance(self._rows, slice):
-                return [(self._rows.start, pack(loose))]
+            if isinstance(self._rows, slice) or not loose:
+                return [(self._numbers()[0], pack(loose))] if loose else []
             return [
                 (row, pack({name: column[n : n + 1] for name, column in loose.items()}))
                 for n, row in enumerate(self._numbers())
@@ -109,14 +171,28 @@ class SlotWriter:
             raise UsageError(f"one of the fields {list(loose)} cannot be sent: {error}") from None
 
 
-def _form(column: Column) -> tuple[np.dtype[Any], tuple[int, ...]] | None:
-    """The dtype and shape of every row, if they are all alike."""
+def _spec_of(column: Column, always_ragged: bool) -> RowSpec | None:
+    """Return None for a column that no block can hold."""
     if isinstance(column, np.ndarray):
-        form = column.dtype, column.shape[1:]
+        dtype, shape = column.dtype, column.shape[1:]
     elif column and all(isinstance(value, np.ndarray) for value in column):
-        form = column[0].dtype, column[0].shape
-        if any((value.dtype, value.shape) != form for value in column):
+        dtype, shape = column[0].dtype, column[0].shape
+        if any(value.dtype != dtype or value.ndim != len(shape) for value in column):
             return None
+        always_ragged = always_ragged or any(value.shape != shape for value in column)
     else:
+        return (BYTES, (RAGGED,)) if column and all(type(x) is bytes for x in column) else None
+    if dtype.kind not in _PLAIN_KINDS or (always_ragged and not shape):
         return None
-    return form if form[0].kind in _PLAIN_KINDS else None
+    return as_ragged((dtype.str, shape)) if always_ragged else (dtype.str, shape)
+
+
+def _size_of(column: Column) -> int:
+    """Return the bytes that the rows take in the heap. Other values count as a small guess."""
+    return sum(
+        _aligned(len(x) if isinstance(x, bytes | str) else getattr(x, "nbytes", 64)) for x in column
+    )
+
+
+def _aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT

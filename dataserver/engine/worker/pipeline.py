@@ -81,7 +81,7 @@ class Pipeline:
                 unindexed = self._attach_indexes(rows, marks, uncached)
         # This is set only now, because what is cached must have been checked for any loader.
         rows.wanted = self._wanted
-        slot = memories[work.slot].content if work.slot else None
+        slot = memories[work.slot] if work.slot else None
         writer = SlotWriter(
             work, slot, 1 if program.collated else len(records), program.channels_first
         )
@@ -95,19 +95,17 @@ class Pipeline:
         run_steps(steps.uncached if pixels else steps.whole, rows, draws, writer.room)
         if program.fields is not None:
             rows.columns = _chosen(rows.columns, program.fields)
-        forms, loose = writer.write(rows, self._ragged)
+        written = writer.write(rows, self._ragged)
         if marks:
             _store_indexes(marks, unindexed)
-        as_expected = work.slot and forms == {name: b[:2] for name, b in work.blocks.items()}
         return TaskResult(
             rows.clock.decode_s,
             time.perf_counter() - began - rows.clock.decode_s,
-            None if as_expected else forms,
-            loose,
             rows.bad,
             pixels.result() if pixels else None,
             marks.result() if marks else None,
             cacheable_bytes,
+            *written,
         )
 
     def _decode(

@@ -19,7 +19,7 @@ _ALWAYS_NEEDED = (
 
 
 def fork_workers(channel: Channel) -> Channel:
-    """Returns only in a new worker, with its channel."""
+    """This returns only in a new worker, with its channel."""
     while True:
         for fork, (descriptor,) in channel.receive():
             _preload(fork)
@@ -33,13 +33,13 @@ def fork_workers(channel: Channel) -> Channel:
 def _preload(fork: Fork) -> None:
     sys.path[:0] = [entry for entry in fork.library_path if entry not in sys.path]
     for name in (*_ALWAYS_NEEDED, *fork.preload):
-        with contextlib.suppress(Exception):  # a worker that needs it will report why
+        with contextlib.suppress(Exception):  # A worker that needs it will report why.
             importlib.import_module(name)
-    gc.freeze()  # or a worker's collector would write to every page
+    gc.freeze()  # Otherwise a worker's collector would write to every page.
 
 
 def _fork_orphan(theirs: Channel) -> bool:
-    """True in the new process. Its parent ends at once, so that the daemon adopts it."""
+    """Return True in the new process. Its parent ends at once, so that the daemon adopts it."""
     template = os.getpid()
     try:
         if child := os.fork():

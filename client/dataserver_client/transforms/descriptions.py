@@ -1,35 +1,16 @@
-"""Describes what the daemon's workers do to each image. Names and arguments follow torchvision."""
+"""The transforms that hold no others, and the plain-data form of any transform."""
 
 import math
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from dataserver_client.common.checks import check_int, choice
 from dataserver_client.errors import UsageError, unknown_name
 
-__all__ = [
-    "CenterCrop",
-    "Normalize",
-    "Python",
-    "RandomCrop",
-    "RandomHorizontalFlip",
-    "RandomResizedCrop",
-    "RandomVerticalFlip",
-    "Resize",
-    "Views",
-]
-
 _MAX_SIDE = 65_535
-_MAX_VIEWS = 64
 _PILLOW_FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic"}
-# Advice for the names that people who know torchvision will try.
-_KNOWN_AS = {
-    "Compose": "a plain list",
-    "Lambda": "Python(fn)",
-    "ToTensor": 'Normalize(), which divides by 255, and output="torch" in the Loader',
-}
 
 
 @dataclass(frozen=True)
@@ -77,7 +58,7 @@ class Transform:
 
     def _sides(self, argument: str, counts: Sequence[int], least: int = 1) -> tuple[int, ...]:
         value = getattr(self, argument)
-        sides = tuple(value) if _is_sequence(value) else (value,)
+        sides = tuple(value) if is_sequence(value) else (value,)
         if len(sides) not in counts:
             allowed = " or ".join(map(str, counts))
             raise UsageError(f"{self._title(argument)} takes {allowed} numbers, not {value!r}")
@@ -90,7 +71,7 @@ class Transform:
     def _numbers(self, argument: str) -> tuple[float, ...]:
         value = getattr(self, argument)
         value = value.tolist() if hasattr(value, "tolist") else value
-        items = tuple(value) if _is_sequence(value) else (value,)
+        items = tuple(value) if is_sequence(value) else (value,)
         if not items or not all(isinstance(x, numbers.Real) and math.isfinite(x) for x in items):
             raise UsageError(f"{self._title(argument)} must be finite numbers, not {value!r}")
         return tuple(map(float, items))
@@ -266,27 +247,6 @@ class Python(Transform):
         return {"fn": {**fn, "search": list(self.fn.search)}, "input": self.input}
 
 
-@dataclass(frozen=True, init=False)
-class Views(Transform):
-    """Turns each image into a list of independently drawn views: one for each list given."""
-
-    views: tuple[tuple[Transform, ...], ...]
-
-    def __init__(self, *each: Any, views: Sequence[Any] = ()) -> None:
-        from dataserver_client.usercode.from_torchvision import transform_list
-
-        if not _is_sequence(views) or not 1 <= len(each) + len(views) <= _MAX_VIEWS:
-            raise UsageError(f"Views takes from 1 to {_MAX_VIEWS} lists of transforms")
-        self._set(views=tuple(map(transform_list, (*each, *views))))
-
-    @property
-    def _nested(self) -> Sequence[Sequence[Transform]]:
-        return self.views
-
-    def _arguments(self, code: bool) -> dict[str, Any]:
-        return {"views": [[to_dict(transform, code) for transform in view] for view in self.views]}
-
-
 def to_dict(transform: Transform, code: bool = True) -> dict[str, Any]:
     """As plain data: the form that a config file and the protocol use.
 
@@ -325,14 +285,5 @@ def from_dict(description: object) -> Transform:
         raise UsageError("the transforms are nested too deeply") from None
 
 
-def _is_sequence(value: object) -> bool:
+def is_sequence(value: object) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
-
-
-if not TYPE_CHECKING:  # a type checker would take every name to exist
-
-    def __getattr__(name: str) -> Any:
-        advice = _KNOWN_AS.get(name) or (
-            f"one of {', '.join(Transform._by_name)}, or put torchvision's own in the list"
-        )
-        raise AttributeError(f"{__name__} has no {name!r}; use {advice}")

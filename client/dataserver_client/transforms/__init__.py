@@ -1,0 +1,46 @@
+"""Describes what the daemon's workers do to each image. Names and arguments follow torchvision."""
+
+from typing import TYPE_CHECKING, Any
+
+from dataserver_client.transforms.descriptions import (
+    CenterCrop,
+    Normalize,
+    Python,
+    RandomCrop,
+    RandomHorizontalFlip,
+    RandomResizedCrop,
+    RandomVerticalFlip,
+    Resize,
+)
+from dataserver_client.transforms.descriptions import Transform as Transform
+from dataserver_client.transforms.descriptions import from_dict as from_dict
+from dataserver_client.transforms.descriptions import to_dict as to_dict
+from dataserver_client.transforms.views import Views
+
+__all__ = [
+    "CenterCrop",
+    "Normalize",
+    "Python",
+    "RandomCrop",
+    "RandomHorizontalFlip",
+    "RandomResizedCrop",
+    "RandomVerticalFlip",
+    "Resize",
+    "Views",
+]
+
+# Advice for the names that people who know torchvision will try.
+_KNOWN_AS = {
+    "Compose": "a plain list",
+    "Lambda": "Python(fn)",
+    "ToTensor": 'Normalize(), which divides by 255, and output="torch" in the Loader',
+}
+
+
+if not TYPE_CHECKING:  # A type checker would take every name to exist.
+
+    def __getattr__(name: str) -> Any:
+        advice = _KNOWN_AS.get(name) or (
+            f"one of {', '.join(Transform._by_name)}, or put torchvision's own in the list"
+        )
+        raise AttributeError(f"{__name__} has no {name!r}; use {advice}")

@@ -1,0 +1,49 @@
+"""What a slot's layout learns from the tasks' results."""
+
+from dataserver.engine.estimates import SlotLayout
+
+RAGGED = ("<i4", (-1,))
+
+
+def fixed(length):
+    return "<i4", (length,)
+
+
+def after(specs, ragged=True):
+    layout = SlotLayout(None, False, ragged)
+    for spec in specs:
+        layout.note_task({"x": spec}, 1, 0)
+    return layout.specs.get("x")
+
+
+def test_an_odd_first_record_is_outvoted():
+    assert after([fixed(9), fixed(4), fixed(4)]) == fixed(9)
+    assert after([fixed(9), fixed(4), fixed(4), fixed(4)]) == fixed(4)
+
+
+def test_a_column_whose_rows_differ_becomes_ragged():
+    assert after([fixed(9), RAGGED]) == RAGGED
+    assert after([fixed(9), fixed(4), fixed(5)]) == RAGGED
+
+
+def test_a_ragged_column_becomes_fixed_only_after_many_alike():
+    assert after([RAGGED, *[fixed(4)] * 63]) == RAGGED
+    assert after([RAGGED, *[fixed(4)] * 64]) == fixed(4)
+
+
+def test_a_released_client_gets_no_ragged_block_and_no_heap():
+    assert after([RAGGED], ragged=False) is None
+    assert after([fixed(9), fixed(4), fixed(5)], ragged=False) == fixed(9)
+    layout = SlotLayout({}, False, ragged=False)
+    layout.note_task({"x": RAGGED}, 4, 1 << 20)
+    assert layout.heap_bytes(4) == 0
+
+
+def test_the_heap_covers_the_largest_batch_so_far_in_few_sizes():
+    layout, sizes = SlotLayout({"x": RAGGED}, False, True), set()
+    for needed in range(1_000_000, 2_000_000, 10_000):
+        layout.note_task(None, 64, needed)
+        layout.note_batch(64, needed)
+        assert needed < layout.heap_bytes(64) < 1.6 * needed
+        sizes.add(layout.heap_bytes(64))
+    assert len(sizes) <= 6
