@@ -9,7 +9,7 @@ _OURS = {
     "cached": "dataserver, pixel cache",
     "later-epochs": "dataserver, later epochs",
     "first-epoch": "dataserver, first epoch",
-    "filling": "dataserver, filling the cache",
+    "default": "dataserver, first epoch by default",
 }
 _PEERS = (*_OURS, "ffcv", "torchvision", "pillow")
 _TITLE = "Images a second: RandomResizedCrop(224) and flip, two workers"

@@ -22,16 +22,18 @@ CAFFE_RECIPE = {"transforms": [T.RandomCrop(227), T.RandomHorizontalFlip()]}
 class Daemon:
     """Serves one dataset with these settings. `disk` describes a slow_disk.Disk to put it on."""
 
-    def __init__(self, cached=False, disk=None, tcp=False, **settings):
+    def __init__(
+        self, cached=False, disk=None, tcp=False, workers=WORKERS, launcher=(), **settings
+    ):
         self.folder = Path(tempfile.mkdtemp())
         self.endpoint = f"ipc://{self.folder}/s"
         lines = [f"{name} = {json.dumps(value)}" for name, value in settings.items()]
         config = self.folder / "config.toml"
         config.write_text("\n".join(["[datasets.data]", *lines]))
-        launcher = (
-            ["benchmarks.slow_disk", json.dumps(disk), self.folder] if disk else ["dataserver"]
-        )
-        flags = [f"--workers={WORKERS}", f"--listen={self.endpoint}"]
+        if disk:
+            launcher = ["benchmarks.slow_disk", json.dumps(disk), self.folder]
+        launcher = launcher or ["dataserver"]
+        flags = [f"--workers={workers}", f"--listen={self.endpoint}"]
         flags += ["--listen=tcp://127.0.0.1:0"] * tcp + ["--pixel-cache=0"] * (not cached)
         self._process = subprocess.Popen([sys.executable, "-m", *launcher, "serve", config, *flags])
         self.pid = self._process.pid
@@ -66,6 +68,10 @@ class Daemon:
         """Of all its threads, without the workers."""
         threads = Path(f"/proc/{self.pid}/task").glob("*/schedstat")
         return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
+
+    def loop_cpu_s(self):
+        """Of the event loop's thread alone."""
+        return int(Path(f"/proc/{self.pid}/task/{self.pid}/schedstat").read_text().split()[0]) / 1e9
 
     def __enter__(self):
         return self

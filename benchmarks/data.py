@@ -189,6 +189,24 @@ class Data:
         self._write_small(path, self._count(1_500_000, 20_000), 28)
 
     @_kept
+    def small_jpegs(self, path):
+        def fields(record):
+            return {"data": _jpeg(self._square(record)[::4, ::4], quality=90), "encoded": True}
+
+        _write_lmdb(path, self._count(65_536, 4096), fields)
+
+    @_kept
+    def values(self, path):
+        random = np.random.default_rng(0)
+        count = self._count(16_384, 2048)
+        _write_lmdb(path, count, lambda _: {"data": random.bytes(random.integers(20_000, 60_000))})
+
+    @_kept
+    def large_records(self, path):
+        records = np.arange(32, dtype=np.uint8)[:, None]
+        np.save(path / "records.npy", np.broadcast_to(records, (32, 8_000_000)))
+
+    @_kept
     def million(self, path):
         self._write_small(path, self._count(1_000_000, 10_000), 8)
 

@@ -1,6 +1,6 @@
 """Every row, by group. A group's trials take turns, round after round."""
 
-from benchmarks.rows import cold, datums, disks, drop_in, photos, scale, trainer
+from benchmarks.rows import cold, datums, disks, drop_in, engine, photos, scale, trainer
 
 GROUPS = {
     "photos": photos.ROWS,
@@ -8,6 +8,7 @@ GROUPS = {
     "datums": datums.ROWS,
     "scale": scale.ROWS,
     "trainer": trainer.ROWS,
+    "engine": engine.ROWS,
     "cold": cold.ROWS,
     "disks": disks.ROWS,
 }

@@ -62,7 +62,7 @@ _one_by_one = _gets("get after get", False)
 _WHAT, _RECORDS = "Shuffled photographs from a cold LMDB", "records/s"
 
 ROWS = [
-    Row("cold-reads", _WHAT, _RECORDS, _ours["rate"], _one_by_one, at_least=5),
+    Row("cold-reads", _WHAT, _RECORDS, _ours["rate"], _one_by_one, at_least=6),
     Row("cold-read-stage", f"{_WHAT}: the read stage alone", _RECORDS, _ours["read"], _one_by_one),
     Row("cold-readahead", _WHAT, _RECORDS, _ours["rate"], _gets("gets with readahead", True)),
     Row("cold-bytes", "Bytes fetched for each one served", "bytes", _ours["fetched"], at_most=1.5),

@@ -148,7 +148,7 @@ ROWS = [
         "ImageFolder, crop, flip, ToTensor and Normalize; first epoch",
         "images/s",
         *(trial["rate"] for trial in _both(image_folder, folder=Data.photo_folder)),
-        at_least=1.7,
+        at_least=2.5,
     ),
     Row(
         "folder-comparison",

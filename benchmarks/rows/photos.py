@@ -17,7 +17,9 @@ _JOBS_APART_S = 0.5
 
 def epochs(seconds, folder, cached):
     with Daemon(path=folder, cached=cached) as daemon, daemon.loader(**PHOTO_RECIPE) as loader:
-        return {"first": rate(loader), "later": rate(endless(loader), seconds)}
+        first = rate(loader)
+        second = rate(loader) if cached else None  # This is the epoch that fills the pixel cache.
+        return {"first": first, "second": second, "later": rate(endless(loader), seconds)}
 
 
 def daemon_cpu(seconds, path):
@@ -64,7 +66,8 @@ _FIRST, _IMAGES = "First epoch, no pixel cache", "images/s"
 ROWS = [
     Row("first-epoch", _FIRST, _IMAGES, _uncached["first"], _dali, at_least=1.25),
     Row("later-epochs", "Later epochs, no pixel cache", _IMAGES, _uncached["later"], _dali, 2.2),
-    Row("filling", "First epoch, filling the pixel cache", _IMAGES, _cached["first"], _dali, 1.25),
+    Row("default", "First epoch, default settings", _IMAGES, _cached["first"], _dali, 1.6),
+    Row("filling", "Second epoch, filling the pixel cache", _IMAGES, _cached["second"], _dali),
     Row("cached", "Later epochs, from the pixel cache", _IMAGES, _cached["later"], _dali, 9),
     Row("pillow", _FIRST, _IMAGES, _uncached["first"], _pillow, at_least=1.7),
     Row("torchvision", _FIRST, _IMAGES, _uncached["first"], _decoder),

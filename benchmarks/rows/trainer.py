@@ -73,7 +73,7 @@ def _row(name, what, unit, at_most, function, **arguments):
 _WAIT = "The wait's share, with a step of 1.5 times a batch's preparation"
 
 ROWS = [
-    _row("next", "Median next(loader) after a 50 ms step", "µs", 500, latency),
+    _row("next", "Median next(loader) after a 50 ms step", "µs", 250, latency),
     _row("wait", f"{_WAIT} that releases the GIL", "%", 1, waiting, holds_gil=False),
     _row("wait-gil", f"{_WAIT} that holds the GIL", "%", 1, waiting, holds_gil=True),
     _row("wait-buffered", f"{_WAIT}: `buffered` over Pillow", "%", 1, waiting_buffered),
