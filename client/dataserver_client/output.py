@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dataserver_client.common.schema import Column, Columns, Field
+from dataserver_client.common.schema import SPATIAL_KINDS, Column, Columns, Field
 from dataserver_client.errors import UsageError, unknown_name
 from dataserver_client.protocol.messages import Opened
 from dataserver_client.usercode.nesting import (
@@ -158,7 +158,7 @@ class BatchBuilder:
     def _without_rows(self, name: str) -> Any:
         """Every record was skipped, so only the schema can tell the field's form."""
         field = self._fields[name]
-        shape = (0, 0, 0) if field.kind in ("image", "mask") else field.shape
+        shape = (0, 0, 0) if field.kind in SPATIAL_KINDS else field.shape
         listed = shape and self._ragged and self._ragged.includes(name, field)
         if field.kind == "text" or shape is None or not field.dtype or listed:
             return []

@@ -17,7 +17,7 @@ from dataserver.datasets.context import Format, OpenContext, fingerprint_of
 from dataserver.ops.base import Draws, Op, Path, RowBatch
 from dataserver.ops.images import put_values
 from dataserver.sources.base import Read, RecordBytes
-from dataserver.usercode.blame import on_records
+from dataserver.usercode.blame import outside_records
 from dataserver.usercode.call import call_each, call_once, load
 from dataserver.usercode.columns import collated_column, leaves
 from dataserver_client.common.schema import Columns, Indices
@@ -198,7 +198,7 @@ class FetchOp(Op, runs=_Fetch):
         dataset = built.dataset
         if built.epoch != (rows.epoch, draws.seed) and hasattr(dataset, "set_epoch"):
             (seed,) = draws._replace(positions=np.array([rows.epoch])).seeds(_EPOCH)
-            with on_records(False):
+            with outside_records():
                 call_once(lambda: dataset.set_epoch(rows.epoch), seed, f"{self._label}'s set_epoch")
             self._check_length(dataset)
         built.epoch = (rows.epoch, draws.seed)

@@ -3,31 +3,31 @@
 import errno
 import mmap
 import resource
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 _SPARE_BYTES = 256 << 20
 _NO_MEMORY = ("can't allocate memory", "failed to map segment", "Insufficient memory")
 
-_flag: Any = bytearray(1)
+# Its one byte is 1 while the worker is working on records.
+on_records: Any = bytearray(1)
 
 
 def share_flag(memory: Any) -> None:
-    """From now on, the first byte says whether records are being worked on. It outlasts a crash."""
-    global _flag
-    _flag = memoryview(memory)
+    """Keep `on_records` in shared memory, where the daemon can read it after a crash."""
+    global on_records
+    on_records = memoryview(memory)
 
 
-class on_records:
-    """Marks what happens inside as the records' own work, or as not."""
-
-    def __init__(self, working: bool) -> None:
-        self._working = working
-
-    def __enter__(self) -> None:
-        self._before, _flag[0] = _flag[0], self._working
-
-    def __exit__(self, *exception: object) -> None:
-        _flag[0] = self._before
+@contextmanager
+def outside_records() -> Iterator[None]:
+    """A crash inside this block is the fault of no record."""
+    before, on_records[0] = on_records[0], 0
+    try:
+        yield
+    finally:
+        on_records[0] = before
 
 
 def shortage(error: BaseException | None) -> str | None:

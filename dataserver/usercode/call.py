@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from dataserver.usercode.blame import on_records, shortage
+from dataserver.usercode.blame import outside_records, shortage
 from dataserver.usercode.seeds import generators
 from dataserver_client.common.hashing import PYTHON, hashed
 from dataserver_client.common.schema import Indices
@@ -54,7 +54,7 @@ def call_once(call: Callable[[], Any], seed: int, what: str) -> Any:
 def load(loader: Callable[[], Any], label: str) -> Any:
     """Load with the same seed in all workers, so that a random split is the same in each."""
     share_environments()
-    with on_records(False):
+    with outside_records():
         return call_once(loader, 0, f"loading {label} in a worker")
 
 

@@ -6,7 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from dataserver_client.common.schema import Array, Bytes, Column, Columns, Field, Indices
+from dataserver_client.common.schema import (
+    SPATIAL_KINDS,
+    Array,
+    Bytes,
+    Column,
+    Columns,
+    Field,
+    Indices,
+)
 from dataserver_client.errors import ProtocolError, UsageError
 from dataserver_client.output import RaggedFields, RowList
 from dataserver_client.protocol.messages import BYTES, RAGGED, Block, Loose, Made
@@ -126,7 +134,7 @@ def _joined(values: list[Any], records: Indices, field: Field | None) -> Column:
     odd = next((row for row, form in enumerate(forms) if form != forms[0]), None)
     if odd is None and forms and forms[0] is not None:
         return np.stack(values) if values[1:] else np.ascontiguousarray(values[0][np.newaxis])
-    if odd is not None and field is not None and field.kind in ("image", "mask"):
+    if odd is not None and field is not None and field.kind in SPATIAL_KINDS:
         first, other = (
             f"record {records[row]} gives {' '.join(map(str, forms[row] or ['no array']))}"
             for row in (0, odd)

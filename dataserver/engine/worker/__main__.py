@@ -100,8 +100,11 @@ class WorkerMain:
                 return Returned(self._load(message.function)())
             if message.program not in self._pipelines:
                 self._pipelines[message.program] = Pipeline(self._load(message.program))
-            with blame.on_records(True):
+            blame.on_records[0] = 1
+            try:
                 return self._pipelines[message.program].run(message, self._buffers)
+            finally:
+                blame.on_records[0] = 0
         except Exception as error:
             ours = isinstance(error, DataServerError)
             if (not ours or isinstance(error, BadRecordError)) and (lack := blame.shortage(error)):

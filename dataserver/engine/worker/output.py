@@ -17,7 +17,7 @@ from dataserver.engine.worker.messages import (
 )
 from dataserver.ops.base import RowBatch, images_of, scratch, sizes_of, whole_pixels
 from dataserver.ops.geometry import Geometry, render
-from dataserver_client.common.schema import Array, Column, Columns
+from dataserver_client.common.schema import SPATIAL_KINDS, Array, Column, Columns
 from dataserver_client.errors import UsageError
 from dataserver_client.protocol.messages import BYTES, RAGGED
 from dataserver_client.protocol.serialization import pack
@@ -71,7 +71,7 @@ class SlotWriter:
         ragged: Columns = {}
         loose: Columns = {}
         for name, column in rows.columns.items():
-            if rows.kinds.get(name) in ("image", "mask"):
+            if rows.kinds.get(name) in SPATIAL_KINDS:
                 if column is not self._lent.get(name):
                     column = self._pixels(name, column, rows)
                 if column is self._lent.get(name):
