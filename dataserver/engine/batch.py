@@ -54,6 +54,7 @@ class LoaderQueue:
         self.worked_s = 0.0
         self.rows_in_flight = 0
         self.window = 0  # The most rows that it has had in flight: its prefetch depth, in rows.
+        self.batch_rows = 0  # Its largest batch had this many. An epoch's last is often smaller.
         self.batches_made = 0
         self.idle_ticks = 0
         # The loaders that ask for the same batches, and for how many more Wants that is assumed.

@@ -110,10 +110,10 @@ class BatchDeduplicator:
     def _share(
         self, loader: LoaderQueue, want: Want, key: _Key, behind: bool
     ) -> SharedBatch | None:
-        layout, rows = loader.recipe.layout, len(want.records)
-        if layout.specs is None:
+        if loader.recipe.layout.specs is None:
             return None
-        buffer = self._find_buffer(layout.blocks(rows)[1] + layout.heap_bytes(rows))
+        sizes = self._scheduler.slot_sizes(loader.recipe, len(want.records))
+        buffer = self._find_buffer(sum(sizes))
         if buffer is None:
             return None
         shared = self._shared[key] = SharedBatch(buffer, self._budget, self._on_made)

@@ -33,7 +33,7 @@ class SlotLayout:
         self._odd: dict[str, tuple[RowSpec | None, int]] = {}
         self._latest: tuple[int, tuple[Block, ...], int] | None = None
         self._rows_seen = self._heap_seen = 0
-        self._peak_row_bytes = 0.0
+        self._peak_bytes, self._peak_row_bytes = 0, 0.0
 
     def blocks(self, rows: int) -> tuple[tuple[Block, ...], int]:
         """Return the blocks of a batch, and the offset at which they end."""
@@ -52,7 +52,9 @@ class SlotLayout:
         if not self._heap_seen:
             return 0
         mean = self._heap_seen / self._rows_seen
-        size = rows * max(1.25 * mean, 1.1 * self._peak_row_bytes) + 4096
+        # The batch that needed most may have had far fewer or far more rows than this one.
+        peak = min(self._peak_bytes, rows * self._peak_row_bytes)
+        size = max(1.25 * mean * rows, 1.1 * peak) + 4096
         return int(2 ** (math.ceil(4 * math.log2(size)) / 4))
 
     def note_task(self, seen: RowSpecs | None, rows: int, heap_bytes: int) -> None:
@@ -72,10 +74,11 @@ class SlotLayout:
         if specs != self.specs:
             if self.specs and not any(map(is_ragged, specs.values())):
                 # The rows that filled the heap have a block now.
-                self._rows_seen = self._heap_seen = self._peak_row_bytes = 0
+                self._rows_seen = self._heap_seen = self._peak_bytes = 0
             self.specs, self._latest = specs, None
 
     def note_batch(self, rows: int, heap_bytes: int) -> None:
+        self._peak_bytes = max(self._peak_bytes, heap_bytes)
         self._peak_row_bytes = max(self._peak_row_bytes, heap_bytes / rows)
 
     def _choose(self, name: str, known: RowSpec | None, seen: RowSpec | None) -> RowSpec | None:

@@ -17,7 +17,7 @@ from dataserver.engine.memory import Budget, SharedBuffer
 from dataserver.engine.settings import Settings
 from dataserver.sources.base import Source
 from dataserver_client.common.schema import Bytes, Indices
-from dataserver_client.errors import DataChangedError, DataServerError, ReadError
+from dataserver_client.errors import DataChangedError, DataServerError, LimitError, ReadError
 
 log = logging.getLogger("dataserver")
 
@@ -100,6 +100,14 @@ class Reader:
         self._changed = threading.Condition(threading.Lock())
         self._wanted_threads = source.readers
         self._slow = True
+        with self._changed:
+            self._start_threads()
+        if not self.threads:
+            self.close()
+            raise LimitError(
+                f"the daemon cannot start a thread to read {source.path}. Raise its `ulimit -u`, "
+                "its `ulimit -v` or its container's limit on processes"
+            )
 
     @property
     def idle(self) -> bool:
@@ -141,9 +149,8 @@ class Reader:
                 size = request.size
             runs[-1].append(request)
         with self._changed:
-            while self.threads < self._wanted_threads:
-                threading.Thread(target=self._serve, name="dataserver-reader", daemon=True).start()
-                self.threads += 1
+            if self.threads < self._wanted_threads:
+                self._start_threads()
             self._runs += runs
             self._changed.notify(len(runs))
 
@@ -167,6 +174,14 @@ class Reader:
         larger = ReadBuffer(self._budget, size)
         self._buffer.release()
         self._buffer = larger
+
+    def _start_threads(self) -> None:
+        try:
+            while self.threads < self._wanted_threads:
+                threading.Thread(target=self._serve, name="dataserver-reader", daemon=True).start()
+                self.threads += 1
+        except RuntimeError:  # The system allows no more, so the present threads have to do.
+            self._wanted_threads = self.threads
 
     def _set_threads(self, count: int) -> None:
         with self._changed:

@@ -16,6 +16,7 @@ import numpy as np
 
 from dataserver.engine.batch import Batch, FinishedBatch, LoaderQueue, Outcome, RowNumbers, Task
 from dataserver.engine.estimates import TASKS_PER_WORKER
+from dataserver.engine.open_recipe import OpenRecipe
 from dataserver.engine.pool import WorkerExit, WorkerGroup
 from dataserver.engine.settings import Settings
 from dataserver.engine.worker.messages import TaskError, TaskResult
@@ -114,13 +115,18 @@ class Scheduler:
         return 1 / len(self._users) / user.loaders if user else 0.0
 
     def prefetch_advice(self, batch: Batch) -> int:
-        """Return how many batches like this one keep its loader's part of the workers busy."""
-        recipe, workers = batch.recipe, self._settings.workers / self._streams
-        count = recipe.cost.batches_to_prefetch(
-            len(batch.want.records), workers, not recipe.collated
-        )
-        affordable = self._backend.memory * self.share(batch.loader) / (4 * batch.size + 1)
-        return min(count, int(affordable))
+        """Return how many full batches keep the loader's part of the workers busy."""
+        recipe, rows = batch.recipe, batch.loader.batch_rows
+        workers = self._settings.workers / self._streams
+        count = recipe.cost.batches_to_prefetch(rows, workers, not recipe.collated)
+        size = max(batch.size, 1) * rows / len(batch.want.records)
+        return min(count, int(self._backend.memory * self.share(batch.loader) / (4 * size)))
+
+    def slot_sizes(self, recipe: OpenRecipe, rows: int) -> tuple[int, int]:
+        """Return the sizes of a batch's blocks and heap. The heap is a guess, so it is kept small."""
+        size = recipe.layout.blocks(rows)[1]
+        most = min(self._backend.memory // 16, self._settings.max_batch_bytes - size)
+        return size, max(min(recipe.layout.heap_bytes(rows), most), 0)
 
     def ready_tasks(self) -> Counter[WorkerGroup]:
         counts: Counter[WorkerGroup] = Counter()
@@ -138,6 +144,7 @@ class Scheduler:
     def submit(self, batch: Batch) -> None:
         loader = batch.loader
         was_idle, loader.idle_ticks = loader.idle_ticks >= _ACTIVE_TICKS, 0
+        loader.batch_rows = max(loader.batch_rows, batch.rows_left)
         loader.rows_in_flight += batch.counted_rows
         self._rows_in_flight += batch.counted_rows
         if was_idle or loader.rows_in_flight > loader.window:
@@ -261,18 +268,18 @@ class Scheduler:
             self._backend.copy(batch)
             batch.users += 1
             return True
-        rows = self._rows_to_make(batch)
-        if batch.ended:
-            return True
         if recipe.layout.specs is None:
             batch.move("probe")
-            batch.unread += self._tasks_for(batch, [rows if recipe.collated else rows[:1]])
+            if len(rows := self._rows_to_make(batch)):
+                batch.unread += self._tasks_for(batch, [rows if recipe.collated else rows[:1]])
             return True
-        batch.blocks, batch.size = recipe.layout.blocks(count)
-        most = min(self._backend.memory // 16, self._settings.max_batch_bytes - batch.size)
-        if not self._backend.allocate(batch, max(min(recipe.layout.heap_bytes(count), most), 0)):
+        batch.size, heap_bytes = self.slot_sizes(recipe, count)
+        if not self._backend.allocate(batch, heap_bytes):
             return False
+        batch.blocks = recipe.layout.blocks(count)[0]
         batch.move("start")
+        if not len(rows := self._rows_to_make(batch)):
+            return True
         # If half of what the loaders prefetch is finished, no trainer is waiting for this batch.
         batch.unhurried = 2 * self._rows_in_flight <= self._window and not self._runnable
         rows_per_worker = self._window / self._settings.workers
@@ -283,6 +290,7 @@ class Scheduler:
         return True
 
     def _rows_to_make(self, batch: Batch) -> RowNumbers:
+        """Leave out the rows that are known to be bad. If none is left, that ends the batch."""
         records, quarantined = batch.want.records, batch.recipe.quarantined
         if quarantined:
             for row in np.flatnonzero(np.isin(records, list(quarantined))).tolist():

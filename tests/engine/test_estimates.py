@@ -47,3 +47,11 @@ def test_the_heap_covers_the_largest_batch_so_far_in_few_sizes():
         assert needed < layout.heap_bytes(64) < 1.6 * needed
         sizes.add(layout.heap_bytes(64))
     assert len(sizes) <= 6
+
+
+def test_a_short_batch_with_a_large_row_does_not_inflate_full_ones():
+    layout = SlotLayout({"x": RAGGED}, False, True)
+    for rows, needed in [(256, 256_000)] * 20 + [(1, 1_000_000)]:
+        layout.note_task(None, rows, needed)
+        layout.note_batch(rows, needed)
+    assert 1_000_000 < layout.heap_bytes(256) < 1_500_000

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ import pytest
 from dataserver.engine.memory import Budget
 from dataserver.engine.reader import ReadBuffer, Reader, ReadRequest
 from dataserver.engine.settings import Settings
+from dataserver_client import LimitError
 from support.stepping import SteppedLoop
 
 MB = 1_000_000
@@ -115,3 +117,23 @@ def test_slow_reads_are_merged_and_spread_over_the_threads(threads):
         reader.submit([ReadRequest(starts, done.append, into, starts, 2 << 20) for _ in range(16)])
         loop.until(lambda: len(done) == 16)
     assert (sum(calls), max(calls)) == (16, 16 // threads)
+
+
+def test_a_system_that_allows_no_more_threads(monkeypatch):
+    start, allowed = threading.Thread.start, [True]
+
+    def start_if_allowed(thread):
+        if not allowed:
+            raise RuntimeError("can't start new thread")
+        allowed.pop()
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_if_allowed)
+    reader, loop, _ = reader_of(lambda *_: None, threads=4)
+    done, nothing = [], np.zeros(1, np.int64)
+    reader.submit([ReadRequest(nothing, done.append, np.empty(1, np.uint8), nothing)])
+    loop.until(lambda: done)
+    assert (reader.threads, reader.idle, done[0].error) == (1, True, None)
+    reader.close()
+    with pytest.raises(LimitError, match="cannot start a thread"):
+        reader_of()

@@ -207,6 +207,24 @@ def test_advice_stays_within_a_quarter_of_the_memory():
     assert 8 <= world.scheduler.prefetch_advice(batch) <= 10
 
 
+def test_an_epochs_short_last_batch_does_not_change_the_advice():
+    world = World(workers=128)
+    loader = world.loader()
+    full, short = world.want(loader, 1024), world.want(loader, 1)
+    world.settle()
+    assert world.scheduler.prefetch_advice(short) == world.scheduler.prefetch_advice(full) == 16
+
+
+def test_a_batch_of_only_quarantined_records_still_has_its_blocks():
+    world = World()
+    loader = world.loader()
+    loader.recipe.quarantined[0] = "it crashes workers"
+    batch = world.want(loader, 1)
+    world.settle()
+    made = world.delivered[batch]
+    assert (len(made.blocks), len(made.bad), batch.state, world.plans) == (1, 1, "released", 0)
+
+
 def test_large_records_make_smaller_tasks():
     world = World()
     world.record_bytes = 10 << 20
