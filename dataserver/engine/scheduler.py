@@ -123,7 +123,7 @@ class Scheduler:
         return min(count, int(self._backend.memory * self.share(batch.loader) / (4 * size)))
 
     def slot_sizes(self, recipe: OpenRecipe, rows: int) -> tuple[int, int]:
-        """Return the sizes of a batch's blocks and heap. The heap is a guess, so it is kept small."""
+        """Return the sizes of a batch's blocks and heap. The heap is a guess, so it is capped."""
         size = recipe.layout.blocks(rows)[1]
         most = min(self._backend.memory // 16, self._settings.max_batch_bytes - size)
         return size, max(min(recipe.layout.heap_bytes(rows), most), 0)
