@@ -17,6 +17,7 @@ _TASK_BYTES = 8 << 20
 _FIRST_TASK_ROWS, _RAMP = 16, 8
 _FIRST_TIMEOUT_S = 10.0
 _EFFICIENT_ROWS = 64  # Larger tasks save the event loop little more.
+_GROUPED_BATCHES, _GROUPED_BYTES = 32, 8 << 20
 TASKS_PER_WORKER = 2  # One runs and one waits, so a worker never waits for the event loop.
 
 
@@ -129,10 +130,13 @@ class CostEstimate:
         rows = max(rows_per_worker / TASKS_PER_WORKER, _SHORTEST_TASK_S / self.row_s)
         return max(min(most, math.ceil(min(rows, _LONGEST_TASK_S / self.row_s))), 1)
 
-    def batches_to_prefetch(self, batch_rows: int, workers: float, splits: bool) -> int:
-        """How many batches in flight give each of these workers its tasks, at an efficient size."""
+    def batches_to_prefetch(self, rows: int, size: float, workers: float, splits: bool) -> int:
+        """Return how many batches in flight give each worker its tasks, at an efficient size."""
         if self.row_s is None:
             return 0
-        rows = min(_EFFICIENT_ROWS, self._most_rows, _LONGEST_TASK_S / self.row_s, batch_rows)
-        task_rows = max(rows, 1) if splits else batch_rows
-        return math.ceil(TASKS_PER_WORKER * workers * task_rows / batch_rows)
+        task_rows = min(_EFFICIENT_ROWS, self._most_rows, _LONGEST_TASK_S / self.row_s, rows)
+        tasks = TASKS_PER_WORKER * workers
+        busy = tasks * (max(task_rows, 1) / rows if splits else 1)
+        # Batches that cost less than their wake-ups go faster if each wake-up finds several.
+        grouped = tasks * 2 * _SHORTEST_TASK_S / (rows * self.row_s)
+        return math.ceil(max(busy, min(grouped, _GROUPED_BATCHES, _GROUPED_BYTES // size)))

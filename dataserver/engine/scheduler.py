@@ -118,8 +118,8 @@ class Scheduler:
         """Return how many full batches keep the loader's part of the workers busy."""
         recipe, rows = batch.recipe, batch.loader.batch_rows
         workers = self._settings.workers / self._streams
-        count = recipe.cost.batches_to_prefetch(rows, workers, not recipe.collated)
         size = max(batch.size, 1) * rows / len(batch.want.records)
+        count = recipe.cost.batches_to_prefetch(rows, size, workers, not recipe.collated)
         return min(count, int(self._backend.memory * self.share(batch.loader) / (4 * size)))
 
     def slot_sizes(self, recipe: OpenRecipe, rows: int) -> tuple[int, int]:

@@ -1,6 +1,6 @@
 """What a slot's layout learns from the tasks' results."""
 
-from dataserver.engine.estimates import SlotLayout
+from dataserver.engine.estimates import CostEstimate, SlotLayout
 
 RAGGED = ("<i4", (-1,))
 
@@ -55,3 +55,12 @@ def test_a_short_batch_with_a_large_row_does_not_inflate_full_ones():
         layout.note_task(None, rows, needed)
         layout.note_batch(rows, needed)
     assert 1_000_000 < layout.heap_bytes(256) < 1_500_000
+
+
+def test_only_batches_that_are_both_quick_and_small_are_prefetched_more_deeply():
+    def advice(row_s, size):
+        cost = CostEstimate(1000, slow=False)
+        cost.note(1, row_s)
+        return cost.batches_to_prefetch(256, size, workers=2, splits=True)
+
+    assert [advice(2e-6, 200_000), advice(2e-6, 50 << 20), advice(1e-3, 200_000)] == [32, 1, 1]

@@ -10,7 +10,7 @@ from dataserver.engine.engine import Engine, OpenRequest
 from dataserver.engine.loop import Loop
 from dataserver.engine.memory import SharedBuffer
 from dataserver.engine.settings import Settings
-from dataserver_client.prefetch.assembly import view
+from dataserver_client.prefetch.assembly import BlockView
 from dataserver_client.protocol.messages import Recipe, Want
 from dataserver_client.transforms import to_dict
 
@@ -86,7 +86,7 @@ class Client:
     def send_made(self, made, slot, memory, size, persistent):
         assert not made.bad
         rows = len(self._wants[made.id].records)
-        columns = {block.name: view(block, rows, memory.content).copy() for block in made.blocks}
+        columns = {x.name: BlockView.of(x, rows).within(memory.content).copy() for x in made.blocks}
         self._sent[made.id] = Sent(columns, memory, size)
 
     def send_failed(self, failed):

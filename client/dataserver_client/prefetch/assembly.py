@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,22 +24,33 @@ from dataserver_client.protocol.serialization import plain_dtype, unpack
 SMALL_BYTES = 16 << 10
 
 
-def is_large(block: Block, rows: int) -> bool:
-    if RAGGED in block.row_shape:
-        return False
-    return rows * math.prod(block.row_shape) * plain_dtype(block.dtype).itemsize > SMALL_BYTES
+class BlockView(NamedTuple):
+    """How to view a block's rows, or a ragged block's table."""
 
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    offset: int
+    is_large: bool
 
-def view(block: Block, rows: int, memory: Bytes | None) -> Array:
-    """Return a block's rows, or a ragged block's table."""
-    try:
-        if memory is None or block.offset < 0 or min(block.row_shape, default=0) < RAGGED:
-            raise ValueError("no such place")
-        if RAGGED in block.row_shape:
-            return np.ndarray((rows, 1 + len(block.row_shape)), "<i8", memory, block.offset)
-        return np.ndarray((rows, *block.row_shape), plain_dtype(block.dtype), memory, block.offset)
-    except (TypeError, ValueError, OverflowError) as error:
-        raise ProtocolError(f"column {block.name!r} is not inside its slot: {error}") from None
+    @classmethod
+    def of(cls, block: Block, rows: int) -> "BlockView":
+        name, shape = block.name, block.row_shape
+        if block.offset < 0 or min(shape, default=0) < RAGGED:
+            raise ProtocolError(f"column {name!r} is not inside its slot: no such place")
+        if RAGGED in shape:
+            return cls(name, (rows, 1 + len(shape)), np.dtype("<i8"), block.offset, False)
+        dtype = plain_dtype(block.dtype)
+        is_large = rows * math.prod(shape) * dtype.itemsize > SMALL_BYTES
+        return cls(name, (rows, *shape), dtype, block.offset, is_large)
+
+    def within(self, memory: Bytes | None) -> Array:
+        try:
+            if memory is None:
+                raise ValueError("no such place")
+            return np.ndarray(self.shape, self.dtype, memory, self.offset)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise ProtocolError(f"column {self.name!r} is not inside its slot: {error}") from None
 
 
 def complete(

@@ -22,7 +22,7 @@ from dataserver_client.prefetch.error_policy import (
     ErrorPolicy,
     replacement,
 )
-from dataserver_client.protocol.messages import MAX_ROWS, BadRow, Failed, Made, Want
+from dataserver_client.protocol.messages import MAX_ROWS, BadRow, Block, Failed, Made, Want
 from dataserver_client.sampling.base import BatchClaim, BatchIndices
 from dataserver_client.stats import Meter
 
@@ -147,6 +147,9 @@ class Fetcher:
         self._adds_record = adds_record and "record" in self._fields
         self._ragged = ragged
         self._slots = SlotLeases()
+        self._blocks: tuple[Block, ...] = ()
+        self._rows = 0
+        self._block_views: list[assembly.BlockView] = []
         self._last_id = 0
         self._pending: dict[int, PendingBatch] = {}
         self._collated = servers.open().collated
@@ -260,14 +263,16 @@ class Fetcher:
         blocks, lent = {}, None
         if made.heap and shared and memory is not None:
             lent = self._slots.lease(slot, memory)
-        for block in made.blocks:
-            if shared and memory is not None and assembly.is_large(block, rows):
-                lent = self._slots.lease(slot, memory) if lent is None else lent
-                if lent is not None:
-                    blocks[block.name] = assembly.view(block, rows, lent)
-                    continue
-            view = assembly.view(block, rows, memory)
-            blocks[block.name] = view.copy() if shared else view
+        if made.blocks is not self._blocks or rows != self._rows:  # Most batches repeat the last.
+            self._block_views = [assembly.BlockView.of(block, rows) for block in made.blocks]
+            self._blocks, self._rows = made.blocks, rows
+        for view in self._block_views:
+            if view.is_large and shared and lent is None and memory is not None:
+                lent = self._slots.lease(slot, memory)
+            if view.is_large and lent is not None:
+                blocks[view.name] = view.within(lent)
+            else:
+                blocks[view.name] = view.within(memory).copy() if shared else view.within(memory)
         return blocks, lent
 
     def _replace(self, pending: PendingBatch, made: Made) -> bool:
