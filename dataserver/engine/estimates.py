@@ -130,13 +130,16 @@ class CostEstimate:
         rows = max(rows_per_worker / TASKS_PER_WORKER, _SHORTEST_TASK_S / self.row_s)
         return max(min(most, math.ceil(min(rows, _LONGEST_TASK_S / self.row_s))), 1)
 
-    def batches_to_prefetch(self, rows: int, size: float, workers: float, splits: bool) -> int:
+    def batches_to_prefetch(self, rows: int, workers: float, splits: bool) -> int:
         """Return how many batches in flight give each worker its tasks, at an efficient size."""
         if self.row_s is None:
             return 0
         task_rows = min(_EFFICIENT_ROWS, self._most_rows, _LONGEST_TASK_S / self.row_s, rows)
-        tasks = TASKS_PER_WORKER * workers
-        busy = tasks * (max(task_rows, 1) / rows if splits else 1)
-        # Batches that cost less than their wake-ups go faster if each wake-up finds several.
-        grouped = tasks * 2 * _SHORTEST_TASK_S / (rows * self.row_s)
-        return math.ceil(max(busy, min(grouped, _GROUPED_BATCHES, _GROUPED_BYTES // size)))
+        return math.ceil(TASKS_PER_WORKER * workers * (max(task_rows, 1) / rows if splits else 1))
+
+    def batches_to_group(self, rows: int, size: float, workers: float) -> int:
+        """Batches that cost less than their wake-ups go faster if each wake-up finds several."""
+        if self.row_s is None:
+            return 0
+        count = TASKS_PER_WORKER * workers * 2 * _SHORTEST_TASK_S / (rows * self.row_s)
+        return math.ceil(min(count, _GROUPED_BATCHES, _GROUPED_BYTES // size))

@@ -29,6 +29,7 @@ log = logging.getLogger("dataserver")
 _CREDIT_S = 0.1  # A loader that paused may catch up this much, which covers a gap between Wants.
 _ACTIVE_TICKS = 20
 _FIRST_BATCHES = 4
+_LONG_RUN_ROWS = 1 << 15  # In a shorter run, deeper prefetching would mostly be wasted.
 _PARTS_AFTER_FAULT = 16
 _BLAME_IF_STUCK, _BLAME_IF_CRASHED, _BLAME_IF_KILLED = 1 / 2, 1 / 3, 1 / 6
 
@@ -119,7 +120,9 @@ class Scheduler:
         recipe, rows = batch.recipe, batch.loader.batch_rows
         workers = self._settings.workers / self._streams
         size = max(batch.size, 1) * rows / len(batch.want.records)
-        count = recipe.cost.batches_to_prefetch(rows, size, workers, not recipe.collated)
+        count = recipe.cost.batches_to_prefetch(rows, workers, not recipe.collated)
+        if batch.loader.batches_made * rows > _LONG_RUN_ROWS:
+            count = max(count, recipe.cost.batches_to_group(rows, size, workers))
         return min(count, int(self._backend.memory * self.share(batch.loader) / (4 * size)))
 
     def slot_sizes(self, recipe: OpenRecipe, rows: int) -> tuple[int, int]:

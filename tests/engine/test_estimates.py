@@ -61,6 +61,6 @@ def test_only_batches_that_are_both_quick_and_small_are_prefetched_more_deeply()
     def advice(row_s, size):
         cost = CostEstimate(1000, slow=False)
         cost.note(1, row_s)
-        return cost.batches_to_prefetch(256, size, workers=2, splits=True)
+        return cost.batches_to_group(256, size, workers=2)
 
-    assert [advice(2e-6, 200_000), advice(2e-6, 50 << 20), advice(1e-3, 200_000)] == [32, 1, 1]
+    assert [advice(2e-6, 200_000), advice(2e-6, 50 << 20), advice(1e-3, 200_000)] == [32, 0, 1]

@@ -79,7 +79,9 @@ class Task:
 
     def epoch(self, options=None, **variables):
         print(json.dumps([text(variables), options or {}]), file=self.process.stdin, flush=True)
-        return json.loads(self.process.stdout.readline() or self.process.stderr.read())
+        line = self.process.stdout.readline()
+        assert line, self.process.stderr.read()
+        return json.loads(line)
 
     def leave(self):
         self.process.stdin.close()

@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 import weakref
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -31,7 +32,7 @@ _CANCEL_CHECK_S = 0.05
 _CLOSE_S = 30.0
 
 
-class StageWork:
+class StageWork(ABC):
     """What a BackgroundStage does to each batch. Every batch in the stage has one buffer."""
 
     name = "the pinning thread"  # for messages
@@ -40,11 +41,11 @@ class StageWork:
         """Make the buffers, on the stage's thread. `stack` unwinds when that thread ends."""
         return [None] * count
 
+    @abstractmethod
     def start(
         self, source: BatchSource, state: SamplerState, buffer: Any, cancelled: Callable[[], bool]
     ) -> tuple[HostBatch, SamplerState]:
         """Take a batch from the source and begin its copy, on the stage's thread."""
-        raise NotImplementedError
 
     def finish(self, batch: HostBatch, buffer: Any) -> HostBatch:
         """Hand a batch over, on the trainer's thread. Its buffer is then used again."""

@@ -1,5 +1,6 @@
 """The two interfaces of a sampler: an epoch's order, and what a prefetcher requests next."""
 
+from abc import ABC, abstractmethod
 from typing import NamedTuple, Protocol, TypeAlias
 
 from dataserver_client.common.schema import Columns, Indices
@@ -58,11 +59,12 @@ class EpochEnded(DataServerError):
     """A sampler whose end cannot be foreseen has no further batch for this epoch."""
 
 
-class RequestSampler:
+class RequestSampler(ABC):
     """Tells a prefetcher what to request. Each of its streams is delivered in order."""
 
     streams = 1
 
+    @abstractmethod
     def draw(
         self, stream: int, state: SamplerState, last: BatchRequest | None
     ) -> BatchRequest | None:
@@ -70,13 +72,12 @@ class RequestSampler:
 
         `state` is where the trainer stands, and `last` is the stream's latest request in flight.
         """
-        raise NotImplementedError
 
     def draw_due(self, state: SamplerState) -> BatchRequest:
         """Called when the trainer needs a batch of this epoch and `draw` has given none."""
         raise EpochEnded
 
-    def restart(self, state: SamplerState) -> None:
+    def restart(self, state: SamplerState) -> None:  # noqa: B027
         """Called before the first request, and after a jump has dropped all that were in flight."""
 
 
@@ -85,6 +86,7 @@ class FirstComeSampler(RequestSampler):
 
     endless = False  # whether its streams run on across epochs
 
+    @abstractmethod
     def accept(
         self, claim: BatchClaim, state: SamplerState
     ) -> tuple[int | None, SamplerState] | None:
@@ -93,7 +95,6 @@ class FirstComeSampler(RequestSampler):
         Returns the most rows that the step may have and the state after it, or None if another
         trainer has taken the batch. Raises EpochEnded if the epoch has had all its steps.
         """
-        raise NotImplementedError
 
     def close(self) -> None:
         """Leave the shared queue, if there is one."""
