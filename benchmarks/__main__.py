@@ -38,7 +38,7 @@ def parse():
     add("--seconds", type=float, metavar="S", help="the length of a timed stretch; 3 by default")
     add("--json", type=Path, metavar="FILE", help="also write every round's figures here")
     add("--quick", action="store_true", help="only check that rows run: little data, one round")
-    add("--cache", type=Path, metavar="FOLDER", help="for about 12 GB of generated data")
+    add("--cache", type=Path, metavar="FOLDER", help="for about 13 GB of generated data")
     options = parser.parse_intermixed_args()
     known = {*GROUPS, *SCRIPTS, *(row.name for rows in GROUPS.values() for row in rows)}
     for name in set(options.names) - known:
