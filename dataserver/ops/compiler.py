@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from dataserver.ops.base import Draws, Op, Path, RowBatch, Step, refuse_bfloat16
-from dataserver.ops.geometry import FusedGeometry
+from dataserver.ops.fused_geometry import FusedGeometry
 from dataserver.ops.pairs import MaskSizeCheck, prepare_images
 from dataserver_client.common.schema import SPATIAL_KINDS, Field
 from dataserver_client.errors import UsageError

@@ -16,7 +16,8 @@ from dataserver.engine.worker.messages import (
     is_ragged,
 )
 from dataserver.ops.base import RowBatch, images_of, scratch, sizes_of, whole_pixels
-from dataserver.ops.geometry import Geometry, render
+from dataserver.ops.geometry import Geometry
+from dataserver.ops.render import render
 from dataserver_client.common.schema import SPATIAL_KINDS, Array, Column, Columns
 from dataserver_client.errors import UsageError
 from dataserver_client.protocol.messages import BYTES, RAGGED

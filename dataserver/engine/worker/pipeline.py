@@ -19,7 +19,7 @@ from dataserver.engine.worker.pixel_cache import through_cache
 from dataserver.ops.base import ColumnAllocator, Draws, RowBatch, images_of, run_steps, scratch
 from dataserver.ops.color import recolor_column
 from dataserver.ops.compiler import CompiledOps
-from dataserver.ops.geometry import FusedGeometry
+from dataserver.ops.fused_geometry import FusedGeometry
 from dataserver.ops.pairs import check_pairs
 from dataserver.sources.base import RecordBytes
 from dataserver.usercode.traits import Traits
