@@ -4,8 +4,8 @@ A row shows both medians, the median of the rounds' ratios with their range, and
 The exit status is 1 if a trial failed; a missed target is only reported.
 
 benchmarks/install_peers.sh puts the peers in DATASERVER_BENCH_PEERS (by default
-~/.cache/dataserver-bench/peers). DATASERVER_BENCH_TORCH (with DALI), DATASERVER_BENCH_CAFFE and
-DATASERVER_BENCH_FFCV name other interpreters.
+~/.cache/dataserver-bench/peers). DATASERVER_BENCH_TORCH (with DALI and timm),
+DATASERVER_BENCH_CAFFE and DATASERVER_BENCH_FFCV name other interpreters.
 """
 
 import argparse

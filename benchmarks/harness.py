@@ -17,7 +17,11 @@ from benchmarks import page_cache
 CHECKOUT = Path(__file__).resolve().parent.parent
 _TRIAL_TIMEOUT_S = 600
 # The environment of each peer, as install_peers.sh names it.
-_HOMES = {"torchvision": "torch", "nvidia.dali": "torch", "caffe": "caffe", "ffcv": "ffcv"}
+_HOMES = {
+    **dict.fromkeys(("torchvision", "timm", "nvidia.dali"), "torch"),
+    "caffe": "caffe",
+    "ffcv": "ffcv",
+}
 
 
 def default_cache():

@@ -8,13 +8,13 @@ checkout=$(cd "$(dirname "$0")/.." && pwd)
 python=${PYTHON:-python3}
 torch_pins="torch==2.14.1 torchvision==0.29.1"
 
-# With DALI, and with what dataserver needs, since its drop-in DataLoader runs here too.
+# With DALI and timm, and with what dataserver needs, since its drop-in DataLoader runs here too.
 torch() {
     "$python" -m venv "$peers/torch"
     "$python" -c 'import sys, tomllib
 print(*tomllib.load(open(sys.argv[1], "rb"))["project"]["dependencies"], sep="\n")' \
         "$checkout/pyproject.toml" >"$peers/torch/requirements.txt"
-    "$peers/torch/bin/pip" install -q $torch_pins nvidia-dali-cuda130 \
+    "$peers/torch/bin/pip" install -q $torch_pins nvidia-dali-cuda130 timm \
         -r "$peers/torch/requirements.txt"
 }
 

@@ -7,8 +7,8 @@ import numpy as np
 
 WORKERS = 2
 BATCH = 64
-_WARM_UP = 12  # batches; more than any contender prefetches
-_GROUP = 4  # workers deliver in bursts, so a measurement ends on a whole number of them
+WARM_UP = 12  # batches; more than any contender prefetches
+GROUP = 4  # workers deliver in bursts, so a measurement ends on a whole number of them
 _PAGE = 4096
 
 
@@ -33,12 +33,12 @@ def rate(batches, seconds=float("inf")):
     the queue of whatever was prefetched before the clock starts.
     """
     batches = iter(batches)
-    for batch in itertools.islice(batches, _WARM_UP):
+    for batch in itertools.islice(batches, WARM_UP):
         touch(batch)
     records, began = 0, time.perf_counter()
     for count, batch in enumerate(batches, 1):
         records += touch(batch)
-        if count % _GROUP == 0 and time.perf_counter() - began > seconds:
+        if count % GROUP == 0 and time.perf_counter() - began > seconds:
             break
     return records / (time.perf_counter() - began)
 

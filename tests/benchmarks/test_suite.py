@@ -48,6 +48,37 @@ def test_rows_are_measured_judged_or_reported_as_not_run(tmp_path):
     assert "digits" in done.stderr
 
 
+_FAMILY = """
+import os, time
+from benchmarks.cpu_time import adopt_orphans, family_cpu_s
+
+def work():
+    while time.process_time() < 0.2:
+        pass
+
+adopt_orphans()
+before, (done, report), (wait, release) = family_cpu_s(), os.pipe(), os.pipe()
+if not os.fork():  # a child that ends, and a detached grandchild that stays
+    work()
+    if not os.fork():
+        os.setsid()
+        os.close(release)
+        work()
+        os.write(report, b".")
+        os.read(wait, 1)
+    os._exit(0)
+os.wait()
+os.read(done, 1)
+print(family_cpu_s() - before)
+"""
+
+
+def test_cpu_time_counts_ended_and_detached_processes():
+    command = [sys.executable, "-c", _FAMILY]
+    done = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True, timeout=60)
+    assert 0.35 < float(done.stdout) < 0.55, done.stderr
+
+
 def test_an_unknown_row_is_refused():
     done = run("benchmarks", "fastest")
     assert done.returncode == 2
