@@ -140,8 +140,9 @@ def _reference_steps(T, bilinear, to_floats=()):
 
 
 def reference(seconds, module, folder):
-    import torch
     from torchvision.transforms import v2
+
+    import torch
 
     to_floats = [v2.PILToTensor(), v2.ToDtype(torch.float32, scale=True)]
     steps, mix = _reference_steps(v2, v2.InterpolationMode.BILINEAR, to_floats)

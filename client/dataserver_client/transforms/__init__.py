@@ -15,17 +15,35 @@ from dataserver_client.transforms.descriptions import (
 from dataserver_client.transforms.descriptions import Transform as Transform
 from dataserver_client.transforms.descriptions import from_dict as from_dict
 from dataserver_client.transforms.descriptions import to_dict as to_dict
+from dataserver_client.transforms.geometric import (
+    Letterbox,
+    Pad,
+    RandomAffine,
+    RandomRotation,
+    RandomShortestSize,
+    ResizeKeepRatio,
+    ScaleJitter,
+)
+from dataserver_client.transforms.targets import SanitizeBoundingBoxes
 from dataserver_client.transforms.views import Views
 
 __all__ = [
     "CenterCrop",
+    "Letterbox",
     "Normalize",
+    "Pad",
     "Python",
+    "RandomAffine",
     "RandomCrop",
     "RandomHorizontalFlip",
     "RandomResizedCrop",
+    "RandomRotation",
+    "RandomShortestSize",
     "RandomVerticalFlip",
     "Resize",
+    "ResizeKeepRatio",
+    "SanitizeBoundingBoxes",
+    "ScaleJitter",
     "Views",
 ]
 

@@ -9,8 +9,10 @@ from typing import Any, ClassVar
 from dataserver_client.common.checks import check_int, choice
 from dataserver_client.errors import UsageError, unknown_name
 
-_MAX_SIDE = 65_535
+MAX_SIDE = 65_535
 _PILLOW_FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic"}
+_PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
+_RANDOM_FILTERS = ("bilinear", "bicubic")
 
 
 @dataclass(frozen=True)
@@ -62,15 +64,21 @@ class Transform:
         if len(sides) not in counts:
             allowed = " or ".join(map(str, counts))
             raise UsageError(f"{self._title(argument)} takes {allowed} numbers, not {value!r}")
-        return tuple(check_int(self._title(argument), side, least, _MAX_SIDE) for side in sides)
+        return tuple(check_int(self._title(argument), side, least, MAX_SIDE) for side in sides)
 
     def _size(self) -> tuple[int, int]:
         sides = self._sides("size", (1, 2))
         return sides[0], sides[-1]
 
-    def _numbers(self, argument: str) -> tuple[float, ...]:
+    def _plain(self, argument: str) -> Any:
         value = getattr(self, argument)
-        value = value.tolist() if hasattr(value, "tolist") else value
+        return value.tolist() if hasattr(value, "tolist") else value
+
+    def _flag(self, argument: str) -> bool:
+        return bool(choice(self._title(argument), self._plain(argument), (False, True)))
+
+    def _numbers(self, argument: str) -> tuple[float, ...]:
+        value = self._plain(argument)
         items = tuple(value) if is_sequence(value) else (value,)
         if not items or not all(isinstance(x, numbers.Real) and math.isfinite(x) for x in items):
             raise UsageError(f"{self._title(argument)} must be finite numbers, not {value!r}")
@@ -89,6 +97,22 @@ class Transform:
             kind = type(self).__name__
             raise UsageError(f"{kind} takes two sides as one pair: {kind}((height, width))")
         return choice(self._title("interpolation"), name, tuple(_PILLOW_FILTERS.values()))
+
+    def _interpolations(self, value: Any) -> str | tuple[str, ...]:
+        """One filter, or several of which each record draws one. "random" is timm's two."""
+        several = _RANDOM_FILTERS if value == "random" else value
+        if not is_sequence(several) or not several:
+            return self._interpolation(value)
+        return tuple(map(self._interpolation, several))
+
+    def _padding_mode(self) -> str:
+        return choice(self._title("padding_mode"), self._plain("padding_mode"), _PADDING_MODES)
+
+    def _set_fills(self) -> None:
+        if isinstance(self._plain("fill"), Mapping):
+            raise UsageError(f"{self._title('fill')} takes no dict. For masks, use mask_fill")
+        fill = (0.0,) if self._plain("fill") is None else self._numbers("fill")
+        self._set(fill=fill, mask_fill=self._numbers("mask_fill")[0])
 
 
 @dataclass(frozen=True)
@@ -126,8 +150,22 @@ class _Crop(Transform):
 
 @dataclass(frozen=True)
 class CenterCrop(_Crop):
+    """An image that is smaller than the crop is padded evenly."""
+
+    fill: float | Sequence[float] = 0
+    padding_mode: str = "constant"
+    mask_fill: float = 0
+
     def __post_init__(self) -> None:
-        self._set(size=self._size())
+        self._set(size=self._size(), padding_mode=self._padding_mode())
+        self._set_fills()
+
+    def _arguments(self, code: bool) -> dict[str, Any]:
+        # Saved states and older daemons know the size alone.
+        pads_with_zeros = self.fill in (0, (0,)) and not self.mask_fill
+        if pads_with_zeros and self.padding_mode == "constant":
+            return {"size": self.size}
+        return super()._arguments(code)
 
 
 @dataclass(frozen=True)
@@ -142,15 +180,13 @@ class RandomCrop(_Crop):
 
     def __post_init__(self) -> None:
         padding = (0,) if self.padding is None else self._sides("padding", (1, 2, 4), least=0)
-        modes = ("constant", "edge", "reflect", "symmetric")
         self._set(
             size=self._size(),
             padding=padding * (4 // len(padding)),
             pad_if_needed=bool(self.pad_if_needed),
-            fill=self._numbers("fill"),
-            mask_fill=self._numbers("mask_fill")[0],
-            padding_mode=choice(self._title("padding_mode"), self.padding_mode, modes),
+            padding_mode=self._padding_mode(),
         )
+        self._set_fills()
 
 
 @dataclass(frozen=True)
@@ -165,7 +201,7 @@ class RandomResizedCrop(_Crop):
             size=self._size(),
             scale=self._span("scale"),
             ratio=self._span("ratio"),
-            interpolation=self._interpolation(self.interpolation),
+            interpolation=self._interpolations(self.interpolation),
             antialias=True,
         )
         if not self.ratio[0]:
