@@ -97,6 +97,16 @@ def test_a_jump_keeps_only_what_lies_beyond_it():
     assert trainer.take(2) == [1, 2] and len(trainer.servers.wants) == 4
 
 
+def test_a_trainer_that_keeps_jumping_is_not_prefetched_deeply():
+    trainer = Trainer(DEFAULT_DEPTH)
+    trainer.servers.advised_depth = 32
+    trainer.take(1)
+    for epoch in range(1, 4):
+        trainer.state = SamplerState(epoch)
+        assert trainer.take(1) == [0] and len(trainer.servers.wants) == 4
+    assert trainer.take(3) == [1, 2, 3] and len(trainer.servers.wants) == 32
+
+
 def test_a_stalled_source_holds_up_no_other_and_shares_the_advice():
     sources = [dealt(100, 1, last="wrap", records=part) for part in (range(50), range(50, 100))]
     trainer = Trainer(DEFAULT_DEPTH, InterleavedSampler(dealt(100, 1), [*sources, None]))

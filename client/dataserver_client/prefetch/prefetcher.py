@@ -68,6 +68,8 @@ class Prefetcher:
         self._streams = [deque() for _ in range(sampler.streams)]
         self._expected: SamplerState | None = None
         self._has_slack = False  # at the last look, every request had been answered
+        # After a jump the depth only doubles at each step, since another jump may drop it all.
+        self._ceiling = self._most
 
     def take(self, state: SamplerState, cancelled: Cancel = None) -> tuple[HostBatch, SamplerState]:
         stream = self._streams[0]
@@ -96,6 +98,8 @@ class Prefetcher:
         """Put a request for the step at `state` at the head of the first stream."""
         first = self._streams[0]
         if state != self._expected:
+            if any(self._streams):
+                self._depth = self._ceiling = self._least
             for stream in self._streams:
                 while stream and stream[0][0].state != state:
                     self._fetcher.abandon(stream.popleft()[1])
@@ -130,7 +134,8 @@ class Prefetcher:
         self._fetcher.wait([stream[0][1] for stream in streams], cancelled)
         if self._follows_advice:
             advised = with_advice(self._least, self._fetcher.servers, len(streams))
-            self._depth = min(advised, self._most)
+            self._depth = min(advised, self._ceiling)
+            self._ceiling = min(2 * self._ceiling, self._most)
         if len(streams) == 1:
             self._has_slack = self._follows_advice and all(x.answer for _, x in streams[0])
             return streams[0]
