@@ -177,6 +177,16 @@ class Loader:
         """The dataset's arrays that belong to no one record."""
         return self._describe().constants
 
+    @property
+    def classes(self) -> list[str] | None:
+        """The names of the labels 0, 1 and so on, or None if the dataset does not tell them."""
+        return list(self._describe().classes) or None
+
+    @property
+    def num_records(self) -> int:
+        """How many records all ranks read between them: the dataset's, or those in `records`."""
+        return len(subset(self._options.records, self._describe().length))
+
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that epoch. Naming that of a state just loaded keeps its position."""
         self._epochs.set_epoch(check_int("epoch", epoch, 0, 1 << 31))

@@ -4,6 +4,7 @@ import math
 import numbers
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import partial
@@ -31,6 +32,7 @@ class DatasetSpec:
     transforms: tuple[Any, ...] = ()  # for loaders that name none
     kinds: Mapping[str, Literal["image", "mask", "array"]] | None = None  # by field
     size: int | None = None  # which resolution of a StyleGAN2 database
+    classes: tuple[str, ...] | None = None  # their names, in the order of their labels
 
     # Arrays, in a file or in memory.
     arrays: Mapping[str, Any] | None = None  # in place of a path
@@ -171,6 +173,20 @@ def _select(name: str, value: object) -> tuple[str, ...] | dict[str, str]:
     return _series(name, [value] if isinstance(value, str) else value, _text)
 
 
+def _classes(name: str, value: Any) -> tuple[str, ...]:
+    """Names in order, or a table of each name's label, such as torchvision's class_to_idx."""
+    if isinstance(value, Mapping):
+        labels = [check_int(f"{name}[{key!r}]", label) for key, label in value.items()]
+        if sorted(labels) != list(range(len(labels))):
+            raise UsageError(f"the labels in {name} must be 0 to {len(labels) - 1}, each once")
+        value = sorted(value, key=value.__getitem__)
+    names = tuple(map(str, _series(name, value, _text)))
+    for repeated, count in Counter(names).most_common(1):
+        if count > 1:
+            raise UsageError(f"{name} names {repeated!r} twice; each class has one label")
+    return names
+
+
 def _transforms(name: str, value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, list | tuple) else (value,)
 
@@ -250,6 +266,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "transforms": _transforms,
     "kinds": partial(_table, each=_one_of("image", "mask", "array")),
     "size": partial(check_int, least=1),
+    "classes": _classes,
     "arrays": partial(_table, each=_array),
     "select": _select,
     "axis": check_int,

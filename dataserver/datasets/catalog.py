@@ -8,6 +8,7 @@ from pathlib import Path
 from dataserver.codecs.images import ImageSettings, using_image_settings
 from dataserver.datasets import arrays, caffe, combine, folder, image_list, kv, prototxt, python
 from dataserver.datasets.base import Dataset
+from dataserver.datasets.classes import with_classes
 from dataserver.datasets.combine.image_limits import ImageLimitDataset
 from dataserver.datasets.context import Format, OpenContext
 from dataserver.datasets.kv.diagnosis import describe, explain
@@ -76,14 +77,14 @@ def _checked_path(spec: DatasetSpec) -> Path:
 def _open(context: OpenContext, format: str | None = None) -> Dataset:
     format = format or context.spec.format or _recognise(context)
     _allow_only(format, context.spec)
-    return FORMATS[format].open(context)
+    return with_classes(FORMATS[format].open(context), context.spec.classes)
 
 
 def _allow_only(format: str, spec: DatasetSpec) -> None:
     """Refuse the settings that this format does not list, which it would otherwise ignore."""
     allowed, refusal = FORMATS[format].settings, FORMATS[format].refusal
     for name in spec._given():
-        if allowed is not None and name not in (*allowed, "format", "transforms"):
+        if allowed is not None and name not in (*allowed, "format", "transforms", "classes"):
             usual = f"the format {format!r}; leave it out{_HINTS.get(name, '')}"
             raise UsageError(f"the setting `{name}` does not apply to {refusal or usual}")
 

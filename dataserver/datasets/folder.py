@@ -9,7 +9,8 @@ import numpy as np
 
 from dataserver.codecs.signatures import has_image_suffix, image_format
 from dataserver.datasets.base import Dataset
-from dataserver.datasets.context import OpenContext, key_text
+from dataserver.datasets.classes import numbers_of_folders
+from dataserver.datasets.context import OpenContext, fingerprint_of, key_text
 from dataserver.datasets.image_files import (
     CLASS_LABEL,
     ClassLabels,
@@ -45,9 +46,15 @@ def open_folder(context: OpenContext) -> Dataset:
     facts = source.index.metadata["facts"]
     for warning in facts.get("warnings", ()):
         log.warning("%s: %s", path, warning)
-    labels = ClassLabels(np.array(source.index.whole("class_ends")))
-    decoder = FilesDecoder(("image",), labels, context.spec.exif_orientation)
-    return ImageFilesDataset("folder", source, decoder, CLASS_LABEL, facts)
+    ends, numbers = np.array(source.index.whole("class_ends")), None
+    if classes := context.spec.classes:
+        numbers = numbers_of_folders(context.path, facts["classes"], ends, classes)
+        facts = {**facts, "classes": list(classes)}
+    decoder = FilesDecoder(("image",), ClassLabels(ends, numbers), context.spec.exif_orientation)
+    dataset = ImageFilesDataset("folder", source, decoder, CLASS_LABEL, facts)
+    if numbers is not None:
+        dataset.fingerprint = fingerprint_of(dataset.fingerprint, numbers.tolist())
+    return dataset
 
 
 _Images = list[tuple[str, os.stat_result]]

@@ -82,9 +82,11 @@ class ImageFilesDataset(Dataset):
 @dataclass(frozen=True)
 class ClassLabels:
     ends: Indices  # of each class's run of records
+    numbers: Indices | None = None  # each run's label, unless that is its place
 
     def __call__(self, records: Indices) -> Indices:
-        return self.ends.searchsorted(records, "right")
+        runs = self.ends.searchsorted(records, "right")
+        return runs if self.numbers is None else self.numbers[runs]
 
 
 @dataclass(frozen=True)

@@ -49,10 +49,12 @@ class PythonDataset(Dataset):
         _check_format(spec, self.format)
         maker, token = pickle_dataset(spec.python), secrets.token_hex(8)
         summary = maker.summary or target.opener.run_in_worker(partial(_examine, maker, token))
-        self.length, self.fingerprint = summary
+        self.length, self.fingerprint = summary.length, summary.fingerprint
         self.leading = (_Fetch(maker, _collate_of(spec), token, length=self.length),)
         self.collated = spec.collate_fn is not None
         self.facts = {"python": maker.code.label}
+        if summary.classes:
+            self.facts = {**self.facts, "classes": list(summary.classes)}
 
     def reads(self, records: Indices) -> list[Read]:
         return []

@@ -10,6 +10,7 @@ import numpy as np
 
 from dataserver import native
 from dataserver.datasets.base import Dataset
+from dataserver.datasets.classes import classes_of
 from dataserver.engine.cache import CacheKey
 from dataserver.engine.worker.messages import RowSpecs
 from dataserver.engine.worker.pipeline import Program
@@ -105,6 +106,7 @@ def compile_recipe(
         collated=dataset.collated,
         notes=_notes(name, schema, recipe, dataset),
         draws=ops.is_random,
+        classes=classes_of(dataset),
     )
     sends_keys = "key" not in own and any(field.name == "key" for field in fields)
     cacheable = dataset.compressed and not dataset.leading and any(map(_is_spatial, schema))

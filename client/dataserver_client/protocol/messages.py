@@ -147,6 +147,7 @@ class Opened:
     collated: bool = False  # A whole batch is one row.
     notes: tuple[str, ...] = ()
     draws: bool = True  # A record may come out differently at another position.
+    classes: tuple[str, ...] = ()  # These name the labels 0, 1 and so on.
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Recognises, fingerprints and pickles a map-style dataset."""
 
 import hashlib
+import inspect
 import itertools
 import os
 import pickle
@@ -27,6 +28,7 @@ _IN_MEMORY = {"numpy", "torch", "pandas"}
 class Summary(NamedTuple):
     length: int
     fingerprint: str
+    classes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +102,17 @@ def summarize(dataset: Any, loads_arrays: bool = True) -> Summary:
     digest = hashlib.sha256(ascii((name, length)).encode())
     for sample in _table_samples(dataset, length, _DEPTH, set(), loads_arrays):
         digest.update(ascii(sample).encode())
-    return Summary(length, digest.hexdigest()[:32])
+    return Summary(length, digest.hexdigest()[:32], _classes_of(dataset))
+
+
+def _classes_of(dataset: Any) -> tuple[str, ...]:
+    """The names in torchvision's attribute `classes`, of a Subset's dataset too."""
+    if type(dataset).__name__ == "Subset":
+        return _classes_of(getattr(dataset, "dataset", None))
+    names = inspect.getattr_static(dataset, "classes", None)  # A property might read the data.
+    if isinstance(names, list | tuple) and all(isinstance(name, str) for name in names):
+        return tuple(map(str, names))
+    return ()
 
 
 def _table_samples(

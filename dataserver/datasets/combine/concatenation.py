@@ -133,8 +133,8 @@ def _classes(parts: Sequence[Part]) -> object:
             if one != other:
                 raise DatasetError(
                     f"label {label} is the class {one!r} in {longest.name}, but {other!r} in "
-                    f"{part.name}. Give each the same class folders (empty ones count), or use "
-                    "list files, which give the labels"
+                    f"{part.name}. Give each the same class folders (empty ones count), or name "
+                    "all the classes in `classes`"
                 )
     return classes
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from dataserver.datasets.base import Dataset, Decoder
+from dataserver.datasets.classes import classes_of
 from dataserver.datasets.combine.kinds import with_kinds
 from dataserver.datasets.combine.pairs import has_names, matching_records, unpaired_example
 from dataserver.datasets.combine.parts import (
@@ -131,6 +132,9 @@ class ZipDataset(Dataset):
                     constants[f"{name}_{number}"] = value
         self.constants = constants
         self.facts = {"parts": {part.name: part.dataset.format for part in parts}}
+        for dataset, mapping in zip(datasets, mappings, strict=True):
+            if "label" in mapping.names.values() and (classes := classes_of(dataset)):
+                self.facts = {**self.facts, "classes": list(classes)}
         self._use(list(zip(parts, mappings, strict=True)))
 
     def _use(self, parts: Sequence[tuple[Part, _PartMapping]]) -> None:
