@@ -46,7 +46,7 @@ class Progress:
 
     def begin(self, loader: Any, draws_seed: bool = True) -> SamplerPass | None:
         """Begin a pass, or return None if it has no batch left. A restart draws no new seed."""
-        announced = announced_epoch(sampler_of(loader))
+        announced = announced_epoch(self._epoch_source(loader))
         named = self._named(announced)
         start = self._resumed(named, announced)
         has_ended = start is not None and named is not None and start.epoch != named
@@ -63,7 +63,7 @@ class Progress:
             self._next, self._latest = start, None
             return None
         self._peeks += bool(self._latest and self._latest.taken)
-        self._latest = current = SamplerPass(loader, start, ranks_of(loader).rank, draws_seed)
+        self._latest = current = self._open_pass(loader, start, draws_seed)
         self.used_generators = list(current.used_generators)
         return current
 
@@ -77,7 +77,7 @@ class Progress:
 
     def position(self, loader: Any) -> Position:
         """The position that a saved state holds."""
-        announced = announced_epoch(sampler_of(loader))
+        announced = announced_epoch(self._epoch_source(loader))
         latest, generator = self._latest, seed_generator(loader)
         if latest is None and self._next is None:
             self._next = _first_position(loader, generators.draw_seed(generator), 0)
@@ -98,7 +98,7 @@ class Progress:
         return position
 
     def load(self, loader: Any, position: Position) -> None:
-        sampler = sampler_of(loader)
+        sampler = self._epoch_source(loader)
         if set_epoch := getattr(epoch_holder(sampler), "set_epoch", None):
             set_epoch(position.epoch if position.sampler_epoch is None else position.sampler_epoch)
         if self._latest is None and self._next is None:
@@ -108,6 +108,13 @@ class Progress:
         self._initial_seeds = {seed_generator(loader).initial_seed()}
         self._starts.clear()
         self._peeks, self.loads = 0, self.loads + 1
+
+    def _epoch_source(self, loader: Any) -> Any:
+        """The object whose `set_epoch` names this loader's epochs."""
+        return sampler_of(loader)
+
+    def _open_pass(self, loader: Any, start: Position, draws_seed: bool) -> SamplerPass:
+        return SamplerPass(loader, start, ranks_of(loader).rank, draws_seed)
 
     def _named(self, announced: tuple[int, int] | None) -> int | None:
         """The epoch that `set_epoch` has named since the last pass began."""
