@@ -6,21 +6,31 @@ target must not overlap.
 
 from dataserver.native.crops import cut
 from dataserver.native.extension import MODE
+from dataserver.native.fallback import apply_to_array, apply_to_pil
+from dataserver.native.interpreter import affine, affine_instructions, run_instructions
 from dataserver.native.jpeg import jpeg_marks, jpeg_splice
 from dataserver.native.levels import lookup, subtract_scale
+from dataserver.native.noise import erase, normal_of
 from dataserver.native.reads import gather, read_files, stat_files
 from dataserver.native.resampler import resize, resize_batch
 
 __all__ = [
     "MODE",
+    "affine",
+    "affine_instructions",
+    "apply_to_array",
+    "apply_to_pil",
     "cut",
+    "erase",
     "gather",
     "jpeg_marks",
     "jpeg_splice",
     "lookup",
+    "normal_of",
     "read_files",
     "resize",
     "resize_batch",
+    "run_instructions",
     "stat_files",
     "subtract_scale",
 ]

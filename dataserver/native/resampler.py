@@ -5,11 +5,11 @@ from typing import Literal
 import numpy as np
 
 from dataserver.native import extension
+from dataserver_client.common.augmenting import FILTERS
 from dataserver_client.common.schema import Array, Indices
 
 Interpolation = Literal["bilinear", "bicubic", "nearest"]
 
-_KERNELS = {"nearest": 0, "bilinear": 1, "bicubic": 2}
 _LONGEST_SIDE = 1 << 24  # Pillow holds lengths in single precision, which is exact up to here
 
 
@@ -47,7 +47,7 @@ def resize(
     else:
         for channel in range(source.shape[2]):
             plane = _filter(source[..., channel], size, interpolation)[rows, columns]
-            target[..., channel] = _rounded(plane, target)
+            target[..., channel] = rounded_like(plane, target)
 
 
 def resize_batch(
@@ -76,9 +76,9 @@ def resize_batch(
 
 
 def _kernel(source: Array, target: Array, interpolation: str) -> int:
-    kernel = _KERNELS.get(interpolation)
+    kernel = FILTERS.get(interpolation)
     if kernel is None:
-        raise ValueError(f"interpolation must be one of {sorted(_KERNELS)}: {interpolation!r}")
+        raise ValueError(f"interpolation must be one of {sorted(FILTERS)}: {interpolation!r}")
     if source.dtype != target.dtype:
         raise ValueError(f"the source is {source.dtype} but the target is {target.dtype}")
     return kernel
@@ -111,7 +111,7 @@ def _filter(pixels: Array, size: tuple[int, int], interpolation: str) -> Array:
     return np.asarray(image.resize((size[0], image.height), kernel).resize(size, kernel))
 
 
-def _rounded(plane: Array, target: Array) -> Array:
+def rounded_like(plane: Array, target: Array) -> Array:
     if plane.dtype == np.uint8 or target.dtype.kind not in "iub":
         return plane
     if target.dtype.kind == "b":

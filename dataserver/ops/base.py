@@ -72,6 +72,8 @@ class RowBatch:
     wanted: frozenset[str] | None = None
     # Inside Views, the titles of the record's boxes and keypoints that no op can move.
     outside: Sequence[str] = ()
+    # Whether colour images have blue first. None if some have and others have not.
+    bgr: bool | None = False
 
     def named(self, *kinds: Kind) -> list[str]:
         """The names of the columns of these kinds, one kind after another."""
@@ -140,6 +142,8 @@ class Op(ABC):
 
     is_random = True
     is_geometric = False
+    gives_instructions = False  # whether it is an InstructionOp that fuses with its like
+    only_erases = False  # whether it only overwrites pixels, so that it can follow any dtype
     runs_on_device = False  # whether the client can run it on a GPU, given uint8 images
     needs_images = True  # whether arrays from a user's Python must be taken for images first
     keeps_columns = True  # whether `output_field` tells all that it makes of a record

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from dataserver.ops.base import Draws, Op, Path, RowBatch, Step, refuse_bfloat16
+from dataserver.ops.base import Draws, Op, Path, PixelOp, RowBatch, Step, refuse_bfloat16
 from dataserver.ops.fused_geometry import FusedGeometry
+from dataserver.ops.instruction_op import ErasingInPlace, FusedInstructions
 from dataserver.ops.pairs import MaskSizeCheck, prepare_images
 from dataserver_client.common.schema import SPATIAL_KINDS, Field
 from dataserver_client.errors import UsageError
@@ -121,13 +122,21 @@ def ops_for(transforms: Sequence[Transform], within: Path = ()) -> list[Op]:
 
 
 def fuse(ops: Sequence[Op], after_python: bool = False) -> list[Step]:
-    """The steps that run these ops. Neighbouring geometric ops become one step."""
-    for op in ops[:-1]:
-        if op.must_be_last:
+    """The steps that run these ops. Neighbours that are geometric, or give instructions, fuse."""
+    for number, op in enumerate(ops):
+        if op.must_be_last and not all(later.only_erases for later in ops[number + 1 :]):
             raise UsageError(op.must_be_last)
     steps: list[Step] = []
-    for is_geometric, neighbours in itertools.groupby(ops, lambda op: op.is_geometric):
+    kinds = itertools.groupby(ops, lambda op: (op.is_geometric, op.gives_instructions))
+    for (is_geometric, gives_instructions), neighbours in kinds:
         members = list(neighbours)
+        if gives_instructions:
+            last = steps[-1] if steps else None
+            if isinstance(last, PixelOp) and all(op.only_erases for op in members):
+                steps[-1] = ErasingInPlace(last, FusedInstructions(members))
+                continue
+            steps += [_ImageCheck(members[0].name)] * after_python + [FusedInstructions(members)]
+            continue
         for group in [members] if is_geometric else [[op] for op in members]:
             first = group[0]
             if after_python and first.needs_images:

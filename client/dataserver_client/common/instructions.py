@@ -32,6 +32,22 @@ class Opcode(IntEnum):
     SUBTRACT_DIVIDE = 9
     SUBTRACT_SCALE = 10
     ROUND_TO_HALF = 11
+    BRIGHTNESS = 16
+    CONTRAST = 17
+    SATURATION = 18
+    HUE = 19
+    GRAY = 20
+    SOLARIZE = 21
+    SOLARIZE_ADD = 22
+    POSTERIZE = 23
+    INVERT = 24
+    AUTOCONTRAST = 25
+    EQUALIZE = 26
+    SHARPNESS = 27
+    GAUSSIAN_BLUR = 28
+    BOX_BLUR = 29
+    AFFINE = 30
+    ERASE = 31
 
 
 def instructions(op: Opcode, sizes: Indices) -> Array:

@@ -2,6 +2,19 @@
 
 from typing import TYPE_CHECKING, Any
 
+from dataserver_client.transforms.branches import RandomApply, RandomChoice
+from dataserver_client.transforms.colors import (
+    ColorJitter,
+    GaussianBlur,
+    Grayscale,
+    RandomAdjustSharpness,
+    RandomAutocontrast,
+    RandomEqualize,
+    RandomGrayscale,
+    RandomInvert,
+    RandomPosterize,
+    RandomSolarize,
+)
 from dataserver_client.transforms.descriptions import (
     CenterCrop,
     Normalize,
@@ -15,6 +28,7 @@ from dataserver_client.transforms.descriptions import (
 from dataserver_client.transforms.descriptions import Transform as Transform
 from dataserver_client.transforms.descriptions import from_dict as from_dict
 from dataserver_client.transforms.descriptions import to_dict as to_dict
+from dataserver_client.transforms.erasing import RandomErasing, TimmRandomErasing
 from dataserver_client.transforms.geometric import (
     Letterbox,
     Pad,
@@ -24,26 +38,52 @@ from dataserver_client.transforms.geometric import (
     ResizeKeepRatio,
     ScaleJitter,
 )
+from dataserver_client.transforms.policies import (
+    AutoAugment,
+    RandAugment,
+    TimmAutoAugment,
+    TimmRandAugment,
+    TrivialAugmentWide,
+)
 from dataserver_client.transforms.targets import SanitizeBoundingBoxes
 from dataserver_client.transforms.views import Views
 
 __all__ = [
+    "AutoAugment",
     "CenterCrop",
+    "ColorJitter",
+    "GaussianBlur",
+    "Grayscale",
     "Letterbox",
     "Normalize",
     "Pad",
     "Python",
+    "RandAugment",
+    "RandomAdjustSharpness",
     "RandomAffine",
+    "RandomApply",
+    "RandomAutocontrast",
+    "RandomChoice",
     "RandomCrop",
+    "RandomEqualize",
+    "RandomErasing",
+    "RandomGrayscale",
     "RandomHorizontalFlip",
+    "RandomInvert",
+    "RandomPosterize",
     "RandomResizedCrop",
     "RandomRotation",
     "RandomShortestSize",
+    "RandomSolarize",
     "RandomVerticalFlip",
     "Resize",
     "ResizeKeepRatio",
     "SanitizeBoundingBoxes",
     "ScaleJitter",
+    "TimmAutoAugment",
+    "TimmRandAugment",
+    "TimmRandomErasing",
+    "TrivialAugmentWide",
     "Views",
 ]
 

@@ -61,6 +61,9 @@ class Pipeline:
         self._steps = ops.host_steps()
         self._tagged = self._images if ops.reads_tags else []
         self._wanted = None if ops.reads_all_fields else program.fields
+        orders = {program.color or x.color or "rgb" for x in program.schema if x.kind == "image"}
+        orders = (orders or {program.color or "rgb"}) - {"gray"}
+        self._bgr = None if len(orders) > 1 else orders == {"bgr"}
         first = next(every_transform(program.transforms), None)
         self._keeps_modes = bool(first and source_of(first) and not program.color)
 
@@ -73,6 +76,7 @@ class Pipeline:
         rows = RowBatch(
             {}, dict(self._kinds), records, work.epoch, program.like_pillow, self._keeps_modes
         )
+        rows.bgr = self._bgr
         unindexed: list[tuple[int, list[Any]]] = []
         if not pixels or not all(pixels.places):
             uncached = np.flatnonzero(np.equal(pixels.places, 0)) if pixels else None

@@ -24,6 +24,23 @@ enum Opcode {
     OP_SUBTRACT_DIVIDE = 9,
     OP_SUBTRACT_SCALE = 10,
     OP_ROUND_TO_HALF = 11,
+    /* augment_pixel.h documents these. */
+    OP_BRIGHTNESS = 16,
+    OP_CONTRAST = 17,
+    OP_SATURATION = 18,
+    OP_HUE = 19,
+    OP_GRAY = 20,
+    OP_SOLARIZE = 21,
+    OP_SOLARIZE_ADD = 22,
+    OP_POSTERIZE = 23,
+    OP_INVERT = 24,
+    OP_AUTOCONTRAST = 25,
+    OP_EQUALIZE = 26,
+    OP_SHARPNESS = 27,
+    OP_GAUSSIAN_BLUR = 28,
+    OP_BOX_BLUR = 29,
+    OP_AFFINE = 30,
+    OP_ERASE = 31,
 };
 
 typedef struct {
