@@ -41,7 +41,7 @@ def numbers_of_folders(
     labels = {name: label for label, name in enumerate(classes)}
     has_images = np.diff(ends, prepend=0) > 0
     numbers = np.array([labels.get(name, -1) for name in folders], np.int64)
-    if unknown := [folders[n] for n in np.flatnonzero(has_images & (numbers < 0))]:
+    if unknown := [folders[n] for n in np.flatnonzero(has_images & (numbers < 0)).tolist()]:
         raise UsageError(
             f"{path} has images in {reprlib.repr(unknown)}, which `classes` does not name. Add "
             "them to `classes`, or move those folders away"
