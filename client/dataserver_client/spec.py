@@ -8,11 +8,12 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 
 from dataserver_client.common.checks import check_int, choice
+from dataserver_client.common.schema import Role
 from dataserver_client.errors import UsageError, unknown_name
 
 _LOADER_ARGUMENTS = ("batch_size", "shuffle", "seed", "color", "layout", "device", "records")
@@ -30,7 +31,7 @@ class DatasetSpec:
     max_pixels: int | None = None  # of one image file; None stands for 16,384 squared
     readers: int = 1
     transforms: tuple[Any, ...] = ()  # for loaders that name none
-    kinds: Mapping[str, Literal["image", "mask", "array"]] | None = None  # by field
+    kinds: Mapping[str, Literal["image", "mask", "array"] | Role] | None = None  # by field
     size: int | None = None  # which resolution of a StyleGAN2 database
     classes: tuple[str, ...] | None = None  # their names, in the order of their labels
 
@@ -251,6 +252,12 @@ def _weights(name: str, value: object) -> tuple[float, ...]:
     return weights
 
 
+def _kinds(name: str, value: object) -> dict[str, str]:
+    if isinstance(value, Mapping):  # A number is a place in a Python dataset's tuple.
+        value = {str(key) if type(key) is int else key: kind for key, kind in value.items()}
+    return _table(name, value, _one_of("image", "mask", "array", *get_args(Role)))
+
+
 def _one_of(*choices: str) -> Callable[[str, Any], str]:
     return partial(choice, choices=choices)
 
@@ -264,7 +271,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "max_pixels": partial(check_int, least=1),
     "readers": partial(check_int, least=1),
     "transforms": _transforms,
-    "kinds": partial(_table, each=_one_of("image", "mask", "array")),
+    "kinds": _kinds,
     "size": partial(check_int, least=1),
     "classes": _classes,
     "arrays": partial(_table, each=_array),

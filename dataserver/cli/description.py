@@ -121,6 +121,7 @@ def _sections(found: Mapping[str, Any]) -> Iterator[tuple[str, Sequence[str]]]:
 def _field(row: Mapping[str, Any]) -> str:
     field = Field(row["name"], row["kind"], row["dtype"], row["shape"], row["color"])
     words = [field.dtype] if field.kind == "array" else [field.kind, field.dtype]
+    words = [row["role"], field.dtype] if row["role"] else words
     words += [field.color.upper() if field.color != "gray" else "grey"] if field.color else []
     if sampled := row["sampled"]:
         width, height = (

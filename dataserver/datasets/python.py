@@ -5,7 +5,7 @@ import reprlib
 import secrets
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -15,6 +15,7 @@ import numpy as np
 from dataserver.datasets.base import Dataset, Decoder
 from dataserver.datasets.context import Format, OpenContext, fingerprint_of
 from dataserver.ops.base import Draws, Op, Path, RowBatch
+from dataserver.ops.declared import put_declared
 from dataserver.ops.images import put_values
 from dataserver.sources.base import Read, RecordBytes
 from dataserver.usercode.blame import outside_records
@@ -50,7 +51,9 @@ class PythonDataset(Dataset):
         maker, token = pickle_dataset(spec.python), secrets.token_hex(8)
         summary = maker.summary or target.opener.run_in_worker(partial(_examine, maker, token))
         self.length, self.fingerprint = summary.length, summary.fingerprint
-        self.leading = (_Fetch(maker, _collate_of(spec), token, length=self.length),)
+        self.leading = (
+            _Fetch(maker, _collate_of(spec), token, length=self.length, kinds=_kinds(spec)),
+        )
         self.collated = spec.collate_fn is not None
         self.facts = {"python": maker.code.label}
         if summary.classes:
@@ -80,7 +83,8 @@ class DecodedDataset(Dataset):
         self._raw = target.open(raw, target.opener)
         self.length = self._raw.length
         self.fingerprint = fingerprint_of(self.format, self._raw.fingerprint)
-        self.leading = (_Fetch(PickledObject(decoder), _collate_of(spec), "", decodes=True),)
+        fetch = _Fetch(PickledObject(decoder), _collate_of(spec), "", True, kinds=_kinds(spec))
+        self.leading = (fetch,)
         self.collated = spec.collate_fn is not None
         self.facts = {**self._raw.facts, "decoder": decoder.label}
 
@@ -102,6 +106,12 @@ def _collate_of(spec: DatasetSpec) -> Code | None:
     return None if spec.collate_fn is None else code_of("collate_fn", spec.collate_fn)
 
 
+def _kinds(spec: DatasetSpec) -> dict[str, str]:
+    if spec.kinds and spec.collate_fn is not None:
+        raise UsageError("with a collate_fn, a batch is what that returns; leave out `kinds`")
+    return dict(spec.kinds or {})
+
+
 def _check_format(spec: DatasetSpec, setting: str) -> None:
     if spec.format not in (None, setting, "raw"):
         raise UsageError(f'`{setting}` does not go with format = "{spec.format}"; leave that out')
@@ -116,6 +126,7 @@ class _Fetch(Transform):
     token: str  # It names one opening of the dataset, so that each worker builds that once.
     decodes: bool = False
     length: int = 0
+    kinds: Mapping[str, str] | None = None
 
     @property
     def _runs_python(self) -> bool:
@@ -186,7 +197,10 @@ class FetchOp(Op, runs=_Fetch):
         rows.columns = {}
         if self._fetch.collate is None:
             with trainers_pillow():  # an image that was only opened is decoded here
-                put_values(rows, list(leaves(samples)), {})
+                if self._fetch.kinds:
+                    put_declared(rows, samples, self._fetch.kinds)
+                else:
+                    put_values(rows, list(leaves(samples)), {})
         rows.clock.decode_s += time.perf_counter() - began
         if self._fetch.collate and samples:
             self._put_collated(rows, draws, samples, self._fetch.collate.label)
@@ -244,8 +258,8 @@ def _all_at_once(dataset: Any, records: list[int]) -> list[Any] | None:
 
 
 FORMATS = {
-    "python": Format(None, PythonDataset, "python", ("python", "collate_fn")),
+    "python": Format(None, PythonDataset, "python", ("python", "collate_fn", "kinds")),
     "decoder": Format(
-        None, DecodedDataset, "decoder", ("decoder", "collate_fn", "path", "readers")
+        None, DecodedDataset, "decoder", ("decoder", "collate_fn", "kinds", "path", "readers")
     ),
 }

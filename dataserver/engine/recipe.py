@@ -16,7 +16,7 @@ from dataserver.engine.worker.messages import RowSpecs
 from dataserver.engine.worker.pipeline import Program
 from dataserver.ops.compiler import CompiledOps
 from dataserver.sources.base import Source, evenly_spaced
-from dataserver_client.common.schema import SPATIAL_KINDS, Field
+from dataserver_client.common.schema import COORDINATE_ROLES, SPATIAL_KINDS, Field
 from dataserver_client.errors import AccessError, UsageError, unknown_name
 from dataserver_client.protocol.messages import Opened, Recipe
 from dataserver_client.protocol.serialization import pack
@@ -67,7 +67,12 @@ def compile_recipe(
     runs_python = ops.runs_python
     fields = _fields(name, dataset, recipe.fields, runs_python)
     own = {field.name for field in dataset.schema}
-    needed = own if runs_python or dataset.leading else own & {field.name for field in fields}
+    reads_all = runs_python or dataset.leading or ops.reads_all_fields
+    needed = own if reads_all else own & {field.name for field in fields}
+    if transforms and any(field.role in COORDINATE_ROLES for field in fields):
+        # Coordinates move as their image does, even if the batch leaves that out.
+        canvases = [f.name for kind in SPATIAL_KINDS for f in dataset.schema if f.kind == kind]
+        needed = needed | set(canvases[:1])
     reduced = dataset.only(sorted(needed)) if needed and needed != own else dataset
     schema = tuple(field for field in dataset.schema if field.name in needed)
     if transforms and not runs_python and not any(_is_spatial(field) for field in dataset.schema):
@@ -148,6 +153,8 @@ def _as_delivered(field: Field, ops: CompiledOps, recipe: Recipe) -> Field:
     if recipe.color and _is_spatial(field):
         color = recipe.color if field.kind == "image" else field.color
         field = dataclasses.replace(field, shape=None, color=color)
+    if field.role == "class_mask":
+        field = dataclasses.replace(field, dtype="int64", shape=None)
     return ops.output_field(field)
 
 

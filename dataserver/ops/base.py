@@ -3,7 +3,7 @@
 import functools
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
@@ -74,6 +74,8 @@ class RowBatch:
     outside: Sequence[str] = ()
     # Whether colour images have blue first. None if some have and others have not.
     bgr: bool | None = False
+    # What the dataset's `kinds` says of its fields, beyond what their columns show.
+    roles: Mapping[str, str] = field(default_factory=dict)
 
     def named(self, *kinds: Kind) -> list[str]:
         """The names of the columns of these kinds, one kind after another."""
@@ -88,6 +90,10 @@ class RowBatch:
 
     def keeps(self, name: str) -> bool:
         return self.wanted is None or name in self.wanted or name.partition("/")[0] in self.wanted
+
+    def role_of(self, name: str) -> str | None:
+        keys = spellings_of(name) if self.roles else ()
+        return next(filter(None, map(self.roles.get, keys)), None)
 
     def traits_of(self, name: str) -> list[Traits]:
         return self.traits.get(name) or [PLAIN] * len(self.columns[name])
@@ -152,6 +158,11 @@ class Op(ABC):
     may_resize_masks = False  # whether it may bring a mask to the size of its image
     drops_objects = False  # whether it may remove boxes or keypoints, with their labels
     must_be_last = ""  # the reason, if no op can follow it
+
+    @property
+    def per_object(self) -> Sequence[str]:
+        """The fields that it was told have a value for each box."""
+        return ()
 
     def __init_subclass__(cls, runs: type[Transform] | None = None) -> None:
         if runs:
@@ -305,6 +316,18 @@ def whole_pixels(image: Image, clock: DecodeTimer) -> Array:
 def refuse_bfloat16(name: str) -> None:
     if place_of(name).mark == BFLOAT16:
         raise UsageError(BFLOAT16_LAST)
+
+
+def views_of(name: str) -> tuple[int, ...]:
+    return tuple(link.number for link in place_of(name).links if link.form.startswith(VIEWS))
+
+
+@functools.lru_cache(1024)
+def spellings_of(name: str) -> tuple[str, ...]:
+    """How a setting may name a column: by its path, such as "1.boxes", or by its last key."""
+    keys = [link.key for link in place_of(name).links if not link.form.startswith(VIEWS)]
+    last = [key for key in keys if isinstance(key, str)][-1:]
+    return ".".join(map(str, keys)), *last
 
 
 def title_of(name: str) -> str:

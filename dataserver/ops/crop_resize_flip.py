@@ -12,13 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dataserver.ops.base import Draws, Path
-from dataserver.ops.geometry import GeometricOp, Geometry, Padding
+from dataserver.ops.geometry import Filters, GeometricOp, Geometry, draw_filters
 from dataserver_client import transforms as T
 from dataserver_client.common.schema import Array, Indices
-from dataserver_client.errors import BadRecordError, UsageError
-from dataserver_client.usercode.provenance import is_from_v2
+from dataserver_client.errors import BadRecordError
 
-_Boxes: TypeAlias = tuple[Indices, Indices]  # each row's corner, and its size
+_Boxes: TypeAlias = tuple[Indices, Indices, Filters]  # each row's corner, size and filter
 
 _ATTEMPTS = 10
 _RATIO_HALVINGS = 12
@@ -44,13 +43,20 @@ class ResizeOp(GeometricOp, runs=T.Resize):
 class CenterCropOp(GeometricOp, runs=T.CenterCrop):
     is_random = False
 
-    def sample_params(self, draws: Draws, sizes: Indices) -> Indices:
-        spare = _spare(sizes, _width_height(self.transform.size), self.name)
-        corners: Indices = np.rint(spare / 2).astype(np.int64)
-        return corners
+    def __init__(self, transform: Any, path: Path) -> None:
+        super().__init__(transform, path)
+        self._size, self.padding = _width_height(transform.size), self.make_padding()
 
-    def apply(self, corners: Indices, geometry: Geometry) -> None:
-        geometry.crop(corners, _width_height(self.transform.size))
+    def sample_params(self, draws: Draws, sizes: Indices) -> tuple[Indices, bool]:
+        spare = sizes - self._size
+        corners, pads = np.rint(spare / 2).astype(np.int64), bool(spare.min() < 0)
+        return np.where(spare < 0, -(-spare // 2), corners) if pads else corners, pads
+
+    def apply(self, params: tuple[Indices, bool], geometry: Geometry) -> None:
+        # Padding needs a stage of its own, which large enough images are spared.
+        corners, pads = params
+        geometry.crop(corners, self._size, self.padding if pads else None)
+        geometry.is_uneven |= pads
 
 
 class RandomCropOp(GeometricOp, runs=T.RandomCrop):
@@ -58,10 +64,9 @@ class RandomCropOp(GeometricOp, runs=T.RandomCrop):
         super().__init__(transform, path)
         left, top, right, bottom = transform.padding
         self._before, self._added = np.array([left, top]), np.array([left + right, top + bottom])
-        self._size, fill = _width_height(transform.size), transform.fill
-        mask_fill = fill[0] if is_from_v2(self.source) and len(fill) == 1 else transform.mask_fill
-        padding = Padding(transform.padding_mode, fill, mask_fill, bool(self.source))
-        self._padding = padding if transform.pad_if_needed or any(transform.padding) else None
+        self._size = _width_height(transform.size)
+        if transform.pad_if_needed or any(transform.padding):
+            self.padding = self.make_padding()
 
     def sample_params(self, draws: Draws, sizes: Indices) -> Indices:
         before, padded = self._before, sizes + self._added
@@ -73,15 +78,7 @@ class RandomCropOp(GeometricOp, runs=T.RandomCrop):
         return corners
 
     def apply(self, corners: Indices, geometry: Geometry) -> None:
-        geometry.crop(corners, self._size, self._padding)
-
-    def check_moves(self, title: str) -> None:
-        super().check_moves(title)
-        if self.transform.padding_mode != "constant":
-            raise UsageError(
-                f"RandomCrop cannot move {title} with padding_mode="
-                f'"{self.transform.padding_mode}", which repeats objects. Use "constant"'
-            )
+        geometry.crop(corners, self._size, self.padding)
 
 
 class RandomResizedCropOp(GeometricOp, runs=T.RandomResizedCrop):
@@ -106,15 +103,15 @@ class RandomResizedCropOp(GeometricOp, runs=T.RandomResizedCrop):
             allowed = np.rint([sizes[:, 1] * widest, sizes[:, 0] / narrowest]).T
             crops = np.where(found[:, None], crops, np.clip(allowed, 1, sizes).astype(np.int64))
             corners = np.where(found[:, None], corners, (sizes - crops) // 2)
-        return corners, crops
+        return corners, crops, draw_filters(self.transform.interpolation, draws, drawn.shape[1])
 
     def apply(self, boxes: _Boxes, geometry: Geometry) -> None:
-        corners, crops = boxes
+        corners, crops, filters = boxes
         if geometry.grid is not None:
             crops = np.maximum(crops - crops % geometry.grid, np.minimum(crops, geometry.grid))
         geometry.crop(corners, crops)
         size = _width_height(self.transform.size)
-        geometry.resize(size, self.transform.interpolation, self.source)
+        geometry.resize(size, filters, self.source, like_pillow=not isinstance(filters, str))
 
 
 class HorizontalFlipOp(GeometricOp, runs=T.RandomHorizontalFlip):

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,23 +11,31 @@ from numpy.typing import NDArray
 from dataserver.ops.base import (
     Draws,
     RowBatch,
+    images_of,
     sizes_of,
     title_of,
 )
+from dataserver.ops.class_masks import widen_class_mask
 from dataserver.ops.coordinates import (
+    canvas_of,
     canvas_sizes,
     find_coordinates,
+    is_plain_array,
+    like,
+    plain_coordinates,
+    put_objects,
     refuse_plain,
     values_of,
 )
 from dataserver.ops.geometry import GeometricOp, Geometry, Stage, whole_boxes
-from dataserver.ops.move_coordinates import move_tv_tensors
+from dataserver.ops.move_coordinates import move_arrays, move_tv_tensors
 from dataserver.ops.render import render
-from dataserver.usercode.columns import column_of
 from dataserver_client.common.schema import SPATIAL_KINDS, Indices
-from dataserver_client.usercode.nesting import place_of
 
 _COARSEST_GRID = 16
+_ALL = slice(None)
+
+_Pieces: TypeAlias = Sequence[tuple[slice, list[Stage]]]  # some rows of a column, and their stages
 
 
 class FusedGeometry:
@@ -37,50 +45,121 @@ class FusedGeometry:
         self._ops: Sequence[GeometricOp] = ops
 
     def run(self, rows: RowBatch, draws: Draws) -> None:
-        for name, stages in self.stages(rows, draws, self._coordinates(rows)).items():
-            column = rows.columns[name]
-            if rows.kinds[name] == "array":
-                values = move_tv_tensors(values_of(column), stages)
-                rows.columns[name] = column_of(place_of(name).links, values)[1]
-                continue
-            is_mask, traits = rows.kinds[name] == "mask", rows.traits.get(name, ())
-            allocate = functools.partial(rows.allocate, name)
-            rows.columns[name] = render(column, stages, allocate, rows.clock, is_mask, traits)
-            if traits and any(stage.interpolation and not stage.source for stage in stages):
-                # A built-in resize turns a black-and-white image into a grey one.
-                rows.traits[name] = [x._replace(form="L") if x.mode == "1" else x for x in traits]
+        typed, plain = self._coordinates(rows)
+        if rows.roles:
+            self._widen_class_masks(rows)
+        parts = self._parts(rows, draws, typed, plain)
+        for name in parts[0][1]:
+            pieces = [(part, stages[name]) for part, stages in parts]
+            if name in typed:
+                values = values_of(rows.columns[name])
+                put_objects(
+                    rows, name, [x for n, s in pieces for x in move_tv_tensors(values[n], s)]
+                )
+            elif name in plain:
+                _move_plain(rows, name, pieces)
+            else:
+                _render_column(rows, name, pieces)
 
-    def _coordinates(self, rows: RowBatch) -> list[str]:
-        """The columns of boxes and keypoints. Raises UsageError if an op cannot move them."""
+    def _coordinates(self, rows: RowBatch) -> tuple[list[str], list[str]]:
+        """The columns of tv_tensors, and of plain arrays. Raises UsageError if one cannot move."""
         if not rows.outside and not rows.has_arrays():
-            return []
+            return [], []
         found = find_coordinates(rows)
-        typed = list(filter(rows.keeps, found.typed))
+        # Plain arrays move even if this loader leaves them out, since the cache may keep them.
+        plain = [name for name in found.typed if is_plain_array(rows, name)]
+        kept = list(filter(rows.keeps, found.typed))
         for op in self._ops:
             refuse_plain(found, op.name)
-            if typed:
-                op.check_moves(title_of(typed[0]))
-        return typed
+            for name in kept:
+                op.check_moves(title_of(name), name not in plain)
+        return [name for name in kept if name not in plain], plain
 
-    def stages(
-        self, rows: RowBatch, draws: Draws, coordinates: Sequence[str] = ()
-    ) -> Mapping[str, list[Stage]]:
-        """How each image and mask moves, and each of the columns named in `coordinates`."""
+    def _widen_class_masks(self, rows: RowBatch) -> None:
+        if any(op.padding and not 0 <= op.padding.mask_fill <= 255 for op in self._ops):
+            for name in rows.named("mask"):
+                if rows.role_of(name) == "class_mask":
+                    widen_class_mask(rows, name)
+
+    def stages(self, rows: RowBatch, draws: Draws) -> list[list[Stage]]:
+        """The stages of each image and mask."""
+        return [each for _, stages in self._parts(rows, draws, (), ()) for each in stages.values()]
+
+    def _parts(
+        self, rows: RowBatch, draws: Draws, typed: Sequence[str], plain: Sequence[str]
+    ) -> list[tuple[slice, dict[str, list[Stage]]]]:
+        """The stages of each column, for all rows at once if possible and else for each row."""
         sizes = {name: sizes_of(rows.columns[name]) for name in rows.named(*SPATIAL_KINDS)}
         if not sizes:
-            return {}
-        for name in coordinates:
-            sizes[name] = canvas_sizes(values_of(rows.columns[name]))
+            return [(_ALL, {})]
+        sizes |= {name: canvas_sizes(values_of(rows.columns[name])) for name in typed}
+        canvases = {name: canvas_of(rows, name) for name in plain}
+        stages, is_exact = self._plan(sizes, canvases, draws, rows.like_pillow)
+        if is_exact:
+            return [(_ALL, stages)]
+        parts = []
+        for part in (slice(row, row + 1) for row in range(len(draws.positions))):
+            own = {name: each[part] for name, each in sizes.items()}
+            alone = draws._replace(positions=draws.positions[part])
+            parts.append((part, self._plan(own, canvases, alone, rows.like_pillow)[0]))
+        return parts
+
+    def _plan(
+        self,
+        sizes: Mapping[str, Indices],
+        canvases: Mapping[str, str],
+        draws: Draws,
+        like_pillow: bool,
+    ) -> tuple[dict[str, list[Stage]], bool]:
+        """Each column's stages, and whether they give every row what it would get alone."""
         first, *others = sizes.values()
         geometry = Geometry(first, _common_grid(first, others) if others else None)
+        # Coordinates take each move by itself, so that they round as they do in torchvision.
+        unfolded = Geometry(first, geometry.grid, folds=False) if canvases else None
         for op in self._ops:
-            op.apply(op.sample_params(draws.of(op), geometry.sizes), geometry)
+            params = op.sample_params(draws.of(op), geometry.sizes)
+            op.apply(params, geometry)
+            if unfolded:
+                op.apply(params, unfolded)
         for stage in geometry.stages:
-            stage.like_pillow = rows.like_pillow
-        return {
+            stage.like_pillow |= like_pillow
+        stages = {
             name: geometry.stages if own is first else _scaled_stages(geometry.stages, first, own)
             for name, own in sizes.items()
         }
+        for name, canvas in canvases.items():
+            stages[name] = (
+                unfolded.stages if unfolded and sizes[canvas] is first else stages[canvas]
+            )
+        if not geometry.is_uneven or len(first) == 1:
+            return stages, True
+        # Scaled stages and folded moves are rounded at each stage, so their number matters.
+        is_scaled = any(not np.array_equal(first, other) for other in others)
+        return stages, not is_scaled and all(sizes[x] is first for x in canvases.values())
+
+
+def _render_column(rows: RowBatch, name: str, pieces: _Pieces) -> None:
+    column, traits = rows.columns[name], rows.traits.get(name, ())
+    is_mask, stages = rows.kinds[name] == "mask", pieces[0][1]
+    if len(pieces) == 1:
+        allocate = functools.partial(rows.allocate, name)
+        rows.columns[name] = render(column, stages, allocate, rows.clock, is_mask, traits)
+    else:
+        made = (render(column[n], s, np.empty, rows.clock, is_mask, traits[n]) for n, s in pieces)
+        rows.columns[name] = [image for each in made for image in images_of(each)]
+    if traits and any(stage.interpolation and not stage.source for stage in stages):
+        # A built-in resize turns a black-and-white image into a grey one.
+        rows.traits[name] = [x._replace(form="L") if x.mode == "1" else x for x in traits]
+
+
+def _move_plain(rows: RowBatch, name: str, pieces: _Pieces) -> None:
+    column, arrays = rows.columns[name], plain_coordinates(rows, name)
+    are_boxes = rows.role_of(name) == "boxes"
+    moved = [x for part, stages in pieces for x in move_arrays(arrays[part], stages, are_boxes)]
+    if values := values_of(column):
+        put_objects(rows, name, list(map(like, moved, values)))
+    else:
+        rows.columns[name] = np.stack(moved) if isinstance(column, np.ndarray) else moved
 
 
 def _multiples(sizes: Indices, others: Indices) -> NDArray[np.bool_]:

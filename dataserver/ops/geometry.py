@@ -5,13 +5,15 @@ would change a pixel, so the result is always that of applying the transforms on
 """
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dataserver.ops.base import (
+    Draws,
     Op,
     zero_columns,
 )
@@ -19,7 +21,11 @@ from dataserver.ops.coordinates import (
     cannot_move,
 )
 from dataserver_client.common.schema import Indices
+from dataserver_client.errors import UsageError
 from dataserver_client.usercode.provenance import is_from_v2
+
+# The name of a resize's filter, or one name for each row.
+Filters: TypeAlias = str | list[str]
 
 
 class Padding(NamedTuple):
@@ -48,6 +54,10 @@ class Stage:
     flipped: bool = False
     source: tuple[str, ...] = ()  # the torchvision step that the resize was translated from
     like_pillow: bool = False  # the resize goes vertically first where Pillow's does
+    filters: list[str] | None = None  # if given, each row's own in place of `interpolation`
+
+    def filter_of(self, row: int) -> str | None:
+        return self.filters[row] if self.filters else self.interpolation
 
 
 def whole_boxes(sizes: Indices) -> Indices:
@@ -64,19 +74,22 @@ def _identity(sizes: Indices) -> Stage:
 class Geometry:
     """The crops, resizes and flips of each record's first image. It holds no pixels.
 
-    `grid` keeps the corners of crops on whole pixels of the record's smaller images.
+    `grid` keeps the corners of crops on whole pixels of the record's smaller images. Unless it
+    `folds`, every move is a stage of its own.
     """
 
-    def __init__(self, sizes: Indices, grid: Indices | None = None) -> None:
+    def __init__(self, sizes: Indices, grid: Indices | None = None, folds: bool = True) -> None:
         self.stages = [_identity(sizes)]
         self.grid = grid
+        self.is_uneven = False  # whether some rows have stages that only others need
+        self._folds = folds
 
     @property
     def sizes(self) -> Indices:
         return self.stages[-1].window[:, 2:]
 
     def crop(self, corners: Indices, sizes: Indices, padding: Padding | None = None) -> None:
-        stage = self.stages[-1]
+        stage = self._open_stage()
         if padding and (stage.cropped or stage.flipped or stage.interpolation):
             stage = self._next_stage()
         if self.grid is not None:
@@ -87,17 +100,27 @@ class Geometry:
         window[:, :2], window[:, 2:] = stage.window[:, :2] + corners, sizes
         stage.window, stage.cropped, stage.padding = window, True, padding or stage.padding
 
-    def resize(self, sizes: Indices, interpolation: str, source: tuple[str, ...] = ()) -> None:
-        stage = self.stages[-1]
+    def resize(
+        self,
+        sizes: Indices,
+        filters: Filters,
+        source: tuple[str, ...] = (),
+        like_pillow: bool = False,
+    ) -> None:
+        stage = self._open_stage()
         if stage.interpolation or stage.flipped or stage.padding:
             stage = self._next_stage()
-        stage.box, stage.interpolation, stage.source = stage.window, interpolation, source
+        stage.box, stage.source, stage.like_pillow = stage.window, source, like_pillow
+        if isinstance(filters, str):
+            stage.interpolation = filters
+        else:
+            stage.interpolation, stage.filters = filters[0], filters
         stage.window = np.zeros_like(stage.box)
         stage.window[:, 2:] = sizes
         stage.size = stage.window[:, 2:]
 
     def flip(self, axis: int, chosen: NDArray[np.bool_]) -> None:
-        stage = self.stages[-1]
+        stage = self._open_stage()
         stage.flips[:, axis] ^= chosen
         stage.flipped = True
 
@@ -118,6 +141,10 @@ class Geometry:
         matrix[:, [0, 1], [0, 1]], matrix[:, :2, 2] = scale, shift
         return matrix
 
+    def _open_stage(self) -> Stage:
+        """The stage that the next move may fold into."""
+        return self.stages[-1] if self._folds else self._next_stage()
+
     def _next_stage(self) -> Stage:
         self.stages.append(_identity(self.sizes))
         return self.stages[-1]
@@ -127,12 +154,33 @@ class GeometricOp(Op):
     """Moves pixels by changing a Geometry, which all of a record's images and masks follow."""
 
     is_geometric = True
+    padding: Padding | None = None  # if it may show what lies outside the image
 
     @abstractmethod
     def apply(self, params: Any, geometry: Geometry) -> None: ...
 
-    def check_moves(self, title: str) -> None:
-        """Raises UsageError unless the op can move these tv_tensors boxes or keypoints."""
-        if not is_from_v2(self.source):
-            owner = "torchvision's v1" if self.source else "the built-in"
-            raise cannot_move(f"{owner} {self.name}", title)
+    def make_padding(self) -> Padding:
+        """The Padding that the transform's `fill`, `mask_fill` and `padding_mode` ask for."""
+        fill = tuple(np.ravel(self.transform.fill).tolist())
+        pads_masks_alike = is_from_v2(self.source) and len(fill) == 1
+        mask_fill = fill[0] if pads_masks_alike else self.transform.mask_fill
+        mode = getattr(self.transform, "padding_mode", "constant")
+        return Padding(mode, fill, mask_fill, bool(self.source))
+
+    def check_moves(self, title: str, is_tv_tensor: bool) -> None:
+        """Raises UsageError unless the op can move these boxes or keypoints."""
+        if is_tv_tensor and self.source and not is_from_v2(self.source):
+            raise cannot_move(f"torchvision's v1 {self.name}", title)
+        if self.padding and self.padding.mode != "constant":
+            raise UsageError(
+                f'{self.name} cannot move {title} with padding_mode="{self.padding.mode}", which '
+                'repeats objects. Use "constant"'
+            )
+
+
+def draw_filters(choices: str | Sequence[str], draws: Draws, used: int) -> Filters:
+    """Each row's pick among several filters. The op's other parameters take `used` draws."""
+    if isinstance(choices, str):
+        return choices
+    picks = (draws.uniform(used + 1)[:, used] * len(choices)).astype(np.intp)
+    return [choices[pick] for pick in picks.tolist()]

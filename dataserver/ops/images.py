@@ -35,6 +35,7 @@ _MASK_NAME = re.compile("mask|label|seg|annotation", re.IGNORECASE)
 _SURE_MASK_NAME = re.compile("mask|seg", re.IGNORECASE)
 _TARGET_NAME = re.compile("label|annotation|target|^gt$|^y$", re.IGNORECASE)
 _TEXT_NAME = re.compile("attention|attn|padding|token|text", re.IGNORECASE)
+_DECLARED: dict[str | None, Kind] = {"image": "image", "mask": "mask", "class_mask": "mask"}
 _MASK_MODES = ("1", "P", "I")
 _DIRECT_MODES = ("L", "RGB", "RGBA", "I", "I;16", "F")
 _LEAST_MASK_SIDE = 8  # a narrower array is more likely a table, such as of boxes
@@ -53,6 +54,8 @@ def put_values(
             column, traits = _image_column(values, kind, False)
         elif any(map(is_pil, values)):
             kind = _kind_of_pil(links, values, first)
+            if rows.roles:
+                kind = _DECLARED.get(rows.role_of(name_of(LeafPath(links))), kind)
             place = LeafPath(links, kind)
             column, traits = _image_column(values, kind, not rows.keeps_modes)
             first = first or values
@@ -157,6 +160,8 @@ def image_arrays(rows: RowBatch, needed: bool) -> dict[str, tuple[Kind, Column]]
     arrays = {
         name: values for name in rows.named("array") if (values := values_of(rows.columns[name]))
     }
+    declared = {x: _DECLARED.get(role, "array") for x in arrays if (role := rows.role_of(x))}
+    arrays = {name: x for name, x in arrays.items() if declared.get(name) != "array"}
     images = [rows.columns[name] for name in rows.named("image")]
     found: dict[str, tuple[Kind, Column]] = {}
     if not needed and not images and len(arrays) < 2:
@@ -170,7 +175,8 @@ def image_arrays(rows: RowBatch, needed: bool) -> dict[str, tuple[Kind, Column]]
         whole = [name for name, values in arrays.items() if all(0 not in x.shape for x in values)]
         if not whole:
             return found
-        candidates = [name for name in whole if not is_tv(arrays[name][0], "Mask")] or whole
+        unmasked = [x for x in whole if not is_tv(arrays[x][0], "Mask") and x not in declared]
+        candidates = [x for x in whole if declared.get(x) == "image"] or unmasked or whole
         first = max(candidates, key=lambda x: (is_tv(arrays[x][0], "Image"), arrays[x][0].ndim))
         if not needed and not _has_colours(arrays[first][0]):
             return found
@@ -179,13 +185,14 @@ def image_arrays(rows: RowBatch, needed: bool) -> dict[str, tuple[Kind, Column]]
     sizes = [(x, y) for x, y in sizes_of(images[0]).tolist()] if arrays else []
     for name, values in arrays.items():
         key, sample = place_of(name).keys[-1], values[0]
-        if any(map(partial(_is_mask, key), values, sizes)):
+        said = declared.get(name)
+        if said == "mask" or (not said and any(map(partial(_is_mask, key), values, sizes))):
             found[name] = "mask", list(map(_as_mask, values, sizes))
             continue
         if any(0 in value.shape for value in values):
             continue
         column = [ArrayImage(_pixels(value)) for value in values]
-        if is_tv(sample, "Image"):
+        if said or is_tv(sample, "Image"):
             found[name] = "image", column
         elif [image.size for image in column] == sizes:
             labels = sample.ndim == 2 or column[0].array.dtype.kind in "bi"

@@ -7,7 +7,7 @@ import numpy as np
 
 from dataserver.codecs.exif import orientation_in, tags_of
 from dataserver.ops.base import Draws, RowBatch, Step, is_scaled, sizes_of, title_of
-from dataserver.ops.coordinates import canvas_sizes, find_coordinates, values_of
+from dataserver.ops.coordinates import canvas_sizes, find_coordinates, is_plain_array, values_of
 from dataserver.ops.images import find_images, image_arrays
 from dataserver_client.common.schema import SPATIAL_KINDS, Kind
 from dataserver_client.errors import BadRecordError
@@ -102,6 +102,8 @@ def _pairs(
 
     masks = [headers(name, with_tags) for name in names("mask") if rows.keeps(name)]
     for name in filter(rows.keeps, find_coordinates(rows).typed):
+        if is_plain_array(rows, name):  # They have no canvas but their image.
+            continue
         sizes = canvas_sizes(values_of(rows.columns[name])).tolist()
         masks.append([_ImageHeader(name, tuple(size)) for size in sizes])
     images = [headers(name, with_tags) for name in names("image")] if masks else []

@@ -61,7 +61,7 @@ def _render_stage(
         if resizer_for(stage.interpolation, stage.source, own, is_mask)
         or (own.mode == "1" and not is_mask)
     }
-    by_rows = not alike or stage.like_pillow or special
+    by_rows = not alike or stage.like_pillow or special or stage.filters
     if not isinstance(column, np.ndarray) or by_rows or not column.size:
         output = OutputRows(len(column), allocate if alike else None)
         _render_rows(images_of(column), stage, output, clock, kernel, is_mask, special)
@@ -104,7 +104,9 @@ def _render_rows(
         if not target.size:  # This is a stack of masks for no object.
             continue
         own = special.get(row)
-        if own and (resize := resizer_for(stage.interpolation, stage.source, own, is_mask)):
+        if stage.filters and not is_mask:
+            kernel = stage.filters[row]
+        if own and (resize := resizer_for(stage.filter_of(row), stage.source, own, is_mask)):
             pixels, box = resize(pixels, size).astype(pixels.dtype, copy=False), (0, 0, *size)
         if stage.padding:
             padding = _pad(stage.padding, pixels, is_mask)
@@ -148,9 +150,9 @@ def _pad(padding: Padding | None, pixels: Array, is_mask: bool) -> tuple[Any, Ar
 @functools.lru_cache(16)
 def _fill(values: tuple[float, ...], channels: int, dtype: np.dtype[Any]) -> Array:
     if len(values) not in (1, channels):
-        raise UsageError(f"RandomCrop's fill has {len(values)} values for {channels} channels")
+        raise UsageError(f"a transform's fill has {len(values)} values for {channels} channels")
     with np.errstate(all="ignore"):
         typed = np.resize(values, channels).astype(dtype)
     if dtype.kind in "iu" and (typed != np.trunc(values)).any():
-        raise UsageError(f"RandomCrop's fill {values} is outside the range of {dtype}")
+        raise UsageError(f"a transform's fill {values} is outside the range of {dtype}")
     return typed

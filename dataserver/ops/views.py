@@ -17,12 +17,13 @@ from dataserver.ops.base import (
     Step,
     refuse_bfloat16,
     run_steps,
+    spellings_of,
     whole_pixels,
 )
 from dataserver.ops.compiler import fuse, ops_for
-from dataserver.ops.coordinates import find_coordinates, is_typed, values_of
+from dataserver.ops.coordinates import find_coordinates, is_series
 from dataserver_client import transforms as T
-from dataserver_client.common.schema import SPATIAL_KINDS, Array, Column, Indices
+from dataserver_client.common.schema import SPATIAL_KINDS, Array, Column, Field, Indices
 from dataserver_client.errors import UsageError
 from dataserver_client.usercode.nesting import VIEWS, LeafPath, PathEntry, name_of, place_of
 
@@ -41,6 +42,16 @@ class ViewsOp(Op, runs=T.Views):
         self.reads_tags = any(op.reads_tags for op in ops)
         self.reads_all_fields = any(op.reads_all_fields for op in ops)
         self.drops_objects = any(op.drops_objects for op in ops)  # Each view then needs labels.
+        self._per_object = {key for op in ops for key in op.per_object}
+
+    @property
+    def per_object(self) -> Sequence[str]:
+        return sorted(self._per_object)
+
+    def output_field(self, field: Field) -> Field:
+        for op in (op for view in self._views for op in view if op.drops_objects):
+            field = op.output_field(field)
+        return super().output_field(field)
 
     @functools.cached_property
     def _steps(self) -> list[list[Step]]:
@@ -55,11 +66,15 @@ class ViewsOp(Op, runs=T.Views):
         if not 0 < len(names) * len(self._steps) <= _MAX_COLUMNS:
             raise UsageError(f"Views must make from 1 to {_MAX_COLUMNS} images of each record")
         own = {_plain_name(name, names, rows): name for name in names}
+        if self.drops_objects:  # The key of a mask tells whether it is a stack.
+            own = {_mask_key(name, own, rows) or plain: name for plain, name in own.items()}
         found = find_coordinates(rows)
-        labels = _labels(rows) if found.typed and self.drops_objects else []
+        labels = _labels(rows, self._per_object) if found.typed and self.drops_objects else []
+        labels = [name for name in labels if name not in found.typed]
         for name in (*found.typed, *labels):
-            key = place_of(name).keys[-1]
+            key, told = place_of(name).keys[-1], self._per_object.intersection(spellings_of(name))
             plain = key if isinstance(key, str) else "labels" if name in labels else "boxes"
+            plain = min(told, default=plain)
             own[f"{plain} {len(own)}" if plain in own else plain] = name
         inner = dataclasses.replace(
             rows,
@@ -68,6 +83,7 @@ class ViewsOp(Op, runs=T.Views):
             traits={plain: rows.traits[name] for plain, name in own.items() if name in rows.traits},
             wanted=rows.wanted and frozenset(x for x, name in own.items() if rows.keeps(name)),
             outside=found.plain,
+            roles={plain: role for plain, name in own.items() if (role := rows.role_of(name))},
         )
         for number, steps in enumerate(self._steps):
             link = PathEntry(f"{VIEWS}{len(self._steps)}", number, number)
@@ -90,13 +106,21 @@ def _plain_name(name: str, names: Sequence[str], rows: RowBatch) -> str:
     return rows.kinds[name] + (f" {alike.index(name)}" if name != alike[0] else "")
 
 
-def _labels(rows: RowBatch) -> list[str]:
-    """The columns in which torchvision looks for one label for each object."""
+def _mask_key(name: str, own: Mapping[str, str], rows: RowBatch) -> str | None:
+    key = spellings_of(name)[-1]
+    sharing = [other for other in own.values() if spellings_of(other)[-1] == key]
+    return key if rows.kinds[name] == "mask" and key not in own and len(sharing) == 1 else None
+
+
+def _labels(rows: RowBatch, told: set[str]) -> list[str]:
+    """The columns in which torchvision looks for one label for each object, and those `told`."""
     return [
         name
         for name in rows.named("array")
-        if "label" in str(place_of(name).keys[-1]).lower() or place_of(name).keys == (1,)
-        if any(getattr(x, "ndim", 0) and not is_typed(x) for x in values_of(rows.columns[name]))
+        if "label" in str(place_of(name).keys[-1]).lower()
+        or place_of(name).keys == (1,)
+        or told.intersection(spellings_of(name))
+        if is_series(rows, name)
     ]
 
 

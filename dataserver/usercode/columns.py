@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,9 +75,15 @@ def mark_of(value: Any) -> str:
 
 
 def leaves(
-    values: Sequence[Any], links: Links = (), collated: bool = False
+    values: Sequence[Any],
+    links: Links = (),
+    collated: bool = False,
+    is_leaf: Callable[[Links], bool] | None = None,
 ) -> Iterator[tuple[Links, Sequence[Any]]]:
     """Every row's value at each place in the structure that they share."""
+    if is_leaf and links and is_leaf(links):
+        yield links, values
+        return
     forms = {_form(value, collated) for value in _representatives(values)}
     if len(forms) > 1:
         raise disagreement(links)
@@ -90,7 +96,7 @@ def leaves(
     name, keys = form
     members = (value.values() for value in values) if name[0] == nesting.DICT else values
     for number, (key, column) in enumerate(zip(keys, zip(*members, strict=True), strict=True)):
-        yield from leaves(column, (*links, PathEntry(name, number, key)), collated)
+        yield from leaves(column, (*links, PathEntry(name, number, key)), collated, is_leaf)
 
 
 def _representatives(values: Sequence[Any]) -> Iterable[Any]:

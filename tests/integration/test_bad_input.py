@@ -83,7 +83,7 @@ def test_bad_records_are_tolerated_only_within_the_budget(daemon):
         ("phots", {}, UsageError, "did you mean 'photos'"),
         ("raw", {"fields": ["lable"]}, UsageError, "did you mean 'label'"),
         ("photos", {}, UsageError, "must be of one size.*Resize"),
-        ("raw", {"transforms": T.CenterCrop(64)}, BadRecordError, "64x64.*only 48x40.*Resize"),
+        ("raw", {"transforms": T.RandomCrop(64)}, BadRecordError, "64x64.*only 48x40.*Resize"),
         ("raw", {"transforms": T.Normalize([1, 2])}, UsageError, "2 means.*3 channels"),
         ("raw", {"records": [103]}, UsageError, "0 to 102"),
     ],

@@ -64,6 +64,9 @@ def _apply(step, pixels, position, number, is_mask):
         case T.Resize():
             return _resized(pixels, step.size, kernel)
         case T.CenterCrop(size=(down, across)):
+            missing = np.maximum([down - height, across - width, 0], 0)
+            pixels = np.pad(pixels, np.transpose([missing // 2, (missing + 1) // 2]))
+            height, width, _ = pixels.shape
             return _cut(pixels, round((width - across) / 2), round((height - down) / 2), *step.size)
         case T.RandomCrop(size=(down, across)):
             pixels = _padded(step, pixels, step.mask_fill if is_mask else step.fill)

@@ -180,8 +180,8 @@ HALVED = [(Image.new("RGB", (40, 32)), Image.new("P", (20, 16)))]
 @pytest.mark.parametrize(
     ("data", "step", "words"),
     [
-        (DETECTION, T.RandomCrop(9), r"built-in RandomCrop .* sample\[1\]\['boxes'\]\. Use .*v2"),
-        (DETECTION, T.Views([T.Resize(9)]), "built-in Resize .* 'boxes'"),
+        (DETECTION, T.Pad(9, padding_mode="edge"), r"Pad .* sample\[1\]\['boxes'\] .* repeats"),
+        (DETECTION, T.Views([v1.Resize(9)]), "v1 Resize .* 'boxes'"),
         (DETECTION, v1.RandomHorizontalFlip(), r"v1 RandomHorizontalFlip .*\['boxes'\]"),
         (DETECTION, v2.RandomCrop(9, 2, padding_mode="reflect"), "repeats objects"),
         (DETECTION, lambda image: image.resize((100, 74)), r"into 100x74, .*\['boxes'\]"),

@@ -1,6 +1,6 @@
 """What a dataset's records are made of."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -17,6 +17,9 @@ Columns: TypeAlias = dict[str, Column]
 Kind: TypeAlias = Literal["image", "mask", "array", "text"]
 # The kinds that have a height and a width, and that geometric transforms move.
 SPATIAL_KINDS: tuple[Kind, ...] = ("image", "mask")
+# What a dataset's `kinds` can say beyond a Kind, to which older clients accept no additions.
+Role: TypeAlias = Literal["boxes", "keypoints", "class_mask"]
+COORDINATE_ROLES: tuple[Role, ...] = ("boxes", "keypoints")
 Color: TypeAlias = Literal["rgb", "bgr", "gray"]
 
 
@@ -33,3 +36,5 @@ class Field:
     dtype: str
     shape: tuple[int, ...] | None = None  # images: (height, width, channels); None if it varies
     color: Color | None = None  # the channel order that an image's decoder gives, if it has one
+    # A Role. Fingerprints hash the `repr` of fields, so it stays out of that.
+    role: str | None = field(default=None, repr=False)

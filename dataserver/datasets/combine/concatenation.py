@@ -160,7 +160,8 @@ def _joint_schema(parts: Sequence[Part]) -> tuple[Field, ...]:
 
 def _described(field: Field) -> str:
     return (
-        f"{field.dtype} {field.kind} of shape {field.shape if field.shape is not None else 'any'}"
+        f"{field.dtype} {field.role or field.kind} of shape "
+        f"{field.shape if field.shape is not None else 'any'}"
     )
 
 
@@ -168,7 +169,7 @@ def _joint_field(one: Field, other: Field) -> Field | None:
     if one == other:
         return one
     dtype = _joint_dtype(one, other)
-    if one.kind != other.kind or dtype is None:
+    if (one.kind, one.role) != (other.kind, other.role) or dtype is None:
         return None
     shapes = [shape for shape in (one.shape, other.shape) if shape is not None]
     color: Color | None = one.color
@@ -181,10 +182,10 @@ def _joint_field(one: Field, other: Field) -> Field | None:
             return None
         if color not in (None, "gray"):
             shapes = [(*shape[:2], 3) for shape in shapes]
-    elif len(set(shapes)) > 1:
+    elif len(set(shapes)) > 1 and not one.role:
         return None
     shape = shapes[0] if len(shapes) == 2 and shapes[0] == shapes[1] else None
-    return Field(one.name, one.kind, dtype, shape, color)
+    return Field(one.name, one.kind, dtype, shape, color, one.role)
 
 
 def _joint_dtype(one: Field, other: Field) -> str | None:

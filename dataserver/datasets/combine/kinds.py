@@ -1,4 +1,4 @@
-"""Any dataset, with some fields taken as another kind: arrays as images, or images as masks."""
+"""Any dataset, with some fields taken as another kind, such as arrays as images or boxes."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,16 +12,31 @@ from dataserver.codecs.images import all_pixels
 from dataserver.datasets.base import Dataset, Decoder
 from dataserver.datasets.combine.parts import WrappedDataset, WrappedDecoder
 from dataserver.datasets.context import OpenContext, fingerprint_of
+from dataserver.ops.coordinates import FORMS, as_coordinates
 from dataserver.sources.base import RecordBytes, evenly_spaced, fetch
-from dataserver_client.common.schema import Color, Column, Columns, Field, Indices, Kind
+from dataserver_client.common.schema import (
+    COORDINATE_ROLES,
+    Color,
+    Column,
+    Columns,
+    Field,
+    Indices,
+    Kind,
+)
 from dataserver_client.errors import BadRecordError, DatasetError, UsageError, unknown_name
 
 _SAMPLED_MASKS = 16
 _MAX_USUAL_CHANNELS = 4
 _COLORS: dict[int, Color] = {1: "gray", 3: "rgb"}
+# The kinds that a field of each kind can become.
+_CONVERSIONS = {
+    "array": ("image", "mask", "class_mask", *COORDINATE_ROLES),
+    "image": ("mask", "class_mask", "array"),
+    "mask": ("class_mask",),
+}
 
 
-# A fingerprint hashes the `repr` of these three classes, so their names and fields are fixed.
+# A fingerprint hashes the `repr` of these classes, so their names and fields are fixed.
 @dataclass(frozen=True)
 class _ToPictures:
     channels_first: bool
@@ -56,7 +71,18 @@ class _ToArrays:
         return np.asarray(rows).transpose(0, 3, 1, 2)
 
 
-_Change: TypeAlias = _ToPictures | _ToMasks | _ToArrays
+@dataclass(frozen=True)
+class _ToCoordinates:
+    role: str
+    name: str
+
+    def __call__(self, column: Column) -> Column:
+        if isinstance(column, np.ndarray):
+            return column.astype(np.float32, copy=False)
+        return [as_coordinates(row, self.role, repr(self.name)) for row in column]
+
+
+_Change: TypeAlias = _ToPictures | _ToMasks | _ToArrays | _ToCoordinates
 
 
 def _stored(images: Sequence[Image]) -> list[Image]:
@@ -72,21 +98,27 @@ def open_kinds(context: OpenContext) -> Dataset:
     return with_kinds(dataset, spec.kinds, spec.channels)
 
 
-def with_kinds(dataset: Dataset, kinds: Mapping[str, Kind], channels: str | None) -> Dataset:
+def with_kinds(dataset: Dataset, kinds: Mapping[str, str], channels: str | None) -> Dataset:
     fields = {field.name: field for field in dataset.schema}
     changes: dict[str, _Change] = {}
     for name, kind in kinds.items():
         if name not in fields:
             raise UsageError(f"in kinds: {unknown_name('field', name, fields)}")
         field = fields[name]
-        if kind == field.kind:
+        now = field.role or field.kind
+        if kind == now:
             continue
-        if dataset.leading or field.kind in ("text", "mask"):
-            cause = "its own Python or transforms" if dataset.leading else f"its kind, {field.kind}"
+        if dataset.leading or kind not in _CONVERSIONS.get(now, ()):
+            cause = "its own Python or transforms" if dataset.leading else f"its kind, {now}"
             raise UsageError(f"{name} cannot be made of kind {kind!r}, because of {cause}")
-        if field.kind == "array":
-            fields[name], changes[name] = _as_picture(field, kind, channels)
-        elif kind == "mask":
+        if kind in COORDINATE_ROLES:
+            fields[name], changes[name] = _as_coordinates(field, kind)
+        elif now == "mask":
+            pass
+        elif now == "array":
+            picture: Kind = "image" if kind == "image" else "mask"
+            fields[name], changes[name] = _as_picture(field, picture, channels)
+        elif kind != "array":
             fields[name], changes[name] = _as_mask(field, dataset)
         elif field.shape is None:
             raise UsageError(f'{name} may vary in size, so it cannot be of kind "array"')
@@ -94,9 +126,25 @@ def with_kinds(dataset: Dataset, kinds: Mapping[str, Kind], channels: str | None
             shape = (field.shape[2], *field.shape[:2])
             fields[name] = Field(name, "array", field.dtype, shape)
             changes[name] = _ToArrays(field.shape)
+        if kind == "class_mask":
+            fields[name] = replace(fields[name], role=kind)
     if channels and not any(isinstance(change, _ToPictures) for change in changes.values()):
         raise UsageError("`channels` applies only to arrays that `kinds` makes images or masks")
-    return CastDataset(dataset, tuple(fields.values()), changes) if changes else dataset
+    schema = tuple(fields.values())
+    return CastDataset(dataset, schema, changes) if schema != dataset.schema else dataset
+
+
+def _as_coordinates(field: Field, role: str) -> tuple[Field, _Change]:
+    if field.shape is not None:
+        try:
+            fits = as_coordinates(np.zeros(field.shape, field.dtype), role, "").shape == field.shape
+        except BadRecordError:
+            fits = False
+        if not fits:
+            raise UsageError(
+                f"a record of {field.name} is {field.dtype} {field.shape}, but {FORMS[role]}"
+            )
+    return replace(field, dtype="float32", role=role), _ToCoordinates(role, field.name)
 
 
 def _as_picture(field: Field, kind: Kind, channels: str | None) -> tuple[Field, _Change]:

@@ -22,7 +22,7 @@ from dataserver.datasets.combine.parts import (
 )
 from dataserver.datasets.context import OpenContext, fingerprint_of
 from dataserver.sources.base import Progress, Read, RecordBytes
-from dataserver_client.common.schema import SPATIAL_KINDS, Columns, Field, Indices, Kind
+from dataserver_client.common.schema import SPATIAL_KINDS, Columns, Field, Indices
 from dataserver_client.errors import DatasetError, UsageError
 
 
@@ -55,7 +55,7 @@ def open_zip(context: OpenContext) -> Dataset:
     zipped = ZipDataset(parts, list(map(_PartMapping, names, orders)))
     # A field named `mask` is taken for a mask. As an image it would be made RGB and blurred.
     is_implied = any((field.name, field.kind) == ("mask", "image") for field in zipped.schema)
-    kinds: dict[str, Kind] = {"mask": "mask"} if is_implied else {}
+    kinds: dict[str, str] = {"mask": "mask"} if is_implied else {}
     return with_kinds(zipped, {**kinds, **(spec.kinds or {})}, spec.channels)
 
 

@@ -17,6 +17,7 @@ from dataserver.engine.worker.messages import TaskRequest, TaskResult, indices
 from dataserver.engine.worker.output import SlotWriter
 from dataserver.engine.worker.pixel_cache import through_cache
 from dataserver.ops.base import ColumnAllocator, Draws, RowBatch, images_of, run_steps, scratch
+from dataserver.ops.class_masks import finish_class_masks
 from dataserver.ops.color import recolor_column
 from dataserver.ops.compiler import CompiledOps
 from dataserver.ops.fused_geometry import FusedGeometry
@@ -55,10 +56,12 @@ class Pipeline:
         self._program = program
         self._kinds = {field.name: field.kind for field in program.schema}
         self._images = [field.name for field in program.schema if field.kind == "image"]
-        self._ragged = {f.name for f in program.schema if f.kind == "array" and f.shape is None}
+        self._roles = {field.name: field.role for field in program.schema if field.role}
         self._has_masks = "mask" in self._kinds.values()
         self._ops = ops = CompiledOps(program.transforms, program.schema, program.leading)
         self._steps = ops.host_steps()
+        fields = map(ops.output_field, program.schema)
+        self._ragged = {f.name for f in fields if f.kind == "array" and f.shape is None}
         self._tagged = self._images if ops.reads_tags else []
         self._wanted = None if ops.reads_all_fields else program.fields
         orders = {program.color or x.color or "rgb" for x in program.schema if x.kind == "image"}
@@ -77,6 +80,7 @@ class Pipeline:
             {}, dict(self._kinds), records, work.epoch, program.like_pillow, self._keeps_modes
         )
         rows.bgr = self._bgr
+        rows.roles = self._roles
         unindexed: list[tuple[int, list[Any]]] = []
         if not pixels or not all(pixels.places):
             uncached = np.flatnonzero(np.equal(pixels.places, 0)) if pixels else None
@@ -97,6 +101,8 @@ class Pipeline:
         if pixels:
             self._through_cache(rows, draws, pixels)
         run_steps(steps.uncached if pixels else steps.whole, rows, draws, writer.room)
+        if rows.roles:
+            finish_class_masks(rows)
         if program.fields is not None:
             rows.columns = _chosen(rows.columns, program.fields)
         written = writer.write(rows, self._ragged)
@@ -187,7 +193,7 @@ class Pipeline:
     def _cacheable_bytes(self, rows: RowBatch, draws: Draws) -> int:
         channels = 1 if self._program.color == "gray" else 3
         geometry = FusedGeometry([op for op in self._ops.cached if op.is_geometric])
-        stages = geometry.stages(rows, draws).values()
+        stages = geometry.stages(rows, draws)
         return channels * sum(int(each[-1].window[:, 2:].prod(axis=1).sum()) for each in stages)
 
 

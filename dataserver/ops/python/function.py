@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dataserver.ops.base import Draws, Op, Path, RowBatch, sizes_of, title_of
+from dataserver.ops.base import Draws, Op, Path, RowBatch, sizes_of, title_of, views_of
 from dataserver.ops.coordinates import cannot_move, find_coordinates, refuse_plain
 from dataserver.ops.images import collated_already, put_values
 from dataserver.ops.pairs import prepare_images
@@ -18,7 +18,6 @@ from dataserver.ops.python.samples import (
     copied,
     put_samples,
     run_jointly,
-    views_of,
 )
 from dataserver.usercode import torchvision_steps
 from dataserver.usercode.call import call_each, load

@@ -8,13 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from dataserver.ops.base import RowBatch, images_of, refuse_bfloat16, title_of, whole_pixels
+from dataserver.ops.base import (
+    RowBatch,
+    images_of,
+    refuse_bfloat16,
+    sizes_of,
+    title_of,
+    views_of,
+    whole_pixels,
+)
+from dataserver.ops.coordinates import as_coordinates, canvas_of, is_plain_array, is_tv, like
 from dataserver.ops.images import put_values
 from dataserver.usercode import torchvision_steps
 from dataserver.usercode.call import call_each
 from dataserver.usercode.columns import Cells, Links, Stacked, is_tensor, leaves
 from dataserver.usercode.traits import Traits, as_input
-from dataserver_client.common.schema import SPATIAL_KINDS, Array, Kind
+from dataserver_client.common.schema import COORDINATE_ROLES, SPATIAL_KINDS, Array, Kind
 from dataserver_client.errors import UsageError
 from dataserver_client.usercode.nesting import (
     DICT,
@@ -87,10 +96,6 @@ def _as_fields(links: Links) -> Links:
     return (PathEntry(FIELDS + first.form, first.number, str(first.key)), *links[1:])
 
 
-def views_of(name: str) -> tuple[int, ...]:
-    return tuple(link.number for link in place_of(name).links if link.form.startswith(VIEWS))
-
-
 def run_jointly(
     rows: RowBatch,
     steps: Sequence[Any],
@@ -120,6 +125,11 @@ class _SampleRunner:
         self._values = {x: column_values(rows, x) for x in names.values() if x not in images}
         self._traits = {name: rows.traits_of(name) for name in rows.named("mask")}
         self._given: dict[str, list[Any]] = {name: [] for name in names.values()}
+        self._canvases = {
+            name: sizes_of(rows.columns[canvas_of(rows, name)])[:, ::-1].tolist()
+            for name in self._values
+            if rows.role_of(name) in COORDINATE_ROLES and is_plain_array(rows, name)
+        }
 
     def run(self, steps: Sequence[Any], seeds: list[int], view: tuple[int, ...]) -> None:
         label = label_of(steps[0])
@@ -180,6 +190,9 @@ class _SampleRunner:
         value = self._values[name][row]
         if name in self._traits:
             return _mask_tensor(value, self._traits[name][row])
+        if name in self._canvases:
+            role, canvas = self._rows.role_of(name), self._canvases[name][row]
+            return _as_tv_tensor(as_coordinates(value, role, title_of(name)), role, canvas)
         if _is_numbers(value):  # ToImage would take an array for an image
             import torch
 
@@ -195,6 +208,8 @@ class _SampleRunner:
         rows, links, order = self._rows, place_of(name).links, list(self._rows.columns)
         if name in self._traits:
             values = list(map(_narrowed, values, self._values[name]))
+        if name in self._canvases:
+            values = list(map(_unwrapped, values, self._values[name]))
         kind = rows.kinds[name]
         del rows.columns[name]
         put_values(rows, [(links, values)], {links: kind} if kind in SPATIAL_KINDS else {})
@@ -206,6 +221,25 @@ class _SampleRunner:
 def _wrapped(wrapper: Any, value: Any) -> Any:
     is_plain = is_tensor(value) and type(value).__name__ == "Tensor" and value.ndim > 1
     return wrapper(value) if wrapper and is_plain else value
+
+
+def _as_tv_tensor(array: Array, role: str | None, canvas: list[int]) -> Any:
+    from torchvision import tv_tensors
+
+    if role == "boxes":
+        return tv_tensors.BoundingBoxes(array.copy(), format="XYXY", canvas_size=tuple(canvas))
+    if array.shape[-1] != 2:
+        raise UsageError(
+            "torchvision's steps take keypoints of two numbers only. Use the built-in steps, or "
+            "keep the third number in a field of its own"
+        )
+    return tv_tensors.KeyPoints(array.copy(), canvas_size=tuple(canvas))
+
+
+def _unwrapped(value: Any, original: Any) -> Any:
+    """Undo `_as_tv_tensor`, unless a step has given the boxes another format."""
+    is_corners = is_tv(value, "BoundingBoxes") and value.format.name == "XYXY"
+    return like(value.numpy(), original) if is_corners or is_tv(value, "KeyPoints") else value
 
 
 def _is_numbers(value: Any) -> bool:
