@@ -159,11 +159,6 @@ class Op(ABC):
     drops_objects = False  # whether it may remove boxes or keypoints, with their labels
     must_be_last = ""  # the reason, if no op can follow it
 
-    @property
-    def per_object(self) -> Sequence[str]:
-        """The fields that it was told have a value for each box."""
-        return ()
-
     def __init_subclass__(cls, runs: type[Transform] | None = None) -> None:
         if runs:
             Op._by_transform[runs] = cls

@@ -27,7 +27,7 @@ from dataserver.ops.coordinates import (
     refuse_plain,
     values_of,
 )
-from dataserver.ops.geometry import GeometricOp, Geometry, Stage, whole_boxes
+from dataserver.ops.geometry import AffineStage, AnyStage, GeometricOp, Geometry, Stage, whole_boxes
 from dataserver.ops.move_coordinates import move_arrays, move_tv_tensors
 from dataserver.ops.render import render
 from dataserver_client.common.schema import SPATIAL_KINDS, Indices
@@ -35,7 +35,8 @@ from dataserver_client.common.schema import SPATIAL_KINDS, Indices
 _COARSEST_GRID = 16
 _ALL = slice(None)
 
-_Pieces: TypeAlias = Sequence[tuple[slice, list[Stage]]]  # some rows of a column, and their stages
+# Some rows of a column, and their stages.
+_Pieces: TypeAlias = Sequence[tuple[slice, list[AnyStage]]]
 
 
 class FusedGeometry:
@@ -81,13 +82,13 @@ class FusedGeometry:
                 if rows.role_of(name) == "class_mask":
                     widen_class_mask(rows, name)
 
-    def stages(self, rows: RowBatch, draws: Draws) -> list[list[Stage]]:
+    def stages(self, rows: RowBatch, draws: Draws) -> list[list[AnyStage]]:
         """The stages of each image and mask."""
         return [each for _, stages in self._parts(rows, draws, (), ()) for each in stages.values()]
 
     def _parts(
         self, rows: RowBatch, draws: Draws, typed: Sequence[str], plain: Sequence[str]
-    ) -> list[tuple[slice, dict[str, list[Stage]]]]:
+    ) -> list[tuple[slice, dict[str, list[AnyStage]]]]:
         """The stages of each column, for all rows at once if possible and else for each row."""
         sizes = {name: sizes_of(rows.columns[name]) for name in rows.named(*SPATIAL_KINDS)}
         if not sizes:
@@ -110,7 +111,7 @@ class FusedGeometry:
         canvases: Mapping[str, str],
         draws: Draws,
         like_pillow: bool,
-    ) -> tuple[dict[str, list[Stage]], bool]:
+    ) -> tuple[dict[str, list[AnyStage]], bool]:
         """Each column's stages, and whether they give every row what it would get alone."""
         first, *others = sizes.values()
         geometry = Geometry(first, _common_grid(first, others) if others else None)
@@ -122,7 +123,8 @@ class FusedGeometry:
             if unfolded:
                 op.apply(params, unfolded)
         for stage in geometry.stages:
-            stage.like_pillow |= like_pillow
+            if like_pillow and isinstance(stage, Stage):
+                stage.like_pillow = True
         stages = {
             name: geometry.stages if own is first else _scaled_stages(geometry.stages, first, own)
             for name, own in sizes.items()
@@ -147,7 +149,7 @@ def _render_column(rows: RowBatch, name: str, pieces: _Pieces) -> None:
     else:
         made = (render(column[n], s, np.empty, rows.clock, is_mask, traits[n]) for n, s in pieces)
         rows.columns[name] = [image for each in made for image in images_of(each)]
-    if traits and any(stage.interpolation and not stage.source for stage in stages):
+    if traits and any(isinstance(x, Stage) and x.interpolation and not x.source for x in stages):
         # A built-in resize turns a black-and-white image into a grey one.
         rows.traits[name] = [x._replace(form="L") if x.mode == "1" else x for x in traits]
 
@@ -180,7 +182,7 @@ def _common_grid(sizes: Indices, others: list[Indices]) -> Indices | None:
     return grid if (grid > 1).any() else None
 
 
-def _scaled_stages(stages: list[Stage], first: Indices, sizes: Indices) -> list[Stage]:
+def _scaled_stages(stages: list[AnyStage], first: Indices, sizes: Indices) -> list[AnyStage]:
     """Scale the stages of a record's first image, of size `first`, for one of size `sizes`.
 
     An image whose size is a whole factor from the first keeps that factor through a resize. Any
@@ -190,8 +192,12 @@ def _scaled_stages(stages: list[Stage], first: Indices, sizes: Indices) -> list[
         return stages
     keeps_factor = _multiples(first, sizes)[:, None]
     factors = sizes / first
-    scaled = []
+    scaled: list[AnyStage] = []
     for stage in stages:
+        if isinstance(stage, AffineStage):
+            scaled.append(_scaled_affine(stage, factors, sizes))
+            sizes = scaled[-1].size
+            continue
         if stage.interpolation is None:
             box, size = whole_boxes(sizes), sizes
         else:
@@ -202,6 +208,19 @@ def _scaled_stages(stages: list[Stage], first: Indices, sizes: Indices) -> list[
         scaled.append(replace(stage, box=box, size=size, window=window))
         sizes = window[:, 2:]
     return scaled
+
+
+def _scaled_affine(stage: AffineStage, factors: NDArray[np.float64], sizes: Indices) -> AffineStage:
+    matrices = stage.matrices.reshape(-1, 2, 3) * factors[:, :, None]
+    matrices[:, :, :2] /= factors[:, None]
+    if stage.rows[0].get("expand"):
+        sizes = np.maximum(np.rint(stage.size * factors).astype(np.int64), 1)
+    rows = [
+        row | {key: (own * row[key]).tolist() for key in ("translate", "center") if row.get(key)}
+        for row, own in zip(stage.rows, factors, strict=True)
+    ]
+    nudges = stage.nudges * factors
+    return replace(stage, matrices=matrices.reshape(-1, 6), size=sizes, rows=rows, nudges=nudges)
 
 
 def _scaled(boxes: Indices, factors: NDArray[np.float64], within: Indices | None) -> Indices:

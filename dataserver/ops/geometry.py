@@ -4,6 +4,7 @@ Crops and flips fold into the stage before them. A resize starts a new stage whe
 would change a pixel, so the result is always that of applying the transforms one by one.
 """
 
+import functools
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,12 +21,13 @@ from dataserver.ops.base import (
 from dataserver.ops.coordinates import (
     cannot_move,
 )
-from dataserver_client.common.schema import Indices
+from dataserver_client.common.schema import Array, Indices
 from dataserver_client.errors import UsageError
 from dataserver_client.usercode.provenance import is_from_v2
 
 # The name of a resize's filter, or one name for each row.
 Filters: TypeAlias = str | list[str]
+Keywords: TypeAlias = dict[str, Any]
 
 
 class Padding(NamedTuple):
@@ -35,6 +37,24 @@ class Padding(NamedTuple):
     fill: Any  # one value, or one for each channel
     mask_fill: float
     clips: bool = False  # whether a fill beyond uint8 is clipped, as by Pillow, or refused
+
+    def value(self, pixels: Array, is_mask: bool) -> Array:
+        """The fill for these pixels: one value of their dtype for each channel."""
+        values = (self.mask_fill,) if is_mask else self.fill
+        if self.clips and not is_mask and pixels.dtype == np.uint8:
+            values = tuple(min(max(value, 0), 255) for value in values)
+        return _fill(values, pixels.shape[-1], pixels.dtype)
+
+
+@functools.lru_cache(16)
+def _fill(values: tuple[float, ...], channels: int, dtype: np.dtype[Any]) -> Array:
+    if len(values) not in (1, channels):
+        raise UsageError(f"a transform's fill has {len(values)} values for {channels} channels")
+    with np.errstate(all="ignore"):
+        typed = np.resize(values, channels).astype(dtype)
+    if dtype.kind in "iu" and (typed != np.trunc(values)).any():
+        raise UsageError(f"a transform's fill {values} is outside the range of {dtype}")
+    return typed
 
 
 @dataclass
@@ -59,6 +79,41 @@ class Stage:
     def filter_of(self, row: int) -> str | None:
         return self.filters[row] if self.filters else self.interpolation
 
+    def forward(self) -> Array:
+        """The (2, 3) matrices from the source to the result."""
+        scale = self.size / self.box[:, 2:]
+        shift = -self.box[:, :2] * scale - self.window[:, :2]
+        matrices = np.zeros((len(scale), 2, 3))
+        matrices[:, [0, 1], [0, 1]] = np.where(self.flips, -scale, scale)
+        matrices[:, :, 2] = np.where(self.flips, self.window[:, 2:] - shift, shift)
+        return matrices
+
+
+@dataclass
+class AffineStage:
+    """Pillow's affine transform, with a matrix for each record."""
+
+    matrices: Array  # six numbers, which take a point of the result to the source
+    size: Indices
+    interpolation: str
+    padding: Padding
+    source: tuple[str, ...]
+    rows: list[Keywords]  # what torchvision's `rotate` or `affine` takes for the same move
+    nudges: Array | float = 0.0  # how much further boxes and keypoints move than the pixels
+
+    @property
+    def window(self) -> Indices:
+        return whole_boxes(self.size)
+
+    def forward(self) -> Array:
+        """The (2, 3) matrices from the source to the result. LAPACK's would depend on the CPU."""
+        a, b, x, c, d, y = self.matrices.T
+        adjugates = np.array([[d, -b, b * y - d * x], [-c, a, c * x - a * y]])
+        return np.asarray(adjugates / (a * d - b * c)).transpose(2, 0, 1)
+
+
+AnyStage: TypeAlias = Stage | AffineStage
+
 
 def whole_boxes(sizes: Indices) -> Indices:
     boxes = zero_columns(len(sizes), 4)
@@ -72,14 +127,14 @@ def _identity(sizes: Indices) -> Stage:
 
 
 class Geometry:
-    """The crops, resizes and flips of each record's first image. It holds no pixels.
+    """The moves of each record's first image. It holds no pixels.
 
     `grid` keeps the corners of crops on whole pixels of the record's smaller images. Unless it
     `folds`, every move is a stage of its own.
     """
 
     def __init__(self, sizes: Indices, grid: Indices | None = None, folds: bool = True) -> None:
-        self.stages = [_identity(sizes)]
+        self.stages: list[AnyStage] = [_identity(sizes)]
         self.grid = grid
         self.is_uneven = False  # whether some rows have stages that only others need
         self._folds = folds
@@ -124,30 +179,31 @@ class Geometry:
         stage.flips[:, axis] ^= chosen
         stage.flipped = True
 
+    def warp(self, stage: AffineStage) -> None:
+        last = self.stages[-1]
+        if isinstance(last, Stage) and not (last.cropped or last.flipped or last.interpolation):
+            self.stages.pop()
+        self.stages.append(stage)
+
     def matrix(self) -> NDArray[np.float64]:
         """For each record, the 3x3 matrix that takes a point (x, y, 1) of the source to the result.
 
         Pixel (0, 0) spans 0 to 1. Masks, boxes and keypoints follow this matrix, though they are
         moved stage by stage, so that they are rounded and clamped as torchvision does it.
         """
-        scale, shift = np.ones(self.sizes.shape), np.zeros(self.sizes.shape)
+        matrix = np.tile(np.eye(3), (len(self.sizes), 1, 1))
         for stage in self.stages:
-            factors = stage.size / stage.box[:, 2:]
-            scale, shift = scale * factors, (shift - stage.box[:, :2]) * factors
-            shift -= stage.window[:, :2]
-            scale = np.where(stage.flips, -scale, scale)
-            shift = np.where(stage.flips, stage.window[:, 2:] - shift, shift)
-        matrix = np.tile(np.eye(3), (len(scale), 1, 1))
-        matrix[:, [0, 1], [0, 1]], matrix[:, :2, 2] = scale, shift
+            matrix[:, :2] = stage.forward() @ matrix
         return matrix
 
     def _open_stage(self) -> Stage:
         """The stage that the next move may fold into."""
-        return self.stages[-1] if self._folds else self._next_stage()
+        last = self.stages[-1]
+        return last if self._folds and isinstance(last, Stage) else self._next_stage()
 
     def _next_stage(self) -> Stage:
-        self.stages.append(_identity(self.sizes))
-        return self.stages[-1]
+        self.stages.append(stage := _identity(self.sizes))
+        return stage
 
 
 class GeometricOp(Op):

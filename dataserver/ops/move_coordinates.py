@@ -6,18 +6,24 @@ from typing import Any
 import numpy as np
 
 from dataserver.ops.coordinates import is_tv
-from dataserver.ops.geometry import Stage
+from dataserver.ops.geometry import AffineStage, AnyStage, Stage
+from dataserver.ops.render_affine import warp_tensor
 from dataserver_client.common.schema import Array, Indices
 
 
-def move_arrays(values: Sequence[Array], stages: Sequence[Stage], are_boxes: bool) -> list[Array]:
+def move_arrays(
+    values: Sequence[Array], stages: Sequence[AnyStage], are_boxes: bool
+) -> list[Array]:
     """Move all rows' boxes or keypoints at once. Boxes are clamped, and keypoints are not."""
     each = [x.reshape(-1, 2, 2) if are_boxes else x[..., :2].reshape(-1, 1, 2) for x in values]
     counts = list(map(len, each))
     points, owners = np.concatenate(each), np.repeat(np.arange(len(each)), counts)
     with np.errstate(invalid="ignore", over="ignore"):  # NaN often stands for a missing point.
         for stage in stages:
-            points = _through_stage(points, owners, stage, are_boxes)
+            if isinstance(stage, AffineStage):
+                points = _through_matrix(points, owners, stage, are_boxes)
+            else:
+                points = _through_stage(points, owners, stage, are_boxes)
     results, end = [], 0
     for value, count in zip(values, counts, strict=True):
         moved, end = points[end : end + count], end + count
@@ -51,7 +57,42 @@ def _through_stage(points: Array, owners: Indices, stage: Stage, are_boxes: bool
     return points
 
 
-def move_tv_tensors(values: Sequence[Any], stages: Sequence[Stage]) -> list[Any]:
+def _through_matrix(points: Array, owners: Indices, stage: AffineStage, are_boxes: bool) -> Array:
+    """A box becomes the upright one around its four corners."""
+    x, y = points[..., :1], points[..., 1:]
+    if are_boxes:
+        x, y = x[:, [0, 0, 1, 1]], y[:, [0, 1, 0, 1]]
+    matrices = _for_coordinates(stage)[owners, None]
+    moved = matrices[..., 0] * x + matrices[..., 1] * y + matrices[..., 2]
+    if are_boxes:
+        moved = np.stack([moved.min(axis=1), moved.max(axis=1)], axis=1)
+        moved = moved.clip(0, stage.size[owners, None])
+    return np.asarray(moved, np.float32)
+
+
+def _for_coordinates(stage: AffineStage) -> Array:
+    matrices = stage.forward()
+    matrices[:, :, 2] += stage.nudges
+    return matrices
+
+
+def _warp_tv_tensor(value: Any, stage: AffineStage, row: int, shift: list[float]) -> Any:
+    """Turn it about the origin on the new canvas, and shift it to where the pixels went."""
+    from torchvision import tv_tensors
+    from torchvision.transforms.v2 import functional
+
+    if is_tv(value, "Video"):
+        return warp_tensor(value, stage, row, stage.interpolation, list(stage.padding.fill))
+    given = stage.rows[row]
+    angle = -given["angle"] if "expand" in given else given["angle"]
+    value = tv_tensors.wrap(
+        value.clone(), like=value, canvas_size=tuple(stage.size[row, ::-1].tolist())
+    )
+    scale, shear = given.get("scale", 1.0), given.get("shear", [0.0, 0.0])
+    return functional.affine(value, angle, shift, scale, shear, center=[0.0, 0.0])
+
+
+def move_tv_tensors(values: Sequence[Any], stages: Sequence[AnyStage]) -> list[Any]:
     """Use torchvision's own functions, so that its rounding and clamping hold for any format."""
     from torchvision.transforms import InterpolationMode
     from torchvision.transforms.v2 import functional
@@ -65,9 +106,15 @@ def move_tv_tensors(values: Sequence[Any], stages: Sequence[Stage]) -> list[Any]
             return functional.pad(value, margins, list(stage.padding.fill))
         return functional.crop(value, top, left, height, width)
 
+    shifts = {
+        n: _for_coordinates(x)[:, :, 2] for n, x in enumerate(stages) if isinstance(x, AffineStage)
+    }
     results = []
     for row, value in enumerate(values):
-        for stage in stages:
+        for number, stage in enumerate(stages):
+            if isinstance(stage, AffineStage):
+                value = _warp_tv_tensor(value, stage, row, shifts[number][row].tolist())
+                continue
             if stage.interpolation:
                 size, kernel = stage.size[row, ::-1].tolist(), stage.filter_of(row)
                 value = cut(value, stage.box[row].tolist(), stage)

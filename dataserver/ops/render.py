@@ -1,6 +1,5 @@
 """Makes the pixels that the stages of a Geometry describe."""
 
-import functools
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,12 +14,13 @@ from dataserver.ops.base import (
     OutputRows,
     images_of,
 )
-from dataserver.ops.geometry import Padding, Stage
+from dataserver.ops.geometry import AffineStage, AnyStage, Padding, Stage
+from dataserver.ops.render_affine import render_affine
 from dataserver.ops.torchvision_resize import resizer_for
 from dataserver.usercode.traits import PLAIN, Traits
 from dataserver_client.common.pillow_order import is_vertical_first
 from dataserver_client.common.schema import Array, Column, Indices
-from dataserver_client.errors import BadRecordError, UsageError
+from dataserver_client.errors import BadRecordError
 
 MAX_OUTPUT_PIXELS = 1 << 29
 _LONGEST_SIDE = 1 << 24
@@ -28,7 +28,7 @@ _LONGEST_SIDE = 1 << 24
 
 def render(
     column: Column,
-    stages: list[Stage],
+    stages: Sequence[AnyStage],
     allocate: Allocator,
     clock: DecodeTimer,
     is_mask: bool = False,
@@ -42,12 +42,15 @@ def render(
 
 def _render_stage(
     column: Column,
-    stage: Stage,
+    stage: AnyStage,
     allocate: Allocator,
     clock: DecodeTimer,
     is_mask: bool,
     traits: Sequence[Traits],
 ) -> Column:
+    if isinstance(stage, AffineStage):
+        _check_sizes(stage.size)
+        return render_affine(column, stage, allocate, clock, is_mask, traits)
     sizes = stage.window[:, 2:]
     alike = sizes.tobytes() == sizes[0].tobytes() * len(sizes)
     _check_sizes(stage.size if stage.interpolation else sizes[:1] if alike else sizes)
@@ -139,20 +142,4 @@ def _check_sizes(sizes: Indices) -> None:
 
 def _pad(padding: Padding | None, pixels: Array, is_mask: bool) -> tuple[Any, Array | None]:
     """The mode and the fill for `native.cut`."""
-    if padding is None:
-        return "constant", None
-    values = (padding.mask_fill,) if is_mask else padding.fill
-    if padding.clips and not is_mask and pixels.dtype == np.uint8:
-        values = tuple(min(max(value, 0), 255) for value in values)
-    return padding.mode, _fill(values, pixels.shape[-1], pixels.dtype)
-
-
-@functools.lru_cache(16)
-def _fill(values: tuple[float, ...], channels: int, dtype: np.dtype[Any]) -> Array:
-    if len(values) not in (1, channels):
-        raise UsageError(f"a transform's fill has {len(values)} values for {channels} channels")
-    with np.errstate(all="ignore"):
-        typed = np.resize(values, channels).astype(dtype)
-    if dtype.kind in "iu" and (typed != np.trunc(values)).any():
-        raise UsageError(f"a transform's fill {values} is outside the range of {dtype}")
-    return typed
+    return (padding.mode, padding.value(pixels, is_mask)) if padding else ("constant", None)

@@ -10,6 +10,7 @@ import numpy as np
 from dataserver.codecs.base import ArrayImage
 from dataserver.ops.base import (
     Op,
+    Path,
     RowBatch,
     images_of,
     sizes_of,
@@ -37,6 +38,12 @@ _STACK_NAME = re.compile("masks|instance", re.IGNORECASE)
 _GETTER = "SanitizeBoundingBoxes's labels_getter"
 
 
+def named_labels(transform: T.Transform) -> Sequence[str]:
+    """The fields that a transform was told have a value for each box."""
+    named = getattr(transform, "labels_getter", None)
+    return named if isinstance(named, tuple) else ()
+
+
 class SanitizeOp(Op, runs=T.SanitizeBoundingBoxes):
     """It reads only the size of an image, so it decodes none."""
 
@@ -45,18 +52,13 @@ class SanitizeOp(Op, runs=T.SanitizeBoundingBoxes):
     drops_objects = True
     reads_all_fields = True  # The labels must be dropped even if the batch leaves the boxes out.
 
-    @property
-    def per_object(self) -> Sequence[str]:
-        named = self.transform.labels_getter
-        return named if isinstance(named, tuple) else ()
-
-    @property
-    def _guesses(self) -> bool:
-        return bool(self.transform.labels_getter == "default")
+    def __init__(self, transform: T.SanitizeBoundingBoxes, path: Path) -> None:
+        super().__init__(transform, path)
+        self._keys, self._guesses = named_labels(transform), transform.labels_getter == "default"
 
     def output_field(self, field: Field) -> Field:
         is_label = self._guesses and "label" in field.name.lower()
-        varies = field.role in COORDINATE_ROLES or field.name in self.per_object or is_label
+        varies = field.role in COORDINATE_ROLES or field.name in self._keys or is_label
         return replace(field, shape=None) if varies and field.shape else super().output_field(field)
 
     def apply(self, params: None, rows: RowBatch) -> None:
@@ -99,10 +101,10 @@ class SanitizeOp(Op, runs=T.SanitizeBoundingBoxes):
     def _named(self, rows: RowBatch) -> list[str]:
         others = [name for name in rows.columns if rows.kinds[name] != "image"]
         known = dict.fromkeys(key for name in others for key in spellings_of(name))
-        for key in self.per_object:
+        for key in self._keys:
             if key not in known:
                 raise UsageError(f"in {_GETTER}: {unknown_name('field', key, known)}")
-        return [name for name in others if set(spellings_of(name)) & set(self.per_object)]
+        return [name for name in others if set(spellings_of(name)) & set(self._keys)]
 
     def _drop_masks(self, rows: RowBatch, name: str, valid: list[Array], is_named: bool) -> None:
         """A stack has one channel for each box. Any other mask belongs to the whole image."""

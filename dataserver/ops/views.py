@@ -22,10 +22,12 @@ from dataserver.ops.base import (
 )
 from dataserver.ops.compiler import fuse, ops_for
 from dataserver.ops.coordinates import find_coordinates, is_series
+from dataserver.ops.sanitize import named_labels
 from dataserver_client import transforms as T
 from dataserver_client.common.schema import SPATIAL_KINDS, Array, Column, Field, Indices
 from dataserver_client.errors import UsageError
 from dataserver_client.usercode.nesting import VIEWS, LeafPath, PathEntry, name_of, place_of
+from dataserver_client.usercode.provenance import every_transform
 
 _MAX_COLUMNS = 1024
 
@@ -42,11 +44,9 @@ class ViewsOp(Op, runs=T.Views):
         self.reads_tags = any(op.reads_tags for op in ops)
         self.reads_all_fields = any(op.reads_all_fields for op in ops)
         self.drops_objects = any(op.drops_objects for op in ops)  # Each view then needs labels.
-        self._per_object = {key for op in ops for key in op.per_object}
-
-    @property
-    def per_object(self) -> Sequence[str]:
-        return sorted(self._per_object)
+        self._per_object = {
+            key for each in every_transform([transform]) for key in named_labels(each)
+        }
 
     def output_field(self, field: Field) -> Field:
         for op in (op for view in self._views for op in view if op.drops_objects):

@@ -1,0 +1,80 @@
+"""Makes the pixels of an AffineStage."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dataserver import native
+from dataserver.ops.base import Allocator, DecodeTimer, OutputRows, images_of, whole_pixels
+from dataserver.ops.geometry import AffineStage
+from dataserver.usercode.call import blaming_record
+from dataserver.usercode.traits import PLAIN, TENSOR, Traits, as_input, as_pil, pixels_of_pil
+from dataserver_client.common.schema import Array, Column
+from dataserver_client.usercode.provenance import is_from_v2
+
+_NATIVE_MODES = ("", "L", "RGB")
+# Blending these modes' bytes gives nonsense, whichever step asks for it.
+_CODED_MODES = ("1", "P", "PA", "LAB")
+
+
+def render_affine(
+    column: Column,
+    stage: AffineStage,
+    allocate: Allocator,
+    clock: DecodeTimer,
+    is_mask: bool,
+    traits: Sequence[Traits],
+) -> Column:
+    kernel: Any = "nearest" if is_mask else stage.interpolation
+    sizes = stage.size[:, ::-1].tolist()
+    alike = sizes.count(sizes[0]) == len(sizes)
+    if isinstance(column, np.ndarray) and alike and not any(x.form for x in traits):
+        target = allocate((len(column), *sizes[0], column.shape[3]), column.dtype)
+        native.affine(column, target, stage.matrices, kernel, stage.padding.value(column, is_mask))
+        return target
+    output = OutputRows(len(column), allocate if alike else None)
+    for row, image in enumerate(images_of(column)):
+        pixels, own = whole_pixels(image, clock), traits[row] if traits else PLAIN
+        target = output.next_row((*sizes[row], pixels.shape[2]), pixels.dtype)
+        if not target.size:  # This is a stack of masks for no object.
+            continue
+        fill, matrix = stage.padding.value(pixels, is_mask), stage.matrices[row]
+        if stage.source and own.form == TENSOR and kernel != "bicubic":
+            moved = warp_tensor(as_input(pixels, "tensor"), stage, row, kernel, fill.tolist())
+            if moved.shape[1:] == target.shape[:2]:  # An expanded size may be rounded apart.
+                target[...] = moved.numpy().transpose(1, 2, 0)
+                continue
+        is_special = own.mode in _CODED_MODES or (stage.source and own.mode not in _NATIVE_MODES)
+        if is_special and not is_mask:
+            target[...] = _warp_pil(as_pil(pixels, own), matrix, sizes[row][::-1], kernel, fill)
+        else:
+            native.affine(pixels[None], target[None], matrix[None], kernel, fill)
+    return output.column()
+
+
+def warp_tensor(tensor: Any, stage: AffineStage, row: int, kernel: str, fill: list[float]) -> Any:
+    """torch samples a tensor in its own way, which differs from Pillow's along the edges."""
+    from torchvision.transforms import InterpolationMode, functional, v2
+
+    module, keywords = v2.functional, stage.rows[row]
+    if stage.source and not is_from_v2(stage.source):
+        module = functional
+    warp = module.rotate if "expand" in keywords else module.affine
+    with blaming_record():
+        return warp(tensor, interpolation=InterpolationMode(kernel), fill=fill, **keywords)
+
+
+def _warp_pil(image: Any, matrix: Array, size: Sequence[int], kernel: str, fill: Array) -> Array:
+    from PIL import Image
+
+    resampling, color = Image.Resampling[kernel.upper()], tuple(fill.tolist())
+    with blaming_record():
+        moved = image.transform(
+            tuple(size),
+            Image.Transform.AFFINE,
+            matrix.tolist(),
+            resampling,
+            fillcolor=color if color[1:] else color[0],
+        )
+    return pixels_of_pil(moved)
