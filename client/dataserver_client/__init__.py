@@ -19,6 +19,7 @@ from dataserver_client.errors import (
 
 if TYPE_CHECKING:
     from dataserver_client import transforms
+    from dataserver_client.buckets import AspectBuckets, LengthBuckets
     from dataserver_client.buffering import buffered
     from dataserver_client.clustered import Clustered
     from dataserver_client.loader import Loader
@@ -27,8 +28,10 @@ if TYPE_CHECKING:
 
 # Imported at first use, so that a worker, which needs none of these, starts sooner.
 _HOMES = {
+    "AspectBuckets": "buckets",
     "Clustered": "clustered",
     "DatasetSpec": "spec",
+    "LengthBuckets": "buckets",
     "Loader": "loader",
     "buffered": "buffering",
     "plan_batches": "planning",
@@ -36,6 +39,7 @@ _HOMES = {
 
 __all__ = [
     "AccessError",
+    "AspectBuckets",
     "BadRecordError",
     "Clustered",
     "DataChangedError",
@@ -43,6 +47,7 @@ __all__ = [
     "DatasetError",
     "DatasetSpec",
     "DeviceError",
+    "LengthBuckets",
     "LimitError",
     "Loader",
     "ProtocolError",

@@ -11,11 +11,12 @@ import time
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 import numpy as np
 
 from dataserver_client import checkpoint, probes
+from dataserver_client.buckets import Buckets
 from dataserver_client.clustered import Clustered
 from dataserver_client.common.checks import check_int
 from dataserver_client.common.schema import Color
@@ -30,7 +31,7 @@ from dataserver_client.prefetch.error_policy import LEAVE_IT_OUT, ErrorPolicy, O
 from dataserver_client.prefetch.fetcher import Fetcher, HostBatch
 from dataserver_client.prefetch.prefetcher import DEFAULT_DEPTH, BatchSource
 from dataserver_client.prefetch.preload import HostShardMemory, PreloadedShard, ShardContents
-from dataserver_client.protocol.messages import Join, Member, Opened, Recipe
+from dataserver_client.protocol.messages import Join, Measure, Member, Opened, Recipe
 from dataserver_client.protocol.serialization import pack
 from dataserver_client.ranks import (
     Ranks,
@@ -41,6 +42,7 @@ from dataserver_client.ranks import (
     program_name,
 )
 from dataserver_client.sampling.base import BatchSampler, EpochEnded, RequestSampler, SamplerState
+from dataserver_client.sampling.buckets import BucketSampler, fill_buckets
 from dataserver_client.sampling.clustered import ClusteredSampler
 from dataserver_client.sampling.factory import Shuffle, choose_order, source_samplers, subset
 from dataserver_client.sampling.interleaved import InterleavedSampler
@@ -54,6 +56,8 @@ if TYPE_CHECKING:
     from dataserver_client.planning import Plan
 
 log = logging.getLogger("dataserver")
+
+_EpochOrder: TypeAlias = ShardedBatchSampler | ClusteredSampler | BucketSampler
 
 _LOADERS: "weakref.WeakSet[Loader]" = weakref.WeakSet()
 
@@ -94,7 +98,7 @@ class Loader:
 
     # A pickled loader begins without the following. The first two are kept with the ranks and the
     # seed that they were made for.
-    _sampler: tuple[object, ShardedBatchSampler | ClusteredSampler] | None = None
+    _sampler: tuple[object, _EpochOrder] | None = None
     _shard: tuple[object, ShardContents] | None = None
     _connection: _LoaderConnection | None = None
     _chain: BatchSource | None = None  # the connection's, while that is known to be up to date
@@ -107,7 +111,7 @@ class Loader:
         batch_size: int | None = None,
         *,
         server: str | Sequence[str] | None = None,
-        batches: Clustered | None = None,
+        batches: Clustered | Buckets | None = None,
         resident: bool = False,
         shuffle: Shuffle | None = None,
         seed: int | None = None,
@@ -157,14 +161,17 @@ class Loader:
 
     @property
     def plan(self) -> "Plan | None":
-        """With `batches`, this rank's records and their ranges."""
-        sampler = self._batch_sampler() if self._options.batches else None
+        """With clustered `batches`, this rank's records and their ranges."""
+        sampler = self._batch_sampler() if self._options.clustered else None
         return sampler.plan if isinstance(sampler, ClusteredSampler) else None
 
     @property
     def batch_size(self) -> int:
         if plan := self.plan:
             return len(plan.ranges[0])
+        sampler = self._batch_sampler() if self._options.buckets else None
+        if isinstance(sampler, BucketSampler):
+            return self._options.batch_size or sampler.batch_size
         return self._resolved("batch_size")  # type: ignore[no-any-return]
 
     @property
@@ -262,7 +269,7 @@ class Loader:
     def _resolved(self, name: str) -> Any:
         return self._options.resolved(name, self._describe())
 
-    def _batch_sampler(self) -> ShardedBatchSampler | ClusteredSampler:
+    def _batch_sampler(self) -> _EpochOrder:
         if self._opened is None:
             self._describe()
         key = (ranks, seed) = self._ranks(), self._seed
@@ -270,9 +277,14 @@ class Loader:
             self._sampler = key, self._new_sampler(ranks, seed)
         return self._sampler[1]
 
-    def _new_sampler(self, ranks: Ranks, seed: int) -> ShardedBatchSampler | ClusteredSampler:
-        opened, shuffle = self._describe(), self._resolved("shuffle")
-        if batches := self._options.batches:
+    def _new_sampler(self, ranks: Ranks, seed: int) -> _EpochOrder:
+        options, opened, shuffle = self._options, self._describe(), self._resolved("shuffle")
+        if buckets := options.buckets:
+            records, sizes, _ = self._read_scan(buckets)
+            filled = fill_buckets(buckets, sizes, options.batch_size, records)
+            drop = options.last == "drop"
+            return BucketSampler(filled, records, *ranks, seed if shuffle else None, drop)
+        if batches := options.clustered:
             from dataserver_client.planning import plan_rank
 
             records, positions, _ = self._read_scan(batches)
@@ -283,7 +295,7 @@ class Loader:
         batch_size, last = self._resolved("batch_size"), self._resolved("last")
         return ShardedBatchSampler(order, chosen, batch_size, *ranks, last)
 
-    def _read_scan(self, batches: Clustered) -> probes.Scan:
+    def _read_scan(self, batches: Clustered | Buckets) -> probes.Scan:
         if self._scan is not None:
             return self._scan
         options, opened = self._options, self._describe()
@@ -295,14 +307,30 @@ class Loader:
         member = Member(
             workers=options.workers, pixel_cache=options.pixel_cache, memory=options.memory
         )
-        servers = self._target.connect(Recipe((batches.by,), ()), member, options.timeout)
-        self._scan = probes.read_scan(servers, self._target.name, opened.fingerprint, records)
+        if isinstance(batches.by, np.ndarray):
+            self._scan = probes.given_sizes(batches.by, opened.length, records)
+            return self._scan
+        if isinstance(batches, Clustered):
+            read, recipe = probes.read_scan, Recipe((batches.by,), ())
+        else:
+            measure = Measure(batches._measures, batches.by)
+            read, recipe = probes.read_sizes, Recipe(None, (), measure=measure)
+        servers = self._target.connect(recipe, member, options.timeout)
+        self._scan = read(servers, self._target.name, opened.fingerprint, records)
         return self._scan
 
     def _order(self) -> dict[str, Any]:
         """What, besides the data and the seed, decides which record stands at a position."""
         opened, shuffle = self._describe(), self._resolved("shuffle")
-        if batches := self._options.batches:
+        if buckets := self._options.buckets:
+            return {
+                **buckets._settings(),
+                "batch_size": self._options.batch_size,
+                "last": self._options.last or "even",
+                "shuffle": bool(shuffle),
+                **self._read_scan(buckets).digests,
+            }
+        if batches := self._options.clustered:
             return {
                 "batches": dataclasses.asdict(batches),
                 "world_size": self._ranks().world_size,
@@ -324,7 +352,7 @@ class Loader:
         self._disconnect()
         options, (rank, world_size) = self._options, wanted[1]
         recipe = options.recipe(self._seed, self._marks_padding)
-        sizes = repr(options.batches or options.batch_size)
+        sizes = repr(options.clustered or options.batch_size)
         group = pack(
             (self._target.name, sizes, options.shuffle, world_size, group_in_launch(world_size))
         )
@@ -404,7 +432,7 @@ class Loader:
     def _new_chain(self, servers: ServerPool) -> BatchSource:
         """Choose the sampler and the stages that the arguments ask for."""
         options, opened, order = self._options, self._describe(), self._batch_sampler()
-        trusted, clustered = options.server is None, options.batches is not None
+        trusted, clustered = options.server is None, options.clustered is not None
         self._builder = BatchBuilder(opened, options.output, trusted, clustered, options.ragged)
         adds_record = any(field.name == "record" for field in opened.schema)
         fetcher = Fetcher(
@@ -429,6 +457,8 @@ class Loader:
             if not options.resident:
                 work = UploadWork(gpu, opened, options.layout, self._meter)
                 stages.append(functools.partial(BackgroundStage, work=work))
+        if isinstance(order, BucketSampler):
+            return build_chain(fetcher, order, options.prefetch, stages)
         if isinstance(order, ShardedBatchSampler):
             # A queue's loader keeps few claims, because others must redo them if it is slow.
             depth = int(options.prefetch) if options.queue else options.prefetch
@@ -476,7 +506,7 @@ class Loader:
 
     def _count_bad(self, batch: HostBatch) -> None:
         for record, bad in batch.bad:
-            if self._options.batches:
+            if self._options.clustered:
                 raise self._policy.error(record, bad, LEAVE_IT_OUT)
             assert self._opened is not None
             self._policy.charge(record, bad, self._opened.length)

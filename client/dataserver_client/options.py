@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
 
+from dataserver_client.buckets import AspectBuckets, Buckets
 from dataserver_client.clustered import Clustered
 from dataserver_client.common.checks import byte_count, check_int, choice
 from dataserver_client.common.schema import Color, Field
@@ -63,7 +64,7 @@ class Options:
 
     server: Any = None
     batch_size: int | None = None
-    batches: Clustered | None = None
+    batches: Clustered | Buckets | None = None
     resident: bool = False
     shuffle: Any = None
     seed: int | None = None
@@ -114,12 +115,36 @@ class Options:
         if self.transforms is not None:
             self.transforms = transform_list(self.transforms)
         self._check_device()
-        if self.batches is not None:
+        if self.buckets:
+            self._check_buckets(self.buckets)
+        elif self.batches is not None:
             self._check_batches()
-        elif self.resident:
+        if self.resident and not self.clustered:
             raise UsageError("resident=True keeps a rank's stripe, so it needs batches=Clustered()")
         if self.queue is not None:
             self._check_queue()
+
+    @property
+    def clustered(self) -> Clustered | None:
+        return self.batches if isinstance(self.batches, Clustered) else None
+
+    @property
+    def buckets(self) -> Buckets | None:
+        return self.batches if isinstance(self.batches, Buckets) else None
+
+    def _check_buckets(self, buckets: Buckets) -> None:
+        kind = type(buckets).__name__
+        if len({self.batch_size, buckets.batch_size} - {None}) > 1:
+            raise UsageError(f"the Loader and {kind} have different batch sizes; give only one")
+        self.batch_size = self.batch_size or buckets.batch_size
+        if isinstance(buckets, AspectBuckets) and not self.batch_size:
+            raise UsageError("AspectBuckets needs a batch_size, its own or the Loader's")
+        if self.last not in (None, "even", "drop"):
+            raise UsageError(f'{kind} repeats no record, so last must be "even" or "drop"')
+        if self.queue is not None:
+            raise UsageError(f"{kind} deals its batches to ranks; leave out queue")
+        if self.shuffle == "blocks":
+            raise UsageError(f'with {kind}, use shuffle=True, not "blocks"')
 
     def _check_memory(self) -> None:
         if self.server is not None:
@@ -134,7 +159,8 @@ class Options:
     def _check_batches(self) -> None:
         if not isinstance(self.batches, Clustered):
             raise UsageError(
-                f'batches must be like Clustered(by="position", count=5), not {self.batches!r}'
+                'batches must be like Clustered(by="position", count=5), AspectBuckets(16) or '
+                f"LengthBuckets(max_tokens=4096), not {self.batches!r}"
             )
         for name in ("batch_size", "last", "queue"):
             if getattr(self, name) is not None:
@@ -191,7 +217,7 @@ class Options:
         on_device = self.device is not None and not self.resident
         fields = self.fields
         if added := self._added_fields(marks_padding):
-            least = self.batches.by if self.batches else "record"
+            least = self.clustered.by if self.clustered else "record"
             fields = tuple(name for name in fields if name not in added) or (least,)
         sources = list_sources(self.transforms or ())
         return Recipe(
@@ -201,7 +227,7 @@ class Options:
     @property
     def wants_range(self) -> bool:
         """Whether to add the field "range", of which the daemon knows nothing."""
-        return self.batches is not None and "range" in (self.fields or ())
+        return self.clustered is not None and "range" in (self.fields or ())
 
     def _added_fields(self, marks_padding: bool) -> dict[str, Field]:
         """The fields that the client makes, and so does not ask of the daemon."""

@@ -21,7 +21,7 @@ _MOST_TRIED = 1000
 
 
 class Scan(NamedTuple):
-    """The coordinates by which batches are clustered."""
+    """The coordinates by which batches are clustered, or the sizes by which buckets are filled."""
 
     records: Indices  # ascending, so that a plan does not depend on how a subset was named
     positions: Array
@@ -31,16 +31,56 @@ class Scan(NamedTuple):
 def read_scan(servers: ServerPool, dataset: str, fingerprint: str, records: Indices) -> Scan:
     """Read the only field that `servers` asks for, and close it."""
     with contextlib.closing(servers):
-        if servers.open().fingerprint != fingerprint:
-            raise DataChangedError(
-                f"{dataset} has changed since this loader opened it. Make a new Loader"
-            )
-        positions = _read_positions(servers, dataset, records)
+        _require_same(servers, dataset, fingerprint)
+        return scan_of(records, _read_positions(servers, dataset, records))
+
+
+def read_sizes(servers: ServerPool, dataset: str, fingerprint: str, records: Indices) -> Scan:
+    """Have the daemon measure the records, and close `servers`.
+
+    A bad record is given the median, so that the error policy meets it in a batch as usual.
+    """
+    sizes, policy = np.full(len(records), np.nan), ErrorPolicy(dataset, "raise", None)
+    with contextlib.closing(servers):
+        _require_same(servers, dataset, fingerprint)
+        if [field.name for field in servers.open().schema] not in ([], ["size"]):
+            raise UsageError("this daemon is too old to find sizes. Upgrade it, or give an array")
+        fetcher = Fetcher(servers, Meter(), policy, 0)
+        for start in range(0, len(records), _PIECE_ROWS):
+            piece = records[start : start + _PIECE_ROWS]
+            batch = fetcher.fetch(BatchIndices(piece, piece))
+            if batch.rows:
+                rows = np.delete(np.arange(len(piece)), [bad.row for _, bad in batch.bad])
+                sizes[start + rows] = batch.columns["size"]
+    if (unknown := np.isnan(sizes)).all():
+        raise policy.error(*batch.bad[0], "No other record has a size either")
+    if unknown.any():
+        sizes[unknown] = np.median(sizes[~unknown])
+    return scan_of(records, sizes, "sizes")
+
+
+def given_sizes(sizes: Array, length: int, records: Indices) -> Scan:
+    if len(sizes) != length:
+        raise UsageError(
+            f"by has {len(sizes):,} sizes, but the dataset has {length:,} records. Give one for "
+            "each, also for those that `records` leaves out"
+        )
+    return scan_of(records, sizes[records], "sizes")
+
+
+def _require_same(servers: ServerPool, dataset: str, fingerprint: str) -> None:
+    if servers.open().fingerprint != fingerprint:
+        raise DataChangedError(
+            f"{dataset} has changed since this loader opened it. Make a new Loader"
+        )
+
+
+def scan_of(records: Indices, positions: Array, name: str = "positions") -> Scan:
     # A fingerprint only samples a large file, but one moved position changes the plans.
     content = positions.astype(positions.dtype.newbyteorder("<")).tobytes()
     digests = {
         "records": checkpoint.digest(records),
-        "positions": hashlib.sha256(content).hexdigest()[:16],
+        name: hashlib.sha256(content).hexdigest()[:16],
     }
     return Scan(records, positions, digests)
 

@@ -6,7 +6,7 @@ from types import MappingProxyType
 from typing import Any, TypeAlias
 
 from dataserver.sources.base import Read, RecordBytes
-from dataserver_client.common.schema import Columns, Field, Indices
+from dataserver_client.common.schema import Array, Columns, Field, Indices
 from dataserver_client.transforms import Transform
 
 # A decoder runs in a worker, on many rows at once: (records, a RecordBytes a Read) -> all fields.
@@ -63,6 +63,10 @@ class Dataset(ABC):
     def only(self, fields: Sequence[str]) -> "Dataset":
         """Return these records with at least these fields, without others if that saves reading."""
         return self
+
+    def lengths(self, field: str) -> Array | None:
+        """Every record's length in this field, as floats, if an index tells it."""
+        return None
 
     def chunks(self, records: Indices) -> Indices | None:
         """For each record, the number of the stored chunk that it shares with others, if any.

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
+from dataserver.datasets.measured import measured
 from dataserver.engine import image_memory, machine
 from dataserver.engine.batch import LoaderQueue
 from dataserver.engine.cache import RecordCache
@@ -93,8 +94,11 @@ class Engine:
             return settled
 
         def prepare(handle: DatasetHandle, spec: DatasetSpec) -> tuple[CompiledRecipe, int]:
+            dataset, recipe = handle.dataset, request.recipe
+            if recipe.measure:
+                dataset = measured(dataset, recipe.measure, handle.sources)
             compiled = compile_recipe(
-                request.name, handle.dataset, handle.identity, spec, request.recipe, request.trusted
+                request.name, dataset, handle.identity, spec, recipe, request.trusted
             )
             return compiled, shm_pickle.dump(compiled.program)
 

@@ -23,7 +23,7 @@ SORTED_UP_TO = 1 << 15
 _FEISTEL_ROUNDS = 6
 
 # The first key after the seed says what a hash is for, so that no two uses are related.
-ORDER, DRAWS, REPLACEMENT, PYTHON, BLOCKS, MIX = 1, 2, 3, 4, 5, 6
+ORDER, DRAWS, REPLACEMENT, PYTHON, BLOCKS, MIX, BUCKETS = 1, 2, 3, 4, 5, 6, 7
 
 
 @functools.lru_cache(256)

@@ -157,6 +157,7 @@ class Fetcher:
 
     def request(self, indices: BatchIndices, candidates: Indices | range) -> PendingBatch:
         records = indices.records
+        candidates = candidates if indices.candidates is None else indices.candidates
         if len(records) > MAX_ROWS:
             raise LimitError(f"a batch has {len(records):,} records; the limit is {MAX_ROWS:,}")
         slot, forked = self._slots.take()

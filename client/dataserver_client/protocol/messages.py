@@ -18,6 +18,14 @@ _MAX_REQUEST_ITEMS = 1 << 20  # An item takes far more room in Python than on th
 
 
 @dataclass(frozen=True)
+class Measure:
+    """Asks for the one field "size" in place of a dataset's own, without decoding any pixels."""
+
+    what: Literal["aspect", "length"]
+    by: str | None = None  # This names the field to measure. None means the obvious one.
+
+
+@dataclass(frozen=True)
 class Recipe:
     """With the data, the records and their positions, this decides every byte of a batch."""
 
@@ -30,6 +38,7 @@ class Recipe:
     sources: tuple[str, ...] = ()  # Each transform stands for these torchvision steps.
     like_pillow: bool = False  # Decode and resize exactly as the installed Pillow does.
     ragged: bool = False  # The client can read ragged blocks, and loose rows in the slot's heap.
+    measure: Measure | None = None
 
 
 @dataclass(frozen=True)

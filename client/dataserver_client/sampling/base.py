@@ -27,6 +27,7 @@ class BatchIndices(NamedTuple):
     soon: Indices | None = None  # records that later steps will need, to be read ahead
     repeats: int = 0  # how many of the last rows are padding
     columns: Columns | None = None  # made by the client, and added to the daemon's
+    candidates: Indices | None = None  # if only these may replace a bad record of this batch
 
 
 class BatchSampler(Protocol):

@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from dataserver.codecs.images import open_image
 from dataserver.codecs.signatures import image_format
 from dataserver.datasets.base import Dataset, Decoder
 from dataserver.datasets.context import OpenContext, fingerprint_of, key_text
 from dataserver.sources.base import Read, RecordBytes, Source, evenly_spaced, fetch
 from dataserver.sources.key_value import KeyValueSource
-from dataserver_client.common.schema import Bytes, Columns, Field, Indices
+from dataserver_client.common.schema import Array, Bytes, Columns, Field, Indices
 from dataserver_client.errors import DatasetError
 
 log = logging.getLogger("dataserver")
@@ -79,6 +81,12 @@ class KeyValueDataset(Dataset):
 
     def decoder(self) -> Decoder:
         return _GroupsDecoder(tuple(group.decode for group in self._groups))
+
+    def lengths(self, field: str) -> Array | None:
+        if self.format != "raw":
+            return None
+        (group,) = (group for group in self._groups if group.fields[0].name == field)
+        return group.source.sizes(group.entries(np.arange(self.length))).astype(np.float64)
 
     def only(self, fields: Sequence[str]) -> Dataset:
         narrowed = copy.copy(self)
