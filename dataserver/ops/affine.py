@@ -12,7 +12,6 @@ from dataserver.ops.portable_math import sin_cos, tan
 from dataserver.ops.rotation import rotation
 from dataserver_client import transforms as T
 from dataserver_client.common.schema import Array, Indices
-from dataserver_client.errors import BadRecordError
 from dataserver_client.usercode.provenance import is_from_v2
 
 _Matrix: TypeAlias = Sequence[float]
@@ -25,10 +24,7 @@ class _MatrixOp(GeometricOp):
 
     def _stage(self, matrices: Sequence[_Matrix], sizes: Any, rows: list[Keywords]) -> AffineStage:
         assert self.padding is not None
-        stacked = np.array(matrices, np.float64)
-        if not np.isfinite(stacked).all():
-            raise BadRecordError(f"{self.name}'s scale or center is too extreme to compute with")
-        kernel = self.transform.interpolation
+        stacked, kernel = np.array(matrices, np.float64), self.transform.interpolation
         return AffineStage(stacked, np.array(sizes), kernel, self.padding, self.source, rows)
 
     def apply(self, stage: AffineStage, geometry: Geometry) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from dataserver import native
 from dataserver.ops.base import Allocator, DecodeTimer, OutputRows, images_of, whole_pixels
-from dataserver.ops.geometry import AffineStage
+from dataserver.ops.geometry import AffineStage, Keywords
 from dataserver.usercode.call import blaming_record
 from dataserver.usercode.traits import PLAIN, TENSOR, Traits, as_input, as_pil, pixels_of_pil
 from dataserver_client.common.schema import Array, Column
@@ -47,7 +47,10 @@ def render_affine(
                 continue
         is_special = own.mode in _CODED_MODES or (stage.source and own.mode not in _NATIVE_MODES)
         if is_special and not is_mask:
-            target[...] = _warp_pil(as_pil(pixels, own), matrix, sizes[row][::-1], kernel, fill)
+            # Pillow turns by right angles without blending, which would round colours under alpha.
+            is_exact = _is_transposed(stage.rows[row], pixels)
+            image, size = as_pil(pixels, own), sizes[row][::-1]
+            target[...] = _warp_pil(image, matrix, size, "nearest" if is_exact else kernel, fill)
         else:
             native.affine(pixels[None], target[None], matrix[None], kernel, fill)
     return output.column()
@@ -63,6 +66,13 @@ def warp_tensor(tensor: Any, stage: AffineStage, row: int, kernel: str, fill: li
     warp = module.rotate if "expand" in keywords else module.affine
     with blaming_record():
         return warp(tensor, interpolation=InterpolationMode(kernel), fill=fill, **keywords)
+
+
+def _is_transposed(keywords: Keywords, pixels: Array) -> bool:
+    if "expand" not in keywords or keywords["center"]:
+        return False
+    fits_upright = keywords["expand"] or pixels.shape[0] == pixels.shape[1]
+    return not keywords["angle"] % (90 if fits_upright else 180)
 
 
 def _warp_pil(image: Any, matrix: Array, size: Sequence[int], kernel: str, fill: Array) -> Array:

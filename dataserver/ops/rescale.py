@@ -9,6 +9,8 @@ from dataserver.ops.geometry import Filters, GeometricOp, Geometry, draw_filters
 from dataserver_client import transforms as T
 from dataserver_client.common.schema import Array, Indices
 
+_TOO_LONG = 1 << 30  # Rendering refuses such a side, and no arithmetic overflows before that.
+
 
 class _RescaleOp(GeometricOp):
     @abstractmethod
@@ -16,7 +18,7 @@ class _RescaleOp(GeometricOp):
         """The new sizes, whose fractions will be dropped."""
 
     def sample_params(self, draws: Draws, sizes: Indices) -> tuple[Indices, Filters]:
-        resized = np.maximum(self._sizes(draws, sizes).astype(np.int64), 1)
+        resized = self._sizes(draws, sizes).clip(1, _TOO_LONG).astype(np.int64)
         return resized, draw_filters(self.transform.interpolation, draws, used=0)
 
     def apply(self, params: tuple[Indices, Filters], geometry: Geometry) -> None:

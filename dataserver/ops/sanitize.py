@@ -1,6 +1,5 @@
 """The op that drops the boxes that crops have ruined, with all that belongs to them."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -34,7 +33,6 @@ from dataserver_client import transforms as T
 from dataserver_client.common.schema import COORDINATE_ROLES, Array, Field
 from dataserver_client.errors import BadRecordError, UsageError, unknown_name
 
-_STACK_NAME = re.compile("masks|instance", re.IGNORECASE)
 _GETTER = "SanitizeBoundingBoxes's labels_getter"
 
 
@@ -78,7 +76,8 @@ class SanitizeOp(Op, runs=T.SanitizeBoundingBoxes):
             if rows.kinds[name] != "mask":
                 _drop_objects(rows, name, valid, name in points and name not in named)
         for name in filter(rows.keeps, rows.named("mask")):
-            self._drop_masks(rows, name, valid, name in named)
+            if rows.role_of(name) != "class_mask":
+                self._drop_masks(rows, name, valid, name in named)
 
     def _valid(self, rows: RowBatch, name: str) -> list[Array]:
         """For each row, which of its boxes stay."""
@@ -108,13 +107,14 @@ class SanitizeOp(Op, runs=T.SanitizeBoundingBoxes):
 
     def _drop_masks(self, rows: RowBatch, name: str, valid: list[Array], is_named: bool) -> None:
         """A stack has one channel for each box. Any other mask belongs to the whole image."""
-        masks, says_so = [], is_named or _STACK_NAME.search(spellings_of(name)[-1])
+        masks, is_plural = [], "masks" in spellings_of(name)[-1].lower()
         each = zip(images_of(rows.columns[name]), rows.traits_of(name), valid, strict=True)
         for mask, traits, kept in each:
             pixels = whole_pixels(mask, rows.clock)
             count, is_tensor_stack = pixels.shape[2], traits.form == TENSOR and not traits.flat
-            is_single = count == 1 and (traits.mode or (traits.form and traits.flat))
-            if is_named or (says_so and not is_single) or (is_tensor_stack and count == len(kept)):
+            is_single = traits.mode or (count == 1 and (traits.flat or len(kept) != 1))
+            is_stack = is_plural or (is_tensor_stack and count == len(kept))
+            if is_named or (is_stack and not is_single):
                 pixels = pixels[..., _fitting(kept, count, name)]
             elif count > 1 and self._guesses and not (traits.mode or is_tensor_stack):
                 raise UsageError(

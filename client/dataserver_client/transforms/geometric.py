@@ -9,6 +9,7 @@ from dataserver_client.errors import UsageError
 from dataserver_client.transforms.descriptions import MAX_SIDE, Transform, is_sequence
 
 _RIGHT_ANGLE = 90
+_LARGEST = 1e9  # of any angle, scale or coordinate, so that every matrix is finite
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,12 @@ class ScaleJitter(Transform):
 class _Rotation(Transform):
     degrees: float | Sequence[float]
 
+    def _numbers(self, argument: str) -> tuple[float, ...]:
+        numbers = super()._numbers(argument)
+        if "fill" not in argument and max(map(abs, numbers)) > _LARGEST:
+            raise UsageError(f"{self._title(argument)} must be within {_LARGEST:g} of 0")
+        return numbers
+
     def _angles(self, argument: str, counts: Sequence[int]) -> tuple[float, ...]:
         """One number stands for the range from its negative to itself."""
         angles = self._numbers(argument)
@@ -187,8 +194,8 @@ class RandomAffine(_Rotation):
         shear = None if self.shear is None else self._angles("shear", (2, 4))
         if translate and not all(0 <= share <= 1 for share in translate):
             raise UsageError(f"RandomAffine's translate must be from 0 to 1, not {translate}")
-        if scale and not scale[0]:
-            raise UsageError("RandomAffine's scale must be above 0")
+        if scale and scale[0] < 1 / _LARGEST:
+            raise UsageError(f"RandomAffine's scale must be at least {1 / _LARGEST:g}")
         if shear and any(x == y and x % 180 == _RIGHT_ANGLE for x, y in (shear[:2], shear[-2:])):
             raise UsageError("RandomAffine cannot shear by a right angle, which leaves no image")
         self._set(translate=translate, scale=scale, shear=shear)
