@@ -53,8 +53,11 @@ def test_a_plain_center_crop_is_described_as_before():
 
 @pytest.mark.parametrize(
     ("arguments", "size", "corner"),
-    [({}, (60, 30), (0, 10)), ({"center": False}, (60, 30), (0, 0))]
-    + [({"scale_up": False}, (40, 20), (10, 15))],
+    [
+        ({}, (60, 30), (0, 10)),
+        ({"center": False}, (60, 30), (0, 0)),
+        ({"scale_up": False}, (40, 20), (10, 15)),
+    ],
 )
 def test_a_letterbox_is_a_resized_image_on_a_plain_frame(arguments, size, corner):
     image, step = (

@@ -152,7 +152,7 @@ def test_a_database_s_boxes_vary_in_number_and_survive_the_cache(tmp_path):
     ]
     entries = {b"%08d" % n: value for n, value in enumerate(values)}
     entries[b"__keys__"] = packed_with_msgpack(list(entries))
-    data = DatasetSpec(write_entries(tmp_path / "db", entries), kinds={"boxes": "boxes"})
+    data = DatasetSpec(write_entries(tmp_path / "db", entries.items()), kinds={"boxes": "boxes"})
     steps = [T.Resize((24, 96)), T.RandomVerticalFlip(1)]
     with Loader(data, COUNT, transforms=steps, pixel_cache="8MB", timeout=60) as loader:
         for _ in range(3):
@@ -180,7 +180,8 @@ def test_a_class_mask_is_int64_with_no_channel_axis(tmp_path, layout):
         DatasetSpec(zip={"image": tmp_path / "i", "mask": tmp_path / "m"}, kinds=kinds),
         DatasetSpec(arrays={"image": images, "mask": masks}, kinds=kinds),
         DatasetSpec(
-            python=[dict(image=x, mask=y) for x, y in zip(images, masks, strict=True)], kinds=kinds
+            python=[{"image": x, "mask": y} for x, y in zip(images, masks, strict=True)],
+            kinds=kinds,
         ),
     ):
         expected = masks.astype(np.int64)
