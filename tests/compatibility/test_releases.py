@@ -83,3 +83,24 @@ def test_any_client_gets_the_same_batches_from_any_daemon(trees, tmp_path):
     errors = {name for name, outcome in expected.items() if isinstance(outcome, str)}
     assert errors == {"unequal sizes", "unknown"}
     assert found == dict.fromkeys(found, expected)
+
+
+DETECTOR = """
+import sys
+from dataserver_client import Loader, transforms as T
+
+steps = [T.RandomHorizontalFlip(1)]
+with Loader("objects", 2, server=sys.argv[1], transforms=steps, timeout=60) as loader:
+    batch = next(iter(loader))
+print(batch.boxes[0].tolist(), batch.mask.shape, batch.mask.dtype)
+"""
+
+
+def test_the_release_s_client_takes_kinds_that_it_does_not_know(trees, tmp_path):
+    pixels, boxes = np.zeros((2, 8, 10), np.uint8), np.tile([1, 2, 3, 4], (2, 1, 1))
+    np.savez(tmp_path / "objects.npz", image=pixels, mask=pixels, boxes=boxes)
+    kinds = '{ image = "image", mask = "class_mask", boxes = "boxes" }'
+    (tmp_path / "c.toml").write_text(f'[datasets.objects]\npath = "objects.npz"\nkinds = {kinds}')
+    with Daemon(tmp_path / "c.toml", "--workers=1") as daemon:
+        output = run_script(tmp_path, DETECTOR, daemon.endpoint, **environment(trees["released"]))
+    assert output.strip() == "[[7.0, 2.0, 9.0, 4.0]] (2, 8, 10) int64"
