@@ -5,7 +5,7 @@ PYTHON ?= $(shell for p in python3 python python3.14 python3.13 python3.12 pytho
 	$$p -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15))' 2>/dev/null \
 	&& echo $$p && break; done)
 SEED ?= 1
-BUILT := pyproject.toml setup.py $(wildcard dataserver/native/src/*)
+BUILT := pyproject.toml setup.py $(wildcard dataserver/native/src/* client/dataserver_client/device/kernels/*.h)
 SLOW := torch faults container cluster
 
 # $(call environment,FOLDER,EXTRAS,MORE ARGUMENTS FOR PIP)

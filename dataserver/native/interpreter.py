@@ -20,7 +20,7 @@ def run_instructions(source: Array, target: Array, program: Array) -> None:
         raise ValueError("source and target must be uint8, and (N, height, width, C)")
     if program.dtype != INSTRUCTION or not program.shape[1:] == (len(source),) == (len(target),):
         raise ValueError("the program must be instructions of the shape (steps, N)")
-    if extension.compiled and hasattr(extension.compiled, "run_instructions"):
+    if extension.compiled:
         extension.compiled.run_instructions(source, target, program.tobytes())
         return
     for row, pixels in enumerate(source if target.size else ()):

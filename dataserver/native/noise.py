@@ -32,7 +32,7 @@ def erase(pixels: Array, instruction: Any, bfloat16: bool = False) -> None:
 def noise(shape: tuple[int, ...], first_key: int, second_key: int) -> Array:
     """Standard normal float32 values, which depend only on the two 31-bit keys and their place."""
     values = np.empty(shape, np.float32)
-    if extension.compiled and hasattr(extension.compiled, "noise"):
+    if extension.compiled:
         extension.compiled.noise(values, first_key, second_key)
         return values
     places = np.arange(values.size, dtype=np.uint32)

@@ -16,9 +16,12 @@ import simplejpeg
 
 from dataserver import native
 from dataserver.native import extension
+from dataserver_client.common.augmenting import unpacked
 from fuzz.samples import SAMPLINGS, check_splice, make_jpeg, mutate, random_box, strided
+from support.augmenting import random_program
 
 EXTREMES = [-(2**63), -(2**40), -1, 0, 2**24 + 1, 2**40, 2**63 - 1]
+EXTREME_REALS = [np.nan, np.inf, -1e308, 1e308, -32767.9, 65535.0, 1e-320, 0, -1, 4e6, 999]
 STAMP_BYTES = 8
 tally = Counter()
 
@@ -137,6 +140,23 @@ def levels(rng):
     compare(scaled, lambda: native.subtract_scale(values, mean, 0.017, scaled))
 
 
+def programs(rng):
+    shape = side(rng), side(rng), int(rng.choice([1, 3, 3, 3, 4]))
+    program, result = random_program(rng, shape, int(rng.integers(4)))
+    source, target = strided(rng, (1, *shape), "u1", repeats=True), strided(rng, (1, *result), "u1")
+    program = unpacked(program)[:, None]
+    compare(target, lambda: native.run_instructions(source, target, program))
+    for _ in range(10 * len(program)):
+        wrong, step = program.copy(), rng.integers(len(program))
+        wrong["ints"][step, 0, rng.integers(8)] = rng.choice([-(2**31), -1, 0, 2, 511, 2**31 - 1])
+        if rng.random() < 0.7:
+            wrong["ints"] = program["ints"]
+            wrong["reals"][step, 0, rng.integers(6)] = rng.choice(EXTREME_REALS)
+        with contextlib.suppress(ValueError):
+            native.run_instructions(source, target, wrong)
+        tally["programs with extreme arguments"] += 1
+
+
 def gathers(rng):
     with open(os.memfd_create("data"), "wb", buffering=0) as file:
         file.write(rng.bytes(200_000))
@@ -149,6 +169,7 @@ def gathers(rng):
 
 
 CASES = [damaged_jpegs, wrong_marks, resizes, resizes, batch_resizes, cuts, cuts, levels, gathers]
+CASES += [programs] * 3
 
 
 def main(library, progress, seconds, seed, first):

@@ -12,7 +12,8 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-FLAGS = ["-std=gnu11", "-O1", "-g", "-ffp-contract=off", "-shared", "-fPIC"]
+FLAGS = ["-std=gnu11", "-O1", "-g", "-ffp-contract=off", "-fno-math-errno", "-shared", "-fPIC"]
+FLAGS += [f"-I{ROOT / 'client/dataserver_client/device/kernels'}"]
 SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
 GRACE_S = 120  # past the time asked for, after which a case counts as a hang
 

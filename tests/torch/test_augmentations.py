@@ -24,8 +24,8 @@ from dataserver_client.common.instructions import Opcode
 from dataserver_client.errors import BadRecordError
 from dataserver_client.transforms.policies import TIMM_OPERATIONS
 from dataserver_client.usercode.provenance import with_source
-from tests.support.augmenting import after, assert_same_spread, picture, sampled
-from tests.support.transforming import assert_same_boxes, transformed
+from support.augmenting import after, assert_same_spread, picture, sampled
+from support.transforming import assert_same_boxes, transformed
 
 FILTERS = ("nearest", "bilinear", "bicubic")
 ADJUST = {

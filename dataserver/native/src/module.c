@@ -6,6 +6,7 @@
 #include <errno.h>
 
 #include "arguments.h"
+#include "augment.h"
 
 bool use_avx2;
 
@@ -287,6 +288,49 @@ static PyObject *py_subtract_scale(PyObject *module, PyObject *arguments) {
     return finish(&call);
 }
 
+static PyObject *py_run_instructions(PyObject *module, PyObject *arguments) {
+    PyObject *objects[3];
+    if (!PyArg_ParseTuple(arguments, "OOO", objects, objects + 1, objects + 2))
+        return NULL;
+    Call call = {0};
+    Batch source = hold_batch(&call, objects[0], 4, false);
+    Batch target = hold_batch(&call, objects[1], 4, true);
+    Span program = hold_bytes(&call, objects[2], false);
+    require(&call, source.count == target.count && source.item == 1 && target.item == 1,
+            "source and target must be uint8, and alike in count");
+    if (!call.failed && !is_empty(&target)) {
+        Size steps = program.size / (Size)sizeof(Instruction) / target.count;
+        Outcome outcome = RAN;
+        require(&call, holds(program, steps * target.count, sizeof(Instruction)),
+                "the program must be instructions of the shape (steps, N)");
+        if (require(&call, !is_empty(&source), "the source images are empty")) {
+            Py_BEGIN_ALLOW_THREADS
+            outcome = run_instructions(&source, &target, program.at, steps);
+            Py_END_ALLOW_THREADS
+        }
+        require(&call, outcome != BAD_INSTRUCTION,
+                "an image's instructions are not sound, or do not end in the target's shape");
+        require_memory(&call, outcome != OUT_OF_MEMORY);
+    }
+    return finish(&call);
+}
+
+static PyObject *py_noise(PyObject *module, PyObject *arguments) {
+    PyObject *target;
+    int keys[2];
+    if (!PyArg_ParseTuple(arguments, "Oii", &target, keys, keys + 1))
+        return NULL;
+    Call call = {0};
+    Span values = hold_bytes(&call, target, true);
+    if (require(&call, values.size % 4 == 0 && (uintptr_t)values.at % 4 == 0,
+                "the target must be aligned float32")) {
+        Py_BEGIN_ALLOW_THREADS
+        make_noise((float *)values.at, values.size / 4, keys[0], keys[1]);
+        Py_END_ALLOW_THREADS
+    }
+    return finish(&call);
+}
+
 static PyObject *py_jpeg_marks(PyObject *module, PyObject *data) {
     Call call = {0};
     Scratch scratch;
@@ -352,6 +396,8 @@ static PyMethodDef functions[] = {
     {"cut", py_cut, METH_VARARGS, NULL},
     {"lookup", py_lookup, METH_VARARGS, NULL},
     {"subtract_scale", py_subtract_scale, METH_VARARGS, NULL},
+    {"run_instructions", py_run_instructions, METH_VARARGS, NULL},
+    {"noise", py_noise, METH_VARARGS, NULL},
     {"jpeg_marks", py_jpeg_marks, METH_O, NULL},
     {"jpeg_splice", py_jpeg_splice, METH_VARARGS, NULL},
     {"use_avx2", py_use_avx2, METH_O,
