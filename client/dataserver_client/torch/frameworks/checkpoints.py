@@ -1,0 +1,56 @@
+"""Keeps the states of prepared loaders in another library's checkpoint folder, a file a rank."""
+
+import json
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from dataserver_client.errors import DataChangedError, UsageError
+from dataserver_client.torch.frameworks.prepared import PreparedLoader
+
+_FILE = "dataserver_{}.json"
+
+
+def drop_in_of(adapter: Any) -> PreparedLoader | None:
+    inner = getattr(adapter, "base_dataloader", None)
+    return inner if isinstance(inner, PreparedLoader) else None
+
+
+def save_loaders(folder: Any, adapters: Sequence[Any], rank: int) -> None:
+    states = [None if x is None else x.state_dict() for x in map(drop_in_of, adapters)]
+    if any(states):
+        Path(folder, _FILE.format(rank)).write_text(json.dumps(states))
+
+
+def load_loaders(folder: Any, adapters: Sequence[Any], rank: int) -> None:
+    """A checkpoint may serve another purpose, such as training on other data, so it need not fit.
+
+    Only a loader that is stateful, and so was asked to resume, raises.
+    """
+    files = [Path(folder, _FILE.format(each)) for each in (rank, 0)]
+    file = next(filter(Path.exists, files), None)
+    try:
+        states = json.loads(file.read_text()) if file else []
+    except ValueError as error:
+        raise UsageError(f"{file} is damaged ({error}). Resume from another checkpoint") from None
+    for number, loader in enumerate(map(drop_in_of, adapters)):
+        if loader is None:
+            continue
+        if number >= len(states) or not states[number]:
+            _warn(folder, number, "it was saved without install(), or without this loader")
+            continue
+        try:
+            loader.load_checkpoint(states[number])
+        except (DataChangedError, UsageError) as error:
+            if loader.is_stateful:
+                raise
+            _warn(folder, number, str(error))
+
+
+def _warn(folder: Any, number: int, reason: str) -> None:
+    warnings.warn(
+        f"loader {number} does not resume exactly from the checkpoint {folder}, so its order and "
+        f"augmentations may differ from those of an unbroken run: {reason}",
+        stacklevel=5,
+    )
