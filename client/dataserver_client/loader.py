@@ -118,7 +118,8 @@ class Loader:
         records: Any = None,
         transforms: Any = None,
         fields: Sequence[str] | None = None,
-        ragged: Literal["list"] | Sequence[str | int] | None = None,
+        ragged: Literal["list", "pad"] | Sequence[str | int] | Mapping[Any, str] | None = None,
+        pad_value: Any = None,
         color: Color | None = None,
         layout: Literal["NCHW", "NHWC"] = "NCHW",
         rank: int | None = None,
@@ -501,7 +502,8 @@ class Loader:
                     "the trainer"
                 )
             host_rows = rows * local_size(self._ranks().world_size)
-            self._shard = key, ShardContents(not opened.draws and _fits_the_host(opened, host_rows))
+            is_one_block = not opened.draws and not self._options.row_padding
+            self._shard = key, ShardContents(is_one_block and _fits_the_host(opened, host_rows))
         return self._shard[1]
 
     def _count_bad(self, batch: HostBatch) -> None:

@@ -10,12 +10,13 @@ from typing import Any, get_args
 from dataserver_client.buckets import AspectBuckets, Buckets
 from dataserver_client.clustered import Clustered
 from dataserver_client.common.checks import byte_count, check_int, choice
+from dataserver_client.common.padding import RowPadding
 from dataserver_client.common.schema import Color, Field
 from dataserver_client.errors import UsageError, unknown_name
-from dataserver_client.output import RaggedFields
 from dataserver_client.prefetch.error_policy import OnError
 from dataserver_client.prefetch.prefetcher import DEFAULT_DEPTH, MAX_DEPTH
 from dataserver_client.protocol.messages import Opened, Recipe
+from dataserver_client.ragged import RaggedFields
 from dataserver_client.sampling.sharded import Last
 from dataserver_client.spec import DatasetSpec
 from dataserver_client.transforms import to_dict
@@ -72,6 +73,7 @@ class Options:
     transforms: Any = None
     fields: Any = None
     ragged: Any = None
+    pad_value: Any = None
     color: Color | None = None
     layout: Any = "NCHW"
     rank: int | None = None
@@ -111,7 +113,9 @@ class Options:
         if self.fields is not None:
             self.fields = _field_names(self.fields)
         if self.ragged is not None:
-            self.ragged = RaggedFields(self.ragged)
+            self.ragged = RaggedFields(self.ragged, self.pad_value)
+        elif self.pad_value is not None:
+            raise UsageError('pad_value needs ragged="pad"')
         if self.transforms is not None:
             self.transforms = transform_list(self.transforms)
         self._check_device()
@@ -221,8 +225,20 @@ class Options:
             fields = tuple(name for name in fields if name not in added) or (least,)
         sources = list_sources(self.transforms or ())
         return Recipe(
-            fields, transforms, self.color, self.layout, seed, on_device, sources, ragged=True
+            fields,
+            transforms,
+            self.color,
+            self.layout,
+            seed,
+            on_device,
+            sources,
+            ragged=True,
+            padding=self.row_padding,
         )
+
+    @property
+    def row_padding(self) -> RowPadding | None:
+        return self.ragged.padding if self.ragged else None
 
     @property
     def wants_range(self) -> bool:

@@ -2,14 +2,16 @@
 
 import functools
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from dataserver_client.common.schema import SPATIAL_KINDS, Column, Columns, Field
-from dataserver_client.errors import UsageError, unknown_name
+from dataserver_client.common.padding import SIZES
+from dataserver_client.common.schema import SPATIAL_KINDS, Columns
+from dataserver_client.errors import UsageError
 from dataserver_client.protocol.messages import Opened
+from dataserver_client.ragged import RaggedFields, RowList, add_sizes
 from dataserver_client.usercode.nesting import (
     BFLOAT16,
     FIELDS,
@@ -33,7 +35,10 @@ _NUMBERS = (int, float, np.number, np.bool_)
 def _tree_of(names: tuple[str, ...]) -> TreeSpec:
     """A field of our own, where it was asked for, stands in for a sample's member of that name."""
     ours = tuple(name + OPENING for name in ("record", "key", "range") if name in names)
-    return tree_of(name for name in names if not name.startswith(ours))
+    tree = tree_of(name for name in names if not name.startswith((*ours, SIZES)))
+    if sizes := [name for name in names if name.startswith(SIZES)]:
+        add_sizes(tree, sizes)
+    return tree
 
 
 def import_torch() -> Any:
@@ -42,50 +47,6 @@ def import_torch() -> Any:
     except ImportError:
         raise UsageError('output="torch" needs PyTorch: `pip install torch`') from None
     return torch
-
-
-class RowList(list[Any]):
-    """A column that reaches the trainer as a list, even if its rows are all of one size."""
-
-    def __getitem__(self, index: Any) -> Any:
-        found = super().__getitem__(index)
-        return RowList(found) if isinstance(index, slice) else found
-
-
-class RaggedFields:
-    """Loader's `ragged`: the fields that are always lists. No other field may need to be one."""
-
-    def __init__(self, given: object) -> None:
-        self._names: frozenset[object] | None = None  # None means all that have no fixed shape.
-        if given != "list":
-            if not isinstance(given, list | tuple | set | frozenset) or not all(
-                isinstance(name, str | int) for name in given
-            ):
-                raise UsageError(
-                    f'ragged must be "list" or a list of fields such as ["boxes"], not {given!r}'
-                )
-            self._names = frozenset(given)
-
-    def includes(self, name: str, field: Field | None) -> bool:
-        has_shape = field is not None and bool(field.dtype) and field.shape is not None
-        if self._names is None:
-            return not has_shape
-        always = field is not None and field.kind == "array" and field.shape is None
-        return always or not self._names.isdisjoint(place_of(name).keys)
-
-    def apply(self, name: str, field: Field | None, column: Column) -> Column:
-        """Single numbers have no size that could differ, so they stay one array."""
-        if not self.includes(name, field):
-            return column
-        if isinstance(column, np.ndarray):
-            return RowList(column) if column.ndim > 1 else column
-        has_sizes = any(isinstance(x, list) or getattr(x, "ndim", 0) for x in column)
-        return RowList(column) if has_sizes or not column else column
-
-    def check_names(self, columns: Iterable[str]) -> None:
-        known = {key: None for name in columns for key in place_of(name).keys}
-        for name in (self._names or frozenset()) - known.keys():
-            raise UsageError(f"ragged: {unknown_name('field', str(name), map(str, known))}")
 
 
 class BatchBuilder:
@@ -132,19 +93,21 @@ class BatchBuilder:
         if self._ragged and has_rows:
             self._ragged.check_names(columns)
         if not has_rows:  # What is left of a nested form would depend on earlier batches.
+            columns = {**columns, **self._padded_without_rows()}
             tree = _tree_of(tuple(name for name in columns if OPENING not in name))
 
         def build(node: TreeSpec) -> Any:
             return node.build(lambda name: self._checked_leaf(name, columns), self._trusted)
 
         members = {str(key): node for key, node in tree.members.items()}
+        sizes = self._sizes_among(members) if self._ragged else ()
         if tree.form == STORED:
-            names = self._names or tuple(members)
+            names = (*self._names, *sizes) if self._names else tuple(members)
         elif tree.form.startswith(FIELDS):  # A transform may have added or dropped some.
             added = sorted(members.keys() - self._names, key=lambda name: members[name].number)
             names = (*(name for name in self._names if name in members), *added)
-        elif self._names and (members.keys() <= set(self._names)):
-            names = self._names
+        elif self._names and (members.keys() <= {*self._names, *sizes}):
+            names = (*self._names, *sizes)
         else:
             return build(tree)
         for name in set(names) - members.keys() if has_rows else ():
@@ -154,6 +117,22 @@ class BatchBuilder:
         return batch_type(names)._make(
             build(members[name]) if name in members else self._without_rows(name) for name in names
         )
+
+    def _sizes_among(self, members: dict[str, TreeSpec]) -> tuple[str, ...]:
+        """The sizes of the padded fields, in the order of those fields."""
+        added = members.keys() - self._names
+        return tuple(f"{name}_size" for name in self._names if f"{name}_size" in added)
+
+    def _padded_without_rows(self) -> Columns:
+        """No worker has padded a batch whose records were all skipped."""
+        columns: Columns = {}
+        for name, field in self._fields.items():
+            if self._ragged and self._ragged.pads(field):
+                is_picture = field.kind in SPATIAL_KINDS
+                dtype = np.uint16 if field.dtype == BFLOAT16 else field.dtype or None
+                columns[name] = np.empty((0, 0, 0, 0) if is_picture else (0, 0), dtype)
+                columns[SIZES + name] = np.empty((0, 2) if is_picture else 0, np.int64)
+        return columns
 
     def _without_rows(self, name: str) -> Any:
         """Every record was skipped, so only the schema can tell the field's form."""
@@ -191,6 +170,8 @@ class BatchBuilder:
 
     def _leaf(self, name: str, columns: Columns) -> Any:
         column, place = columns[name], place_of(name)
+        if name.startswith(SIZES):
+            return self._array(column, "")
         mark = place.mark or self._marks.get(name, "")
         if name in self._marks:
             return self._stored(column, mark)

@@ -21,11 +21,14 @@ BatchState: TypeAlias = Literal[
     "queued",  # It waits for a slot.
     "probing",  # One of its rows is being made, only to learn the layout.
     "running",  # It has a slot, and its tasks are being read and run.
+    "finishing",  # Its rows are made, and one worker pads or mixes them.
     "copying",  # The equal batch is being copied into its slot.
     "draining",  # It has ended, but a thread or worker may still use its memory.
     "released",
 ]
-BatchEvent: TypeAlias = Literal["offer", "probe", "probed", "start", "copy", "end", "release"]
+BatchEvent: TypeAlias = Literal[
+    "offer", "probe", "probed", "start", "finish", "redo", "copy", "end", "release"
+]
 
 # A pair that is missing here is a fault in the scheduler.
 TRANSITIONS: dict[tuple[BatchState, BatchEvent], BatchState] = {
@@ -33,11 +36,14 @@ TRANSITIONS: dict[tuple[BatchState, BatchEvent], BatchState] = {
     ("queued", "probe"): "probing",
     ("probing", "probed"): "queued",
     ("queued", "start"): "running",
+    ("running", "finish"): "finishing",
+    ("finishing", "redo"): "queued",
     ("queued", "copy"): "copying",
     ("following", "end"): "draining",
     ("queued", "end"): "draining",
     ("probing", "end"): "draining",
     ("running", "end"): "draining",
+    ("finishing", "end"): "draining",
     ("copying", "end"): "draining",
     ("draining", "release"): "released",
 }
@@ -104,11 +110,23 @@ class Batch:
         self.counted_rows = len(want.records)  # These count as its loader's rows in flight.
         self.bad: dict[int, str] = {}
         self.loose: list[Loose] = []
+        self.to_finish: set[tuple[str, str]] = set()
+        self.least_heap = 0  # An earlier attempt has shown that it needs this much.
+        self.lost_finishers = 0
         self.busy_s = {"read": 0.0, "decode": 0.0, "transform": 0.0}
 
     def move(self, event: BatchEvent) -> None:
         self.state = TRANSITIONS[self.state, event]
         self.ended = self.ended or event == "end"
+
+    def redo(self) -> None:
+        """Forget the rows that have been made, and let go of their memory."""
+        assert self.buffer
+        self.move("redo")
+        self.buffer.release()
+        self.buffer, self.loose, self.to_finish, self.uses_heap = None, [], set(), False
+        self.heap_limit = self.heap_bytes = 0
+        self.rows_left = len(self.want.records) - len(self.bad)
 
     def split(self, rows: RowNumbers, count: int) -> list[RowNumbers]:
         """Cut rows into about equal parts. Records that share a stored chunk stay together."""
@@ -156,6 +174,7 @@ class Task:
         self.batch = batch
         self.rows = rows
         self.probe = batch.state == "probing"
+        self.finishes = batch.state == "finishing"
         self.index = _index_of(rows)
         self.records = batch.want.records[self.index]
 

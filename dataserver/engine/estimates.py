@@ -27,10 +27,13 @@ class SlotLayout:
     Rows that fit neither their block nor the heap travel inside the reply.
     """
 
-    def __init__(self, specs: RowSpecs | None, collated: bool, ragged: bool) -> None:
+    def __init__(
+        self, specs: RowSpecs | None, collated: bool, ragged: bool, pads: bool = False
+    ) -> None:
         self.specs = specs  # None until the schema or a first task has told them.
         self._collated = collated
         self._ragged = ragged  # Whether the clients can read ragged blocks and the heap.
+        self.pads = pads  # If so, the heap holds the rows and then their padded copies.
         self._odd: dict[str, tuple[RowSpec | None, int]] = {}
         self._latest: tuple[int, tuple[Block, ...], int] | None = None
         self._rows_seen = self._heap_seen = 0
@@ -50,9 +53,11 @@ class SlotLayout:
 
     def heap_bytes(self, rows: int) -> int:
         """The estimate moves in coarse steps, so that slots are seldom allocated again."""
-        if not self._heap_seen:
+        if not self._heap_seen and not self.pads:
             return 0
-        mean = self._heap_seen / self._rows_seen
+        mean = self._heap_seen / max(self._rows_seen, 1)
+        if self.pads:
+            mean *= 2 if self._peak_bytes else 3
         # The batch that needed most may have had far fewer or far more rows than this one.
         peak = min(self._peak_bytes, rows * self._peak_row_bytes)
         size = max(1.25 * mean * rows, 1.1 * peak) + 4096

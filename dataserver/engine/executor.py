@@ -17,7 +17,14 @@ from dataserver.engine.pool import WorkerExit, WorkerGroup, WorkerPool
 from dataserver.engine.reader import ALIGNMENT, Extent, Reader, Readers, ReadRequest
 from dataserver.engine.scheduler import Scheduler
 from dataserver.engine.settings import Settings
-from dataserver.engine.worker.messages import Returned, TaskError, TaskRequest, TaskResult
+from dataserver.engine.worker.messages import (
+    FinishRequest,
+    FinishResult,
+    Returned,
+    TaskError,
+    TaskRequest,
+    TaskResult,
+)
 from dataserver.sources.base import Source, lay_out
 from dataserver_client.common.checks import byte_text
 from dataserver_client.common.schema import Indices
@@ -66,7 +73,9 @@ class _TaskPlan:
     def timeout_s(self, warm: bool) -> float:
         return self._scheduler.timeout_s(self._task, warm)
 
-    def answered(self, answer: TaskResult | Returned | TaskError, warm: bool) -> None:
+    def answered(
+        self, answer: TaskResult | FinishResult | Returned | TaskError, warm: bool
+    ) -> None:
         assert not isinstance(answer, Returned)
         task, result = self._task, answer if isinstance(answer, TaskResult) else None
         self.release(result)
@@ -138,6 +147,9 @@ class Executor:
         return buffer is not None
 
     def plan(self, batch: Batch, tasks: Sequence[Task]) -> None:
+        if tasks[0].finishes:
+            tasks[0].plan = _TaskPlan(self.scheduler, self._cache, tasks[0], [])
+            return
         dataset, key = batch.recipe.dataset, batch.recipe.compiled.pixels
         records = np.concatenate([x.records for x in tasks]) if tasks[1:] else tasks[0].records
         bounds = read_bounds = [0, *accumulate(len(task.rows) for task in tasks)]
@@ -213,6 +225,10 @@ class Executor:
         if worker is None:
             return False
         plan: _TaskPlan = task.plan
+        if task.finishes:
+            assert batch.buffer
+            self._pool.assign(worker, plan, _finish_request(batch), recipe.program, [batch.buffer])
+            return True
         compiled, rows = recipe.compiled, task.rows
         buffers: list[SharedBuffer] = [extent[0] for extent in plan.extents]
         pixels = marks = None
@@ -256,6 +272,21 @@ class Executor:
             self._loop.post(lambda: self.scheduler.on_copied(batch))
 
         self._copier.submit(copy)
+
+
+def _finish_request(batch: Batch) -> FinishRequest:
+    assert batch.buffer
+    return FinishRequest(
+        program=batch.recipe.program.number,
+        slot=batch.buffer.number,
+        rows=len(batch.want.records),
+        position=int(batch.want.positions[0]),
+        bad=frozenset(batch.bad),
+        columns=tuple(batch.to_finish),
+        blocks=batch.blocks,
+        loose=batch.loose,
+        size=batch.size,
+    )
 
 
 def _plan_reads(dataset: Dataset, records: Indices, bounds: list[int]) -> list[list[_PlannedRead]]:

@@ -35,7 +35,9 @@ class OpenRecipe(Counted):
         self.handle = handle.hold()
         self.program = program
         self.group = pool.group_for(snapshot)
-        self.layout = SlotLayout(compiled.forms, self.collated, ragged)
+        finisher = compiled.program.finisher
+        pads = bool(finisher and finisher.padding)
+        self.layout = SlotLayout(compiled.forms, self.collated, ragged, pads)
         slow = self.dataset.compressed or compiled.runs_python
         self.cost = CostEstimate(compiled.opened.record_bytes, slow)
         self.quarantined: dict[int, str] = {}  # Workers do not survive these records.

@@ -21,6 +21,7 @@ from dataserver.engine.worker.channel import Channel
 from dataserver.engine.worker.messages import (
     AttachBuffers,
     CallRequest,
+    FinishRequest,
     Restore,
     Returned,
     TaskError,
@@ -203,7 +204,7 @@ class WorkerPool:
         self,
         worker: Worker,
         item: WorkItem,
-        message: TaskRequest | CallRequest,
+        message: TaskRequest | FinishRequest | CallRequest,
         program: ProgramHandle,
         buffers: Sequence[SharedBuffer] = (),
     ) -> None:

@@ -12,16 +12,21 @@ from dataserver import native
 from dataserver.datasets.base import Dataset
 from dataserver.datasets.classes import classes_of
 from dataserver.engine.cache import CacheKey
+from dataserver.engine.worker.finish import Finisher
 from dataserver.engine.worker.messages import RowSpecs
 from dataserver.engine.worker.pipeline import Program
 from dataserver.ops.compiler import CompiledOps
+from dataserver.ops.mixing import BatchMixing
+from dataserver.ops.row_padding import BatchPadding
 from dataserver.sources.base import Source, evenly_spaced
 from dataserver_client.common.schema import COORDINATE_ROLES, SPATIAL_KINDS, Field
 from dataserver_client.errors import AccessError, UsageError, unknown_name
 from dataserver_client.protocol.messages import Opened, Recipe
 from dataserver_client.protocol.serialization import pack
 from dataserver_client.spec import DatasetSpec
-from dataserver_client.transforms import from_dict, to_dict
+from dataserver_client.transforms import Transform, from_dict, to_dict
+from dataserver_client.transforms.mixing import split_off_mixing
+from dataserver_client.usercode.nesting import BFLOAT16
 from dataserver_client.usercode.provenance import restore_sources
 
 _ALWAYS_THERE = (Field("record", "array", "int64", ()), Field("key", "text", "str"))
@@ -63,7 +68,10 @@ def compile_recipe(
                 "a standalone daemon runs only the Python that its own config names. Put the "
                 "transform in the dataset's `transforms` there, or leave out server="
             )
-    ops = CompiledOps(transforms, dataset.schema, dataset.leading, recipe.on_device)
+    transforms, mixers = split_off_mixing(transforms)
+    # A worker pads and mixes a batch, so it needs the normalised values.
+    on_device = recipe.on_device and not mixers and not recipe.padding
+    ops = CompiledOps(transforms, dataset.schema, dataset.leading, on_device)
     runs_python = ops.runs_python
     fields = _fields(name, dataset, recipe.fields, runs_python)
     own = {field.name for field in dataset.schema}
@@ -81,6 +89,7 @@ def compile_recipe(
             "images, say so in the dataset's `kinds`"
         )
     fields = tuple(_as_delivered(field, ops, recipe) for field in fields)
+    finisher, fields = _finisher(dataset, recipe, fields, mixers, len(transforms))
     transforms = tuple(op.transform for op in ops.host)
     assert len(ops.device) <= 1, "Opened names only one op for the device"
     closing = to_dict(ops.device[0].transform) if ops.device else None
@@ -95,6 +104,7 @@ def compile_recipe(
         recipe.seed,
         dataset.collated,
         recipe.like_pillow,
+        finisher=finisher,
     )
     defaults = dict(dataset.defaults)
     settings = pack([defaults, [to_dict(transform, code=False) for transform in configured]])
@@ -110,7 +120,7 @@ def compile_recipe(
         closing=closing,
         collated=dataset.collated,
         notes=_notes(name, schema, recipe, dataset),
-        draws=ops.is_random,
+        draws=ops.is_random or bool(mixers),
         classes=classes_of(dataset),
     )
     sends_keys = "key" not in own and any(field.name == "key" for field in fields)
@@ -122,12 +132,37 @@ def compile_recipe(
         opened,
         reduced,
         program,
-        None if runs_python or dataset.leading else _known_forms(schema),
+        None if runs_python or dataset.leading or finisher else _known_forms(schema),
         sends_keys,
         runs_python,
         CacheKey("pixels", identity, prefix) if cacheable else None,
         CacheKey("marks", identity, pack(schema)) if can_crop else None,
     )
+
+
+def _finisher(
+    dataset: Dataset,
+    recipe: Recipe,
+    fields: tuple[Field, ...],
+    mixers: tuple[Transform, ...],
+    first: int,
+) -> tuple[Finisher | None, tuple[Field, ...]]:
+    """What pads and mixes whole batches, if anything does, and the fields as it leaves them."""
+    if not mixers and not recipe.padding:
+        return None, fields
+    if dataset.collated:
+        left_out = "MixUp and CutMix, or call torchvision's in it" if mixers else "`ragged`"
+        raise UsageError(f"with a collate_fn, a batch is what that returns; leave out {left_out}")
+    mixing = padding = None
+    if mixers:
+        classes = len(classes_of(dataset))
+        mixing = BatchMixing.of(mixers, first, fields, classes, recipe.fields is None)
+        fields = mixing.output_fields(fields)
+    if recipe.padding:
+        fixed = frozenset(x.name for x in fields if x.dtype and x.shape is not None)
+        padding = BatchPadding(recipe.padding, fixed)
+    bfloat16 = frozenset(field.name for field in fields if field.dtype == BFLOAT16)
+    return Finisher(padding, mixing, recipe.seed, recipe.layout == "NCHW", bfloat16), fields
 
 
 def _is_spatial(field: Field) -> bool:

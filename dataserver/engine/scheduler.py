@@ -19,7 +19,7 @@ from dataserver.engine.estimates import TASKS_PER_WORKER
 from dataserver.engine.open_recipe import OpenRecipe
 from dataserver.engine.pool import WorkerExit, WorkerGroup
 from dataserver.engine.settings import Settings
-from dataserver.engine.worker.messages import TaskError, TaskResult
+from dataserver.engine.worker.messages import FinishResult, TaskError, TaskResult
 from dataserver_client.common.checks import byte_text
 from dataserver_client.errors import BadRecordError, DataServerError, LimitError, error_named
 from dataserver_client.protocol.messages import Loose
@@ -31,6 +31,8 @@ _ACTIVE_TICKS = 20
 _FIRST_BATCHES = 4
 _LONG_RUN_ROWS = 1 << 15  # In a shorter run, deeper prefetching would mostly be wasted.
 _PARTS_AFTER_FAULT = 16
+_MOST_LOST_FINISHERS = 5
+_FINISHING_SHARE = 0.1  # of the time that making a batch's rows takes
 _BLAME_IF_STUCK, _BLAME_IF_CRASHED, _BLAME_IF_KILLED = 1 / 2, 1 / 3, 1 / 6
 
 
@@ -128,7 +130,10 @@ class Scheduler:
     def slot_sizes(self, recipe: OpenRecipe, rows: int) -> tuple[int, int]:
         """Return the sizes of a batch's blocks and heap. The heap is a guess, so it is capped."""
         size = recipe.layout.blocks(rows)[1]
-        most = min(self._backend.memory // 16, self._settings.max_batch_bytes - size)
+        share = (
+            4 if recipe.layout.pads else 16
+        )  # A batch whose padding finds no room is made again.
+        most = min(self._backend.memory // share, self._settings.max_batch_bytes - size)
         return size, max(min(recipe.layout.heap_bytes(rows), most), 0)
 
     def ready_tasks(self) -> Counter[WorkerGroup]:
@@ -186,7 +191,9 @@ class Scheduler:
             self.end(task.batch, error)
         self._make_ready(task)
 
-    def on_answer(self, task: Task, answer: TaskResult | TaskError, warm: bool) -> None:
+    def on_answer(
+        self, task: Task, answer: TaskResult | FinishResult | TaskError, warm: bool
+    ) -> None:
         """`warm` says that the worker has run this recipe before."""
         batch = task.batch
         try:
@@ -194,6 +201,8 @@ class Scheduler:
                 pass
             elif isinstance(answer, TaskResult):
                 self._on_result(task, answer, warm)
+            elif isinstance(answer, FinishResult):
+                self._on_finished(batch, answer)
             elif answer.kind == BadRecordError.__name__ and not batch.recipe.collated:
                 self._narrow_down(task, answer.message)
             else:
@@ -205,7 +214,9 @@ class Scheduler:
     def on_lost(self, task: Task, cause: WorkerExit | None) -> None:
         """The task's worker is dead. `cause` is None if it had not begun the task."""
         try:
-            if not task.batch.ended:
+            if not task.batch.ended and task.finishes:
+                self._on_finisher_lost(task.batch, cause)
+            elif not task.batch.ended:
                 self._retry(task, cause)
         except Exception as error:
             self._fail(task.batch, error)
@@ -277,7 +288,7 @@ class Scheduler:
                 batch.unread += self._tasks_for(batch, [rows if recipe.collated else rows[:1]])
             return True
         batch.size, heap_bytes = self.slot_sizes(recipe, count)
-        if not self._backend.allocate(batch, heap_bytes):
+        if not self._backend.allocate(batch, max(heap_bytes, batch.least_heap)):
             return False
         batch.blocks = recipe.layout.blocks(count)[0]
         batch.move("start")
@@ -320,7 +331,8 @@ class Scheduler:
             user = self._runnable[loader] = self._users.get(loader.user) or _User()
             user.worked_s = max(user.worked_s, self._turn_s - _CREDIT_S)
             loader.worked_s = max(loader.worked_s, user.turn_s - _CREDIT_S)
-        loader.ready.append(task)
+        # Its batch is due before those whose rows are still waiting.
+        (loader.ready.appendleft if task.finishes else loader.ready.append)(task)
 
     def _standing(self, loader: LoaderQueue) -> tuple[float, float]:
         user = self._users.get(loader.user)
@@ -376,20 +388,47 @@ class Scheduler:
             batch.size = max(batch.size, result.heap_end)
             batch.uses_heap |= result.heap_end > 0
             batch.heap_bytes += result.heap_bytes
-            most = min(self._settings.max_batch_bytes, self._backend.memory // 4)
-            if batch.heap_bytes > most:
-                raise LimitError(
-                    f"a batch of unequal records exceeds {byte_text(most)}. Lower batch_size, or "
-                    "resize them to one size"
-                )
+            self._check_heap(batch)
+        batch.to_finish.update(result.to_finish)
         self._finish_rows(batch, rows, result.bad)
+
+    def _check_heap(self, batch: Batch) -> None:
+        most = min(self._settings.max_batch_bytes, self._backend.memory // 4)
+        if batch.heap_bytes > most:
+            raise LimitError(
+                f"a batch of unequal records exceeds {byte_text(most)}. Lower batch_size, or "
+                "resize them to one size"
+            )
 
     def _finish_rows(self, batch: Batch, count: int, bad: dict[int, str]) -> None:
         batch.bad |= bad
         batch.rows_left -= count
-        if not batch.rows_left:
+        if batch.rows_left:
+            return
+        if batch.to_finish:
+            batch.move("finish")
+            task = Task(batch, range(len(batch.want.records)))
+            self._backend.plan(batch, [task])
+            batch.users += 1
+            self._make_ready(task)
+        else:
             batch.recipe.layout.note_batch(len(batch.want.records), batch.heap_bytes)
             self.end(batch, batch.result())
+
+    def _on_finished(self, batch: Batch, result: FinishResult) -> None:
+        assert batch.buffer
+        batch.busy_s["transform"] += result.busy_s
+        batch.heap_bytes += result.size - batch.size
+        self._check_heap(batch)
+        batch.recipe.layout.note_batch(len(batch.want.records), batch.heap_bytes)
+        if result.size > batch.buffer.size:
+            # Waiting for more memory while holding this could block the loader for good.
+            batch.least_heap = max(batch.least_heap, batch.heap_bytes) * 9 // 8 + 4096
+            batch.redo()
+            self._admit_later(batch)
+            return
+        batch.blocks, batch.loose, batch.size = result.blocks, result.loose, result.size
+        self.end(batch, batch.result())
 
     def _leave(self, batch: Batch) -> None:
         """A batch keeps its memory until nothing can write to it any more."""
@@ -431,6 +470,16 @@ class Scheduler:
         batch.unread.appendleft(task)
         return self._admit_later(batch)
 
+    def _on_finisher_lost(self, batch: Batch, cause: WorkerExit | None) -> None:
+        """Rows are mixed in place, so some may have been. All of them are made again."""
+        batch.lost_finishers += cause is not None
+        if cause and batch.lost_finishers >= _MOST_LOST_FINISHERS:
+            raise DataServerError(
+                f"several workers failed to pad or mix one batch. The last one {cause.text}"
+            )
+        batch.redo()
+        self._admit_later(batch)
+
     def _quarantine(self, task: Task, reason: str) -> None:
         recipe = task.batch.recipe
         if recipe.collated:
@@ -460,4 +509,5 @@ class Scheduler:
 
 
 def _cost_s(task: Task) -> float:
-    return len(task.rows) * (task.batch.recipe.cost.row_s or 0.001)
+    rows = len(task.rows) * (_FINISHING_SHARE if task.finishes else 1)
+    return rows * (task.batch.recipe.cost.row_s or 0.001)

@@ -4,6 +4,7 @@ Both give the same bytes. Arguments that do not fit together raise ValueError. A
 target must not overlap.
 """
 
+from dataserver.native.blending import blend_row
 from dataserver.native.crops import cut
 from dataserver.native.extension import MODE
 from dataserver.native.fallback import apply_to_array, apply_to_pil
@@ -20,6 +21,7 @@ __all__ = [
     "affine_instructions",
     "apply_to_array",
     "apply_to_pil",
+    "blend_row",
     "cut",
     "erase",
     "gather",

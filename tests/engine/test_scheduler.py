@@ -12,7 +12,7 @@ from dataserver.engine.memory import Counted
 from dataserver.engine.pool import WorkerExit, WorkerGroup
 from dataserver.engine.scheduler import Scheduler
 from dataserver.engine.settings import Settings
-from dataserver.engine.worker.messages import TaskError, TaskResult
+from dataserver.engine.worker.messages import FinishResult, TaskError, TaskResult
 from dataserver_client.errors import DataServerError, LimitError, ReadError
 from dataserver_client.protocol.messages import Made, Want
 
@@ -94,12 +94,15 @@ class World:
 
     def allocate(self, batch, heap_bytes):
         batch.buffer = Resource().hold() if self.has_slots else None
+        if batch.buffer:
+            batch.buffer.size = batch.size + heap_bytes
         return self.has_slots
 
     def plan(self, batch, tasks):
         self.plans += 1
         for task in tasks:
             task.has_reads, task.input_bytes = True, self.record_bytes * len(task.rows)
+            self.inputs += task.finishes  # It is never read, but is answered like any other.
 
     def read(self, tasks):
         started = tasks[: max(self.read_room - self.inputs, 0)]
@@ -138,6 +141,34 @@ def test_a_batch_goes_through_its_states():
     world.settle()
     assert (batch.state, batch.buffer.holders, batch.recipe.holders) == ("released", 0, 0)
     assert [block.name for block in world.delivered[batch].blocks] == ["x"]
+
+
+def finishing(*answers):
+    """Makes rows that need finishing, and answers each attempt at that with the next answer."""
+    left = list(answers)
+    made = TaskResult(0.0, 0.0, {}, None, None, 0, None, [], 0, 0, (("x", "array"),))
+    return lambda task: left.pop(0) if task.finishes else made
+
+
+def test_a_batch_is_made_again_if_its_finisher_dies_or_finds_no_room():
+    world, finished = World(), FinishResult((), [], 50_000, 0.0)
+    batch, answer_for, buffers = world.want(world.loader()), finishing(CRASH, *[finished] * 2), []
+
+    def answer(task):
+        buffers.extend([batch.buffer] * task.finishes)
+        return answer_for(task)
+
+    world.settle(answer)
+    assert isinstance(world.delivered[batch], Made) and batch.size == 50_000
+    assert [(x.size >= 50_000, x.holders) for x in buffers] == [(False, 0), (False, 0), (True, 0)]
+    assert (batch.state, world.inputs) == ("released", 0)
+
+
+def test_a_batch_that_no_finisher_survives_fails_and_blames_no_record():
+    world = World()
+    batch = world.want(world.loader())
+    world.settle(finishing(*[CRASH] * 5))
+    assert "failed to pad or mix" in str(world.delivered[batch]) and not batch.recipe.quarantined
 
 
 def test_a_follower_is_copied_and_holds_its_original_meanwhile():

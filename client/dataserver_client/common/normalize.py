@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dataserver_client.common.bfloat16 import to_bfloat16
 from dataserver_client.common.checks import choice
 from dataserver_client.common.schema import Array
 from dataserver_client.errors import UsageError
@@ -48,10 +49,7 @@ def normalized(values: Array, normalize: Normalize) -> Array:
     result /= std
     if normalize.dtype != "bfloat16":
         return result.astype(normalize.dtype, copy=False)
-    result[np.isnan(result)] = np.nan  # rounding could carry another NaN's bits into a number
-    bits = result.view(np.uint32)
-    rounded: Array = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16  # to nearest, ties to even
-    return rounded.astype(np.uint16)
+    return to_bfloat16(result)
 
 
 def table(normalize: Normalize | NormalizeTable, channels: int) -> Array:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dataserver_client.common.padding import SIZES
 from dataserver_client.common.schema import (
     SPATIAL_KINDS,
     Array,
@@ -16,9 +17,9 @@ from dataserver_client.common.schema import (
     Indices,
 )
 from dataserver_client.errors import ProtocolError, UsageError
-from dataserver_client.output import RaggedFields, RowList
 from dataserver_client.protocol.messages import BYTES, RAGGED, Block, Loose, Made
 from dataserver_client.protocol.serialization import plain_dtype, unpack
+from dataserver_client.ragged import RaggedFields, RowList
 
 # Smaller columns are copied out, so that keeping labels does not keep a slot.
 SMALL_BYTES = 16 << 10
@@ -77,7 +78,10 @@ def complete(
         block, field = blocks.get(name), fields.get(name.partition("/")[0])
         if block is not None and name not in patches and name not in tables:
             column: Column = block[kept] if missing else block
-            columns[name] = ragged.apply(name, field, column) if ragged else column
+            is_padded = SIZES + name in blocks or name.startswith(SIZES)
+            columns[name] = (
+                ragged.apply(name, field, column) if ragged and not is_padded else column
+            )
             continue
         values: list[Any] = [None] * rows if block is None or name in tables else _rows(block)
         in_block = kept.copy()
@@ -153,6 +157,6 @@ def _joined(values: list[Any], records: Indices, field: Field | None) -> Column:
         raise UsageError(
             f"the images of a batch must be of one size, but in {field.name!r} {first} and "
             f"{other}. Add a transform such as Resize((224, 224)), or Resize and CenterCrop; if "
-            'the channels differ, set color="rgb". To get a list, pass ragged="list"'
+            'the channels differ, set color="rgb". To keep their sizes, pass ragged="list" or "pad"'
         )
     return values

@@ -14,7 +14,6 @@ import numpy as np
 from dataserver_client.common.schema import Array, Bytes, Columns, Indices
 from dataserver_client.connection.server_pool import Answer, Cancel, ServerPool
 from dataserver_client.errors import LimitError, ProtocolError
-from dataserver_client.output import RaggedFields
 from dataserver_client.prefetch import assembly
 from dataserver_client.prefetch.error_policy import (
     MAX_REPLACEMENTS,
@@ -23,6 +22,7 @@ from dataserver_client.prefetch.error_policy import (
     replacement,
 )
 from dataserver_client.protocol.messages import MAX_ROWS, BadRow, Block, Failed, Made, Want
+from dataserver_client.ragged import RaggedFields
 from dataserver_client.sampling.base import BatchClaim, BatchIndices
 from dataserver_client.stats import Meter
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeAlias, get_args
 
+from dataserver_client.common.padding import RowPadding
 from dataserver_client.common.schema import Color, Field, Indices
 from dataserver_client.errors import DataServerError, ProtocolError, error_named
 from dataserver_client.protocol.serialization import RECURRING, pack, parser, unpack
@@ -39,6 +40,7 @@ class Recipe:
     like_pillow: bool = False  # Decode and resize exactly as the installed Pillow does.
     ragged: bool = False  # The client can read ragged blocks, and loose rows in the slot's heap.
     measure: Measure | None = None
+    padding: RowPadding | None = None
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,7 @@ from dataserver_client.transforms.geometric import (
     ResizeKeepRatio,
     ScaleJitter,
 )
+from dataserver_client.transforms.mixing import CutMix, MixUp
 from dataserver_client.transforms.policies import (
     AutoAugment,
     RandAugment,
@@ -52,9 +53,11 @@ __all__ = [
     "AutoAugment",
     "CenterCrop",
     "ColorJitter",
+    "CutMix",
     "GaussianBlur",
     "Grayscale",
     "Letterbox",
+    "MixUp",
     "Normalize",
     "Pad",
     "Python",

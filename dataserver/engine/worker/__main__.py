@@ -8,7 +8,7 @@ import socket
 import sys
 import time
 import traceback
-from typing import Any
+from typing import Any, TypeAlias
 
 from dataserver.engine import machine
 from dataserver.engine.worker.cache_view import MappedBuffer
@@ -17,6 +17,8 @@ from dataserver.engine.worker.messages import (
     ONE_THREAD,
     AttachBuffers,
     CallRequest,
+    FinishRequest,
+    FinishResult,
     Restore,
     Returned,
     TaskError,
@@ -37,6 +39,8 @@ from dataserver_client.usercode.refusals import Refused, refusals
 
 _PR_SET_PDEATHSIG = 1
 _ADOPTION_S = 10.0
+
+_Answer: TypeAlias = TaskResult | FinishResult | Returned | TaskError
 
 
 class WorkerMain:
@@ -83,7 +87,7 @@ class WorkerMain:
                 raise
             self._buffers[number] = MappedBuffer(content, descriptor)
 
-    def _answer(self, message: TaskRequest | CallRequest) -> TaskResult | Returned | TaskError:
+    def _answer(self, message: TaskRequest | FinishRequest | CallRequest) -> _Answer:
         answer = None
         with contextlib.suppress(Refused):
             answer = self._attempt(message)
@@ -92,7 +96,7 @@ class WorkerMain:
             return TaskError(UsageError.__name__, refusals[0])
         return answer
 
-    def _attempt(self, message: TaskRequest | CallRequest) -> TaskResult | Returned | TaskError:
+    def _attempt(self, message: TaskRequest | FinishRequest | CallRequest) -> _Answer:
         try:
             if self._snapshot is not None:
                 self._restore(self._snapshot)
@@ -100,6 +104,8 @@ class WorkerMain:
                 return Returned(self._load(message.function)())
             if message.program not in self._pipelines:
                 self._pipelines[message.program] = Pipeline(self._load(message.program))
+            if isinstance(message, FinishRequest):
+                return self._pipelines[message.program].finish(message, self._buffers)
             blame.on_records[0] = 1
             try:
                 return self._pipelines[message.program].run(message, self._buffers)

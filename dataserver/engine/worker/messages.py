@@ -9,11 +9,13 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from dataserver_client.common.schema import Indices
-from dataserver_client.protocol.messages import RAGGED
+from dataserver_client.protocol.messages import RAGGED, Block, Loose
 
 # The dtype and the shape of a column's rows. In a ragged column, every axis has the length RAGGED.
 RowSpec: TypeAlias = tuple[str, tuple[int, ...]]
 RowSpecs: TypeAlias = dict[str, RowSpec]
+# The columns that need work on the whole batch, each with a word for what that is.
+ToFinish: TypeAlias = tuple[tuple[str, str], ...]
 
 _LIBRARIES = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "OPENCV_FOR", "RAYON", "BLOSC")
 ONE_THREAD = {f"{library}_NUM_THREADS": "1" for library in _LIBRARIES}
@@ -81,6 +83,28 @@ class TaskResult(NamedTuple):
     loose: list[tuple[int, bytes, int, int]]  # Each has the fields of a Loose.
     heap_bytes: int  # The rows outside fixed blocks take this much, in the heap or not.
     heap_end: int  # The task's part of the heap ends here, or this is 0.
+    to_finish: ToFinish = ()
+
+
+class FinishRequest(NamedTuple):
+    """A batch whose rows have all been made, and are now to be padded or mixed in their slot."""
+
+    program: int
+    slot: int
+    rows: int
+    position: int  # of its first record
+    bad: frozenset[int]
+    columns: ToFinish
+    blocks: tuple[Block, ...]
+    loose: list[Loose]
+    size: int  # The slot is free from here on.
+
+
+class FinishResult(NamedTuple):
+    blocks: tuple[Block, ...]
+    loose: list[Loose]
+    size: int  # If the slot is smaller than this, the batch is not finished.
+    busy_s: float
 
 
 class CallRequest(NamedTuple):

@@ -13,7 +13,14 @@ from dataserver.codecs.jpeg import IndexedJpeg, JpegImage
 from dataserver.datasets.base import Decoder
 from dataserver.engine.image_memory import inherit_limit
 from dataserver.engine.worker.cache_view import MappedBuffer, SegmentView
-from dataserver.engine.worker.messages import TaskRequest, TaskResult, indices
+from dataserver.engine.worker.finish import Finisher
+from dataserver.engine.worker.messages import (
+    FinishRequest,
+    FinishResult,
+    TaskRequest,
+    TaskResult,
+    indices,
+)
 from dataserver.engine.worker.output import SlotWriter
 from dataserver.engine.worker.pixel_cache import through_cache
 from dataserver.ops.base import ColumnAllocator, Draws, RowBatch, images_of, run_steps, scratch
@@ -46,6 +53,7 @@ class Program:
     seed: int
     collated: bool
     like_pillow: bool = False
+    finisher: Finisher | None = None
 
 
 class Pipeline:
@@ -105,7 +113,10 @@ class Pipeline:
             finish_class_masks(rows)
         if program.fields is not None:
             rows.columns = _chosen(rows.columns, program.fields)
-        written = writer.write(rows, self._ragged)
+        ragged, to_finish = self._ragged, program.finisher.prepare(rows) if program.finisher else ()
+        if program.finisher:
+            ragged = ragged.union(program.finisher.ragged(to_finish))
+        written = writer.write(rows, ragged)
         if marks:
             _store_indexes(marks, unindexed)
         return TaskResult(
@@ -116,7 +127,12 @@ class Pipeline:
             marks.result() if marks else None,
             cacheable_bytes,
             *written,
+            to_finish,
         )
+
+    def finish(self, work: FinishRequest, memories: Mapping[int, MappedBuffer]) -> FinishResult:
+        assert self._program.finisher
+        return self._program.finisher.run(work, memories[work.slot].content)
 
     def _decode(
         self,

@@ -246,6 +246,26 @@ static PyObject *py_cut(PyObject *module, PyObject *arguments) {
     return finish(&call);
 }
 
+static PyObject *py_blend_row(PyObject *module, PyObject *arguments) {
+    PyObject *objects[2];
+    int type;
+    float own_weight, other_weight;
+    if (!PyArg_ParseTuple(arguments, "OOiff", objects, objects + 1, &type, &own_weight,
+                          &other_weight))
+        return NULL;
+    Call call = {0};
+    Span target = hold_bytes(&call, objects[0], true), other = hold_bytes(&call, objects[1], false);
+    Size done = 0, count = target.size / (type == BLEND_FLOAT ? 4 : 2);
+    require(&call, type >= BLEND_FLOAT && type <= BLEND_BFLOAT, "no such type");
+    if (require(&call, target.size == other.size, "the rows differ in size")) {
+        Py_BEGIN_ALLOW_THREADS
+        done = blend_row((uint8_t *)target.at, other.at, count, type, own_weight, other_weight);
+        Py_END_ALLOW_THREADS
+    }
+    release(&call);
+    return call.failed ? NULL : PyLong_FromSsize_t(done);
+}
+
 static PyObject *py_lookup(PyObject *module, PyObject *arguments) {
     PyObject *objects[3];
     if (!PyArg_ParseTuple(arguments, "OOO", objects, objects + 1, objects + 2))
@@ -393,6 +413,7 @@ static PyMethodDef functions[] = {
     {"stat_files", py_stat_files, METH_VARARGS, NULL},
     {"resize", py_resize, METH_VARARGS, NULL},
     {"resize_batch", py_resize_batch, METH_VARARGS, NULL},
+    {"blend_row", py_blend_row, METH_VARARGS, NULL},
     {"cut", py_cut, METH_VARARGS, NULL},
     {"lookup", py_lookup, METH_VARARGS, NULL},
     {"subtract_scale", py_subtract_scale, METH_VARARGS, NULL},

@@ -116,6 +116,11 @@ void cut_window(Image source, Image target, Size item, int64_t x, int64_t y, Pad
 void look_up(const Batch *source, const uint8_t *table, const Batch *target);
 void subtract_scale(const Batch *source, const Batch *mean, float scale, const Batch *target);
 
+/* blend.c: the rows do not overlap. It returns how many of the first items it has blended. */
+typedef enum { BLEND_FLOAT, BLEND_HALF, BLEND_BFLOAT } BlendType;
+Size blend_row(uint8_t *target, const uint8_t *other, Size count, BlendType type, float own_weight,
+               float other_weight);
+
 /* resize.c: the target is a non-empty window, at (x, y), of the source resized to width by
  * height. No side is over LONGEST_SIDE. False if memory ran out. */
 typedef enum { NEAREST, BILINEAR, BICUBIC } Kernel;

@@ -1,0 +1,101 @@
+"""The transforms that mix the rows of a whole batch, and so come after all others."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dataserver_client.common.checks import check_int
+from dataserver_client.errors import UsageError
+from dataserver_client.transforms.branches import RandomApply, RandomChoice
+from dataserver_client.transforms.descriptions import Transform
+
+_MOST_CLASSES = 1 << 24
+
+
+class _Lookups:
+    """Stands in for a batch, and notes the keys by which a function takes the labels from it."""
+
+    def __init__(self, *keys: object) -> None:
+        self._keys = keys
+
+    def __getitem__(self, key: object) -> "_Lookups":
+        if not isinstance(key, str | int) or (isinstance(key, int) and not 0 <= key < 1 << 10):
+            raise TypeError(key)
+        return _Lookups(*self._keys, key)
+
+    __getattr__ = __getitem__
+
+
+@dataclass(frozen=True)
+class _MixRows(Transform):
+    """`num_classes` defaults to the number of the dataset's classes.
+
+    `labels_getter` is a field's name or index, a path such as "1.label", or a function that only
+    looks the labels up, such as `lambda batch: batch["target"]`.
+    """
+
+    alpha: float = 1.0
+    num_classes: int | None = None
+    labels_getter: Any = "default"
+
+    def __post_init__(self) -> None:
+        alpha = self._numbers("alpha")
+        if len(alpha) != 1 or not 1e-6 <= alpha[0] <= 1e6:
+            raise UsageError(f"{self._title('alpha')} must be from 1e-6 to 1e6, not {self.alpha!r}")
+        if self.num_classes is not None:
+            title = self._title("num_classes")
+            self._set(num_classes=check_int(title, self.num_classes, 1, _MOST_CLASSES))
+        self._set(alpha=alpha[0], labels_getter=self._label_path(self.labels_getter))
+
+    def _label_path(self, getter: Any) -> str:
+        try:
+            found = getter(_Lookups()) if callable(getter) else _Lookups()[getter]
+        except Exception:
+            found = None
+        if not isinstance(found, _Lookups) or not found._keys:
+            raise UsageError(
+                f'{self._title("labels_getter")} must name a field, such as "target", or be a '
+                f"function that only looks one up, not {getter!r}"
+            )
+        return ".".join(map(str, found._keys))
+
+    def _least_size(self, before: tuple[int, int]) -> tuple[int, int]:
+        return before
+
+
+class MixUp(_MixRows):
+    """Blends each image and its label with those of the row before, by one weight a batch."""
+
+
+class CutMix(_MixRows):
+    """Pastes one box a batch from the row before into each image, and blends labels by its area."""
+
+
+def mixers_in(transforms: Sequence[Transform]) -> list[Any]:
+    """Every MixUp and CutMix, however deep it lies."""
+    found: list[Transform] = []
+    for each in transforms:
+        found += [each] if isinstance(each, _MixRows) else []
+        found += [mixer for nested in each._nested for mixer in mixers_in(nested)]
+    return found
+
+
+def split_off_mixing(
+    transforms: Sequence[Transform],
+) -> tuple[tuple[Transform, ...], tuple[Transform, ...]]:
+    """The transforms that work on each record, and then those that work on the batch."""
+    first = next((n for n, each in enumerate(transforms) if mixers_in([each])), len(transforms))
+    _require_only_mixing(transforms[first:])
+    return tuple(transforms[:first]), tuple(transforms[first:])
+
+
+def _require_only_mixing(transforms: Sequence[Transform]) -> None:
+    for each in transforms:
+        if isinstance(each, RandomApply | RandomChoice):
+            for nested in each._nested:
+                _require_only_mixing(nested)
+        elif not isinstance(each, _MixRows):
+            raise UsageError(
+                f"MixUp and CutMix work on a whole batch, so {type(each).__name__} cannot follow, "
+                "hold or stand beside them. Put them last, alone or in RandomChoice or RandomApply"
+            )
