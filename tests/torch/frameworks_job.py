@@ -4,6 +4,7 @@ The first argument says when install() is called, relative to the libraries' imp
 process of its own since install() cannot be undone.
 """
 
+import copy
 import itertools
 import json
 import os
@@ -35,7 +36,7 @@ install()
 install()
 
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-EPOCHS, RECORDS, BATCH = 3, 22, 3
+EPOCHS, RECORDS, BATCH, SHAPE = 3, 22, 3, (3, 16, 16)
 CASES = []
 loaded = []  # the records that this process has read
 _folders = (Path(f"checkpoint-{number}") for number in itertools.count())
@@ -193,6 +194,8 @@ def prepared_loaders_keep_the_drop_ins_promises():
     loader = accelerator.prepare(shuffled()())
     metrics = records(map(accelerator.gather_for_metrics, loader))
     assert sorted(metrics) == list(range(RECORDS)) and loader.stats()["batches"] == len(loader)
+    following = records(copy.deepcopy(loader))
+    assert records(loader) == following
     assert len({tuple(records([next(iter(loader))])) for _ in range(4)}) == 4
     passes = []
     for _ in range(2):
@@ -307,7 +310,7 @@ def train_with_timm(make_dataset, checkpoint=None, **settings):
     model = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Conv2d(3, 1, 1))
     settings = {"num_workers": 0, "distributed": RANKS > 1, "re_prob": 0.7} | settings
     loader = create_loader(
-        make_dataset(), 16, 2, True, re_mode="pixel", device=torch.device("cpu"), **settings
+        make_dataset(), SHAPE, 2, True, re_mode="pixel", device=torch.device("cpu"), **settings
     )
     assert isinstance(getattr(loader, "loader", loader), DataLoader)
     first, seen, checkpoints = 0, [], []
@@ -366,8 +369,8 @@ def timm_resumes():
 def timm_evaluates_as_without_install():
     for dataset in (ImageDataset("pictures"), datasets.ImageFolder("pictures")):
         settings = {"device": torch.device("cpu"), "distributed": RANKS > 1, "num_workers": 0}
-        ours = create_loader(dataset, 16, 3, **settings)
-        theirs = create_loader.__wrapped__(dataset, 16, 3, **settings)
+        ours = create_loader(dataset, SHAPE, 3, **settings)
+        theirs = create_loader.__wrapped__(dataset, SHAPE, 3, **settings)
         assert not isinstance(theirs.loader, DataLoader)
         torch.testing.assert_close(list(ours), list(theirs), rtol=0, atol=0)
 

@@ -66,7 +66,8 @@ class _PreparedProgress(LookaheadProgress):
         if self._latest is None and not self.loads and not self._was_reseeded(loader):
             # A generator that has just been seeded would otherwise replace the fixed seed.
             key = generators.next_seed(generators.seed_generator(loader)), named
-            self._starts[key] = self._reference().at_start(named or 0)
+            start = self._reference()
+            self._starts[key] = start if named is None else self._at_epoch(start, named)
         return super()._new_start(loader, named, announced)
 
 
