@@ -48,9 +48,11 @@ from dataserver_client.sampling.factory import Shuffle, choose_order, source_sam
 from dataserver_client.sampling.interleaved import InterleavedSampler
 from dataserver_client.sampling.sharded import Last, ShardedBatchSampler
 from dataserver_client.sampling.work_queue import QueueClient, QueueSampler
-from dataserver_client.stats import Meter
+from dataserver_client.spec import DatasetSpec
+from dataserver_client.stats import LoaderSetup, Meter
 from dataserver_client.targets import find_target
-from dataserver_client.usercode.from_torchvision import routes
+from dataserver_client.usercode.from_torchvision import image_routes, routes
+from dataserver_client.usercode.slow_routes import about_dataset, about_steps, announce
 
 if TYPE_CHECKING:
     from dataserver_client.planning import Plan
@@ -140,6 +142,10 @@ class Loader:
         arguments = {name: value for name, value in locals().items() if name in Options.names()}
         self._options = Options(**arguments)
         self._target = find_target(data, server, split_settings(settings), self._options.transforms)
+        given = data.python if isinstance(data, DatasetSpec) else data
+        self._slow = about_dataset(given) + about_steps(
+            image_routes(self._options.transforms or ())
+        )
         self._id = os.urandom(8).hex()
         self._seed = self._options.seed or 0
         self._epochs = EpochTracker()
@@ -225,7 +231,14 @@ class Loader:
     def stats(self) -> dict[str, Any]:
         """Each stage's rate and load, the trainer's wait, the bottleneck and the bad records."""
         steps = routes(self._options.transforms or ())
-        return {**self._meter.report(), **self._policy.report(), "transforms": steps}
+        setup = LoaderSetup(
+            is_remote=self._options.server is not None,
+            has_python_dataset=bool(self._opened and not self._opened.schema),
+            has_python_steps=any(x._runs_python for x in self._options.transforms or ()),
+            has_images=not self._opened or any(x.kind == "image" for x in self._opened.schema),
+            plans_batches=self._options.batches is not None,
+        )
+        return {**self._meter.report(setup), **self._policy.report(), "transforms": steps}
 
     def close(self) -> None:
         """Let go of the daemon. Batches that are still held stay valid."""
@@ -411,6 +424,8 @@ class Loader:
         self._describe()
         self._fixed_ranks, self._chain = self._ranks(), None
         self._warn_if_ranks_changed(self._fixed_ranks)
+        slow, self._slow = self._slow, []
+        announce([] if self._fixed_ranks.rank else slow)
         return self._epochs.begin(self._batch_sampler(), self._fixed_ranks.world_size)
 
     def _warn_if_ranks_changed(self, fixed: Ranks) -> None:

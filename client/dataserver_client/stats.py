@@ -3,20 +3,11 @@
 import time
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 STAGES = ("read", "decode", "transform", "send", "copy")
 _NEGLIGIBLE_WAIT = 0.05
 
-_ADVICE = {
-    "read": 'use a faster disk or shuffle="blocks", pack small files with `dataserver pack`, '
-    "or on network storage set `readers`",
-    "decode": "add workers, raise `pixel_cache`, or store smaller images with "
-    "`dataserver pack --resize`",
-    "transform": "add workers, or use fewer or built-in transforms",
-    "send": "run the daemon on the trainer's host, or send uint8 and normalize on the device",
-    "copy": "send uint8 and let a closing Normalize run on the device",
-}
 _DOING = {
     "read": "Reading",
     "decode": "Decoding",
@@ -24,6 +15,67 @@ _DOING = {
     "send": "Sending",
     "copy": "Copying to the device",
 }
+
+
+class LoaderSetup(NamedTuple):
+    """What decides which settings a loader has, and so what a verdict may advise."""
+
+    is_drop_in: bool = False
+    is_remote: bool = False  # a standalone daemon serves it, whose config holds the settings
+    has_python_dataset: bool = False
+    has_python_steps: bool = False
+    has_images: bool = True  # as files that the daemon decodes
+    plans_batches: bool = False  # `batches` takes the place of `batch_size` and "blocks"
+    has_workers: bool = True  # The drop-in with num_workers=0 has no `prefetch_factor`.
+
+
+def _advice(stage: str, setup: LoaderSetup) -> list[str]:
+    """What would speed up a stage. "idle" is for a stage that has time to spare."""
+    drop_in, python = setup.is_drop_in, setup.has_python_dataset
+    in_config = " in the daemon's config" if setup.is_remote else ""
+    is_local_drop_in = drop_in and not setup.is_remote
+    workers = "raise `num_workers`" if is_local_drop_in else f"raise `workers`{in_config}"
+    has_files = setup.has_images and not python
+    remedies = {
+        "read": {
+            "use a faster disk": True,
+            'use shuffle="blocks"': not (drop_in or setup.plans_batches),
+            "pack small files with `dataserver pack`": not drop_in,
+            f"on network storage set `readers`{in_config}": not is_local_drop_in,
+        },
+        "decode": {
+            workers: True,
+            f"raise `pixel_cache`{in_config}": has_files,
+            "store smaller images": has_files and drop_in,
+            "store smaller images with `dataserver pack --resize`": has_files and not drop_in,
+            "make the dataset's own code faster": python,
+        },
+        "transform": {
+            workers: True,
+            "make `collate_fn` faster": drop_in and python,
+            "use built-in transforms in place of Python": setup.has_python_steps and not drop_in,
+            "use fewer transforms": not (drop_in and python),
+        },
+        "send": {
+            "run the daemon on the trainer's host": setup.is_remote,
+            "send uint8 and normalize on the device": True,
+        },
+        "copy": {
+            "end the transform in uint8 and normalize on the device": drop_in,
+            "send uint8 and let a closing Normalize run on the device": not drop_in,
+        },
+        "idle": {
+            "set `num_workers`, so that batches are made ahead": not setup.has_workers,
+            "raise `prefetch_factor`": drop_in and setup.has_workers,
+            "raise `prefetch`": not drop_in,
+            "raise `batch_size`": not setup.plans_batches,
+            "free some cores": True,
+        },
+    }
+    return [remedy for remedy, applies in remedies[stage].items() if applies]
+
+
+_STANDALONE = LoaderSetup(is_remote=True)
 
 
 class Meter:
@@ -64,7 +116,7 @@ class Meter:
         """The times that the daemon cannot know."""
         return {"wait": self.wait_s, "send": self.busy_s["send"], "copy": self.busy_s["copy"]}
 
-    def report(self) -> dict[str, Any]:
+    def report(self, setup: LoaderSetup = _STANDALONE) -> dict[str, Any]:
         elapsed_s = self.elapsed_s()
         delivered = self._records - self._untimed_records
         return {
@@ -72,7 +124,7 @@ class Meter:
             "records": self._records,
             "elapsed_s": elapsed_s,
             "wait_s": self.wait_s,
-            **report(self.busy_s, self.lanes, self._made, delivered, self.wait_s, elapsed_s),
+            **report(self.busy_s, self.lanes, self._made, delivered, self.wait_s, elapsed_s, setup),
         }
 
 
@@ -83,6 +135,7 @@ def report(
     delivered: float,
     wait_s: float,
     elapsed_s: float,
+    setup: LoaderSetup = _STANDALONE,
 ) -> dict[str, Any]:
     """Plain data. A stage's `rate` is the records a second that it alone could handle."""
     elapsed_s = max(elapsed_s, 1e-9)
@@ -93,7 +146,7 @@ def report(
         rate = made / lane_s if lane_s else None
         stages[stage] = {"busy_s": own_s, "rate": rate, "load": min(lane_s / elapsed_s, 1.0)}
     wait = min(wait_s / elapsed_s, 1.0)
-    bottleneck, verdict = _judge({name: row["load"] for name, row in stages.items()}, wait)
+    bottleneck, verdict = _judge({name: row["load"] for name, row in stages.items()}, wait, setup)
     if not delivered:
         bottleneck, verdict = None, "Too few batches have been served to tell."
     return {
@@ -105,7 +158,7 @@ def report(
     }
 
 
-def _judge(loads: Mapping[str, Any], wait: float) -> tuple[str | None, str]:
+def _judge(loads: Mapping[str, Any], wait: float, setup: LoaderSetup) -> tuple[str | None, str]:
     if wait < _NEGLIGIBLE_WAIT:
         return "trainer", (
             f"The trainer is the bottleneck: it waits for data {wait:.1%} of its time, so "
@@ -116,9 +169,10 @@ def _judge(loads: Mapping[str, Any], wait: float) -> tuple[str | None, str]:
     pools = {name: loads[name] for name in ("read", "send", "copy")}
     pools[in_workers] = min(loads["decode"] + loads["transform"], 1.0)
     stage = max(pools, key=lambda name: pools[name])
-    advice = _ADVICE[stage]
-    if pools[stage] < 0.5:
-        advice = "it has time to spare, so raise `prefetch` or `batch_size`, or free some cores"
+    is_idle = pools[stage] < 0.5
+    *others, last = _advice("idle" if is_idle else stage, setup)
+    advice = f"{', '.join(others)}, or {last}" if others else last
+    advice = f"it has time to spare, so {advice}" if is_idle else advice
     return stage, (
         f"{_DOING[stage]} is the bottleneck (the trainer waits {wait:.0%} of its time): {advice}."
     )

@@ -29,6 +29,7 @@ from dataserver.ops.coordinates import (
 )
 from dataserver.ops.geometry import AffineStage, AnyStage, GeometricOp, Geometry, Stage, whole_boxes
 from dataserver.ops.move_coordinates import move_arrays, move_tv_tensors
+from dataserver.ops.originals import OriginalSteps
 from dataserver.ops.render import render
 from dataserver_client.common.schema import SPATIAL_KINDS, Indices
 
@@ -44,8 +45,11 @@ class FusedGeometry:
 
     def __init__(self, ops: Sequence[Any]) -> None:
         self._ops: Sequence[GeometricOp] = ops
+        self._originals = OriginalSteps(ops, FusedGeometry)
 
     def run(self, rows: RowBatch, draws: Draws) -> None:
+        if self._originals.ran(rows, draws):
+            return
         typed, plain = self._coordinates(rows)
         if rows.roles:
             self._widen_class_masks(rows)

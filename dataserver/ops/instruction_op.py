@@ -20,6 +20,7 @@ from dataserver.ops.base import (
     whole_pixels,
 )
 from dataserver.ops.coordinates import find_coordinates
+from dataserver.ops.originals import OriginalSteps
 from dataserver.usercode.traits import Traits, as_pil, pixels_of_pil, traits_of
 from dataserver_client.common.augmenting import MIXES_CHANNELS, unpacked
 from dataserver_client.common.instructions import Opcode
@@ -85,8 +86,11 @@ class FusedInstructions:
     def __init__(self, ops: Sequence[Any]) -> None:
         self.ops: Sequence[InstructionOp] = ops
         self._mover = next((op.name for op in ops if op.moves_pixels), "")
+        self._originals = OriginalSteps(ops, FusedInstructions)
 
     def run(self, rows: RowBatch, draws: Draws) -> None:
+        if self._originals.ran(rows, draws):
+            return
         for name, program in self.programs(rows, draws).items():
             _run_column(self.ops, program, rows, name)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import typer
 
+import dataserver
 import dataserver_client
 from dataserver import native
 from dataserver.cli import app
@@ -42,6 +43,8 @@ def members(name, value):
 def surface():
     for name in dataserver_client.__all__:
         yield from members(name, getattr(dataserver_client, name))
+    for name in dataserver.__all__:
+        yield from members(f"dataserver.{name}", getattr(dataserver, name))
     for name in transforms.__all__:
         yield from members(f"transforms.{name}", getattr(transforms, name))
     yield from members("ray.Daemons", Daemons)

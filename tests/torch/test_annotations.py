@@ -85,11 +85,24 @@ FIXED = [
     [v2.Resize(61), v2.ToImage(), SCALE, v2.Normalize([0.4] * 3, [0.2] * 3)],
     [v2.RandomCrop((HEIGHT + 6, WIDTH + 4), (1, 2, 3, 4), fill=9)],
     [v2.RandomResizedCrop(20, scale=(1, 1), ratio=(1, 1))],
+    [v2.Pad((1, 2, 3, 4), 5), v2.RandomInvert(1), v2.RandomRotation((180, 180))],
 ]
+
+
+def in_python(step):
+    """A step with a hook is never translated, so it draws from torch's generator."""
+    step.register_forward_pre_hook(lambda *_: None)
+    return step
+
+
 DRAWN = [
-    [v2.RandomRotation(80), v2.ColorJitter(0.4), v2.Pad(3, fill={tv_tensors.Mask: 7, "others": 1})],
-    [v2.ToImage(), v2.RandomResizedCrop(24), SCALE],
-    [v2.RandomApply([v2.RandomAffine(20, (0.2, 0.2))], 0.7), v2.RandomZoomOut()],
+    [
+        in_python(v2.RandomRotation(80)),
+        in_python(v2.ColorJitter(0.4)),
+        v2.Pad(3, fill={tv_tensors.Mask: 7, "others": 1}),
+    ],
+    [v2.ToImage(), v2.RandomResizedCrop(24, antialias=False), SCALE],
+    [v2.RandomApply([in_python(v2.RandomAffine(20, (0.2, 0.2)))], 0.7), v2.RandomZoomOut()],
 ]
 
 
@@ -185,11 +198,12 @@ HALVED = [(Image.new("RGB", (40, 32)), Image.new("P", (20, 16)))]
         (DETECTION, v1.RandomHorizontalFlip(), r"v1 RandomHorizontalFlip .*\['boxes'\]"),
         (DETECTION, v2.RandomCrop(9, 2, padding_mode="reflect"), "repeats objects"),
         (DETECTION, lambda image: image.resize((100, 74)), r"into 100x74, .*\['boxes'\]"),
-        (SEGMENTATION, v1.RandomRotation(9), r"v1 RandomRotation .* sample\[1\]\. Use .*v2"),
-        (SEGMENTATION, v1.RandomApply([v1.RandAugment()]), "v1 RandAugment"),
+        (SEGMENTATION, v1.RandomPerspective(), r"v1 RandomPerspective .* sample\[1\]\. Use .*v2"),
+        (SEGMENTATION, v1.RandomApply([v1.RandAugment()]), r"cannot move sample\[1\]"),
+        (SEGMENTATION, v1.RandomApply([v1.AugMix()]), "v1 AugMix"),
         (SEGMENTATION, T.Python(v1.Compose([v1.Pad(1)])), "v1 Pad"),
         (SEGMENTATION, v2.TrivialAugmentWide(), r"TrivialAugmentWide .* sample\[1\]"),
-        (HALVED, v2.Pad(2), "their sizes differ"),
+        (HALVED, v2.RandomZoomOut(), "their sizes differ"),
         ([{"image": HALVED[0][0], "boxes": torch.ones(1, 4)}], v2.Pad(2), "tv_tensors"),
     ],
 )

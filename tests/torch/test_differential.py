@@ -10,6 +10,7 @@ import warnings
 import numpy as np
 import pytest
 from PIL import Image, ImageFile, ImageOps, JpegImagePlugin, PngImagePlugin
+from timm.data import create_transform
 from torch.utils import data
 from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
@@ -230,7 +231,13 @@ def pipelines(tv):
     yield "built-in", [tv.RandomCrop(999), tensor]  # and so is this
     yield "python", [size, tv.RandomCrop((13, 14), 2, fill=300), tensor]
     yield "python", [size, tensor, tv.ConvertImageDtype(torch.float64)]
-    yield "python", [tv.CenterCrop(45), tensor]
+    yield "built-in", [tv.CenterCrop(45), tensor]
+    yield "built-in", [size, tv.Grayscale(), tv.Pad(2, 7), tensor, tv.Normalize([0.1], [0.3])]
+    yield "built-in", [size, tv.RandomAffine((9, 9), fill=3), tv.RandomAutocontrast(1), tensor]
+    yield "built-in", [size, tv.RandomApply([tv.ColorJitter(saturation=(2, 2))], 1), tensor]
+    yield "python", [size, tv.RandomApply([tv.Grayscale()], 1), tensor]
+    yield "python", [size, tv.RandomRotation((9, 9), fill=300), tensor]
+    yield "python", [size, tensor, tv.RandomErasing(0), tv.Normalize(MEAN, STD)]
     yield "python", [tensor, size]
     yield "python", [tv.Resize((9, 10), InterpolationMode.LANCZOS), tensor]
     yield "python", [lambda image: image.convert("P"), size, tv.PILToTensor()]
@@ -243,7 +250,9 @@ with warnings.catch_warnings(action="ignore"):  # v2.ToTensor is deprecated
 PIPELINES += [
     ("built-in", v2.Compose([v2.Resize((9, 8)), v2.ToImage(), SCALE, v2.Normalize(MEAN, STD)])),
     ("built-in", v2.Compose([v2.Resize((9, 8)), v2.ToImage(), v2.ToDtype(torch.float32)])),
-    ("python", v2.Compose([v2.ToImage(), v2.Resize((9, 8)), SCALE])),
+    ("python", v2.Compose([v2.ToImage(), v2.Resize((9, 8), antialias=False), SCALE])),
+    ("built-in", v2.Compose([v2.ToImage(), v2.CenterCrop(33), v2.RandomInvert(1), SCALE])),
+    ("built-in", create_transform(12, interpolation="bicubic")),
 ]
 SMALL = v1.Compose([v1.Resize((6, 7)), v1.ToTensor()])
 

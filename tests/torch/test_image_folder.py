@@ -93,7 +93,9 @@ def test_steps_are_reported_and_may_be_swapped(root):
     assert next(iter(loader))[0].shape == (11, 3, 9, 9)
     dataset.transform.transforms.insert(1, v1.Grayscale())
     assert next(iter(loader))[0].shape == (11, 1, 9, 9)
-    assert "Grayscale" in loader.stats()["dataset"]["reason"]
+    dataset.transform.transforms.insert(1, v1.Lambda(lambda image: image.resize((4, 5))))
+    assert next(iter(loader))[0].shape == (11, 1, 5, 4)
+    assert "Lambda" in loader.stats()["dataset"]["reason"]
 
 
 def test_draws_do_not_depend_on_workers_or_a_resume(root):

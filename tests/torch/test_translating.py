@@ -1,15 +1,18 @@
 """A translated Compose gives what torchvision gives."""
 
+import copy
+
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
+from timm.data import create_transform
 from torchvision import transforms as v1
 from torchvision.transforms import InterpolationMode, v2
 
 import torch
 from dataserver_client import DatasetSpec, Loader, UsageError
 from dataserver_client import transforms as T
-from dataserver_client.usercode.from_torchvision import routes
+from dataserver_client.usercode.from_torchvision import routes, transform_list
 from support.data import image_file, picture, write_folder
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -52,15 +55,15 @@ def both(tv):
         ([tv.Resize((90, 21), InterpolationMode.BICUBIC), tv.PILToTensor()], "Resize"),
         ([tv.Resize((21, 90), InterpolationMode.NEAREST), tv.PILToTensor()], "Resize"),
         ([tv.Resize((21, 90), InterpolationMode.LANCZOS), *finish], "[Resize] Normalize"),
-        ([tv.CenterCrop(60), *finish], "[CenterCrop] Normalize"),
-        ([tv.Resize(40, max_size=41), tv.CenterCrop(40), *finish], "Resize [CenterCrop] Normalize"),
+        ([tv.CenterCrop(60), *finish], "CenterCrop Normalize"),
+        ([tv.Resize(40, max_size=41), tv.CenterCrop(40), *finish], "Resize CenterCrop Normalize"),
         (
             [square, tv.RandomCrop((38, 44), (1, 2, 3, 4), fill=9), tv.PILToTensor()],
             "Resize RandomCrop",
         ),
         (
             [tv.Grayscale(), tv.Compose([square, tv.RandomVerticalFlip(1)]), tv.ToTensor()],
-            "[Grayscale] Resize RandomVerticalFlip Normalize",
+            "Grayscale Resize RandomVerticalFlip Normalize",
         ),
         (
             [Upturned((9, 9)), tv.RandomHorizontalFlip(1), tv.PILToTensor()],
@@ -71,19 +74,38 @@ def both(tv):
             [square, *finish, tv.RandomHorizontalFlip(1), tv.Normalize([1.0], [2.0])],
             "Resize Normalize RandomHorizontalFlip Normalize",
         ),
+        (
+            [square, tv.Pad((1, 2, 3, 4), 9), tv.RandomRotation((20, 20), fill=(1, 2, 3)), *finish],
+            "Resize Pad RandomRotation Normalize",
+        ),
+        (
+            [
+                tv.RandomChoice([square, tv.RandomInvert()], [1, 0]),
+                tv.RandomApply([tv.RandomSolarize(99, 1), tv.ColorJitter((0.5, 0.5))], 1),
+                tv.RandomApply([tv.RandomEqualize(1)], 0),
+                *finish,
+            ],
+            "RandomChoice RandomSolarize ColorJitter RandomApply Normalize",
+        ),
+        (
+            [square, tv.RandomApply([tv.Lambda(abs)], 0), tv.PILToTensor()],
+            "Resize [RandomApply] [PILToTensor]",
+        ),
+        ([square, tv.ToTensor(), tv.RandomInvert(1)], "Resize Normalize [RandomInvert]"),
         ([square, tv.ToTensor(), tv.Lambda(torch.flatten)], "Resize Normalize [Lambda]"),
     ]
 
 
 SCALE = v2.ToDtype(torch.float32, scale=True)
-SMALL = v2.Resize((9, 8))
+SMALL, NEAREST = v2.Resize((9, 8)), v2.Resize((9, 8), InterpolationMode.NEAREST)
 CASES = [
     *((v1, *case) for case in both(v1)),
     *((v2, *case) for case in both(v2)),
     (v1, [np.array, v1.ToTensor(), v1.CenterCrop(9)], "[array] Normalize [CenterCrop]"),
-    (v1, [Upturned((9, 9)), v1.CenterCrop(4), v1.ToTensor()], "[Upturned] [CenterCrop] Normalize"),
+    (v1, [Upturned((9, 9)), v1.CenterCrop(4), v1.ToTensor()], "[Upturned] CenterCrop Normalize"),
     (v2, [SMALL, v2.ToImage(), SCALE, v2.Normalize(MEAN, STD)], "Resize Normalize"),
-    (v2, [v2.ToImage(), SMALL, SCALE, v2.ToPureTensor()], "[Resize] Normalize"),
+    (v2, [v2.ToImage(), NEAREST, SCALE, v2.ToPureTensor()], "[Resize] Normalize"),
+    (v2, [v2.ToImage(), v2.CenterCrop(9), v2.Pad(2), SCALE], "CenterCrop Pad Normalize"),
     (v2, [SMALL, v2.ToImage(), v2.ToDtype(torch.float32)], "Resize [ToDtype]"),
     (v2, [SMALL, v2.ToImage(), v2.ToDtype(torch.bfloat16, scale=True)], "Resize [ToDtype]"),
 ]
@@ -110,12 +132,67 @@ def test_a_training_pipeline_replays(folder, tv):
             tv.RandomErasing(1),
         ]
     )
-    route = "RandomResizedCrop [RandomApply] RandomHorizontalFlip Normalize [RandomErasing]"
+    route = "RandomResizedCrop RandomApply RandomHorizontalFlip Normalize RandomErasing"
     assert spelled(compose) == route
     images = served(folder, compose)
     assert (images == 0).flatten(1).any(1).all()
     assert torch.equal(served(folder, compose, layout="NHWC"), images.permute(0, 2, 3, 1))
     assert not torch.equal(served(folder, compose, seed=1), images)
+
+
+def test_after_to_image_the_pixels_are_those_for_a_pil_image(folder):
+    steps = [v2.RandomResizedCrop(24), v2.RandAugment()]
+    first, last = [v2.ToImage(), *steps, SCALE], [*steps, v2.ToImage(), SCALE]
+    assert torch.equal(served(folder, first), served(folder, last))
+    assert ["note" in step for step in routes(first)] == [True, True, False]
+    assert not any("note" in step for step in routes(last))
+
+
+def test_the_first_releases_built_ins_keep_their_draws(folder):
+    """It ran each group of the other steps as one function."""
+    crop, flip, same = v1.RandomResizedCrop(24), v1.RandomHorizontalFlip(), T.Python(copy.copy)
+    for group in ([v1.Pad(0)], [v1.RandomInvert(0), v1.RandomPerspective(p=0), v1.Pad(0)]):
+        found = served(folder, [*group, crop, *group, flip, v1.ToTensor()])
+        assert torch.equal(found, served(folder, [same, crop, same, flip, v1.ToTensor()]))
+
+
+def test_a_hooked_step_runs_as_python(folder):
+    invert = v1.RandomInvert(1)
+    invert.register_forward_hook(lambda _, inputs, result: inputs[0])
+    assert "hooked" in routes([invert])[0]["reason"]
+    assert torch.equal(served(folder, [SMALL, invert]), served(folder, [SMALL]))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"crop_pct": 0.9, "interpolation": "bicubic"},
+        {"crop_mode": "border", "crop_border_pixels": 2},
+        {"crop_mode": "squash", "use_prefetcher": True},
+    ],
+)
+def test_timms_evaluation_is_built_in(folder, settings):
+    compose = create_transform((20, 24), **settings)
+    assert "[" not in spelled(compose)
+    expected = torch.stack([compose(Image.open(file)) for file in sorted(folder.glob("*/*"))])
+    assert torch.equal(served(folder, compose), expected)
+
+
+def test_timms_training_is_built_in():
+    settings = {"auto_augment": "rand-m7-n3-mstd0.5-inc1", "re_prob": 0.25, "re_mode": "pixel"}
+    compose = create_transform(32, True, interpolation="random", re_count=2, **settings)
+    crop, _, policy, _, erasing = transform_list(compose)
+    assert crop == T.RandomResizedCrop(32, interpolation="random")
+    assert (policy.num_layers, policy.magnitude_std, policy.fill) == (3, 0.5, (124, 116, 104))
+    assert len(policy.ops) == 15 and ("SolarizeIncreasing", 0.5, 7) in policy.ops
+    assert (erasing.probability, erasing.mode, erasing.max_count) == (0.25, "pixel", 2)
+    assert (erasing.min_aspect, erasing.max_aspect) == pytest.approx((0.3, 1 / 0.3))
+    for policy in (None, "v0", "3a", "rand-m5-tweights"):
+        settings = {"color_jitter_prob": 0.8, "grayscale_prob": 0.1, "gaussian_blur_prob": 0.1}
+        assert "[" not in spelled(create_transform(32, True, auto_augment=policy, **settings))
+    edited = create_transform(32, True, auto_augment="rand-m9")
+    edited.transforms[2].ops[0].aug_fn = lambda image, **_: image
+    assert spelled(edited) == "RandomResizedCrop RandomHorizontalFlip [RandAugment] Normalize"
 
 
 def test_a_built_in_normalize_may_follow_a_tensor(folder):
@@ -185,6 +262,10 @@ def test_a_dataset_s_tensors_and_arrays_reach_steps_as_they_are(folder, tv):
     for sample, steps in [
         (tensor, [tv.Resize((9, 11)), tv.Normalize(MEAN, STD)]),
         (tensor, [tv.Resize((9, 11), antialias=False), tv.RandomRotation((30, 30))]),
+        (tensor, [tv.RandomRotation((30, 30), InterpolationMode.BILINEAR), tv.Pad(1)]),
+        (tensor, [tv.ColorJitter(hue=(0.2, 0.2)), tv.RandomApply([tv.Grayscale(3)], 1)]),
+        (tensor, [tv.RandomChoice([tv.RandomSolarize(0.5, 1)]), tv.GaussianBlur(3, 1.0)]),
+        (v1.PILToTensor()(PHOTO), [tv.ColorJitter(contrast=(0.6, 0.6)), tv.RandAugment(0)]),
         (v1.PILToTensor()(PHOTO), [tv.Resize(17), tv.ConvertImageDtype(torch.float32)]),
         (np.asarray(PHOTO), [tv.ToPILImage(), tv.Resize(17), tv.PILToTensor()]),
     ]:

@@ -47,10 +47,10 @@ from dataserver_client.torch import transfer
 from dataserver_client.torch.fetcher import BatchFetcher, FetchResult, request_for
 from dataserver_client.torch.folder_index import ABSENT, FolderListing, NotListed
 from dataserver_client.torch.image_folder import FolderDescription, describe_folder, split_samples
-from dataserver_client.torch.patches import NeedsPython
 from dataserver_client.torch.sampler_pass import SampledIndices, SamplerPass
 from dataserver_client.torch.samplers import SetEpochMixin, sampler_of
 from dataserver_client.transforms import to_dict
+from dataserver_client.usercode.patches import NeedsPython
 
 log = logging.getLogger("dataserver")
 
@@ -98,7 +98,8 @@ class _FolderChain:
         self.settings = _settings(folder)
         self.process_id = os.getpid()
         transforms = tuple(map(to_dict, folder.pipeline.transforms))
-        recipe = Recipe(("image",), transforms, seed=seed, like_pillow=True)
+        sources = folder.pipeline.sources
+        recipe = Recipe(("image",), transforms, seed=seed, sources=sources, like_pillow=True)
         self.servers = target.connect(recipe, _member(loader), loader.timeout or None)
         opened = contextlib.ExitStack()
         opened.callback(self.servers.close)

@@ -15,24 +15,27 @@ import numpy as np
 from torch.utils import data
 
 import torch
+from dataserver_client.common.checks import choice
 from dataserver_client.common.schema import Indices
 from dataserver_client.errors import BadRecordError, UsageError
 from dataserver_client.options import Options
 from dataserver_client.prefetch.error_policy import ErrorPolicy
 from dataserver_client.prefetch.prefetcher import DefaultDepth
 from dataserver_client.protocol.messages import BadRow
-from dataserver_client.stats import Meter
+from dataserver_client.stats import LoaderSetup, Meter
 from dataserver_client.targets import server_endpoints
 from dataserver_client.torch import checkpoint, samplers
+from dataserver_client.torch.acceleration import AcceleratingInit, dataset_notice
 from dataserver_client.torch.daemon import DaemonPass, DaemonRoute
 from dataserver_client.torch.fetcher import FetchResult
 from dataserver_client.torch.image_folder import FolderDescription, unwrap
-from dataserver_client.torch.patches import NeedsPython
 from dataserver_client.torch.progress import Progress, ranks_of
 from dataserver_client.torch.sampler_pass import SamplerPass
 from dataserver_client.torch.transfer import DeviceCopier, wants_pinning
 from dataserver_client.torch.workers import WorkerPass, WorkerSet, in_trainer, start_workers
+from dataserver_client.usercode.patches import NeedsPython
 from dataserver_client.usercode.pickles import label_of
+from dataserver_client.usercode.slow_routes import StepsSeen, about_steps, announce
 
 _Sample_co = TypeVar("_Sample_co", covariant=True)
 _SIGNATURE = inspect.signature(data.DataLoader.__init__)
@@ -49,6 +52,7 @@ class _Resources:
         self.workers: WorkerSet | None = None  # with persistent_workers
         self.route: tuple[FolderDescription | None, str] | None = None  # of the latest pass
         self.identity: dict[str, Any] | None = None  # of the latest pass
+        self.seen = StepsSeen()  # by the latest workers
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Resources, ()
@@ -61,7 +65,13 @@ class DataLoader(data.DataLoader[_Sample_co]):  # type: ignore[misc]
     else. It shards only as its sampler says.
     """
 
+    _accelerates = True
+    _has_announced = False  # whether it has said what is slow
+
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        if "accelerate" in keywords:
+            wanted = choice("accelerate", keywords.pop("accelerate"), (False, True))
+            self.accelerate = self._accelerates = bool(wanted)
         ours = {name: keywords.pop(name) for name in _ADDED_KEYWORDS if name in keywords}
         super().__init__(*arguments, **keywords)
         self._options = self._checked(ours)
@@ -137,11 +147,18 @@ class DataLoader(data.DataLoader[_Sample_co]):  # type: ignore[misc]
             }
         else:
             dataset |= {"route": "python", "reason": reason}
-        names = folder.pipeline.names if folder else ()
+        steps = folder.pipeline.routes() if folder else self._resources.seen.steps()
+        setup = LoaderSetup(
+            is_drop_in=True,
+            is_remote=self._options.server is not None,
+            has_python_dataset=not folder,
+            plans_batches=self.batch_size is None,
+            has_workers=bool(self.num_workers),
+        )
         return {
-            **self._meter.report(),
+            **self._meter.report(setup),
             **self._policy.report(),
-            "transforms": [{"name": name, "route": "built-in"} for name in names],
+            "transforms": steps,
             "dataset": dataset,
             "sampler": sampler,
         }
@@ -161,6 +178,8 @@ class DataLoader(data.DataLoader[_Sample_co]):  # type: ignore[misc]
         def start(context: Any) -> Any:
             clone = copy.copy(self)
             clone.multiprocessing_context, clone.pin_memory = context, wants_pinning(self)
+            if self._accelerates and self.num_workers:
+                clone.worker_init_fn = AcceleratingInit(self.worker_init_fn)
             return data.DataLoader._get_iterator(clone)
 
         with self._on_its_gpu():
@@ -195,6 +214,17 @@ class DataLoader(data.DataLoader[_Sample_co]):  # type: ignore[misc]
             if getattr(options, name) is not None:
                 message = f"{name} has no effect, since no daemon can serve this dataset: {reason}"
                 warnings.warn(message, stacklevel=3)
+
+    def _announce_slow_routes(self) -> None:
+        """Call after a first batch, which shows what the dataset does with its images."""
+        self._has_announced = True
+        folder, reason = self._route()
+        if ranks_of(self).rank or not self._accelerates:
+            return
+        seen = self._resources.seen
+        announce(
+            about_steps(folder.pipeline.routes()) if folder else dataset_notice(self, reason, seen)
+        )
 
     def _copier(self) -> DeviceCopier | None:
         """The GPU is chosen at the first pass, so a loader may be made before `set_device`."""
@@ -237,7 +267,7 @@ class DataLoader(data.DataLoader[_Sample_co]):  # type: ignore[misc]
     def _worker_set(self) -> WorkerSet:
         kept = self._resources.workers
         if kept is None or kept.process_id != os.getpid():
-            kept = WorkerSet(self)
+            kept, self._resources.seen = WorkerSet(self), StepsSeen()
             self._resources.workers = kept if self.persistent_workers else None
         return kept
 
@@ -246,6 +276,7 @@ def _with_added_keywords(signature: inspect.Signature) -> inspect.Signature:
     """Lightning reads the signature to learn which arguments rebuild a loader."""
     keyword = inspect.Parameter.KEYWORD_ONLY
     added = [inspect.Parameter(x, keyword, default=getattr(Options, x)) for x in _ADDED_KEYWORDS]
+    added.append(inspect.Parameter("accelerate", keyword, default=True))
     return signature.replace(parameters=[*signature.parameters.values(), *added])
 
 
@@ -296,6 +327,8 @@ class _BatchIterator(Iterator[Any]):
         folder, reason = loader._choose_route()
         if folder is None:
             loader._report_unused_settings(reason)
+        if not loader.num_workers:
+            loader._resources.seen = StepsSeen()
         self._folder = folder.snapshot() if folder and loader.num_workers else folder
         self._workers = loader._worker_set() if loader.num_workers and not folder else None
 
@@ -321,11 +354,15 @@ class _BatchIterator(Iterator[Any]):
                     raise StopIteration
                 self._loader._progress.follow(sampler, self._loads)
                 self._failed = result.number  # until it is delivered
+                if result.seen:
+                    self._loader._resources.seen.add(result.seen)
                 if result.failure:
                     raise result.failure.error()
                 skipped = self._count_bad(result) if result.bad else 0
                 if not skipped or result.batch is not None:
                     break
+            if not self._loader._has_announced:
+                self._loader._announce_slow_routes()
             copier = self._loader._resources.copier
             batch = copier.finish(result.batch) if copier else result.batch
             self._failed, rows = None, sampler.take(result.number)

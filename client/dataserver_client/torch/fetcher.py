@@ -14,9 +14,11 @@ from torch.utils import data
 from dataserver_client.common.hashing import PYTHON, hashed_one
 from dataserver_client.errors import BadRecordError, DataServerError, DatasetError
 from dataserver_client.prefetch.error_policy import MAX_REPLACEMENTS, NO_REPLACEMENT, replacement
+from dataserver_client.torch.acceleration import Acceleration
 from dataserver_client.torch.sampler_pass import SampledIndices, SamplerPass
 from dataserver_client.torch.seeds import call_seeded, seed_globals
 from dataserver_client.usercode.pickles import label_of
+from dataserver_client.usercode.slow_routes import StepsSeen
 
 # The keys that version 1 gave the seeds of a dataset and of its collate_fn.
 _DATASET, _COLLATE = (PYTHON, 1 << 32, 0), 1
@@ -74,6 +76,7 @@ class FetchResult(NamedTuple):
     failure: FetchFailure | None = None
     busy_s: dict[str, float] | None = None  # the dataset counts as decoding
     bad: tuple[tuple[Any, str], ...] = ()  # the key and reason of each skipped or replaced record
+    seen: StepsSeen | None = None  # what this process has newly met
 
 
 def request_for(sampler: SamplerPass, batch: SampledIndices) -> FetchRequest:
@@ -92,13 +95,19 @@ class BatchFetcher:
         self._collate = loader.collate_fn
         self._batched = loader.batch_sampler is not None
         self._on_error = loader._options.on_error
+        self._acceleration = Acceleration(loader._accelerates)
 
     def fetch(self, request: FetchRequest, in_trainer: bool = True) -> FetchResult:
         seed = hashed_one(request.position, request.seed, *_DATASET)
         # In the trainer, SystemExit may come from a signal's handler, and must end the script.
         caught = (Exception,) if in_trainer else (Exception, SystemExit)
-        result: FetchResult = call_seeded(lambda: self._fetch(request, caught), seed, in_trainer)
-        return result
+        switch = self._acceleration.switch()
+        with switch or contextlib.nullcontext():
+            result: FetchResult = call_seeded(
+                lambda: self._fetch(request, caught), seed, in_trainer
+            )
+        seen = switch and switch.take_news()
+        return result._replace(seen=seen) if seen else result
 
     def _fetch(self, request: FetchRequest, caught: tuple[type[BaseException], ...]) -> FetchResult:
         dataset, key, began = self.dataset, request.key, time.perf_counter()

@@ -11,7 +11,7 @@ import numpy as np
 from dataserver_client.common.schema import Indices
 from dataserver_client.loader import Loader
 from dataserver_client.torch.image_folder import split_samples
-from dataserver_client.torch.patches import NeedsPython
+from dataserver_client.usercode.patches import NeedsPython
 
 ABSENT = -1
 

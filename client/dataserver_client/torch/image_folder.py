@@ -11,10 +11,10 @@ from torch.utils import data
 
 import torch
 from dataserver_client.common.schema import Indices
-from dataserver_client.torch import patches
-from dataserver_client.torch.patches import NeedsPython
 from dataserver_client.torch.pipelines import TranslatedPipeline, translate
 from dataserver_client.torch.samplers import as_indices
+from dataserver_client.usercode import patches
+from dataserver_client.usercode.patches import NeedsPython
 from dataserver_client.usercode.pickles import label_of
 
 _FOLDERS = "torchvision.datasets.folder"
@@ -76,10 +76,10 @@ def describe_folder(loader: Any) -> FolderDescription:
     for objection, holds in objections.items():
         if holds:
             raise NeedsPython(objection)
-    _require_unpatched(folder, pillow)
+    _require_unpatched(folder)
     # Pillow raises from twice its limit on.
     most = pillow.MAX_IMAGE_PIXELS and max(int(2 * pillow.MAX_IMAGE_PIXELS), 1)
-    pipeline = translate(folder.transform)
+    pipeline = translate(folder.transform, exactly=not loader._accelerates)
     root = folder.split_folder if type(folder).__name__ == "ImageNet" else folder.root
     return FolderDescription(os.fspath(root), pipeline, most, folder.samples, subsets)
 
@@ -116,22 +116,15 @@ def _is_known_init(function: Any) -> bool:
     )
 
 
-def _require_unpatched(folder: Any, pillow: Any) -> None:
+def _require_unpatched(folder: Any) -> None:
     patches.require_unpatched_object(folder)
     if hasattr(folder, "__getitems__"):
         raise NeedsPython("it has been given a __getitems__")
-    patches.require_unpatched_modules(_FOLDERS, "PIL.Image", "PIL.ImageOps", "PIL.ImageFile")
+    patches.require_unpatched_modules(_FOLDERS)
     collate = sys.modules[data.default_collate.__module__]
     collators = collate.default_collate_fn_map
     used = {kind: collators.get(kind) for kind in (torch.Tensor, int, tuple)}
     patches.require_unpatched("default_collate_fn_map", used)
-    for kind in (data.Subset, pillow.Image):
-        patches.require_unpatched(kind.__name__, vars(kind))
-    for name, (opener, _) in pillow.OPEN.items():
-        if not patches.is_original(opener):
-            raise NeedsPython(f"the script has registered its own Pillow opener, for {name}")
+    patches.require_unpatched("Subset", vars(data.Subset))
     # The daemon decodes with a Pillow of its own, whose readers the script has not changed.
-    readers = [sys.modules["PIL.ImageFile"].ImageFile] if "PIL.ImageFile" in sys.modules else []
-    for kind in (*readers, *(each for base in readers for each in base.__subclasses__())):
-        if kind.__module__.startswith("PIL."):
-            patches.require_unpatched(kind.__name__, vars(kind))
+    patches.require_unpatched_pillow()

@@ -1,127 +1,127 @@
-"""Translates the drop-in's torchvision pipeline into built-in steps that give the same bytes."""
+"""Translates the drop-in's pipeline into built-in steps that give the same bytes."""
 
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from torch.utils import data
 
 import torch
 from dataserver_client import transforms as T
 from dataserver_client.common.normalize import NormalizeTable
 from dataserver_client.common.pillow_order import order_is_known
-from dataserver_client.torch.patches import (
+from dataserver_client.usercode import known_steps
+from dataserver_client.usercode.known_steps import CHANGE_NOTHING, Holds, NoBuiltIn, Role
+from dataserver_client.usercode.level_tables import dtype_name, level_table
+from dataserver_client.usercode.patches import (
     NeedsPython,
-    require_unpatched_modules,
     require_unpatched_object,
+    require_unpatched_steps,
 )
-from dataserver_client.usercode.from_torchvision import FLIPS, NoBuiltIn, geometric_transform
 from dataserver_client.usercode.pickles import label_of
-
-_TO_TENSOR = ("ToTensor", "ToImage", "PILToTensor")
-# What these make of a pixel depends on its level and its channel alone.
-_BY_LEVEL = (*_TO_TENSOR, "Normalize", "ToDtype", "ConvertImageDtype", "ToPureTensor", "Identity")
-_MODULES = [
-    f"torchvision.transforms.{name}"
-    for name in ("functional", "_functional_pil", "_functional_tensor", "v2.functional")
-]
+from dataserver_client.usercode.provenance import every_transform, list_sources
 
 
 @dataclass(frozen=True)
 class TranslatedPipeline:
-    names: tuple[str, ...]  # of the user's steps
+    steps: tuple[tuple[str, str], ...]  # the name of each of the user's steps, and a note on it
     transforms: tuple[T.Transform, ...]
+    sources: tuple[str, ...]
     dtype: Any
 
+    def routes(self) -> list[dict[str, Any]]:
+        return [
+            {"name": name, "route": "built-in", **({"note": note} if note else {})}
+            for name, note in self.steps
+        ]
 
-def translate(transform: Any) -> TranslatedPipeline:
-    """Raises NeedsPython for a pipeline with any step that is not known exactly."""
-    steps = list(_flattened(transform))
-    require_unpatched_modules(*_MODULES)
+
+def translate(transform: Any, exactly: bool = False) -> TranslatedPipeline:
+    """Raises NeedsPython for a pipeline with any step that is not known exactly.
+
+    With `exactly`, that includes the steps whose pixels would differ a little.
+    """
+    try:
+        return _translate(list(_flattened(transform)), exactly)
+    except NoBuiltIn as reason:
+        raise NeedsPython(f"its {reason}") from None
+
+
+def _translate(steps: list[Any], exactly: bool) -> TranslatedPipeline:
+    require_unpatched_steps()
     if not order_is_known():
         raise NeedsPython("this release of Pillow resizes in a way that dataserver does not know")
     before: list[T.Transform] = []
     after: list[T.Transform] = []
     by_level: list[Any] = []
-    least = (1, 1)  # the height and width that the image has for certain
-    for name, step in steps:
-        is_tensor = any(label_of(earlier) in _TO_TENSOR for earlier in by_level)
-        if name in _BY_LEVEL:
+    noted: list[tuple[str, str]] = []
+    holds: Holds = "pil"
+    for step in steps:
+        name, note = known_steps.name_of(step), ""
+        if name in CHANGE_NOTHING:
             by_level.append(step)
-        elif name in FLIPS or not is_tensor:
-            built_in = _geometric(step, least)
-            (after if is_tensor else before).append(built_in)
-            least = built_in._least_size(least)
+        elif known_steps.role_of(step) in (Role.CONVERTS, Role.BY_LEVEL):
+            if any(type(x).__name__ not in known_steps.FLIPS for x in every_transform(after)):
+                raise NoBuiltIn(f"{label_of(step)} follows the erasing")
+            by_level.append(step)
+            is_first = holds == "pil" and name in known_steps.TO_BYTES
+            holds = "floats" if not is_first else "image" if name == "ToImage" else "bytes"
         else:
-            raise NeedsPython(f"its {name} follows the conversion to a tensor")
-    lookup, dtype = _table(by_level)
-    return TranslatedPipeline(tuple(name for name, _ in steps), (*before, *lookup, *after), dtype)
+            (after if holds == "floats" else before).extend(known_steps.translated(step, holds))
+            if holds == "image" and known_steps.differs_on_bytes(step):
+                note = known_steps.TO_IMAGE_NOTE
+            for leaf in known_steps.leaves(step):
+                _check_fill(leaf)
+                if exactly and (note or known_steps.name_of(leaf) == "GaussianBlur"):
+                    raise NoBuiltIn(f"{label_of(leaf)} would give slightly different pixels")
+        noted.append((label_of(step), note))
+    lookup, dtype = _table(by_level, _channels(before))
+    transforms = (*before, *lookup, *after)
+    return TranslatedPipeline(tuple(noted), transforms, list_sources(transforms), dtype)
 
 
-def _flattened(step: Any) -> Iterator[tuple[str, Any]]:
-    kind = type(step)
-    homes = (
-        sys.modules.get(name) for name in ("torchvision.transforms", "torchvision.transforms.v2")
-    )
-    is_known = any(getattr(home, kind.__name__, None) is kind for home in homes)
-    if not is_known or not kind.__module__.startswith("torchvision.transforms."):
-        raise NeedsPython(f"its step {label_of(step)} is not torchvision's own")
+def _flattened(step: Any) -> Iterator[Any]:
+    step = known_steps.unwrapped(step)
+    if known_steps.role_of(step) is None:
+        raise NoBuiltIn(f"step {label_of(step)} has no built-in counterpart")
     require_unpatched_object(step)
-    if kind.__name__ != "Compose":
-        yield kind.__name__, step
+    if known_steps.name_of(step) not in ("Compose", "Sequential"):
+        yield step
         return
-    if type(step.transforms) not in (list, tuple):
-        raise NeedsPython("its Compose holds no plain list")
-    for member in step.transforms:
+    if type(members := known_steps.members_of(step)) not in (list, tuple):
+        raise NoBuiltIn("Compose holds no plain list")
+    for member in members:
         yield from _flattened(member)
 
 
-def _geometric(step: Any, least: tuple[int, int]) -> T.Transform:
-    try:
-        built_in = geometric_transform(step, least, _exact_fill)
-    except NoBuiltIn as reason:
-        raise NeedsPython(f"its {reason}") from None
-    # v2 draws from a copy that it made of `ratio`, so an edit reaches only half of its code.
-    kept = getattr(step, "_log_ratio", None)
-    if kept is not None and not torch.equal(kept, torch.log(torch.tensor(step.ratio))):
-        raise NeedsPython(f"its {label_of(step)}'s ratio has been changed since it was made")
-    return built_in
-
-
-def _exact_fill(step: Any) -> Any:
-    """A RandomCrop's fill, if it is made of levels that Pillow takes as they are."""
-    fill = step.fill
-    if hasattr(step, "_fill"):  # v2 reads only this form of it.
-        (fill,) = step._fill.values() if list(step._fill) == ["others"] else [None]
-    levels = list(fill) if type(fill) in (list, tuple) else [fill]
+def _check_fill(step: Any) -> None:
+    """A fill must be made of levels that Pillow takes as they are."""
+    fill: Any = step._fill["others"] if hasattr(step, "_fill") else getattr(step, "fill", 0)
+    levels = list(fill) if type(fill) in (list, tuple) else [0 if fill is None else fill]
     if len(levels) not in (1, 3) or not all(
         type(x) in (int, float) and x in range(256) for x in levels
     ):
-        raise ValueError(f"fill={fill!r}")
-    return fill
+        raise NoBuiltIn(f"{label_of(step)} has a fill that is no colour: {fill!r}")
 
 
-def _table(steps: list[Any]) -> tuple[list[NormalizeTable], Any]:
-    """Make a table by running the steps on every level. None of them draws a random number."""
-    from PIL import Image
+def _channels(transforms: list[T.Transform]) -> int:
+    channels = 3
+    for transform in transforms:
+        if isinstance(transform, T.Grayscale):
+            channels = transform.num_output_channels
+        elif any(
+            getattr(x, "num_output_channels", channels) != channels
+            for x in every_transform([transform])
+        ):
+            raise NoBuiltIn("Grayscale leaves some images with fewer channels than others")
+    return channels
 
-    levels = np.repeat(np.arange(256, dtype=np.uint8)[None, :, None], 3, axis=2)
-    image: Any = Image.fromarray(levels)
-    try:
-        for step in steps:
-            image = step(image)
-        batch: Any = data.default_collate([image]) if isinstance(image, torch.Tensor) else None
-    except Exception as error:
-        raise NeedsPython(f"its steps raise {error!r}") from None
-    if (type(batch), getattr(batch, "shape", None)) != (torch.Tensor, (1, 3, 1, 256)):
-        raise NeedsPython("its transform does not give a plain (3, height, width) tensor")
-    if batch.device.type != "cpu" or batch.requires_grad:
-        raise NeedsPython("its transform gives tensors on a device, or with gradients")
-    table, dtype = batch[0, :, 0].contiguous(), str(batch.dtype).removeprefix("torch.")
-    if dtype == "uint8" and np.array_equal(table.numpy().T, levels[0]):
-        return [], batch.dtype
-    if dtype not in ("float32", "float16", "bfloat16"):
-        raise NeedsPython(f"its transform gives {dtype}")
-    return [NormalizeTable(table.view(torch.uint8).numpy().tobytes(), dtype)], batch.dtype
+
+def _table(steps: list[Any], channels: int) -> tuple[list[NormalizeTable], Any]:
+    table = level_table(steps, channels)
+    sample = torch.zeros((1, 1, 1)).as_subclass(table.kind)
+    if type(data.default_collate([sample])) is not torch.Tensor:
+        raise NoBuiltIn("transform does not give a plain tensor")
+    if table.values is None:
+        return [], table.dtype
+    return [NormalizeTable(table.values.tobytes(), dtype_name(table.dtype))], table.dtype

@@ -4,19 +4,37 @@ torchvision's classes are known by name, so nothing here imports torch.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
+from dataserver_client import transforms as T
 from dataserver_client.common.checks import byte_text
 from dataserver_client.errors import UsageError
 from dataserver_client.protocol.messages import MAX_REQUEST_BYTES
-from dataserver_client.transforms import descriptions as T
+from dataserver_client.usercode import patches
+from dataserver_client.usercode.known_steps import (
+    CHANGE_NOTHING,
+    FLIPS,
+    TO_BYTES,
+    TO_IMAGE_NOTE,
+    Holds,
+    NoBuiltIn,
+    differs_on_bytes,
+    is_v2,
+    members_of,
+    name_of,
+    require_unpatched,
+    role_of,
+    source_name,
+    translated,
+    unwrapped,
+)
 from dataserver_client.usercode.pickles import label_of, pickle_code
-from dataserver_client.usercode.provenance import ALIASED, every_transform, source_of, with_source
+from dataserver_client.usercode.provenance import every_transform, source_of, with_source
 
 _SEPARATOR = " > "
 _MAX_CODE_BYTES = MAX_REQUEST_BYTES * 9 // 10
-FLIPS = ("RandomHorizontalFlip", "RandomVerticalFlip")
 # These give back the type and dtype that they were given.
 _TYPE_KEEPING = {
     *FLIPS,
@@ -26,14 +44,21 @@ _TYPE_KEEPING = {
     *("ColorJitter", "Grayscale", "RandomGrayscale", "GaussianBlur", "RandomInvert"),
     *("RandomPosterize", "RandomSolarize", "RandomAdjustSharpness", "RandomAutocontrast"),
     *("RandomEqualize", "RandomPhotometricDistort", "RandomChannelPermutation", "JPEG", "RGB"),
+    *("RandomShortestSize", "ScaleJitter", "timm.RandomResizedCropAndInterpolation"),
+    *("timm.ResizeKeepRatio", "timm.CenterCropOrPad", "timm.RandomCropOrPad", "timm.TrimBorder"),
+    *("timm.RandAugment", "timm.AutoAugment", "timm.AugMixAugment", "timm.RandomErasing"),
 }
 _CONTAINERS = ("Compose", "RandomApply", "RandomChoice", "RandomOrder")
+_TO_FLOATS = ("ToTensor", "timm.MaybeToTensor")
+_FIRST_DRAWING = (*FLIPS, "RandomCrop", "RandomResizedCrop", "Views")
+# These attributes of a transform are only for `routes`, and do not reach the daemon.
+_REASONS, _NOTE = "_reasons", "_note"
 
 
 def transform_list(transforms: Any) -> tuple[T.Transform, ...]:
     """Accepts transforms, their dicts, callables, and any list or Compose of those."""
     steps = list(flattened(transforms))
-    translation = _Translation(any(map(_known_name, steps)))
+    translation = _Translation(any(map(name_of, steps)))
     for number, step in enumerate(steps):
         translation.add(step, steps[number + 1 :] if callable(step) else ())
     found = translation.finished()
@@ -48,56 +73,32 @@ def transform_list(transforms: Any) -> tuple[T.Transform, ...]:
 
 
 def routes(transforms: Any) -> list[dict[str, Any]]:
-    """Each step's name, and whether it runs as "built-in" or as "python"."""
+    """Each step's name, whether it runs as "built-in" or as "python", and any reason or note."""
     found: list[dict[str, Any]] = []
     for transform in transform_list(transforms):
         route = "python" if transform._runs_python else "built-in"
         if transform._code:
-            names = transform._code.label.split(_SEPARATOR)
-            found += [{"name": name, "route": route} for name in names]
+            names, reasons = (
+                transform._code.label.split(_SEPARATOR),
+                getattr(transform, _REASONS, {}),
+            )
+            found += [{"name": name, "route": route, **reasons.get(name, {})} for name in names]
+        elif isinstance(transform, T.RandomApply) and transform.p == 1:
+            found += routes(transform.transforms)
         else:
             found.append({"name": type(transform).__name__, "route": route})
-        if transform._nested:
-            found[-1]["views"] = [routes(view) for view in transform._nested]
+            if transform._nested:
+                key = "views" if isinstance(transform, T.Views) else "branches"
+                found[-1][key] = [routes(each) for each in transform._nested]
+            if hasattr(transform, _NOTE):
+                found[-1]["note"] = getattr(transform, _NOTE)
     return found
 
 
-class NoBuiltIn(Exception):
-    """Says why no built-in transform gives the pixels of a torchvision step."""
-
-
-def geometric_transform(
-    step: Any, least: tuple[int, int], fill_of: Callable[[Any], Any] = lambda step: step.fill
-) -> T.Transform:
-    """The built-in that equals a torchvision crop, resize or flip of a PIL image.
-
-    The image is at least `least` high and wide. Raises NoBuiltIn if there is no such transform.
-    """
-    name = _known_name(step)
-    try:
-        if name in FLIPS:
-            return T.from_dict({"name": name, "p": step.p})
-        if name == "Resize":
-            return T.Resize(step.size, step.interpolation, step.max_size)
-        if name == "RandomResizedCrop":
-            return T.RandomResizedCrop(step.size, step.scale, step.ratio, step.interpolation)
-        if name == "RandomCrop":
-            padding, mode = step.padding, step.padding_mode
-            if padding is not None and _is_v2(step):
-                left, right, top, bottom = padding
-                padding = (left, top, right, bottom)
-            if step.pad_if_needed and mode not in ("constant", "edge"):
-                raise ValueError("pad_if_needed would reflect what has been reflected already")
-            return T.RandomCrop(step.size, padding, step.pad_if_needed, fill_of(step), mode)
-        if name == "CenterCrop":
-            crop = T.CenterCrop(step.size)
-            height, width = crop._size()
-            if height > least[0] or width > least[1]:
-                raise NoBuiltIn("CenterCrop may have to pad; put a Resize before it")
-            return crop
-    except (UsageError, AttributeError, TypeError, ValueError) as error:
-        raise NoBuiltIn(f"{name} has arguments that only torchvision takes: {error}") from None
-    raise NoBuiltIn(f"step {name} has no built-in counterpart")
+def image_routes(transforms: Sequence[T.Transform]) -> list[dict[str, Any]]:
+    """The routes of the steps that work on images. A function of a whole sample may have none."""
+    leaves = every_transform(transforms)
+    return routes([x for x in leaves if getattr(x, "input", "") != "sample"])
 
 
 def is_albumentations(step: object) -> bool:
@@ -117,14 +118,22 @@ class FunctionChain:
 
 
 class _Translation:
-    """Translates steps in order. It tracks the image's type, which decides what a step does."""
+    """Translates steps in order. It tracks the image's type, which decides what a step does.
+
+    A transform's place in the list keys its draws. The first release ran most steps as Python,
+    and gave neighbouring ones a single place. So that its built-ins keep their places, such
+    neighbours are put in a RandomApply of probability 1 if one of those built-ins draws later.
+    """
 
     def __init__(self, is_torchvision: bool) -> None:
         self._python_source = ("Compose",) if is_torchvision else ()
-        self._done: list[T.Transform] = []
+        self._places: list[list[T.Transform]] = []
+        self._is_open = False  # whether the last place holds what used to run as Python
+        self._last_drawing = -1  # the last place of one of those built-ins that draws
         self._waiting: list[Any] = []  # neighbouring steps that will run as one T.Python
+        self._reasons: dict[str, dict[str, str]] = {}
         self._input = "pil"  # what the first of those is given
-        self._holds: Literal["pil", "bytes", "floats", "unknown"] = "pil"
+        self._holds: Holds | Literal["unknown"] = "pil"
         self._least = (1, 1)  # the height and width that an image has for certain
 
     def add(self, step: Any, later: Sequence[Any]) -> None:
@@ -134,82 +143,121 @@ class _Translation:
             raise UsageError(f"{step.__name__} is a class. Write {step.__name__}(...)")
         elif is_albumentations(step):
             self._add_ours(T.Python(step, "sample"))
-        elif not self._add_known(step):
-            self._add_python(step, later)
+        else:
+            try:
+                self._add_known(step)
+            except NoBuiltIn as reason:
+                self._add_python(step, later, str(reason))
 
     def finished(self) -> tuple[T.Transform, ...]:
         self._flush()
-        return tuple(self._done)
+        found: list[T.Transform] = []
+        for number, place in enumerate(self._places):
+            is_held = len(place) != 1 and number < self._last_drawing
+            found += [T.RandomApply(place, 1)] if is_held else place
+        return tuple(found)
 
     def _flush(self) -> None:
         if steps := self._waiting:
             code = pickle_code(FunctionChain(steps), _SEPARATOR.join(map(label_of, steps)))
-            self._done.append(with_source(T.Python(code, self._input), *self._python_source))
-            self._waiting = []
+            python = with_source(T.Python(code, self._input), *self._python_source)
+            python._set(**{_REASONS: self._reasons})
+            self._waiting, self._reasons = [], {}
+            self._share_place([python])
+
+    def _share_place(self, transforms: list[T.Transform]) -> None:
+        if not self._is_open:
+            self._places.append([])
+        self._places[-1] += transforms
+        self._is_open, self._least = True, (1, 1)
 
     def _add_ours(self, transform: T.Transform) -> None:
         self._flush()
         if isinstance(transform, T.Normalize):
-            if self._done and _only_scales(self._done[-1]):
-                scaling = source_of(self._done.pop())  # Normalize divides by 255 itself
+            if self._places and not self._is_open and _only_scales(self._places[-1][0]):
+                scaling = source_of(self._places.pop()[0])  # Normalize divides by 255 itself
                 if own := source_of(transform):
                     transform = with_source(dataclasses.replace(transform), *scaling, *own)
             self._holds = "floats"
         elif self._holds == "unknown":
             self._holds = "pil"
-        self._done.append(transform)
-        self._least = transform._least_size(self._least)
+        if type(transform).__name__ in _FIRST_DRAWING:
+            self._last_drawing = len(self._places)
+        self._places.append([transform])
+        self._is_open, self._least = False, transform._least_size(self._least)
 
-    def _add_known(self, step: Any) -> bool:
-        name, holds = _known_name(step), self._holds
+    def _add_known(self, step: Any) -> None:
+        """Raises NoBuiltIn if the step must run as Python."""
+        name, holds = name_of(step), self._holds
         if holds == "unknown":
-            return False
-        if name in ("ToImage", "PILToTensor") and holds == "pil":
+            raise NoBuiltIn(f"{label_of(step)} follows Python whose result is not known")
+        if name:
+            require_unpatched(step)
+        if name in TO_BYTES and holds == "pil":
             self._flush()
-            self._holds = "bytes"
-        elif (name == "ToTensor" and holds == "pil") or (holds == "bytes" and _scales(step)):
-            self._add_ours(with_source(T.Normalize(), _source_name(step)))
+            self._holds, self._is_open = "image" if name == "ToImage" else "bytes", False
+        elif name in _TO_FLOATS and holds == "pil":
+            self._add_ours(
+                with_source(T.Normalize(), source_name(step).replace("timm.Maybe", "v1."))
+            )
+        elif holds in ("image", "bytes") and _scales(step):
+            self._add_ours(with_source(T.Normalize(), source_name(step)))
         elif holds == "floats" and _scales(step):
             self._note_conversion(step)
-        elif name in ("Identity", "ToPureTensor"):
-            pass
-        elif transform := self._built_in(name, step):
-            aliased = () if getattr(step, "antialias", True) else (ALIASED,)
-            self._add_ours(with_source(transform, _source_name(step), *aliased))
-        else:
-            return False
-        return True
+        elif holds == "floats" and name == "Normalize":
+            self._add_ours(with_source(_normalize(step), source_name(step)))
+        elif name not in CHANGE_NOTHING:
+            self._add_translated(step, holds)
+
+    def _add_translated(self, step: Any, holds: Holds) -> None:
+        name, transforms = name_of(step), translated(step, holds)
+        if name in FLIPS or (holds == "pil" and self._was_built_in(name, transforms)):
+            self._add_ours(transforms[0])
+            return
+        try:
+            patches.require_unpatched_steps()
+        except patches.NeedsPython as reason:
+            raise NoBuiltIn(str(reason)) from None
+        if holds == "image" and differs_on_bytes(step):
+            for transform in every_transform(transforms):
+                transform._set(**{_NOTE: TO_IMAGE_NOTE})
+        self._flush()
+        self._share_place(transforms)
+
+    def _was_built_in(self, name: str, transforms: list[T.Transform]) -> bool:
+        if name == "CenterCrop":  # It could not pad.
+            return all(map(operator.le, transforms[0]._size(), self._least))
+        return name in ("Resize", "RandomResizedCrop", "RandomCrop")
 
     def _note_conversion(self, step: Any) -> None:
         """Converting floats again changes nothing that began as uint8, so it adds no transform."""
-        last = max(n for n, each in enumerate(self._done) if isinstance(each, T.Normalize))
-        if source_of(self._done[last]):
-            self._done[last] = with_source(self._done[last], _source_name(step))
+        last = [place for place in self._places if place and isinstance(place[0], T.Normalize)][-1]
+        if source_of(last[0]):
+            last[0] = with_source(last[0], source_name(step))
 
-    def _built_in(self, name: str, step: Any) -> T.Transform | None:
-        try:
-            if name == "Normalize" and self._holds == "floats":
-                return T.Normalize(step.mean, step.std)
-            if name in FLIPS or self._holds == "pil":  # torch resizes and pads tensors differently.
-                return geometric_transform(step, self._least)
-        except (UsageError, AttributeError, NoBuiltIn):
-            pass
-        return None
-
-    def _add_python(self, step: Any, later: Sequence[Any]) -> None:
+    def _add_python(self, step: Any, later: Sequence[Any], reason: str) -> None:
         if not self._waiting:
             self._input = "pil" if self._holds == "pil" else "tensor"
         self._waiting.append(step)
+        if role_of(step):
+            self._reasons[label_of(step)] = {"reason": reason}
         self._least = (1, 1)
         if _keeps_type(step):
             return
         following = next((other for other in later if not _keeps_type(other)), None)
-        if _known_name(following) == "ToTensor" and not _is_v2(following):
+        if name_of(following) == "ToTensor" and not is_v2(following):
             self._holds = "pil"  # ToTensor takes only that or an array, which is as good.
-        elif _known_name(step) == "ToImage" and self._holds == "unknown":
+        elif name_of(step) == "ToImage" and self._holds == "unknown":
             self._holds = "bytes"
         else:
             self._holds = "unknown"
+
+
+def _normalize(step: Any) -> T.Normalize:
+    try:
+        return T.Normalize(step.mean, step.std)
+    except UsageError as error:
+        raise NoBuiltIn(str(error)) from None
 
 
 def _only_scales(transform: T.Transform) -> bool:
@@ -217,18 +265,10 @@ def _only_scales(transform: T.Transform) -> bool:
     return bool(source) and not any(name.endswith(".Normalize") for name in source)
 
 
-def _source_name(step: object) -> str:
-    return f"{'v2' if _is_v2(step) else 'v1'}.{_known_name(step)}"
-
-
 def flattened(step: Any) -> Iterator[Any]:
-    if _known_name(step) == "Compose":
-        step = step.transforms
-    elif (type(step).__module__, type(step).__name__) == (
-        "torch.nn.modules.container",
-        "Sequential",
-    ):
-        step = list(step)
+    step = unwrapped(step)
+    if name_of(step) in ("Compose", "Sequential"):
+        step = members_of(step)
     if (
         isinstance(step, Iterable)
         and not isinstance(step, str | bytes | Mapping)
@@ -240,27 +280,17 @@ def flattened(step: Any) -> Iterator[Any]:
         yield step
 
 
-def _known_name(step: object) -> str:
-    """The name of torchvision's own class. It is empty for a subclass, which may do anything."""
-    kind = type(step)
-    return kind.__name__ if kind.__module__.startswith("torchvision.transforms.") else ""
-
-
 def _is_transform_class(kind: type) -> bool:
     libraries = ("torchvision.transforms.", "albumentations.")
     return issubclass(kind, T.Transform) or kind.__module__.startswith(libraries)
 
 
-def _is_v2(step: object) -> bool:
-    return type(step).__module__.startswith("torchvision.transforms.v2")
-
-
 def _keeps_type(step: Any) -> bool:
-    name = _known_name(step)
+    name = name_of(step)
     return all(map(_keeps_type, step.transforms)) if name in _CONTAINERS else name in _TYPE_KEEPING
 
 
 def _scales(step: Any) -> bool:
-    name = _known_name(step)
+    name = name_of(step)
     converts = name == "ConvertImageDtype" or (name == "ToDtype" and step.scale)
     return bool(converts) and str(step.dtype) == "torch.float32"

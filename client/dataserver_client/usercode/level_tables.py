@@ -1,0 +1,51 @@
+"""Folds the steps that turn levels into a tensor's values into one table."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dataserver_client.common.schema import Array
+from dataserver_client.usercode.known_steps import NoBuiltIn
+
+_LEVELS = np.arange(256, dtype=np.uint8)[None]
+
+
+class LevelTable(NamedTuple):
+    values: Array | None  # (channels, 256), with bfloat16 as its bits; None if no level changes
+    dtype: Any  # torch's
+    kind: type  # of the tensor
+
+
+def level_table(steps: Sequence[Any], channels: int = 3) -> LevelTable:
+    """Run the steps on every level, so the rounding is theirs. None of them draws a number.
+
+    Raises NoBuiltIn if no table can stand for them.
+    """
+    from PIL import Image
+
+    torch = sys.modules["torch"]
+    image: Any = Image.fromarray(_LEVELS).convert("RGB" if channels == 3 else "L")
+    try:
+        for step in steps:
+            if any(np.ndim(getattr(step, name, 0)) > 1 for name in ("mean", "std")):
+                raise ValueError("a mean or deviation for each pixel")
+            image = step(image)
+    except Exception as error:
+        raise NoBuiltIn(f"steps raise {error!r}") from None
+    if not isinstance(image, torch.Tensor) or image.shape != (channels, 1, 256):
+        raise NoBuiltIn("transform does not give a (channels, height, width) tensor")
+    if image.device.type != "cpu" or image.requires_grad:
+        raise NoBuiltIn("transform gives tensors on a device, or with gradients")
+    table, name = image.as_subclass(torch.Tensor)[:, 0].contiguous(), dtype_name(image.dtype)
+    if name == "uint8" and (table.numpy() == _LEVELS).all():
+        return LevelTable(None, image.dtype, type(image))
+    if name not in ("float32", "float16", "bfloat16"):
+        raise NoBuiltIn(f"transform gives {name}")
+    values = (table.view(torch.uint16) if name == "bfloat16" else table).numpy()
+    return LevelTable(values, image.dtype, type(image))
+
+
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,249 @@
+"""Runs a Compose on one image: natively where a step is known, and as it is otherwise.
+
+Every step draws the very numbers that it would have drawn, from the same generator. Nothing is
+planned ahead, so an edit of the Compose or of a step shows in the next call.
+"""
+
+import functools
+import types
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from dataserver.inprocess.lazy_image import LazyImage, as_lazy, is_rgb
+from dataserver.inprocess.recoloring import recolorer
+from dataserver.inprocess.tensors import PendingTensor, converted
+from dataserver_client.errors import UsageError
+from dataserver_client.usercode import known_steps, patches
+from dataserver_client.usercode.known_steps import FLIPS, NoBuiltIn, Role
+from dataserver_client.usercode.patches import NeedsPython
+from dataserver_client.usercode.pickles import label_of
+
+_LABELS = (int, float, str, bool, type(None))  # v2 steps pass these on unchanged
+
+
+def accelerate(transform: Any) -> Any:
+    """A callable that does what a torchvision or timm transform does, with native code.
+
+    It takes the same arguments, draws the same random numbers and gives the same kind of result.
+    """
+    if type(transform) is Accelerated:
+        return transform
+    if isinstance(transform, type) or not callable(transform):
+        raise UsageError(
+            f"accelerate takes a transform such as torchvision's Compose([...]), not {transform!r}"
+        )
+    return Accelerated(transform)
+
+
+class Accelerated:
+    """It stands in for the transform, whose attributes it shares."""
+
+    __wrapped__: Any
+    _accelerator: "Accelerator"
+
+    def __init__(self, transform: Any) -> None:
+        vars(self).update(__wrapped__=transform, _accelerator=Accelerator())
+
+    def __call__(self, *inputs: Any, **keywords: Any) -> Any:
+        transform = self.__wrapped__
+        if keywords or not self._accelerator.takes(transform, inputs):
+            return transform(*inputs, **keywords)
+        return self._accelerator.call(transform, inputs)
+
+    def routes(self) -> list[dict[str, Any]]:
+        """Each step's name, whether it runs as "built-in" or as "python", and why."""
+        return self._accelerator.routes(self.__wrapped__)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return accelerate, (self.__wrapped__,)
+
+    def __repr__(self) -> str:
+        return f"accelerate({self.__wrapped__!r})"
+
+
+class _StepClass(NamedTuple):
+    name: str
+    role: Role | None  # None if its steps must run as they are
+    reason: str = ""
+    members: Any = None  # the class's attributes when it was examined
+    methods: frozenset[str] = frozenset()
+
+
+class Accelerator:
+    """It looks for patched libraries once, at its first image, and for other changes each time."""
+
+    def __init__(self) -> None:
+        self._classes: dict[type, _StepClass] = {}
+
+    def takes(self, step: Any, inputs: Sequence[Any]) -> bool:
+        """Whether the inputs are one RGB image, and for a v2 step perhaps its labels."""
+        if not inputs or not is_rgb(inputs[0]) or self._examined(step).role is None:
+            return False
+        if len(inputs) == 1:
+            return True
+        return all(type(x) in _LABELS for x in inputs[1:]) and self._passes_labels(step)
+
+    def call(self, step: Any, inputs: Sequence[Any]) -> Any:
+        result = self._run(step, inputs[0])
+        result = result if result is inputs[0] else _finished(result)
+        return (result, *inputs[1:]) if len(inputs) > 1 else result
+
+    def why_not(self, step: Any, inputs: Sequence[Any]) -> str:
+        """Why `takes` is false. It is empty if the inputs hold no RGB image to speed up."""
+        first = inputs[0] if inputs else None
+        held = first.values() if type(first) is dict else first if type(first) is tuple else inputs
+        if not any(map(is_rgb, held)):
+            return ""
+        return self._examined(step).reason or "it is given more than an image and its label"
+
+    def _passes_labels(self, step: Any) -> bool:
+        role = self._examined(step).role
+        if role is None or not known_steps.is_v2(step):
+            return False
+        return role is not Role.CONTAINS or all(map(self._passes_labels, step.transforms))
+
+    def _run(self, step: Any, value: Any) -> Any:
+        """`value` may be a LazyImage or a PendingTensor, and so may the result."""
+        name, role = self._examined(step)[:2]
+        if role is Role.CONTAINS:
+            return self._run_members(name, step, value)
+        if type(value) is PendingTensor:
+            if role is Role.BY_LEVEL:
+                return PendingTensor(value.image, (*value.steps, step))
+            if role and (name in FLIPS or _works_as_on_pil(step, value.steps)):
+                image = self._run_natively(name, role, step, value.image)
+                if image is not None:
+                    lazy = as_lazy(image)
+                    return (
+                        converted(image, value.steps)
+                        if lazy is None
+                        else value._replace(image=lazy)
+                    )
+        elif role and role is not Role.ERASES and (image := as_lazy(value)) is not None:
+            if role is Role.CONVERTS:
+                return PendingTensor(image, (step,))
+            result = self._run_natively(name, role, step, image)
+            if result is not None:
+                return value if result is image else result
+        return step(_finished(value))
+
+    def _run_natively(self, name: str, role: Role, step: Any, image: LazyImage) -> Any:
+        """None if the step must run as it is. It has then drawn nothing."""
+        if role is Role.MOVES:
+            return step(image)
+        recolor = recolorer(name, step) if role is Role.RECOLORS else None
+        return None if recolor is None else recolor(step, image)
+
+    def _run_members(self, name: str, step: Any, value: Any) -> Any:
+        if name in ("Compose", "Sequential"):
+            for member in known_steps.members_of(step):
+                value = self._run(member, value)
+            return value
+        # The container's own code chooses among the members, so the draws are its own.
+        stand_in = types.SimpleNamespace(**vars(step))
+        if name == "timm.AutoAugment":
+            stand_in.policy = list(map(self._runners, step.policy))
+        elif name == "timm.RandAugment":
+            stand_in.ops = self._runners(step.ops)
+        else:
+            stand_in.transforms = self._runners(step.transforms)
+        kind: Any = type(step)
+        return (kind.forward if hasattr(kind, "forward") else kind.__call__)(stand_in, value)
+
+    def _runners(self, members: Iterable[Any]) -> list[Callable[[Any], Any]]:
+        return [functools.partial(self._run, member) for member in members]
+
+    def _examined(self, step: Any) -> _StepClass:
+        kind = type(step)
+        known = self._classes.get(kind)
+        if known is None or (known.role and vars(kind) != known.members):
+            known = self._classes[kind] = self._examine_class(step)
+        if known.role and (not known.methods.isdisjoint(vars(step)) or patches.has_hooks(step)):
+            return _StepClass(known.name, None, f"{label_of(step)} has been patched or hooked")
+        return known
+
+    def _examine_class(self, step: Any) -> _StepClass:
+        kind, name, role = type(step), known_steps.name_of(step), known_steps.role_of(step)
+        if role is None:
+            return _StepClass(name, None, f"{label_of(step)} has no built-in counterpart")
+        try:
+            patches.require_unpatched_class(kind)
+        except NeedsPython as reason:
+            return _StepClass(name, None, str(reason))
+        if self._patched:
+            return _StepClass(name, None, self._patched)
+        methods = frozenset(x for x in dir(kind) if callable(getattr(kind, x, None)))
+        return _StepClass(name, role, "", dict(vars(kind)), methods)
+
+    @functools.cached_property
+    def _patched(self) -> str:
+        try:
+            patches.require_unpatched_steps()
+        except NeedsPython as reason:
+            return str(reason)
+        return ""
+
+    def routes(self, step: Any) -> list[dict[str, Any]]:
+        """How each step runs on an RGB image, as far as that shows without running it."""
+        found: list[dict[str, Any]] = []
+        converting: list[Any] = []
+        for member in self._leaves(step):
+            name, role, reason = self._examined(member)[:3]
+            route = {"name": label_of(member), "route": "built-in"}
+            if role in (Role.CONVERTS, Role.BY_LEVEL):
+                converting.append(member)
+            elif role is None:
+                converting = []
+            elif role is not Role.ERASES:
+                if converting and name not in FLIPS:
+                    if not _works_as_on_pil(member, converting):
+                        reason = f"{label_of(member)} follows the conversion to a tensor"
+                    elif known_steps.differs_on_bytes(member):
+                        route["note"] = known_steps.TO_IMAGE_NOTE
+                reason = reason or _why_not_native(name, role, member)
+            found.append(
+                {"name": route["name"], "route": "python", "reason": reason} if reason else route
+            )
+        return found
+
+    def _leaves(self, step: Any) -> Iterator[Any]:
+        name, role = self._examined(step)[:2]
+        if role is Role.CONTAINS and not name.startswith("timm."):
+            for member in known_steps.members_of(step):
+                yield from self._leaves(member)
+        else:
+            yield step
+
+
+def _why_not_native(name: str, role: Role, step: Any) -> str:
+    if role is Role.CONTAINS or (role is Role.RECOLORS and recolorer(name, step)):
+        return ""
+    try:
+        known_steps.built_in(step)
+    except NoBuiltIn as reason:
+        return str(reason)
+    return ""
+
+
+def _works_as_on_pil(step: Any, earlier: Sequence[Any]) -> bool:
+    """Whether the earlier steps made ToImage's bytes, and this one treats them as a PIL image."""
+    first, *others = map(known_steps.name_of, earlier)
+    is_bytes = first == "ToImage" and all(name in known_steps.CHANGE_NOTHING for name in others)
+    return is_bytes and known_steps.is_alike_on_bytes(step)
+
+
+def _finished(value: Any) -> Any:
+    """What torchvision would have at this point, for code that we do not know."""
+    if type(value) is PendingTensor:
+        return value.tensor()
+    if type(value) is LazyImage:
+        value.load()
+    return value

@@ -1,0 +1,148 @@
+"""Accelerates every Compose, and ImageFolder's loader, while the drop-in loads a batch.
+
+For that time torchvision's own two entry points lead here, in the loading thread alone. So no
+dataset or Compose is copied or changed, a Compose is reached wherever it is kept, and a batch is
+the same in a worker as in the trainer.
+"""
+
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from dataserver.inprocess.compose import Accelerator
+from dataserver.inprocess.files import open_image
+from dataserver.inprocess.lazy_image import LazyImage
+from dataserver_client.usercode import patches
+from dataserver_client.usercode.slow_routes import StepsSeen
+
+_MOST_PIPELINES = 16
+
+
+class Switch:
+    """It lasts for one pass, or for a worker's life."""
+
+    def __init__(self) -> None:
+        self.accelerator = Accelerator()
+        self._seen = StepsSeen()
+        self._pipelines: list[Any] = []
+
+    def __enter__(self) -> None:
+        _thread.switches = (*_thread.switches, self)
+        _detours.acquire()
+
+    def __exit__(self, *exception: object) -> None:
+        _thread.switches = _thread.switches[:-1]
+        _detours.release()
+
+    def take_news(self) -> StepsSeen | None:
+        """What has been met since the last call, if anything."""
+        seen, self._seen = self._seen, StepsSeen()
+        return seen if seen.routes or seen.decoders else None
+
+    def compose(self, original: Callable[..., Any], compose: Any, inputs: tuple[Any, ...]) -> Any:
+        taken = self.accelerator.takes(compose, inputs)
+        if len(self._pipelines) < _MOST_PIPELINES and not any(
+            x is compose for x in self._pipelines
+        ):
+            self._note(compose, inputs, taken)
+        return self.accelerator.call(compose, inputs) if taken else original(compose, *inputs)
+
+    def _note(self, compose: Any, inputs: tuple[Any, ...], taken: bool) -> None:
+        self._pipelines.append(compose)
+        if taken:
+            self._seen.routes.append(self.accelerator.routes(compose))
+            self._seen.decoders.add(_decoder_of(inputs[0]))
+        elif reason := self.accelerator.why_not(compose, inputs):
+            self._seen.routes.append([{"name": "Compose", "route": "python", "reason": reason}])
+
+    @functools.cached_property
+    def may_decode(self) -> bool:
+        try:
+            patches.require_unpatched_pillow()
+        except patches.NeedsPython:
+            return False
+        self._seen.decoders.add("folder")
+        return True
+
+
+def _decoder_of(image: Any) -> str:
+    return "native" if type(image) is LazyImage else "pillow"
+
+
+class _ThreadState(threading.local):
+    switches: tuple[Switch, ...] = ()
+
+
+def _compose_detour(original: Callable[..., Any]) -> Callable[..., Any]:
+    def call(compose: Any, *inputs: Any, **keywords: Any) -> Any:
+        if keywords or not _thread.switches:
+            return original(compose, *inputs, **keywords)
+        return _thread.switches[-1].compose(original, compose, inputs)
+
+    return call
+
+
+def _loader_detour(original: Callable[..., Any]) -> Callable[..., Any]:
+    def load(path: Any) -> Any:
+        is_on = _thread.switches and _thread.switches[-1].may_decode
+        return open_image(path) if is_on and isinstance(path, str | os.PathLike) else original(path)
+
+    return load
+
+
+_PLACES = (
+    ("torchvision.transforms.transforms", "Compose", "__call__", _compose_detour),
+    ("torchvision.transforms.v2._container", "Compose", "forward", _compose_detour),
+    ("torchvision.datasets.folder", "", "pil_loader", _loader_detour),
+)
+
+
+@functools.cache
+def _detour(make: Callable[[Any], Any], original: Callable[..., Any]) -> Any:
+    """None for a function that the script has replaced."""
+    if not patches.is_original(original):
+        return None
+    detour = functools.wraps(original)(make(original))
+    patches.OUR_DETOURS.add(detour)
+    return detour
+
+
+class _Detours:
+    """They are in place while any thread has a switch on."""
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+        self._placed: list[tuple[Any, str, Any]] = []
+
+    def acquire(self) -> None:
+        with self._lock:
+            self._users += 1
+            for module, kind, name, make in _PLACES if self._users == 1 else ():
+                owner = sys.modules.get(module)
+                owner = getattr(owner, kind, None) if kind else owner
+                original = getattr(owner, name, None)
+                if original and (detour := _detour(make, original)):
+                    setattr(owner, name, detour)
+                    self._placed.append((owner, name, detour))
+
+    def release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            self._remove_if_unused()
+
+    def after_fork(self) -> None:
+        self._lock, self._users = threading.Lock(), len(_thread.switches)
+        self._remove_if_unused()
+
+    def _remove_if_unused(self) -> None:
+        while self._placed and not self._users:
+            owner, name, detour = self._placed.pop()
+            if getattr(owner, name) is detour:
+                setattr(owner, name, detour.__wrapped__)
+
+
+_thread, _detours = _ThreadState(), _Detours()
+os.register_at_fork(after_in_child=_detours.after_fork)
