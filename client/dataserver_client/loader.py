@@ -130,6 +130,8 @@ class Loader:
         queue: str | None = None,
         prefetch: int = DEFAULT_DEPTH,
         device: Any = None,
+        decode: Literal["cpu", "gpu", "auto"] = "cpu",
+        decode_memory: int | str | None = None,
         output: Literal["numpy", "cupy", "torch"] | None = None,
         on_error: OnError = "raise",
         max_bad_records: int | None = None,
@@ -387,6 +389,7 @@ class Loader:
         self._finalizer = weakref.finalize(self, connection.close)
         try:
             opened = servers.open(self._opened)
+            self._meter.decode.cpu_reason = options.cpu_reason(opened)
             undecided = self._marks_padding and self._opened is None
             has_own = undecided and self._has_own_padding(opened, recipe, member)
         except BaseException:
@@ -407,7 +410,7 @@ class Loader:
         options = self._options
         records = subset(options.records, opened.length)
         alone = dataclasses.replace(member, rank=0, world_size=1, local_size=1)
-        recipe = dataclasses.replace(recipe, fields=("padding",))
+        recipe = dataclasses.replace(recipe, fields=("padding",), decode="cpu")
         servers = self._target.connect(recipe, alone, options.timeout)
         if probes.has_field(servers, self._target.name, records):
             return True
@@ -465,13 +468,17 @@ class Loader:
         stages: list[Stage] = []
         if options.device:
             from dataserver_client import device
+            from dataserver_client.device.decode_work import DecodeWork
             from dataserver_client.device.resident import DeviceShardMemory
             from dataserver_client.device.stage import BackgroundStage, UploadWork
 
             gpu = device.open_device(options.device, options.output)
             memory = DeviceShardMemory(len(order.candidates()), gpu, opened, self._meter)
             if not options.resident:
-                work = UploadWork(gpu, opened, options.layout, self._meter)
+                common = (gpu, opened, options.layout, self._meter)
+                work = UploadWork(*common)
+                if opened.packets:
+                    work = DecodeWork(*common, fetcher, options.decode_memory, options.ragged)
                 stages.append(functools.partial(BackgroundStage, work=work))
         if isinstance(order, BucketSampler):
             return build_chain(fetcher, order, options.prefetch, stages)

@@ -15,6 +15,7 @@ from dataserver_client.common.schema import Color, Field
 from dataserver_client.errors import UsageError, unknown_name
 from dataserver_client.prefetch.error_policy import OnError
 from dataserver_client.prefetch.prefetcher import DEFAULT_DEPTH, MAX_DEPTH
+from dataserver_client.protocol import packets
 from dataserver_client.protocol.messages import Opened, Recipe
 from dataserver_client.ragged import RaggedFields
 from dataserver_client.sampling.sharded import Last
@@ -25,6 +26,7 @@ from dataserver_client.usercode.provenance import list_sources
 
 _FALLBACKS = {"batch_size": 1, "shuffle": False, "last": "even"}
 _LEAST_MEMORY = 1 << 20
+_DECODE_MEMORY = 2 << 30
 _WHOLE_NUMBERS = {
     "batch_size": (1, None),
     "seed": (-(1 << 63), (1 << 64) - 1),
@@ -42,6 +44,7 @@ _CHOICES = {
     "output": ("numpy", "cupy", "torch"),
     "on_error": get_args(OnError),
     "resident": (False, True),
+    "decode": ("cpu", "gpu", "auto"),
 }
 _DROP_IN = "dataserver_client.torch.DataLoader, which takes all of torch's arguments"
 # What people who know torch's DataLoader will type.
@@ -82,6 +85,8 @@ class Options:
     queue: str | None = None
     prefetch: int = DEFAULT_DEPTH
     device: Any = None
+    decode: Any = "cpu"
+    decode_memory: Any = None
     output: Any = None
     on_error: OnError = "raise"
     max_bad_records: int | None = None
@@ -96,7 +101,7 @@ class Options:
 
     def __post_init__(self) -> None:
         for name, value in list(vars(self).items()):
-            if value is None and name not in ("prefetch", "layout", "on_error"):
+            if value is None and name not in ("prefetch", "layout", "on_error", "decode"):
                 continue
             if name in _WHOLE_NUMBERS and value is not DEFAULT_DEPTH:
                 setattr(self, name, check_int(name, value, *_WHOLE_NUMBERS[name]))
@@ -119,6 +124,7 @@ class Options:
         if self.transforms is not None:
             self.transforms = transform_list(self.transforms)
         self._check_device()
+        self._check_decode()
         if self.buckets:
             self._check_buckets(self.buckets)
         elif self.batches is not None:
@@ -191,13 +197,53 @@ class Options:
 
     def _check_device(self) -> None:
         self.device = None if self.device is None or str(self.device) == "cpu" else str(self.device)
-        if self.device is not None and not re.fullmatch(r"cuda(:\d+)?", self.device):
-            raise UsageError(f'device must be None, "cuda" or "cuda:N", not {self.device!r}')
-        native = "numpy" if self.device is None else "cupy"
+        if self.device is not None and not re.fullmatch(r"cuda(:\d+)?|emulated", self.device):
+            raise UsageError(
+                f'device must be None, "cuda", "cuda:N" or "emulated", not {self.device!r}'
+            )
+        native = "numpy" if self.device in (None, "emulated") else "cupy"
         self.output = self.output or native
         if self.output not in (native, "torch"):
-            needs = 'device="cuda"' if self.device is None else "device=None"
+            needs = 'device="cuda"' if native == "numpy" else "device=None"
             raise UsageError(f'output="{self.output}" needs {needs}')
+
+    def _check_decode(self) -> None:
+        given = _DECODE_MEMORY if self.decode_memory is None else self.decode_memory
+        self.decode_memory = byte_count("decode_memory", given)
+        if not _LEAST_MEMORY <= self.decode_memory < 1 << 60:
+            raise UsageError(f'decode_memory must be at least 1 MiB, like "2GB", not {given!r}')
+        if self.decode == "gpu" and (obstacle := self._decode_obstacle()):
+            way_out = 'device="cuda", or "emulated" to try it without a GPU'
+            way_out = 'decode="cpu" or "auto"' if self.device else way_out
+            raise UsageError(f'decode="gpu" cannot be used, because {obstacle}. Pass {way_out}')
+
+    def _decode_obstacle(self) -> str:
+        if self.device is None:
+            return "the loader has no device"
+        return "clustered batches are kept from one epoch to the next" if self.clustered else ""
+
+    def decoding(self, recipe: Recipe) -> Recipe:
+        """The recipe, with what it must say for a device to decode."""
+        if self.decode == "cpu" or self._decode_obstacle():
+            return recipe
+        return dataclasses.replace(
+            recipe,
+            ragged=True,
+            decode=self.decode,
+            packets=packets.VERSION,
+            decode_memory=self.decode_memory,
+        )
+
+    def cpu_reason(self, opened: Opened) -> str:
+        """Why the workers decode, if they do. Raises UsageError if that is against `decode`."""
+        if opened.packets or self.decode == "cpu":
+            return "" if opened.packets else 'decode is "cpu"'
+        if reason := self._decode_obstacle() or opened.cpu_reason:
+            return reason
+        reason = "the daemon is of a release that cannot decode on a GPU"
+        if self.decode == "gpu":
+            raise UsageError(f'{reason}. Upgrade it, or pass decode="cpu" or "auto"')
+        return reason
 
     def check_padding(self, opened: Opened) -> None:
         """Raise unless the client can tell which rows are repeats."""
@@ -224,7 +270,7 @@ class Options:
             least = self.clustered.by if self.clustered else "record"
             fields = tuple(name for name in fields if name not in added) or (least,)
         sources = list_sources(self.transforms or ())
-        return Recipe(
+        recipe = Recipe(
             fields,
             transforms,
             self.color,
@@ -235,6 +281,7 @@ class Options:
             ragged=True,
             padding=self.row_padding,
         )
+        return self.decoding(recipe)
 
     @property
     def row_padding(self) -> RowPadding | None:

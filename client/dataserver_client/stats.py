@@ -1,7 +1,7 @@
 """Measures where a loader's time goes, and says what to do about it."""
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ _DOING = {
     "transform": "Transforming",
     "send": "Sending",
     "copy": "Copying to the device",
+    "kernels": "Decoding on the device",
 }
 
 
@@ -27,6 +28,7 @@ class LoaderSetup(NamedTuple):
     has_images: bool = True  # as files that the daemon decodes
     plans_batches: bool = False  # `batches` takes the place of `batch_size` and "blocks"
     has_workers: bool = True  # The drop-in with num_workers=0 has no `prefetch_factor`.
+    decodes_on_device: bool = False
 
 
 def _advice(stage: str, setup: LoaderSetup) -> list[str]:
@@ -45,7 +47,7 @@ def _advice(stage: str, setup: LoaderSetup) -> list[str]:
         },
         "decode": {
             workers: True,
-            f"raise `pixel_cache`{in_config}": has_files,
+            f"raise `pixel_cache`{in_config}": has_files and not setup.decodes_on_device,
             "store smaller images": has_files and drop_in,
             "store smaller images with `dataserver pack --resize`": has_files and not drop_in,
             "make the dataset's own code faster": python,
@@ -64,6 +66,7 @@ def _advice(stage: str, setup: LoaderSetup) -> list[str]:
             "end the transform in uint8 and normalize on the device": drop_in,
             "send uint8 and let a closing Normalize run on the device": not drop_in,
         },
+        "kernels": {"store smaller images": True, 'pass decode="cpu" if cores are idle': True},
         "idle": {
             "set `num_workers`, so that batches are made ahead": not setup.has_workers,
             "raise `prefetch_factor`": drop_in and setup.has_workers,
@@ -78,6 +81,33 @@ def _advice(stage: str, setup: LoaderSetup) -> list[str]:
 _STANDALONE = LoaderSetup(is_remote=True)
 
 
+class DecodeCounts:
+    """Where the records that the trainer has taken were decoded."""
+
+    def __init__(self) -> None:
+        self.device: str | None = None  # the one that decodes
+        self.cpu_reason = ""  # why none does
+        self._on_device = 0
+        self._on_cpu: Counter[str] = Counter()
+
+    def count(self, cpu_reason: str | None, records: int) -> None:
+        if cpu_reason:
+            self._on_cpu[cpu_reason] += records
+        else:
+            self._on_device += records
+
+    def report(self) -> dict[str, Any]:
+        if self.device is None:
+            return {"route": "cpu", "reason": self.cpu_reason}
+        return {
+            "route": "gpu",
+            "device": self.device,
+            "gpu_records": self._on_device,
+            "cpu_records": self._on_cpu.total(),
+            "cpu_reasons": dict(self._on_cpu.most_common()),
+        }
+
+
 class Meter:
     """Adds up work and waiting. Time counts from the first batch, and only while running."""
 
@@ -85,6 +115,7 @@ class Meter:
         self._made = self._batches = self._records = self._untimed_records = 0
         self.busy_s: defaultdict[str, float] = defaultdict(float)
         self.lanes: dict[str, float] = {}  # how many threads or workers each stage has
+        self.decode = DecodeCounts()
         self.wait_s = 0.0
         self._elapsed_s = 0.0
         self._running_since: float | None = None
@@ -119,11 +150,13 @@ class Meter:
     def report(self, setup: LoaderSetup = _STANDALONE) -> dict[str, Any]:
         elapsed_s = self.elapsed_s()
         delivered = self._records - self._untimed_records
+        setup = setup._replace(decodes_on_device=self.decode.device is not None)
         return {
             "batches": self._batches,
             "records": self._records,
             "elapsed_s": elapsed_s,
             "wait_s": self.wait_s,
+            "decode": self.decode.report(),
             **report(self.busy_s, self.lanes, self._made, delivered, self.wait_s, elapsed_s, setup),
         }
 
@@ -140,7 +173,7 @@ def report(
     """Plain data. A stage's `rate` is the records a second that it alone could handle."""
     elapsed_s = max(elapsed_s, 1e-9)
     stages: dict[str, dict[str, Any]] = {}
-    for stage in STAGES:
+    for stage in (*STAGES, "kernels") if "kernels" in busy_s else STAGES:
         own_s = busy_s.get(stage, 0.0)
         lane_s = own_s / max(lanes.get(stage, 1), 1e-6)
         rate = made / lane_s if lane_s else None
@@ -166,7 +199,7 @@ def _judge(loads: Mapping[str, Any], wait: float, setup: LoaderSetup) -> tuple[s
         )
     # The same workers decode and transform, so those two fill up together.
     in_workers = "decode" if loads["decode"] >= loads["transform"] else "transform"
-    pools = {name: loads[name] for name in ("read", "send", "copy")}
+    pools = {name: loads[name] for name in ("read", "send", "copy", "kernels") if name in loads}
     pools[in_workers] = min(loads["decode"] + loads["transform"], 1.0)
     stage = max(pools, key=lambda name: pools[name])
     is_idle = pools[stage] < 0.5

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from dataserver_client.common.schema import Array
+from dataserver_client.common.schema import Array, Bytes, Color
 from dataserver_client.errors import BadRecordError
 
 EXIF_ORIENTATION = 0x112
@@ -26,6 +26,29 @@ class Image(Protocol):
 
     def pixels(self, box: Box) -> Array:
         """Decode the box as (height, width, channels), with any strides. Do not write to it."""
+
+
+class StoredJpeg(NamedTuple):
+    """An image that is just a JPEG's pixels, in some channel order and EXIF orientation."""
+
+    data: Bytes
+    order: Color
+    orientation: int
+    size: tuple[int, int]  # as stored
+
+
+def stored_jpeg(image: Image) -> StoredJpeg | None:
+    """An image that has such a file says so with a method of this name."""
+    method = getattr(image, "stored_jpeg", None)
+    return method() if method else None
+
+
+def recolored_jpeg(image: Image, stored: Color, wanted: Color) -> StoredJpeg | None:
+    """The file of an image whose channels are changed from one order to another."""
+    file = stored_jpeg(image)
+    if file is None or file.order != stored or stored == "gray" != wanted:
+        return None
+    return StoredJpeg(file.data, wanted, file.orientation, file.size)
 
 
 class ArrayImage:

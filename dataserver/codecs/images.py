@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from dataserver.codecs.base import ArrayImage, Box, Image
+from dataserver.codecs.base import ArrayImage, Box, Image, StoredJpeg, stored_jpeg
 from dataserver.codecs.jpeg import open_jpeg
 from dataserver_client.common.checks import byte_text
 from dataserver_client.common.schema import Array, Bytes
@@ -83,6 +83,10 @@ class OrientedImage:
         whole = all_pixels(self.stored)
         whole = whole.swapaxes(0, 1) if self._swap else whole
         return ArrayImage(whole[:: self._row_step, :: self._column_step]).pixels(box)
+
+    def stored_jpeg(self) -> StoredJpeg | None:
+        file = stored_jpeg(self.stored)
+        return file and file._replace(orientation=self.orientation)
 
 
 class ImageSettings(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dataserver import native
-from dataserver.codecs.base import Box
+from dataserver.codecs.base import Box, StoredJpeg
 from dataserver_client.common.schema import Array, Bytes
 
 try:
@@ -51,6 +51,9 @@ class JpegImage:
             return PillowImage(self.data, self.size).pixels(box)
         left, top, width, height = box
         return whole[top : top + height, left : left + width]
+
+    def stored_jpeg(self) -> StoredJpeg:
+        return StoredJpeg(self.data, "rgb", 1, self.size)
 
     def decode(self, data: Bytes) -> Array:
         """Decode a whole JPEG with this one's colour space to RGB. Raises ValueError for a flaw."""

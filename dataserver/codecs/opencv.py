@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from dataserver.codecs.base import ArrayImage, Box, Image
+from dataserver.codecs.base import ArrayImage, Box, Image, StoredJpeg, recolored_jpeg
 from dataserver.codecs.images import OrientedImage, all_pixels, check_memory, open_image
 from dataserver.codecs.signatures import image_format
 from dataserver_client.common.schema import Array, Bytes, Indices
@@ -49,6 +49,9 @@ class OpenCvImage:
             return rgb[..., :1]
         gray = self._png_gray(rgb) if self._format == "PNG" else (rgb @ _LUMA + (1 << 13)) >> 14
         return np.asarray(gray, np.uint8)[..., None]
+
+    def stored_jpeg(self) -> StoredJpeg | None:
+        return recolored_jpeg(self._rgb, "rgb", "bgr") if self.channels == 3 else None
 
     def _png_gray(self, rgb: Array) -> Array:
         """libpng mixes in linear light if the file gives its gamma, and else rounds down."""
@@ -108,6 +111,7 @@ class OpenCvResizedImage:
 
     def __init__(self, image: Image, size: tuple[int, int]) -> None:
         self._image, self.size = image, size
+        self.channels = getattr(image, "channels", 3)
 
     def pixels(self, box: Box) -> Array:
         (width, height), (new_width, new_height) = self._image.size, self.size

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 import numpy as np
 import PIL.Image
 
-from dataserver.codecs.base import EXIF_ORIENTATION, Box
+from dataserver.codecs.base import EXIF_ORIENTATION, Box, StoredJpeg
 from dataserver.codecs.signatures import SIGNATURES, image_format
 from dataserver_client.common.schema import Array, Bytes
 from dataserver_client.errors import BadRecordError
@@ -61,6 +61,9 @@ class PillowImage:
         if pixels.ndim == 2:
             pixels = np.broadcast_to(pixels[..., None], (*pixels.shape, 3))
         return pixels
+
+    def stored_jpeg(self) -> StoredJpeg | None:
+        return StoredJpeg(self.data, "rgb", 1, self.size) if self.format == "JPEG" else None
 
     def converted(
         self, image: PIL.Image.Image, box: Box, convert: Callable[[PIL.Image.Image], Array]

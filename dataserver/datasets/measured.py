@@ -16,8 +16,8 @@ from dataserver.ops.coordinates import values_of
 from dataserver.ops.images import image_arrays
 from dataserver.sources.base import Read, RecordBytes, Source
 from dataserver.sources.index import IndexedSource
-from dataserver.sources.scratch import cache_folder
 from dataserver.usercode.columns import Cells
+from dataserver_client.common.folders import cache_folder
 from dataserver_client.common.hashing import hashed
 from dataserver_client.common.schema import SPATIAL_KINDS, Array, Column, Columns, Field, Indices
 from dataserver_client.errors import BadRecordError, UsageError, unknown_name

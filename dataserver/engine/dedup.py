@@ -16,7 +16,7 @@ from dataserver.engine.scheduler import Scheduler
 from dataserver_client.errors import DataServerError
 from dataserver_client.protocol.messages import Want
 
-_Key: TypeAlias = tuple[bytes, bytes, int]
+_Key: TypeAlias = tuple[bytes, bytes, int, bytes]
 
 _REMEMBERED_WANTS = 512  # A loader that is further behind than this makes its own batches.
 _KEPT_BYTES = 2 << 30
@@ -178,4 +178,5 @@ class BatchDeduplicator:
 
 
 def _key_of(want: Want) -> _Key:
-    return want.records.tobytes(), want.positions.tobytes(), want.epoch
+    on_host = b"" if want.on_host is None else want.on_host.tobytes()
+    return want.records.tobytes(), want.positions.tobytes(), want.epoch, on_host

@@ -255,6 +255,7 @@ class Executor:
             pixels=pixels.access if pixels else None,
             marks=marks.access if marks else None,
             measure=not task.probe and cache.wants_measure(compiled.pixels),
+            on_host=b"" if batch.want.on_host is None else batch.want.on_host.tobytes(),
         )
         self._pool.assign(worker, plan, request, recipe.program, buffers)
         return True

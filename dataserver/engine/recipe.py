@@ -12,10 +12,12 @@ from dataserver import native
 from dataserver.datasets.base import Dataset
 from dataserver.datasets.classes import classes_of
 from dataserver.engine.cache import CacheKey
+from dataserver.engine.decode_route import choose_route
 from dataserver.engine.worker.finish import Finisher
 from dataserver.engine.worker.messages import RowSpecs
 from dataserver.engine.worker.pipeline import Program
 from dataserver.ops.compiler import CompiledOps
+from dataserver.ops.gpu_probes import probes
 from dataserver.ops.mixing import BatchMixing
 from dataserver.ops.row_padding import BatchPadding
 from dataserver.sources.base import Source, evenly_spaced
@@ -88,6 +90,10 @@ def compile_recipe(
             f"{name} has no image for {type(transforms[0]).__name__} to work on. If an array holds "
             "images, say so in the dataset's `kinds`"
         )
+    record_bytes = _record_bytes(dataset)
+    route = choose_route(recipe, ops, reduced, schema, record_bytes, bool(mixers))
+    if route.limits:
+        ops = CompiledOps(transforms, dataset.schema, dataset.leading)
     fields = tuple(_as_delivered(field, ops, recipe) for field in fields)
     finisher, fields = _finisher(dataset, recipe, fields, mixers, len(transforms))
     transforms = tuple(op.transform for op in ops.host)
@@ -105,6 +111,8 @@ def compile_recipe(
         dataset.collated,
         recipe.like_pillow,
         finisher=finisher,
+        on_gpu=route.fields,
+        limits=route.limits,
     )
     defaults = dict(dataset.defaults)
     settings = pack([defaults, [to_dict(transform, code=False) for transform in configured]])
@@ -114,17 +122,21 @@ def compile_recipe(
         fingerprint=dataset.fingerprint,
         settings=hashlib.sha256(settings).hexdigest()[:16],
         part_lengths=tuple(dataset.part_lengths),
-        record_bytes=_record_bytes(dataset),
+        record_bytes=record_bytes,
         defaults=defaults,
         constants=dict(dataset.constants),
         closing=closing,
         collated=dataset.collated,
-        notes=_notes(name, schema, recipe, dataset),
+        notes=(*_notes(name, schema, recipe, dataset), *route.notes),
+        packets=route.limits is not None,
+        cpu_reason=route.cpu_reason,
+        probes=probes() if route.limits else b"",
         draws=ops.is_random or bool(mixers),
         classes=classes_of(dataset),
     )
     sends_keys = "key" not in own and any(field.name == "key" for field in fields)
     cacheable = dataset.compressed and not dataset.leading and any(map(_is_spatial, schema))
+    cacheable = cacheable and not route.limits
     prefix = pack([schema, recipe.color, recipe.like_pillow, ops.cache_key()])
     can_crop = cacheable and bool(transforms) and native.MODE != "python"
     return CompiledRecipe(

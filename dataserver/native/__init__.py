@@ -9,7 +9,7 @@ from dataserver.native.crops import cut
 from dataserver.native.extension import MODE
 from dataserver.native.fallback import apply_to_array, apply_to_pil
 from dataserver.native.interpreter import affine, affine_instructions, run_instructions
-from dataserver.native.jpeg import jpeg_marks, jpeg_splice
+from dataserver.native.jpeg import jpeg_marks, jpeg_pack, jpeg_packed_size, jpeg_splice
 from dataserver.native.levels import lookup, subtract_scale
 from dataserver.native.noise import erase, normal_of
 from dataserver.native.reads import gather, read_files, stat_files
@@ -26,6 +26,8 @@ __all__ = [
     "erase",
     "gather",
     "jpeg_marks",
+    "jpeg_pack",
+    "jpeg_packed_size",
     "jpeg_splice",
     "lookup",
     "normal_of",

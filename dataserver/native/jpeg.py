@@ -1,7 +1,7 @@
-"""Crop-only JPEG decoding: index a scan once, then cut small JPEGs out of it.
+"""Works on a JPEG's scan without decoding it: cuts crops out of it, or packs it for a GPU.
 
-The index is a list of marks, each a bit position with the decoder's state there. Without the
-extension there are no marks, and callers decode the whole image.
+Crops need an index. It is a list of marks, each a bit position with the decoder's state there.
+Without the extension there are no marks, and callers decode the whole image.
 """
 
 from dataserver.native import extension
@@ -38,3 +38,22 @@ def jpeg_splice(
         data, marks, left, top, width, height
     )
     return spliced
+
+
+def jpeg_packed_size(data: Bytes | bytes, width: int, height: int) -> int | None:
+    """Return the bytes that `jpeg_pack` needs for a file of this size, or None with no extension.
+
+    For a file that the kernels do not take, it is -1 if progressive, -3 if too large, and else -2.
+    """
+    if not extension.compiled:
+        return None
+    size: int = extension.compiled.jpeg_packed_size(data, width, height)
+    return size
+
+
+def jpeg_pack(
+    data: Bytes | bytes, target: Bytes | memoryview, left: int, top: int, width: int, height: int
+) -> int:
+    """Write the file as packet.h's Jpeg, and return the workspace that this box's blocks need."""
+    needed: int = extension.compiled.jpeg_pack(data, target, left, top, width, height)
+    return needed

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dataserver.codecs.base import ArrayImage, Box, Image
+from dataserver.ops.deferred import DeviceImages, NeedsHost
 from dataserver.usercode.call import seeds_for
 from dataserver.usercode.traits import PLAIN, Traits
 from dataserver_client.common.hashing import DRAWS, uniforms
@@ -150,7 +151,8 @@ class Op(ABC):
     is_geometric = False
     gives_instructions = False  # whether it is an InstructionOp that fuses with its like
     only_erases = False  # whether it only overwrites pixels, so that it can follow any dtype
-    runs_on_device = False  # whether the client can run it on a GPU, given uint8 images
+    has_kernel = False  # whether it can record itself on DeviceImages, for decode="gpu"
+    runs_on_device = False  # whether the client can run it after the CPU route, on uint8 images
     needs_images = True  # whether arrays from a user's Python must be taken for images first
     keeps_columns = True  # whether `output_field` tells all that it makes of a record
     reads_tags = False  # whether images must carry their files' EXIF tags
@@ -179,6 +181,18 @@ class Op(ABC):
     @property
     def runs_python(self) -> bool:
         return bool(self.transform._runs_python)
+
+    @property
+    def host_reason(self) -> str:
+        """Why it cannot be given DeviceImages, which is empty if it can."""
+        if self.runs_python:
+            return f"{self.label} runs Python"
+        return "" if self.has_kernel else f"{self.name} has no kernel for a GPU"
+
+    @property
+    def label(self) -> str:
+        code = self.transform._code
+        return f"the step {code.label}" if code else self.name
 
     @property
     def is_cacheable(self) -> bool:
@@ -229,9 +243,16 @@ class PixelOp(Op):
         `mode` is Pillow's mode of images that came from a user's Python, and otherwise empty.
         """
 
+    def record(self, params: Any, images: DeviceImages) -> Any:
+        """The images after instructions that give the same bytes as `apply_pixels`."""
+        raise NeedsHost
+
     def apply(self, params: Any, rows: RowBatch) -> None:
         for name in rows.named("image"):
             column = rows.columns[name]
+            if isinstance(column, DeviceImages):
+                rows.columns[name] = self.record(params, column)
+                continue
             modes = [traits.mode for traits in rows.traits.get(name, ())]
             if isinstance(column, np.ndarray) and len(set(modes)) <= 1:
                 mode = modes[0] if modes else ""
@@ -282,6 +303,8 @@ def zero_columns(rows: int, count: int) -> Indices:
 
 def sizes_of(column: Column) -> Indices:
     """Each row's width and height. No image is decoded for this."""
+    if isinstance(column, DeviceImages):
+        return column.sizes
     if isinstance(column, np.ndarray):
         sizes = zero_columns(len(column), 2)
         sizes[:] = column.shape[2], column.shape[1]
@@ -297,6 +320,8 @@ def is_scaled(size: tuple[int, int], other: tuple[int, int]) -> bool:
 
 
 def images_of(column: Column) -> Sequence[Image]:
+    if isinstance(column, DeviceImages):
+        raise NeedsHost
     return [ArrayImage(row) for row in column] if isinstance(column, np.ndarray) else column
 
 

@@ -6,12 +6,16 @@ Saved states replay its draws, so how they are used must never change.
 import functools
 import time
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from dataserver import native
 from dataserver.codecs.base import Box
 from dataserver.ops.base import ColumnAllocator, Draws, Op, OutputRows, Path, RowBatch, scratch
+from dataserver.ops.deferred import DeviceImages
+from dataserver.ops.record_geometry import record_cut
+from dataserver_client.common.instructions import Opcode, instructions
 from dataserver_client.common.schema import Array, Indices
 from dataserver_client.errors import BadRecordError
 from dataserver_client.transforms import Transform
@@ -62,6 +66,8 @@ _Crops = tuple[Indices, Array]  # each crop's corner (x, y), and whether it is m
 class CaffeTransformOp(Op, runs=_Transformer):
     """This op does not fuse, because it subtracts the mean between the crop and the mirror."""
 
+    has_kernel = True
+
     def __init__(self, settings: Transformer, path: Path) -> None:
         super().__init__(settings, path)
         self._settings = settings
@@ -88,6 +94,9 @@ class CaffeTransformOp(Op, runs=_Transformer):
         if name not in rows.columns:
             return
         column = rows.columns[name]
+        if isinstance(column, DeviceImages):
+            rows.columns[name] = self._record(column, crops)
+            return
         if isinstance(column, np.ndarray):
             rows.columns[name] = self._block(column, crops, rows.allocate)
             return
@@ -106,6 +115,22 @@ class CaffeTransformOp(Op, runs=_Transformer):
             window = mean[:, y : y + box.height, x : x + box.width]
             native.subtract_scale(pixels[None], window, scale, target)
         rows.columns[name] = output.column()
+
+    def _record(self, images: DeviceImages, crops: _Crops) -> Any:
+        (corners, mirrored), settings, channels = crops, self._settings, images.channels
+        for width, height in images.sizes.tolist():
+            settings.check(height, width, channels)
+        sizes = np.minimum(images.sizes, settings.crop_size or images.sizes)
+        windows = np.hstack([corners, sizes])
+        subtract = instructions(Opcode.SUBTRACT_SCALE, sizes)
+        subtract["reals"][:, 0] = settings.scale
+        means: Any = np.resize(self._mean, channels)
+        if settings.mean_shape is not None:
+            subtract["ints"][:, 0] = channels
+            means = [self._mean[y : y + h, x : x + w] for x, y, w, h in windows.tolist()]
+        images = record_cut(images, windows).then(subtract, dtype="float32", constant=means)
+        flips = np.stack([mirrored, np.zeros_like(mirrored)], axis=1)
+        return record_cut(images, windows * (0, 0, 1, 1), flips) if settings.mirror else images
 
     def _block(self, source: Array, crops: _Crops, allocate: ColumnAllocator) -> Array:
         settings, mean = self._settings, self._mean_for(source.shape)

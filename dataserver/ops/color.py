@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dataserver.codecs.base import Box, Image
+from dataserver.codecs.base import Box, Image, StoredJpeg, recolored_jpeg
 from dataserver_client.common.schema import Array, Color, Column
 from dataserver_client.errors import UsageError
 
@@ -37,6 +37,13 @@ class _Recolored:
 
     def pixels(self, box: Box) -> Array:
         return recolor(self.inner.pixels(box), self._stored, self._wanted)
+
+    @property
+    def channels(self) -> int:
+        return 1 if self._wanted == "gray" else 3
+
+    def stored_jpeg(self) -> StoredJpeg | None:
+        return recolored_jpeg(self.inner, self._stored or "rgb", self._wanted)
 
 
 def recolor_column(column: Column, stored: Color | None, wanted: Color) -> Column:

@@ -60,6 +60,13 @@ class CompiledOps:
         # If so, the sizes of masks are checked after the first op instead of before it.
         self.may_resize_masks = any(op.may_resize_masks for op in ops[:1])
 
+    def needs_host(self) -> str:
+        """Why a GPU that decodes cannot run all these ops, which is empty if it can."""
+        if any(op.runs_python for op in self.leading):
+            return "the dataset runs Python"
+        reasons = (op.host_reason for op in (*self.leading, *self.host, *self.device))
+        return next(filter(None, reasons), "")
+
     def _why_on_host(self, ops: Sequence[Op], on_device: bool) -> list[str]:
         """One reason for each op that stays on the host. The ops after those go to the device."""
         images = [field for field in self._schema if field.kind == "image"]

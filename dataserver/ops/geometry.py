@@ -209,7 +209,7 @@ class Geometry:
 class GeometricOp(Op):
     """Moves pixels by changing a Geometry, which all of a record's images and masks follow."""
 
-    is_geometric = True
+    is_geometric = has_kernel = True
     padding: Padding | None = None  # if it may show what lies outside the image
 
     @abstractmethod

@@ -8,8 +8,10 @@ import numpy as np
 
 from dataserver import native
 from dataserver.ops.base import BFLOAT16_LAST, Path, PixelOp, RowBatch
+from dataserver.ops.deferred import DeviceImages, NeedsHost
 from dataserver_client import transforms as T
 from dataserver_client.common import normalize
+from dataserver_client.common.instructions import Opcode
 from dataserver_client.common.schema import Array
 from dataserver_client.errors import UsageError
 from dataserver_client.usercode.nesting import BFLOAT16, OPENING, name_of, place_of
@@ -21,6 +23,7 @@ class NormalizeTableOp(PixelOp, runs=normalize.NormalizeTable):
     """Looks each level up in a table."""
 
     is_random = False
+    has_kernel = True
     is_cacheable = False  # Floats would take up to four times the room, to save one lookup.
 
     def __init__(self, transform: Any, path: Path) -> None:
@@ -36,6 +39,11 @@ class NormalizeTableOp(PixelOp, runs=normalize.NormalizeTable):
         if source.dtype != np.uint8:
             raise UsageError(f"{self.name} needs images of uint8, not of {source.dtype}")
         native.lookup(source, _table(self.transform, source.shape[3]), target)
+
+    def record(self, params: None, images: DeviceImages) -> Any:
+        if images.dtype != "uint8":
+            raise NeedsHost
+        return images.looked_up(_table(self.transform, images.channels), self.transform.dtype)
 
 
 class NormalizeOp(NormalizeTableOp, runs=T.Normalize):
@@ -67,6 +75,15 @@ class NormalizeOp(NormalizeTableOp, runs=T.Normalize):
             target[...] = _as_torchvision(source, self.transform, self.source, mode)
         else:
             target[...] = normalize.normalized(source, self.transform)
+
+    def record(self, params: None, images: DeviceImages) -> Any:
+        if images.dtype == "uint8" or self.source:
+            return super().record(params, images)
+        step = self.transform
+        _table(step, images.channels)  # It checks the number of channels.
+        pairs = np.empty((images.channels, 2), np.float32)
+        pairs[:, 0], pairs[:, 1] = step.mean, step.std
+        return images.then(Opcode.SUBTRACT_DIVIDE, dtype=step.dtype, constant=pairs).rounded()
 
 
 def _as_torchvision(values: Array, step: T.Normalize, source: Sequence[str], mode: str) -> Array:

@@ -14,7 +14,9 @@ from dataserver.ops.base import (
     OutputRows,
     images_of,
 )
+from dataserver.ops.deferred import DeviceImages
 from dataserver.ops.geometry import AffineStage, AnyStage, Padding, Stage
+from dataserver.ops.record_geometry import record_stage
 from dataserver.ops.render_affine import render_affine
 from dataserver.ops.torchvision_resize import resizer_for
 from dataserver.usercode.traits import PLAIN, Traits
@@ -54,6 +56,10 @@ def _render_stage(
     sizes = stage.window[:, 2:]
     alike = sizes.tobytes() == sizes[0].tobytes() * len(sizes)
     _check_sizes(stage.size if stage.interpolation else sizes[:1] if alike else sizes)
+    if isinstance(column, DeviceImages):
+        like = np.empty((0, column.channels), column.dtype)
+        recorded: Column = record_stage(column, stage, *_pad(stage.padding, like, False))
+        return recorded
     kernel: Any = "nearest" if is_mask else stage.interpolation or "nearest"
     if is_mask and not traits and resizer_for(stage.interpolation, stage.source, PLAIN, True):
         traits = [PLAIN] * len(column)

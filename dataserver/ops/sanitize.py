@@ -47,7 +47,7 @@ class SanitizeOp(Op, runs=T.SanitizeBoundingBoxes):
 
     is_random = False
     is_cacheable = False
-    drops_objects = True
+    drops_objects = has_kernel = True
     reads_all_fields = True  # The labels must be dropped even if the batch leaves the boxes out.
 
     def __init__(self, transform: T.SanitizeBoundingBoxes, path: Path) -> None:

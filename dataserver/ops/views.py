@@ -22,6 +22,7 @@ from dataserver.ops.base import (
 )
 from dataserver.ops.compiler import fuse, ops_for
 from dataserver.ops.coordinates import find_coordinates, is_series
+from dataserver.ops.deferred import DeviceImages
 from dataserver.ops.sanitize import named_labels
 from dataserver_client import transforms as T
 from dataserver_client.common.schema import SPATIAL_KINDS, Array, Column, Field, Indices
@@ -52,6 +53,10 @@ class ViewsOp(Op, runs=T.Views):
         for op in (op for view in self._views for op in view if op.drops_objects):
             field = op.output_field(field)
         return super().output_field(field)
+
+    @property
+    def host_reason(self) -> str:
+        return next((op.host_reason for view in self._views for op in view if op.host_reason), "")
 
     @functools.cached_property
     def _steps(self) -> list[list[Step]]:
@@ -129,7 +134,7 @@ def _decoded(rows: RowBatch, name: str) -> Column:
     if rows.kinds[name] == "array":
         return column
     refuse_bfloat16(name)
-    if isinstance(column, np.ndarray):
+    if isinstance(column, np.ndarray | DeviceImages):
         return column
     return [ArrayImage(whole_pixels(image, rows.clock)) for image in column]
 

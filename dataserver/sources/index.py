@@ -22,7 +22,8 @@ from typing import IO, Any, TypeAlias
 import numpy as np
 
 from dataserver.sources.base import Progress, Source, evenly_spaced
-from dataserver.sources.scratch import Scratch, cache_folder
+from dataserver.sources.scratch import Scratch
+from dataserver_client.common.folders import cache_folder
 from dataserver_client.common.schema import Array, Bytes, Indices
 from dataserver_client.errors import DataChangedError
 

@@ -18,8 +18,9 @@ from dataserver.sources.changes import change_times, file_state
 from dataserver.sources.index import Chunk, Strings, load_index
 from dataserver.sources.key_value import KeyValueSource
 from dataserver.sources.registry import Opener
-from dataserver.sources.scratch import Scratch, cache_folder
+from dataserver.sources.scratch import Scratch
 from dataserver.sources.varint import read_varint
+from dataserver_client.common.folders import cache_folder
 from dataserver_client.common.schema import Bytes, Indices
 from dataserver_client.errors import DataChangedError, DatasetError
 

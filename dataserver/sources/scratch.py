@@ -12,15 +12,6 @@ from pathlib import Path
 from dataserver_client.errors import DatasetError, UsageError
 
 
-def cache_folder() -> Path:
-    """Where indexes are kept. It may be missing or unwritable."""
-    if chosen := os.environ.get("DATASERVER_CACHE_DIR"):
-        return Path(chosen).expanduser().absolute()
-    import platformdirs
-
-    return platformdirs.user_cache_path("dataserver")
-
-
 class Scratch:
     """A new folder in `parent`, locked for as long as its owner lives.
 

@@ -11,7 +11,8 @@ from typing import IO
 from dataserver.sources.base import Progress
 from dataserver.sources.changes import FileStamp
 from dataserver.sources.extents import CopyStore
-from dataserver.sources.scratch import Scratch, cache_folder
+from dataserver.sources.scratch import Scratch
+from dataserver_client.common.folders import cache_folder
 from dataserver_client.errors import DatasetError
 
 log = logging.getLogger("dataserver")

@@ -27,7 +27,7 @@ _SPIN = """extern "C" __global__ void spin(long long cycles) {
 class LaggingCuda(CudaDevice):
     """A real GPU whose streams can be made as late as the simulated ones."""
 
-    copy_lag_s = caller_lag_s = 0.0
+    copy_lag_s = caller_lag_s = kernel_lag_s = 0.0
 
     def __init__(self, plain):
         super().__init__(plain._number, plain._cupy, plain._torch)
@@ -38,6 +38,10 @@ class LaggingCuda(CudaDevice):
     def copy_in(self, target, host, size, stream):
         self._lag(stream, self.copy_lag_s)
         super().copy_in(target, host, size, stream)
+
+    def launch(self, kernel, blocks, arguments, stream):
+        self._lag(stream, self.kernel_lag_s)
+        super().launch(kernel, blocks, arguments, stream)
 
     def empty(self, shape, dtype):
         self._lag(self.current_stream(), self.caller_lag_s)

@@ -1,57 +1,26 @@
 """What can be checked of the CUDA side without a GPU."""
 
-import ctypes
-import shutil
-import subprocess
 import sys
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
-from dataserver_client.device import kernel, open_device
+from dataserver_client.device import kernels, open_device
 from dataserver_client.errors import DeviceError
 
-# Runs the kernel's own source on the host, one thread of the grid after another.
-ON_THE_HOST = """
-#define __global__
-#define __device__
-static struct { unsigned x; } gridDim{3}, blockDim{32}, blockIdx, threadIdx;
-extern "C" void become(unsigned block, unsigned lane) { blockIdx.x = block; threadIdx.x = lane; }
-"""
 
-
-def test_nvrtc_compiles_the_kernel():
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90"])
+@pytest.mark.parametrize("module", kernels.MODULES)
+def test_nvrtc_compiles_every_kernel(module, architecture):
     nvrtc = pytest.importorskip("cupy_backends.cuda.libs.nvrtc")
+    program = nvrtc.createProgram(kernels.source(module), f"{module}.cu", [], [])
     try:
-        nvrtc.getVersion()
-    except (RuntimeError, OSError, ImportError) as error:
-        pytest.skip(f"no NVRTC: {error}")
-    program = nvrtc.createProgram(kernel.SOURCE, "look_up.cu", [], [])
-    try:
-        nvrtc.compileProgram(program, ["-arch=sm_90"])
+        nvrtc.compileProgram(program, [*kernels.NVRTC_OPTIONS, f"-arch={architecture}"])
     except nvrtc.NVRTCError:
         pytest.fail(nvrtc.getProgramLog(program))
-    binary = nvrtc.getCUBIN(program)
-    assert all(b"\0%s\0" % name.encode() in binary for name in kernel.NAMES.values())
-
-
-@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
-def test_the_kernel_indexes_as_numpy_does(tmp_path):
-    command = ["c++", "-std=c++11", "-shared", "-fPIC", "-xc++", "-", "-o", tmp_path / "k.so"]
-    subprocess.run(command, input=ON_THE_HOST + kernel.SOURCE, text=True, check=True, timeout=60)
-    library, random = ctypes.CDLL(tmp_path / "k.so"), np.random.default_rng(0)
-    for itemsize, name in kernel.NAMES.items():
-        for shape in [(2, 3, 35), (70, 3, 1), (1, 1, 5)]:
-            source = random.integers(0, 256, shape, np.uint8)
-            table = random.integers(1, 256**itemsize, (shape[1], 256), f"u{itemsize}")
-            target = np.zeros(source.size + 100, table.dtype)
-            arguments = [x.ctypes.data for x in (target, source, table)] + [source.size, *shape[1:]]
-            for block, thread in np.ndindex(3, 32):
-                library.become(block, thread)
-                library[name](*map(ctypes.c_uint64, arguments))
-            expected = table[np.arange(shape[1])[:, None], source]
-            assert target.tolist() == expected.ravel().tolist() + [0] * 100
+    assert "warning" not in nvrtc.getProgramLog(program)
+    binary, names = nvrtc.getCUBIN(program), [x.name for x in kernels.KERNELS if x.module == module]
+    assert names and all(b"\0%s\0" % name.encode() in binary for name in names)
 
 
 @pytest.fixture

@@ -118,10 +118,17 @@ def test_the_allowed_silence_doubles_until_a_batch_comes(client):
 
 @pytest.mark.parametrize("rows", [1, 31, 10_000])
 @pytest.mark.parametrize(
-    "change", [{}, {"renew": True}, {"soon": np.arange(3)}, {"spent_s": {"wait": 0.5}}]
+    "change",
+    [
+        {},
+        {"renew": True},
+        {"soon": np.arange(3)},
+        {"spent_s": {"wait": 0.5}},
+        {"on_host": np.arange(2)},
+    ],
 )
 def test_a_want_arrives_whole(rows, change):
-    fields = {"id", "records", "positions", "slot", "epoch", "renew", "soon", "spent_s"}
+    fields = {"id", "records", "positions", "slot", "epoch", "renew", "soon", "spent_s", "on_host"}
     assert vars(want(1)).keys() == fields, "encode_request must learn of a new field"
     sent = m.Want(1 << 40, np.arange(2 * rows)[::2], np.arange(rows) << 33, 1023, epoch=7, **change)
     np.testing.assert_equal(vars(m.decode_request(encode_request(sent))), vars(sent))

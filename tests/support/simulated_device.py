@@ -19,6 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dataserver_client.device.base import out_of_memory
+from dataserver_client.device.emulated import emulate
 from dataserver_client.errors import DeviceError
 
 POISON = 0xEE
@@ -101,6 +102,8 @@ class SimulatedDevice:
     def __init__(self, output="cupy", copy_lag_s=0.0, caller_lag_s=0.0):
         self.output = output
         self.copy_lag_s, self.caller_lag_s = copy_lag_s, caller_lag_s
+        self.kernel_lag_s, self.launches = 0.0, []
+        self._description = f"simulated device {os.urandom(4).hex()}"
         self.can_pin = True
         self.capacity = math.inf
         self.failure = None  # set it, and every call fails
@@ -114,6 +117,9 @@ class SimulatedDevice:
         self._local = threading.local()
         self._random = random.Random(0)
         self._process = os.getpid()
+
+    def held_bytes(self):
+        return sum(memory.size for memory in list(self._private.values()))
 
     def leaks(self):
         held = {
@@ -259,6 +265,29 @@ class SimulatedDevice:
     def copy(self, target, source, size, stream):
         into, values = self._at(target, size), self._at(source, size)
         self._launch(stream, self.caller_lag_s, lambda: np.copyto(into, values))
+
+    def copy_out(self, host, source, size, stream):
+        values = self._at(source, size)
+
+        def work():
+            assert self._is_pinned(host, size), "unpinned during a copy"
+            ctypes.memmove(host, values.ctypes.data, size)
+
+        self._launch(stream, self.copy_lag_s, work)
+
+    def launch(self, kernel, blocks, arguments, stream):
+        self._enter()
+        self.launches.append((threading.current_thread().name, stream))
+        held = [start for start in self._private if start in arguments]
+
+        def work():
+            assert all(start in self._private for start in held), "freed under a kernel"
+            emulate(kernel, blocks, arguments)
+
+        self._launch(stream, self.kernel_lag_s, work)
+
+    def description(self):
+        return self._description
 
     def look_up(self, target, source, table, shape, itemsize, stream):
         self.kernels += 1

@@ -333,7 +333,7 @@ class ServerPool:
 
 
 def _identity(opened: Opened) -> tuple[object, ...]:
-    return opened.fingerprint, opened.settings, opened.length, opened.schema
+    return opened.fingerprint, opened.settings, opened.length, opened.schema, opened.packets
 
 
 def _load(server: _ServerState) -> tuple[bool, int]:

@@ -1,8 +1,10 @@
 """All that the device path asks of a GPU. Device memory is named by its address."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NewType, Protocol
 
+from dataserver_client.device.kernels import Kernel
 from dataserver_client.errors import DeviceError
 
 # Plain handles with no destructors, so that a forked child can drop them without calling CUDA.
@@ -14,7 +16,10 @@ class Device(Protocol):
     """Call every method inside `selected()`. Work given to a stream happens later, in order."""
 
     name: str
-    output: str  # "cupy" or "torch": whose arrays, allocator and current stream the caller uses
+    output: str  # the library whose arrays, allocator and current stream the caller uses
+
+    def description(self) -> str:
+        """Names the card and its driver, for messages."""
 
     def selected(self) -> AbstractContextManager[None]:
         """Makes this the thread's device for a while, and turns its failures into DeviceError."""
@@ -64,6 +69,12 @@ class Device(Protocol):
         """Copy from host memory, which must stay as it is until the copy has happened."""
 
     def copy(self, target: int, source: int, size: int, stream: Stream) -> None: ...
+
+    def copy_out(self, host: int, source: int, size: int, stream: Stream) -> None:
+        """Copy to pinned host memory."""
+
+    def launch(self, kernel: Kernel, blocks: int, arguments: Sequence[int], stream: Stream) -> None:
+        """The kernel's module is compiled at its first use."""
 
     def look_up(
         self,

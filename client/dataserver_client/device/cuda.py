@@ -5,14 +5,15 @@ import ctypes
 import functools
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from dataserver_client.device import kernel
+from dataserver_client.device import kernels
 from dataserver_client.device.base import Device, Event, Stream, out_of_memory
+from dataserver_client.device.emulated import EMULATED, EmulatedDevice
 from dataserver_client.errors import DeviceError
 from dataserver_client.launchers import find_launch
 from dataserver_client.output import import_torch
@@ -21,12 +22,15 @@ from dataserver_client.ranks import local_rank
 # CUDA's numbers, where CuPy has no name for them.
 _NO_MEMORY, _NOT_INITIALIZED, _NOT_READY = 2, 3, 600
 _REGISTER_PORTABLE = 1
+_MOST_LOOK_UP_BLOCKS = 1 << 14
 
 _chose_by_rank = False
 
 
 def open_device(name: str, output: str) -> Device:
     """`name` is "cuda:N", or "cuda" for the caller's current device or else its local rank's."""
+    if name == EMULATED:
+        return EmulatedDevice(output)
     try:
         import cupy
     except ImportError as error:
@@ -85,13 +89,15 @@ def _implied_gpu(count: int, current: int | None) -> tuple[int, str]:
 
 
 @functools.cache
-def _kernel(cupy: Any, number: int, itemsize: int) -> Any:
+def _compiled(cupy: Any, number: int, kernel: kernels.Kernel) -> Any:
+    """CuPy compiles each module once for each kind of GPU, and keeps it on disk."""
     try:
-        return cupy.RawKernel(kernel.SOURCE, kernel.NAMES[itemsize]).kernel
+        source = kernels.source(kernel.module)
+        return cupy.RawKernel(source, kernel.name, kernels.NVRTC_OPTIONS).kernel
     except Exception as error:
         raise DeviceError(
-            f"Normalize's kernel cannot be compiled for cuda:{number} ({error}). Install NVRTC, "
-            "which CuPy's [ctk] extra brings, or normalize in the trainer"
+            f"the kernel {kernel.name} cannot be compiled for cuda:{number} ({error}). Install "
+            "NVRTC, which CuPy's [ctk] extra brings, or pass device=None"
         ) from error
 
 
@@ -105,6 +111,11 @@ class CudaDevice:
         self._cupy, self._torch = cupy, torch
         self._runtime, self._driver = cupy.cuda.runtime, cupy.cuda.driver
         self._context: int | None = None
+
+    def description(self) -> str:
+        card = self._runtime.getDeviceProperties(self._number)["name"].decode()
+        major, minor = divmod(self._runtime.driverGetVersion() // 10, 100)
+        return f"{self.name} ({card}, with a driver for CUDA {major}.{minor})"
 
     @contextlib.contextmanager
     def selected(self) -> Iterator[None]:
@@ -221,6 +232,21 @@ class CudaDevice:
     def copy(self, target: int, source: int, size: int, stream: Stream) -> None:
         self._runtime.memcpyAsync(target, source, size, self._runtime.memcpyDeviceToDevice, stream)
 
+    def copy_out(self, host: int, source: int, size: int, stream: Stream) -> None:
+        self._runtime.memcpyAsync(host, source, size, self._runtime.memcpyDeviceToHost, stream)
+
+    def launch(
+        self, kernel: kernels.Kernel, blocks: int, arguments: Sequence[int], stream: Stream
+    ) -> None:
+        # Passed by hand: leaving `with stream` would undo the caller's own `Stream.use()`.
+        _compiled(self._cupy, self._number, kernel)(
+            (blocks,),
+            (kernel.threads,),
+            tuple(map(np.uint64, arguments)),
+            0,
+            SimpleNamespace(ptr=stream),
+        )
+
     def look_up(
         self,
         target: int,
@@ -230,10 +256,6 @@ class CudaDevice:
         itemsize: int,
         stream: Stream,
     ) -> None:
-        count = math.prod(shape)
-        blocks = min(-(-count // kernel.THREADS), kernel.MAX_BLOCKS)
-        arguments = tuple(map(np.uint64, (target, source, table, count, *shape[1:])))
-        # Passed by hand: leaving `with stream` would undo the caller's own `Stream.use()`.
-        _kernel(self._cupy, self._number, itemsize)(
-            (blocks,), (kernel.THREADS,), arguments, 0, SimpleNamespace(ptr=stream)
-        )
+        kernel, count = kernels.LOOK_UP[itemsize], math.prod(shape)
+        blocks = min(-(-count // kernel.threads), _MOST_LOOK_UP_BLOCKS)
+        self.launch(kernel, blocks, (target, source, table, count, *shape[1:]), stream)

@@ -16,9 +16,9 @@ from dataserver_client.device.transfer import Transfer, await_event, pinned_bloc
 from dataserver_client.device.upload import PendingArray, Upload, fulfilled
 
 
-def _grown(held: int, needed: int) -> int:
+def _grown(held: int, needed: int, spare: int) -> int:
     """Most batches are of one size, but freeing stalls the device, so a second size gets room."""
-    return needed + needed // 2 if held else needed
+    return needed + (spare or (needed // 2 if held else 0))
 
 
 class DeviceBuffer:
@@ -28,23 +28,24 @@ class DeviceBuffer:
         self.transfer = Transfer(device, stream)
         self._device = device
         self._consumed = device.new_event()
-        self._address = self._size = 0
+        self.address = self._size = 0
         self._staging: Bytes = np.empty(0, np.uint8)
 
     def fill(self, upload: Upload, cancelled: Callable[[], bool]) -> float:
         """Begin the copies, once the last transfer is finished. Returns the seconds of staging."""
         staged_size, size, direct = upload.place()
         if size > self._size:
-            size = _grown(self._size, size)
+            size = _grown(self._size, size, upload.spare)
             self._free(cancelled)
-            self._address, self._size = self._device.allocate(size), size
+            self.address, self._size = self._device.allocate(size), size
         if staged_size > self._staging.size:
-            self._staging = pinned_block(self._device, _grown(self._staging.size, staged_size))
+            grown = _grown(self._staging.size, staged_size, min(upload.spare, staged_size // 2))
+            self._staging = pinned_block(self._device, grown)
         began = time.perf_counter()
         upload.stage(self._staging)
         staging_s = time.perf_counter() - began
-        copies = [(self._address + offset, part) for offset, part in direct]
-        copies.append((self._address, self._staging[:staged_size]))
+        copies = [(self.address + offset, part) for offset, part in direct]
+        copies.append((self.address + upload.reserved, self._staging[:staged_size]))
         self.transfer.start(copies, after=self._consumed, keep=upload.direct and upload)
         return staging_s
 
@@ -68,10 +69,10 @@ class DeviceBuffer:
 
     def _make(self, result: PendingArray, stream: Stream) -> Any:
         array, target = self._device.empty(result.shape, result.dtype)
-        source = self._address + result.source.offset
+        source = self.address + result.source.offset
         if result.lookup:
             table, shape, itemsize = result.lookup
-            table_address = self._address + table.offset
+            table_address = self.address + table.offset
             self._device.look_up(target, source, table_address, shape, itemsize, stream)
         elif result.source.size:
             self._device.copy(target, source, result.source.size, stream)
@@ -79,6 +80,6 @@ class DeviceBuffer:
 
     def _free(self, cancelled: Callable[[], bool] | None = None) -> None:
         await_event(self._device, self._consumed, cancelled)
-        address, self._address, self._size = self._address, 0, 0
+        address, self.address, self._size = self.address, 0, 0
         if address:
             self._device.free(address)

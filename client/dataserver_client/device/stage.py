@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from dataserver_client.common.checks import check_int
+from dataserver_client.common.schema import Bytes
 from dataserver_client.connection.server_pool import Cancel, Cancelled
 from dataserver_client.device.base import Device
 from dataserver_client.device.ring import DeviceBuffer
@@ -36,6 +37,8 @@ class StageWork(ABC):
     """What a BackgroundStage does to each batch. Every batch in the stage has one buffer."""
 
     name = "the pinning thread"  # for messages
+    depth = STAGE_DEPTH
+    overlap = 0  # So many more batches may be started before one is settled.
 
     def open(self, stack: contextlib.ExitStack, count: int) -> list[Any]:
         """Make the buffers, on the stage's thread. `stack` unwinds when that thread ends."""
@@ -46,6 +49,10 @@ class StageWork(ABC):
         self, source: BatchSource, state: SamplerState, buffer: Any, cancelled: Callable[[], bool]
     ) -> tuple[HostBatch, SamplerState]:
         """Take a batch from the source and begin its copy, on the stage's thread."""
+
+    def settle(self, batch: HostBatch, buffer: Any, cancelled: Callable[[], bool]) -> HostBatch:
+        """Wait for whatever must be known before a started batch is handed over."""
+        return batch
 
     def finish(self, batch: HostBatch, buffer: Any) -> HostBatch:
         """Hand a batch over, on the trainer's thread. Its buffer is then used again."""
@@ -98,13 +105,21 @@ class _StageQueue:
             self._free.append(buffer)
             self._changed.notify_all()
 
-    def claim(self) -> tuple[SamplerState, Any, int] | None:
-        """Wait for a step to fetch and a buffer for it. Returns None once the stage has ended."""
+    def claim(self, waits: bool) -> tuple[SamplerState, Any, int] | None:
+        """A step to fetch, and a buffer. If it `waits`, None means that the stage has ended."""
         with self._changed:
-            self._changed.wait_for(lambda: self._ended or (self._next is not None and self._free))
-            if self._ended or self._next is None:
-                return None
-            return self._next, self._free.popleft(), self._jumps
+            while not self._ended:
+                if self._next is not None and self._free:
+                    return self._next, self._free.popleft(), self._jumps
+                if not waits:
+                    break
+                self._changed.wait()
+            return None
+
+    def advance(self, after: SamplerState, jumps: int) -> None:
+        with self._changed:
+            if not self.is_outdated(jumps) and self._next is not None:
+                self._next = after
 
     def is_outdated(self, jumps: int) -> bool:
         return jumps != self._jumps or self._ended is not None
@@ -115,7 +130,7 @@ class _StageQueue:
                 self._free.append(buffer)
             if not self.is_outdated(jumps):
                 self._outcomes.append(outcome)
-                self._next = outcome.after if isinstance(outcome, _Staged) else None
+                self._next = self._next if isinstance(outcome, _Staged) else None
                 self._changed.notify_all()
 
     def end(self, reason: BaseException | None = None) -> None:
@@ -139,11 +154,12 @@ class BackgroundStage:
     takes is dropped. The thread ends when the stage is closed or garbage-collected.
     """
 
-    def __init__(self, source: BatchSource, work: StageWork, depth: int = STAGE_DEPTH) -> None:
+    def __init__(self, source: BatchSource, work: StageWork, depth: int | None = None) -> None:
         self._work = work
         self._process = os.getpid()
         self._queue = _StageQueue()
-        arguments = (self._queue, source, work, check_int("depth", depth, 1))
+        count = check_int("depth", work.depth if depth is None else depth, 1)
+        arguments = (self._queue, source, work, count)
         thread = threading.Thread(target=_run, args=arguments, name="dataserver-copy", daemon=True)
         thread.start()
         self._stop = weakref.finalize(self, _stop, self._queue, thread, self._process, work.name)
@@ -162,14 +178,52 @@ class BackgroundStage:
         self._stop()
 
 
-def _run(queue: _StageQueue, source: BatchSource, work: StageWork, depth: int) -> None:
-    def step(state: SamplerState, buffer: Any, jumps: int) -> None:
+class _NotReady(Exception):
+    pass
+
+
+class _ReadySource:
+    """Gives a batch only if that needs no waiting, which would hold up one that is under way."""
+
+    def __init__(self, source: BatchSource) -> None:
+        self._source = source
+        self.close = source.close
+
+    def take(self, state: SamplerState, cancelled: Cancel = None) -> tuple[HostBatch, SamplerState]:
         try:
-            batch, after = work.start(source, state, buffer, lambda: queue.is_outdated(jumps))
+            return self._source.take(state, lambda: True)
+        except Cancelled:
+            raise _NotReady from None
+
+
+def _run(queue: _StageQueue, source: BatchSource, work: StageWork, depth: int) -> None:
+    started: deque[tuple[_Staged, int]] = deque()
+    ready: Any = _ReadySource(source)
+
+    def start(state: SamplerState, buffer: Any, jumps: int) -> bool:
+        try:
+            batch, after = work.start(
+                ready if started else source, state, buffer, lambda: queue.is_outdated(jumps)
+            )
+        except _NotReady:
+            queue.release(buffer)
+            return False
         except Exception as error:
+            while started:
+                settle(*started.popleft())
             queue.deliver(error, buffer, jumps)
         else:
-            queue.deliver(_Staged(batch, buffer, after), buffer, jumps)
+            queue.advance(after, jumps)
+            started.append((_Staged(batch, buffer, after), jumps))
+        return True
+
+    def settle(staged: _Staged, jumps: int) -> None:
+        try:
+            batch = work.settle(staged.batch, staged.buffer, lambda: queue.is_outdated(jumps))
+        except Exception as error:
+            queue.deliver(error, staged.buffer, jumps)
+        else:
+            queue.deliver(staged._replace(batch=batch), staged.buffer, jumps)
 
     try:
         with contextlib.closing(source), contextlib.ExitStack() as stack:
@@ -177,8 +231,9 @@ def _run(queue: _StageQueue, source: BatchSource, work: StageWork, depth: int) -
                 queue.release(buffer)
             # This runs first, so that the daemon is let go even if the device never catches up.
             stack.callback(source.close)
-            while claimed := queue.claim():
-                step(*claimed)
+            while (claimed := queue.claim(waits=not started)) or started:
+                if not (claimed and start(*claimed)) or len(started) > work.overlap:
+                    settle(*started.popleft())
     except BaseException as error:
         queue.end(error)
 
@@ -209,13 +264,18 @@ class UploadWork(StageWork):
         self._pins = Pins(device)
         self._transfers: deque[Transfer] = deque()
 
-    def open(self, stack: contextlib.ExitStack, count: int) -> list[DeviceBuffer]:
+    def open(self, stack: contextlib.ExitStack, count: int) -> list[Any]:
+        return self._open_buffers(stack, count, DeviceBuffer)
+
+    def _open_buffers(
+        self, stack: contextlib.ExitStack, count: int, kind: type[DeviceBuffer]
+    ) -> list[Any]:
         device = self._device
         stack.enter_context(device.selected())
         device.relax_capture()
         stack.callback(device.free_stream, stream := device.new_stream())
         stack.callback(self._pins.close)
-        buffers = (contextlib.closing(DeviceBuffer(device, stream)) for _ in range(count))
+        buffers = (contextlib.closing(kind(device, stream)) for _ in range(count))
         return list(map(stack.enter_context, buffers))
 
     def start(
@@ -228,9 +288,7 @@ class UploadWork(StageWork):
         with self._device.selected():
             self._finish_transfers(buffer.transfer, cancelled)
             batch, after = source.take(state, cancelled)
-            self._pins.sweep()
-            pinned = batch.slot[1] if batch.slot and self._pins.pin(batch.slot[1]) else None
-            columns, upload = self._planner.plan(batch.columns, pinned)
+            columns, upload = self._planner.plan(batch.columns, self._pinned_slot(batch))
             self._transfers.append(buffer.transfer)
             self._meter.busy_s["copy"] += buffer.fill(upload, cancelled)
         return batch._replace(columns=columns, slot=None), after
@@ -238,6 +296,10 @@ class UploadWork(StageWork):
     def finish(self, batch: HostBatch, buffer: DeviceBuffer) -> HostBatch:
         with self._device.selected():
             return batch._replace(columns=buffer.empty(batch.columns))
+
+    def _pinned_slot(self, batch: HostBatch) -> Bytes | None:
+        self._pins.sweep()
+        return batch.slot[1] if batch.slot and self._pins.pin(batch.slot[1]) else None
 
     def _finish_transfers(self, needed: Transfer, cancelled: Callable[[], bool]) -> None:
         """Finish the transfers that are done or in the way, which gives their slots back."""

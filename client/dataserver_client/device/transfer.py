@@ -19,7 +19,17 @@ from dataserver_client.errors import DeviceError
 log = logging.getLogger("dataserver")
 
 _ALIGNMENT = 256
-_SHORTEST_POLL_S, _LONGEST_POLL_S = 50e-6, 2e-3
+
+
+class Polling(NamedTuple):
+    """Each pause is a share of the wait so far, within these bounds."""
+
+    shortest_s: float = 50e-6
+    longest_s: float = 2e-3
+    share: float = 1 / 8
+
+
+_PROMPT = Polling()
 
 
 class _PinnedOwner(MappingOwner):
@@ -119,13 +129,16 @@ class Pins:
         del self._pins[address]
 
 
-def await_event(device: Device, event: Event, cancelled: Cancel = None) -> None:
+def await_event(
+    device: Device, event: Event, cancelled: Cancel = None, polling: Polling = _PROMPT
+) -> None:
     """Block this thread until the event is done. CUDA's own wait cannot be interrupted."""
     began = time.perf_counter()
     while not device.done(event):
         if cancelled and cancelled():
             raise Cancelled
-        time.sleep(min(max((time.perf_counter() - began) / 8, _SHORTEST_POLL_S), _LONGEST_POLL_S))
+        pause_s = (time.perf_counter() - began) * polling.share
+        time.sleep(min(max(pause_s, polling.shortest_s), polling.longest_s))
 
 
 class Transfer:

@@ -64,6 +64,14 @@ class Upload:
     # Only the batch's own views hold its slot's lease, so they must outlive the copies.
     columns: Columns = field(default_factory=dict)
 
+    reserved: int = 0  # The buffer begins with this much room for kernels to write to.
+    spare: int = 0  # A later batch may well be larger by this much.
+
+    def reserve(self, size: int) -> Segment:
+        segment = Segment(size, self.reserved)
+        self.reserved = _aligned(self.reserved + size)
+        return segment
+
     def add(self, array: Array) -> Segment:
         segment = Segment(array.nbytes)
         (self.direct if lies_within(array, self.pinned) else self.staged).append((segment, array))
@@ -91,13 +99,13 @@ class Upload:
 
         Return the size of the staged arrays, the size of all, and each copy from pinned memory.
         """
-        end = 0
+        end = self.reserved
         for segment, _ in self.staged:
             segment.offset = end
             end = _aligned(end + segment.size)
         if self.pinned is None:
-            return end, end, []
-        staged_size, base = end, address_of(self.pinned)
+            return end - self.reserved, end, []
+        staged_size, base = end - self.reserved, address_of(self.pinned)
         runs: list[list[int]] = []  # Each has its offset on the device, and its range on the host.
         placed = [(address_of(array) - base, segment) for segment, array in self.direct]
         for start, segment in sorted(placed, key=lambda pair: pair[0]):
@@ -111,7 +119,7 @@ class Upload:
     def stage(self, staging: Bytes) -> None:
         for segment, array in self.staged:
             native = array.dtype.newbyteorder("=")
-            np.ndarray(array.shape, native, staging, segment.offset)[...] = array
+            np.ndarray(array.shape, native, staging, segment.offset - self.reserved)[...] = array
 
 
 def _aligned(size: int) -> int:
@@ -200,7 +208,7 @@ class UploadPlanner:
 
     def _allow_bfloat16(self) -> None:
         if self._output != "torch":
-            raise UsageError('CuPy has no bfloat16. Use output="torch", or float16')
+            raise UsageError('NumPy and CuPy have no bfloat16. Use output="torch", or float16')
 
     def _normalized(
         self, array: Array, field: Field, closing: Normalize, upload: Upload

@@ -18,6 +18,7 @@ from dataserver_client.common.schema import (
 )
 from dataserver_client.errors import ProtocolError, UsageError
 from dataserver_client.protocol.messages import BYTES, RAGGED, Block, Loose, Made
+from dataserver_client.protocol.packets import ALIGNMENT, HEADER, PACKETS, is_device_column
 from dataserver_client.protocol.serialization import plain_dtype, unpack
 from dataserver_client.ragged import RaggedFields, RowList
 
@@ -54,6 +55,36 @@ class BlockView(NamedTuple):
             raise ProtocolError(f"column {self.name!r} is not inside its slot: {error}") from None
 
 
+class PacketRows(NamedTuple):
+    """A column of packets, with no object for each row. Other bytes may lie between them."""
+
+    content: Bytes
+    starts: Indices
+
+    @classmethod
+    def within(cls, table: Array, memory: Bytes, copies: bool = False) -> Any:
+        starts, sizes = table[:, 0], table[:, 1]
+        if not len(table):
+            return cls(memory[:0].copy(), starts)
+        first, end = int(starts.min()), int((starts + sizes).max())
+        if (
+            first < 0
+            or end > len(memory)
+            or sizes.min() < HEADER.itemsize
+            or (table % ALIGNMENT).any()
+        ):
+            raise ProtocolError("a packet is not inside its slot")
+        return cls(memory[first:end].copy() if copies else memory[first:end], starts - first)
+
+    @classmethod
+    def joined(cls, packets: list[Any]) -> Any:
+        if not all(isinstance(x, np.ndarray) and (x.dtype, x.ndim) == ("u1", 1) for x in packets):
+            raise ProtocolError("a packet is not a row of bytes")
+        sizes = np.array([x.size for x in packets], np.int64)
+        content = np.concatenate(packets) if packets else np.empty(0, np.uint8)
+        return cls.within(np.stack([sizes.cumsum() - sizes, sizes], axis=1), content)
+
+
 def complete(
     made: Made,
     blocks: Mapping[str, Array],
@@ -62,7 +93,7 @@ def complete(
     missing: list[int],
     records: Indices,
     fields: Mapping[str, Field],
-    ragged: RaggedFields | None,
+    given_ragged: RaggedFields | None,
 ) -> Columns:
     """Return every column, without the missing rows. What needs no change stays where it is.
 
@@ -76,6 +107,12 @@ def complete(
     columns: Columns = {}
     for name in {**blocks, **patches}:
         block, field = blocks.get(name), fields.get(name.partition("/")[0])
+        ragged = None if is_device_column(name) else given_ragged
+        if name.startswith(PACKETS) and name in tables and name not in patches:
+            assert memory is not None
+            table = blocks[name][kept] if missing else blocks[name]
+            columns[name] = PacketRows.within(table, memory if lent is None else lent, lent is None)
+            continue
         if block is not None and name not in patches and name not in tables:
             column: Column = block[kept] if missing else block
             is_padded = SIZES + name in blocks or name.startswith(SIZES)
@@ -94,6 +131,9 @@ def complete(
                 values[row] = value
         if missing:
             values = [value for value, keep in zip(values, kept, strict=True) if keep]
+        if name.startswith(PACKETS):
+            columns[name] = PacketRows.joined(values)
+            continue
         listed = ragged.apply(name, field, values) if ragged else values
         columns[name] = listed if type(listed) is RowList else _joined(values, records[kept], field)
     return columns
@@ -150,13 +190,17 @@ def _joined(values: list[Any], records: Indices, field: Field | None) -> Column:
     if odd is None and forms and forms[0] is not None:
         return np.stack(values) if values[1:] else np.ascontiguousarray(values[0][np.newaxis])
     if odd is not None and field is not None and field.kind in SPATIAL_KINDS:
-        first, other = (
-            f"record {records[row]} gives {' '.join(map(str, forms[row] or ['no array']))}"
-            for row in (0, odd)
-        )
-        raise UsageError(
-            f"the images of a batch must be of one size, but in {field.name!r} {first} and "
-            f"{other}. Add a transform such as Resize((224, 224)), or Resize and CenterCrop; if "
-            'the channels differ, set color="rgb". To keep their sizes, pass ragged="list" or "pad"'
-        )
+        raise unequal_images(field.name, *((records[row], forms[row]) for row in (0, odd)))
     return values
+
+
+def unequal_images(name: str, *rows: tuple[int, tuple[object, ...] | None]) -> UsageError:
+    """Each of the two rows is a record, with the shape and dtype of its image."""
+    first, other = (
+        f"record {record} gives {' '.join(map(str, form or ['no array']))}" for record, form in rows
+    )
+    return UsageError(
+        f"the images of a batch must be of one size, but in {name!r} {first} and {other}. Add a "
+        "transform such as Resize((224, 224)), or Resize and CenterCrop; if the channels differ, "
+        'set color="rgb". To keep their sizes, pass ragged="list" or "pad"'
+    )

@@ -45,6 +45,7 @@ class HostBatch(NamedTuple):
     # The slot that the large columns are views of, and all of its memory; None if they are copies.
     slot: tuple[int, Bytes] | None = None
     claim: BatchClaim | None = None
+    request: "PendingBatch | None" = None  # of a batch of packets, which may be asked for again
 
 
 def lend(memory: Bytes) -> tuple[Bytes, Lease]:
@@ -120,6 +121,10 @@ class PendingBatch:
     answer: Answer | None = None
     replaced: tuple[tuple[int, BadRow], ...] = ()
     attempts: dict[int, int] | None = None  # how many replacements each bad row has had
+    missing: Sequence[int] = ()  # the rows that the collected batch lacks
+
+    def kept_records(self) -> Indices:
+        return np.delete(self.want.records, self.missing) if self.missing else self.want.records
 
 
 class Fetcher:
@@ -153,7 +158,9 @@ class Fetcher:
         self._last_id = 0
         self._pending: dict[int, PendingBatch] = {}
         self._collated = servers.open().collated
+        self._has_packets = servers.open().packets
         self._reported_s = meter.spent_s()
+        self.on_host: dict[int, int] = {}  # the records that a device's kernels doubted, and why
 
     def request(self, indices: BatchIndices, candidates: Indices | range) -> PendingBatch:
         records = indices.records
@@ -165,6 +172,8 @@ class Fetcher:
             self.servers.retire(slot)
         self._last_id = number = self._last_id + 1
         want = Want(number, records, indices.positions, slot, False, indices.epoch, indices.soon)
+        if self.on_host:
+            want.on_host = self._doubted(records)
         if not number % 16 or self._meter.wait_s > self._reported_s["wait"] + _REPORTED_WAIT_S:
             before_s, self._reported_s = self._reported_s, self._meter.spent_s()
             want.spent_s = {name: s - before_s[name] for name, s in self._reported_s.items()}
@@ -196,6 +205,17 @@ class Fetcher:
         self.wait([pending])
         return self.collect(pending)
 
+    def fetch_again(self, batch: HostBatch, cancelled: Cancel) -> HostBatch:
+        """Request a batch of packets once more, now that `on_host` has grown."""
+        assert batch.request is not None
+        pending = self.request(batch.request.indices, batch.request.candidates)
+        try:
+            self.wait([pending], cancelled)
+        except BaseException:
+            self.abandon(pending)
+            raise
+        return self.collect(pending)._replace(claim=batch.claim)
+
     def collect(self, pending: PendingBatch) -> HostBatch:
         """The batch of an answered request. It stays valid while any view of it is held."""
         assert pending.answer is not None
@@ -212,7 +232,7 @@ class Fetcher:
         columns: Columns = dict(blocks)
         added = pending.indices.columns
         adds_fields = self._adds_record or self._marks_padding or added
-        is_whole = not (made.bad or made.loose or made.heap or self._ragged)
+        is_whole = not (made.bad or made.loose or made.heap or self._ragged or self._has_packets)
         if is_whole and not (pending.replaced or adds_fields):
             return HostBatch(columns, len(records), [], slot)
         if not all(0 <= bad.row < len(records) for bad in made.bad):
@@ -235,10 +255,18 @@ class Fetcher:
             added["padding"] = np.arange(len(records)) >= len(records) - pending.indices.repeats
         for name, column in added.items():
             columns[name] = np.delete(column, missing) if missing else column
-        return HostBatch(columns, len(records) - len(bad), [*pending.replaced, *bad], slot)
+        batch = HostBatch(columns, len(records) - len(bad), [*pending.replaced, *bad], slot)
+        if not self._has_packets:
+            return batch
+        pending.answer, pending.missing = None, missing  # The answer would keep the slot's memory.
+        return batch._replace(request=pending)
 
     def close(self) -> None:
         self.servers.close()
+
+    def _doubted(self, records: Indices) -> Indices | None:
+        doubted = self.on_host.keys() & records.tolist()
+        return np.array(sorted(doubted), np.int64) if doubted else None
 
     def _note(self, answer: Answer, waiting_since: float) -> float:
         """Give an answer to its request. Returns the time up to which the wait has been metered."""
@@ -295,6 +323,7 @@ class Fetcher:
         pending.want = dataclasses.replace(
             pending.want, id=self._last_id, records=records, soon=None, spent_s={}
         )
+        pending.want.on_host = self._doubted(records)
         pending.sent_at = time.perf_counter()
         self._pending[pending.want.id] = pending
         self.servers.request(pending.want)

@@ -46,7 +46,8 @@ def encode_request(request: Request) -> bytes:
         return encode(request)
     records, positions = request.records, request.positions
     is_plain = records.dtype is positions.dtype is _INT64 and records.ndim == positions.ndim == 1
-    if not is_plain or request.renew or request.spent_s or request.soon is not None:
+    is_plain = is_plain and request.soon is None and request.on_host is None
+    if not is_plain or request.renew or request.spent_s:
         return pack({"type": "Want", **vars(request)})
     return b"".join(
         (

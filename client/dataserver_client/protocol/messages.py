@@ -41,6 +41,9 @@ class Recipe:
     ragged: bool = False  # The client can read ragged blocks, and loose rows in the slot's heap.
     measure: Measure | None = None
     padding: RowPadding | None = None
+    decode: Literal["cpu", "gpu", "auto"] = "cpu"  # It changes no byte of the trainer's batch.
+    packets: int = 0  # The client's kernels read this version of packets.
+    decode_memory: int = 0  # A row's workspace, and a batch's packets, may each take a quarter.
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,7 @@ class Want:
     soon: Indices | None = None
     # Since the last Want, for `status`: the trainer's "wait", and the stages that it times.
     spent_s: dict[str, float] = field(default_factory=dict)
+    on_host: Indices | None = None  # The workers must decode these records themselves.
 
 
 @dataclass(frozen=True)
@@ -158,6 +162,9 @@ class Opened:
     collated: bool = False  # A whole batch is one row.
     notes: tuple[str, ...] = ()
     draws: bool = True  # A record may come out differently at another position.
+    packets: bool = False  # Images come as packets, for the client's device to decode.
+    cpu_reason: str = ""  # This is why they do not, though the recipe asked for it.
+    probes: bytes = b""  # These packets, and their images from the CPU, test a device.
     classes: tuple[str, ...] = ()  # These name the labels 0, 1 and so on.
 
 

@@ -63,6 +63,7 @@ class TaskRequest(NamedTuple):
     pixels: CacheAccess | None
     marks: CacheAccess | None
     measure: bool  # The result is to say what caching these records would take.
+    on_host: bytes = b""  # The files of these records must not be left to a device.
 
 
 class CacheWrites(NamedTuple):

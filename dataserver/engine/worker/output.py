@@ -17,6 +17,7 @@ from dataserver.engine.worker.messages import (
 )
 from dataserver.ops.base import RowBatch, images_of, scratch, sizes_of, whole_pixels
 from dataserver.ops.geometry import Geometry
+from dataserver.ops.packets import PacketColumn
 from dataserver.ops.render import render
 from dataserver_client.common.schema import SPATIAL_KINDS, Array, Column, Columns
 from dataserver_client.errors import UsageError
@@ -116,6 +117,13 @@ class SlotWriter:
         place, memory = end - size, content.data
         for name, column in ragged.items():
             dtype, axes, offset = self._work.blocks[name]
+            table = np.ndarray((self._work.slot_rows, 1 + len(axes)), "<i8", content, offset)
+            if isinstance(column, PacketColumn):
+                ends = place + np.cumsum(column.sizes)
+                column.write(content[place : ends[-1]])
+                table[self._rows, 0], table[self._rows, 1] = ends - column.sizes, column.sizes
+                place = int(ends[-1])
+                continue
             entries: list[tuple[int, ...]] = []
             for value in column:
                 if dtype == BYTES:
@@ -126,7 +134,6 @@ class SlotWriter:
                     np.ndarray(value.shape, dtype, content, place)[...] = value
                     entries.append((place, *value.shape))
                     place += _aligned(value.nbytes)
-            table = np.ndarray((self._work.slot_rows, 1 + len(axes)), "<i8", content, offset)
             table[self._rows] = entries
         placed = []
         for row, part in parts:
@@ -161,6 +168,9 @@ class SlotWriter:
         return range(rows.start, rows.stop) if isinstance(rows, slice) else rows.tolist()
 
     def _packed(self, loose: Columns) -> list[tuple[int, bytes]]:
+        loose = {
+            name: x.arrays() if isinstance(x, PacketColumn) else x for name, x in loose.items()
+        }
         try:
             if isinstance(self._rows, slice) or not loose:
                 return [(self._numbers()[0], pack(loose))] if loose else []
@@ -174,6 +184,8 @@ class SlotWriter:
 
 def _spec_of(column: Column, always_ragged: bool) -> RowSpec | None:
     """Return None for a column that no block can hold."""
+    if isinstance(column, PacketColumn):
+        return "|u1", (RAGGED,)
     if isinstance(column, np.ndarray):
         dtype, shape = column.dtype, column.shape[1:]
     elif column and all(isinstance(value, np.ndarray) for value in column):
@@ -190,6 +202,8 @@ def _spec_of(column: Column, always_ragged: bool) -> RowSpec | None:
 
 def _size_of(column: Column) -> int:
     """Return the bytes that the rows take in the heap. Other values count as a small guess."""
+    if isinstance(column, PacketColumn):
+        return sum(column.sizes)
     return sum(
         _aligned(len(x) if isinstance(x, bytes | str) else getattr(x, "nbytes", 64)) for x in column
     )

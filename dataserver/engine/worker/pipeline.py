@@ -28,11 +28,13 @@ from dataserver.ops.class_masks import finish_class_masks
 from dataserver.ops.color import recolor_column
 from dataserver.ops.compiler import CompiledOps
 from dataserver.ops.fused_geometry import FusedGeometry
+from dataserver.ops.gpu_route import GpuRoute, PacketLimits
 from dataserver.ops.pairs import check_pairs
 from dataserver.sources.base import RecordBytes
 from dataserver.usercode.traits import Traits
 from dataserver_client.common.schema import Array, Color, Columns, Field, Indices, Kind
 from dataserver_client.errors import UsageError, unknown_name
+from dataserver_client.protocol.packets import FORMS, PACKETS
 from dataserver_client.transforms import Transform
 from dataserver_client.usercode.provenance import every_transform, source_of
 
@@ -54,6 +56,8 @@ class Program:
     collated: bool
     like_pillow: bool = False
     finisher: Finisher | None = None
+    on_gpu: tuple[str, ...] = ()  # The images of these fields are sent as packets.
+    limits: PacketLimits | None = None
 
 
 class Pipeline:
@@ -101,14 +105,19 @@ class Pipeline:
         writer = SlotWriter(
             work, slot, 1 if program.collated else len(records), program.channels_first
         )
-        if steps.leading:
-            self._run_leading(rows, draws, scratch if steps.whole or program.color else writer.room)
-        if program.color:
-            self._recolor(rows, program.color)
-        cacheable_bytes = self._cacheable_bytes(rows, draws) if work.measure else 0
-        if pixels:
-            self._through_cache(rows, draws, pixels)
-        run_steps(steps.uncached if pixels else steps.whole, rows, draws, writer.room)
+        cacheable_bytes = 0
+        if program.limits:
+            self._leave_to_gpu(rows, draws, work, program.limits)
+        else:
+            if steps.leading:
+                is_last = not steps.whole and not program.color
+                self._run_leading(rows, draws, writer.room if is_last else scratch)
+            if program.color:
+                self._recolor(rows, program.color)
+            cacheable_bytes = self._cacheable_bytes(rows, draws) if work.measure else 0
+            if pixels:
+                self._through_cache(rows, draws, pixels)
+            run_steps(steps.uncached if pixels else steps.whole, rows, draws, writer.room)
         if rows.roles:
             finish_class_masks(rows)
         if program.fields is not None:
@@ -185,6 +194,20 @@ class Pipeline:
                 ]
         return [(records[n], entries[n]) for n, place in enumerate(places) if not place]
 
+    def _leave_to_gpu(
+        self, rows: RowBatch, draws: Draws, work: TaskRequest, limits: PacketLimits
+    ) -> None:
+        program = self._program
+        if program.color:  # A dataset that has steps of its own gets here only without a colour.
+            self._recolor(rows, program.color)
+        doubted = set(indices(work.on_host).tolist())
+        on_host = (
+            {n for n, x in enumerate(rows.records.tolist()) if x in doubted} if doubted else ()
+        )
+        steps = [*self._steps.leading, *self._steps.whole]
+        route = GpuRoute(program.on_gpu, steps, limits, program.channels_first)
+        route.run(rows, draws, work.slot_rows, on_host)
+
     def _run_leading(self, rows: RowBatch, draws: Draws, allocate: ColumnAllocator) -> None:
         run_steps(self._steps.leading, rows, draws, allocate)
         if not self._program.schema and not self._program.collated:
@@ -221,10 +244,13 @@ def _store_indexes(marks: SegmentView, entries: list[tuple[int, list[Any]]]) -> 
 
 def _chosen(columns: Columns, fields: frozenset[str]) -> Columns:
     """A nested field's columns are named after it, up to a slash."""
-    owners = {name: name if name in fields else name.partition("/")[0] for name in columns}
+    owners = {name: name.removeprefix(FORMS) for name in columns}
+    owners = {name: x if x in fields else x.partition("/")[0] for name, x in owners.items()}
     for missing in fields - {*owners.values(), "record", "key"}:
         raise UsageError(unknown_name("field", missing, dict.fromkeys(owners.values())))
-    return {name: column for name, column in columns.items() if owners[name] in fields}
+    return {
+        x: columns[x] for x, owner in owners.items() if owner in fields or x.startswith(PACKETS)
+    }
 
 
 def _interleaved(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

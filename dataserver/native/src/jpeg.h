@@ -17,7 +17,7 @@
  * so that the position need be checked only once an MCU. */
 #define MCU_BYTES 1536
 
-enum { SOF0 = 0xC0, SOF1 = 0xC1, DHT = 0xC4, RST0 = 0xD0, SOI = 0xD8, EOI = 0xD9, SOS = 0xDA };
+enum { SOF0 = 0xC0, SOF1, SOF2, DHT = 0xC4, RST0 = 0xD0, SOI = 0xD8, EOI = 0xD9, SOS = 0xDA };
 
 /* A Huffman table as the file gives it: how many codes each length from 1 to 16 has. */
 typedef struct {
@@ -36,7 +36,8 @@ typedef struct {
     Span frame_header, scan_header;
     Span kept[MOST_KEPT]; /* the other segments that bear on the pixels */
     int kept_count;
-    Span scan; /* to the end of the file */
+    Span scan;           /* to the end of the file */
+    bool is_progressive; /* which is then why it was turned down */
 } Frame;
 
 /* jpeg_header.c: false for any header that libjpeg-turbo would refuse or warn about, and for

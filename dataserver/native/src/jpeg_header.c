@@ -141,6 +141,7 @@ static bool read_segment(Header *header, int marker, Span segment) {
     switch (marker) {
     case SOF0:
     case SOF1: frame->frame_header = segment; return read_frame_header(header, body);
+    case SOF2: frame->is_progressive = true; return false;
     case SOS: frame->scan_header = segment; return read_scan_header(header, body);
     case DHT: return read_tables(frame, body);
     case DQT: return read_quantisers(header, body) && keep(frame, segment);

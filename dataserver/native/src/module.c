@@ -396,6 +396,36 @@ static PyObject *py_jpeg_splice(PyObject *module, PyObject *arguments) {
     return result;
 }
 
+static PyObject *py_jpeg_packed_size(PyObject *module, PyObject *arguments) {
+    PyObject *data;
+    Py_ssize_t width, height;
+    if (!PyArg_ParseTuple(arguments, "Onn", &data, &width, &height))
+        return NULL;
+    Call call = {0};
+    Span file = hold_bytes(&call, data, false);
+    Size size = call.failed ? 0 : packed_jpeg_size(file, width, height);
+    release(&call);
+    return call.failed ? NULL : PyLong_FromSsize_t(size);
+}
+
+static PyObject *py_jpeg_pack(PyObject *module, PyObject *arguments) {
+    PyObject *data, *into;
+    Py_ssize_t left, top, width, height;
+    if (!PyArg_ParseTuple(arguments, "OOnnnn", &data, &into, &left, &top, &width, &height))
+        return NULL;
+    Call call = {0};
+    Span file = hold_bytes(&call, data, false), target = hold_bytes(&call, into, true);
+    Size needed = 0;
+    if (!call.failed) {
+        Py_BEGIN_ALLOW_THREADS
+        needed = pack_jpeg(file, (Box){left, top, width, height}, (uint8_t *)target.at, target.size);
+        Py_END_ALLOW_THREADS
+    }
+    require(&call, needed >= 0, "the file cannot be packed, or the box or the target does not fit");
+    release(&call);
+    return call.failed ? NULL : PyLong_FromSsize_t(needed);
+}
+
 static PyObject *py_use_avx2(PyObject *module, PyObject *wanted) {
     int truth = PyObject_IsTrue(wanted);
     if (truth < 0)
@@ -421,6 +451,8 @@ static PyMethodDef functions[] = {
     {"noise", py_noise, METH_VARARGS, NULL},
     {"jpeg_marks", py_jpeg_marks, METH_O, NULL},
     {"jpeg_splice", py_jpeg_splice, METH_VARARGS, NULL},
+    {"jpeg_packed_size", py_jpeg_packed_size, METH_VARARGS, NULL},
+    {"jpeg_pack", py_jpeg_pack, METH_VARARGS, NULL},
     {"use_avx2", py_use_avx2, METH_O,
      "Turn AVX2 on or off, while no other call runs. Returns whether it is on."},
     {0},

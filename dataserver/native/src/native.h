@@ -155,4 +155,10 @@ Span mark_jpeg(Span file, Scratch *scratch);
 /* Moves the box to where it lies in the result. */
 Span splice_jpeg(Span file, Span marks, Box *box, Scratch *scratch);
 
+/* jpeg_pack.c trusts nothing either. The size is that of pack_jpeg's target, or else a reason. */
+enum { PACK_PROGRESSIVE = -1, PACK_UNUSUAL = -2, PACK_LARGE = -3 };
+Size packed_jpeg_size(Span file, Size width, Size height);
+/* Returns the workspace that the box's blocks need, or -1 if the arguments do not fit together. */
+Size pack_jpeg(Span file, Box box, uint8_t *target, Size room);
+
 #endif

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dataserver.sources.scratch import cache_folder
+from dataserver_client.common.folders import cache_folder
 from dataserver_client.errors import BadRecordError, DataChangedError, DatasetError
 from support.arrays import assert_same, noise, write_hdf5
 from support.reading import decode, fingerprint, load, opened

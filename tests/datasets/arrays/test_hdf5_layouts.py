@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from dataserver.datasets.arrays import hdf5_chunks
-from dataserver.sources.scratch import cache_folder
 from dataserver_client import Loader
 from dataserver_client import transforms as T
+from dataserver_client.common.folders import cache_folder
 from support.arrays import assert_same, noise
 from support.reading import decode, opened
 

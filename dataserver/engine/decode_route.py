@@ -1,0 +1,72 @@
+"""Decides whether a recipe's images are decoded by the workers or by the client's GPU."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from dataserver import native
+from dataserver.datasets.base import Dataset
+from dataserver.ops.compiler import CompiledOps
+from dataserver.ops.gpu_route import PacketLimits
+from dataserver_client.common.schema import Field
+from dataserver_client.errors import UsageError
+from dataserver_client.protocol import packets
+from dataserver_client.protocol.messages import Recipe
+
+# A file is an outlier if it is larger than both this and so many times the dataset's mean.
+_USUAL_FILE_BYTES, _OUTLIER_FACTOR = 1 << 20, 8
+_NO_EXTENSION = "the daemon's C extension is not built, so its workers decode every JPEG"
+
+
+class DecodeRoute(NamedTuple):
+    """The CPU's route, unless it has `limits`."""
+
+    fields: tuple[str, ...] = ()
+    limits: PacketLimits | None = None
+    cpu_reason: str = ""
+    notes: tuple[str, ...] = ()
+
+
+def choose_route(
+    recipe: Recipe,
+    ops: CompiledOps,
+    dataset: Dataset,
+    schema: Sequence[Field],
+    record_bytes: int,
+    mixes: bool,
+) -> DecodeRoute:
+    """Raises UsageError if decode="gpu" is asked for, but something has to run on the host."""
+    if recipe.decode == "cpu":
+        return DecodeRoute()
+    insists = recipe.decode == "gpu"
+    in_workers = "the workers pad or mix whole batches" if mixes or recipe.padding else ""
+    if reason := _obstacle(recipe, ops) or in_workers:
+        if insists:
+            raise UsageError(
+                f'decode="gpu" cannot be used, because {reason}. Change that, or pass '
+                'decode="auto" or "cpu", which give the same batches from the CPU'
+            )
+        return DecodeRoute(cpu_reason=reason)
+    # A dataset's own step, such as Caffe's, makes floats of what its files give.
+    makes_floats = dataset.compressed and bool(dataset.leading)
+    fields = [x.name for x in schema if x.kind == "image" and (x.dtype == "uint8" or makes_floats)]
+    fields = [name for name in fields if name in (recipe.fields or fields)]
+    if not fields:
+        reason = "the batches hold no 8-bit images"
+        return DecodeRoute(
+            cpu_reason=reason, notes=(f'decode="gpu" has no effect: {reason}',) * insists
+        )
+    if not insists and not dataset.compressed:
+        return DecodeRoute(cpu_reason="the images are stored as pixels")
+    if not insists and native.MODE == "python":
+        return DecodeRoute(cpu_reason=_NO_EXTENSION)
+    quarter = recipe.decode_memory // 4
+    limits = PacketLimits(quarter, quarter, max(_USUAL_FILE_BYTES, _OUTLIER_FACTOR * record_bytes))
+    return DecodeRoute(tuple(fields), limits, notes=(_NO_EXTENSION,) * (native.MODE == "python"))
+
+
+def _obstacle(recipe: Recipe, ops: CompiledOps) -> str:
+    if recipe.packets != packets.VERSION or not recipe.ragged:
+        return "the daemon and the client are of different releases"
+    if ops.leading and recipe.color and not ops.runs_python:
+        return "`color` is applied on the host, after the dataset's own step"
+    return ops.needs_host()
