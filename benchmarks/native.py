@@ -11,9 +11,23 @@ from PIL import Image
 from dataserver import native
 from dataserver.ops.base import Draws, Op
 from dataserver.ops.geometry import Geometry
+from dataserver.ops.rotation import rotation
+from dataserver_client.common.augmenting import FILTERS, affine_packed, packed, unpacked
+from dataserver_client.common.instructions import Opcode
 from dataserver_client.transforms import RandomResizedCrop
 
 SIZE = (224, 224)
+TURN = rotation(20, SIZE)[0]
+INSTRUCTIONS = {
+    "contrast": packed(Opcode.CONTRAST, SIZE, reals=[1.3]),
+    "saturation": packed(Opcode.SATURATION, SIZE, reals=[1.3]),
+    "hue": packed(Opcode.HUE, SIZE, [20]),
+    "equalize": packed(Opcode.EQUALIZE, SIZE),
+    "sharpness": packed(Opcode.SHARPNESS, SIZE, reals=[1.3]),
+    "blur, sigma 1": packed(Opcode.GAUSSIAN_BLUR, SIZE, [11, 11], [1]),
+    **{f"turn, {name}": affine_packed(TURN, SIZE, name, [0]) for name in FILTERS},
+    "shear, bicubic": affine_packed((1, 0.09, 0, 0, 1, 0), SIZE, "bicubic", [0]),
+}
 
 
 def report(name, work, items):
@@ -31,6 +45,14 @@ def random_boxes(files):
     op = Op.of(RandomResizedCrop(SIZE), (0,))
     op.apply(op.sample_params(Draws(np.arange(len(files)), 0).of(op), geometry.sizes), geometry)
     return geometry.stages[0].box.tolist()
+
+
+def report_instruction(name, instruction, images):
+    planes = [np.stack(image.split()).transpose(1, 2, 0)[None] for image in images]
+    target, program = np.empty_like(planes[0]), unpacked([instruction])[None]
+    report(name, lambda source: native.run_instructions(source, target, program), planes)
+    if program["op"] != Opcode.GAUSSIAN_BLUR:
+        report("  by Pillow", lambda image: native.apply_to_pil(image, program[0, 0]), images)
 
 
 def main():
@@ -55,6 +77,9 @@ def main():
     report("resize", lambda crop: native.resize(crop, planar, SIZE, (0, 0), "bilinear"), crops)
     images = [Image.fromarray(crop) for crop in crops]
     report("Pillow's resize", lambda image: image.resize(SIZE, Image.Resampling.BILINEAR), images)
+    small = [image.resize(SIZE) for image in images[:20]]
+    for name, instruction in INSTRUCTIONS.items():
+        report_instruction(name, instruction, small)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ target must not overlap.
 
 from dataserver.native.blending import blend_row
 from dataserver.native.crops import cut
+from dataserver.native.draws import uniforms
 from dataserver.native.extension import MODE
 from dataserver.native.fallback import apply_to_array, apply_to_pil
 from dataserver.native.interpreter import affine, affine_instructions, run_instructions
@@ -37,4 +38,5 @@ __all__ = [
     "run_instructions",
     "stat_files",
     "subtract_scale",
+    "uniforms",
 ]

@@ -10,11 +10,12 @@ from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from dataserver import native
 from dataserver.codecs.base import ArrayImage, Box, Image
 from dataserver.ops.deferred import DeviceImages, NeedsHost
 from dataserver.usercode.call import seeds_for
 from dataserver.usercode.traits import PLAIN, Traits
-from dataserver_client.common.hashing import DRAWS, uniforms
+from dataserver_client.common.hashing import DRAWS
 from dataserver_client.common.schema import (
     SPATIAL_KINDS,
     Array,
@@ -114,7 +115,7 @@ class Draws(NamedTuple):
     def uniform(self, count: int) -> NDArray[np.float64]:
         """`count` numbers in [0, 1) for each row."""
         assert self.path is not None, "an op that draws must set is_random"
-        return uniforms(self.positions, count, self.seed, DRAWS, *self.path)
+        return native.uniforms(self.positions, count, self.seed, DRAWS, *self.path)
 
     def seeds(self, *keys: int) -> list[int]:
         """One seed a row for a user's Python. Other keys give unrelated seeds."""

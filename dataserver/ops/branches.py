@@ -9,7 +9,6 @@ import numpy as np
 
 from dataserver.ops.base import (
     Draws,
-    Op,
     Path,
     RowBatch,
     Step,
@@ -66,7 +65,7 @@ class BranchingOp(InstructionOp, runs=T.RandomApply):
                     f"{self.name} would make {field.name!r} {first.dtype} in some rows and "
                     f"{other.dtype} in others. Put Normalize after it"
                 )
-        return first if all(x == first for x in others) else Op.output_field(self, first)
+        return first if all(x == first for x in others) else dataclasses.replace(first, shape=None)
 
     def check_image(self, dtype: np.dtype[Any], channels: int, rows: RowBatch) -> None:
         for op in self._ops:

@@ -63,6 +63,15 @@ def test_the_hue_of_every_color_turns_as_in_pillow(c_mode):
     assert np.array_equal(after(pixels, made), expected)
 
 
+def test_large_smooth_images_are_filtered_as_in_pillow(c_mode):
+    """They have many values so near a whole number that single precision cannot settle them."""
+    rng = np.random.default_rng(3)
+    for kernel in ["bilinear", "bicubic"] * 15:
+        pixels = np.asarray(Image.fromarray(picture(rng, 3, (60, 40))).resize((250, 160)))
+        made = affine_packed(random_matrix(rng, 250, 160), (250, 160), kernel, [7])
+        assert_same(after(pixels, made), by_fallback(pixels, made))
+
+
 def test_blue_first_gives_the_same_colors(any_mode):
     pixels = picture(np.random.default_rng(1), 3, (40, 9))
     for op in (Opcode.CONTRAST, Opcode.SATURATION, Opcode.HUE, Opcode.GRAY):

@@ -1,6 +1,6 @@
 /* OP_AFFINE. For each line of the result, it first finds all the places in the source, and then
  * makes each channel from those. */
-#include "augment.h"
+#include "affine.h"
 
 #define OUTSIDE (-1)
 #define BORDER 2 /* A filter reads up to so many pixels beyond the source. */
@@ -12,18 +12,22 @@ typedef struct {
     bool broken; /* whether some lie outside after all, as when fixed point wraps round */
 } Run;
 
-INLINE Run run_within(const int *places, Size width) {
-    Size first = 0, end = width;
-    while (first < end && places[first] == OUTSIDE)
-        first++;
-    while (first < end && places[end - 1] == OUTSIDE)
-        end--;
+INLINE Run run_between(const int *places, Size first, Size end) {
     int gaps = 0, signs = 0;
     for (Size x = first + 1; x < end; x++) {
         gaps |= places[x] - places[x - 1] - 1;
         signs |= places[x];
     }
     return (Run){first, end - first, !gaps, signs < 0};
+}
+
+INLINE Run run_within(const int *places, Size width) {
+    Size first = 0, end = width;
+    while (first < end && places[first] == OUTSIDE)
+        first++;
+    while (first < end && places[end - 1] == OUTSIDE)
+        end--;
+    return run_between(places, first, end);
 }
 
 /* Fills what lies outside the run, and returns where the run begins. */
@@ -62,7 +66,8 @@ INLINE bool map_nearest(const Instruction *affine, Planes from, Planes to, Scrat
             unsigned width = from.width, height = from.height;
             for (int x = 0, count = to.width; x < count; x++) {
                 unsigned column = fixed_pixel(across, x, y), row = fixed_pixel(down, x, y);
-                places[x] = (column < width) & (row < height) ? (int)(row * width + column) : OUTSIDE;
+                bool inside = (column < width) & (row < height);
+                places[x] = inside ? (int)(row * width + column) : OUTSIDE;
             }
         } else if (!upright) {
             sum_places(matrix, left, top, from, places, to.width);
@@ -102,52 +107,6 @@ static void add_border(Planes from, Planes to) {
     }
 }
 
-/* A word holds the four levels that a filter goes over, `step` apart, with the first lowest. */
-INLINE uint32_t word_at(const uint8_t *at, Size step) {
-    return at[0] | at[step] << 8 | at[2 * step] << 16 | (uint32_t)at[3 * step] << 24;
-}
-
-INLINE void gather_words(const uint8_t *in, const int *places, Size step, uint32_t *words,
-                         Size count) {
-#pragma GCC unroll 4
-    for (Size x = 0; x < count; x++)
-        words[x] = word_at(in + places[x], step);
-}
-
-INLINE double filtered_word(int filter, uint32_t word, double t) {
-    return filtered_levels(filter, word & 255, word >> 8 & 255, word >> 16 & 255, word >> 24, t);
-}
-
-/* If a line's fractions along one axis are all 0, the filter along that axis changes nothing. */
-INLINE void filter_one_way(int filter, const uint8_t *in, const int *places, Run run, Size step,
-                           const double *fractions, uint32_t *words, uint8_t *out) {
-    if (run.adjoin) {
-        const uint8_t *at = in + places[0];
-        EACH(x, run.count) {
-            int a = at[x], b = at[x + step], c = at[x + 2 * step], d = at[x + 3 * step];
-            out[x] = filtered_level(filtered_levels(filter, a, b, c, d, fractions[x]));
-        }
-        return;
-    }
-    gather_words(in, places, step, words, run.count);
-    EACH(x, run.count) out[x] = filtered_level(filtered_word(filter, words[x], fractions[x]));
-}
-
-INLINE void filter_both_ways(int filter, const uint8_t *in, const int *places, Size count,
-                             Size stride, const double *across, const double *down,
-                             uint32_t *words, uint8_t *out) {
-    bool cubic = filter == FILTER_BICUBIC;
-    for (int line = !cubic; line < 3 + cubic; line++)
-        gather_words(in + line * stride, places, 1, words + line * count, count);
-    EACH(x, count) {
-        double a = cubic ? filtered_word(filter, words[x], across[x]) : 0;
-        double b = filtered_word(filter, words[count + x], across[x]);
-        double c = filtered_word(filter, words[2 * count + x], across[x]);
-        double d = cubic ? filtered_word(filter, words[3 * count + x], across[x]) : 0;
-        out[x] = filtered_level(filtered_lines(filter, a, b, c, d, down[x]));
-    }
-}
-
 INLINE bool any_above_zero(const double *fractions, Size count) {
     uint64_t any = 0;
     for (Size x = 0; x < count; x++) {
@@ -158,42 +117,61 @@ INLINE bool any_above_zero(const double *fractions, Size count) {
     return any;
 }
 
+/* The first x of a run at which a map along one axis has passed `edge`. It never turns back. */
+INLINE int crossing(const double *line, int y, double edge, int first, int end) {
+    while (first < end) {
+        int middle = (first + end) / 2;
+        bool passed = (mapped(line, middle, y) >= edge) != (line[0] < 0);
+        first = passed ? first : middle + 1;
+        end = passed ? middle : end;
+    }
+    return first;
+}
+
+/* Leaves the pixels of a run that lie within the source along one axis. */
+INLINE void narrow_run(const double *line, int y, int length, int *first, int *end) {
+    if (!lies_within(mapped(line, *first, y), length))
+        *first = crossing(line, y, line[0] < 0 ? length : 0, *first, *end);
+    if (!lies_within(mapped(line, *first, y), length))
+        *end = *first;
+    else if (!lies_within(mapped(line, *end - 1, y), length))
+        *end = crossing(line, y, line[0] < 0 ? 0 : length, *first, *end);
+}
+
 INLINE bool map_filtered(const Instruction affine, int filter, Planes from, Planes to,
                          Scratch *scratch) {
     Planes padded = {NULL, from.width + 2 * BORDER, from.height + 2 * BORDER, from.channels};
     int *places = scratch_take(scratch, to.width, sizeof *places);
-    uint32_t *words = scratch_take(scratch, 4 * to.width, sizeof *words);
     double *across = scratch_take(scratch, to.width, sizeof *across);
     double *down = scratch_take(scratch, to.width, sizeof *down);
-    padded.at = scratch_take(scratch, size_of(padded), 1);
-    if (!places || !words || !across || !down || !padded.at)
+    padded.at = scratch_take(scratch, size_of(padded) + SLACK, 1);
+    if (!places || !across || !down || !padded.at)
         return false;
     add_border(from, padded);
     int width = from.width, height = from.height, stride = padded.width;
     for (int y = 0; y < to.height; y++) {
+        int first = 0, end = to.width;
+        narrow_run(affine.reals, y, width, &first, &end);
+        narrow_run(affine.reals + 3, y, height, &first, &end);
 #pragma GCC ivdep
-        for (int x = 0, count = to.width; x < count; x++) {
-            double left = mapped(affine.reals, x, y), top = mapped(affine.reals + 3, x, y);
-            int inside = lies_within(left, width) & lies_within(top, height);
-            int column = pixel_before(inside ? left : 0), row = pixel_before(inside ? top : 0);
-            across[x] = fraction_beyond(left, column);
-            down[x] = fraction_beyond(top, row);
-            places[x] = inside ? (row + BORDER - 1) * stride + column + BORDER - 1 : OUTSIDE;
+        for (int x = first; x < end; x++) {
+            double left = mapped(affine.reals, x, y) - 0.5;
+            double top = mapped(affine.reals + 3, x, y) - 0.5;
+            double column = DOUBLE_FLOOR(left), row = DOUBLE_FLOOR(top);
+            across[x] = left - column;
+            down[x] = top - row;
+            places[x] = ((int)row + BORDER - 1) * stride + (int)column + BORDER - 1;
         }
-        Run run = run_within(places, to.width);
-        const int *taken = places + run.first;
-        const double *right = across + run.first, *lower = down + run.first;
-        bool goes_across = any_above_zero(right, run.count);
-        bool goes_down = any_above_zero(lower, run.count);
+        Run run = run_between(places, first, end);
+        Line line = {.stride = stride, .count = run.count, .places = places + first,
+                     .across = across + first, .down = down + first};
+        Ways ways = ACROSS * any_above_zero(line.across, run.count) +
+                    DOWN * any_above_zero(line.down, run.count);
         for (Size channel = 0; channel < to.channels; channel++) {
-            const uint8_t *in = plane_of(padded, channel);
-            uint8_t *out = fill_around(&affine, to, channel, y, run);
-            if (goes_across && goes_down)
-                filter_both_ways(filter, in, taken, run.count, stride, right, lower, words, out);
-            else if (goes_down)
-                filter_one_way(filter, in + 1, taken, run, stride, lower, words, out);
-            else if (run.count)
-                filter_one_way(filter, in + stride, taken, run, 1, right, words, out);
+            line.in = plane_of(padded, channel);
+            line.out = fill_around(&affine, to, channel, y, run);
+            for (Size x = DONE_BY(filter_line, filter, ways, run.adjoin, line); x < run.count; x++)
+                filter_pixel(filter, ways, line, x);
         }
     }
     return true;

@@ -2,6 +2,7 @@
 #include "augment.h"
 
 #define LARGEST_FACTOR 4194304.0
+#define LARGEST_ENTRY 1e290 /* of a matrix, so that no place overflows */
 #define WIDEST_BOX_SIGMA 1000.0
 #define MOST_PIXELS (1 << 30) /* so that a place in a padded plane fits an int */
 
@@ -27,7 +28,7 @@ static bool can_map(const Instruction *affine) {
     bool sound = within(affine->ints[0], FILTER_NEAREST, FILTER_BICUBIC) &&
                  within(affine->ints[1], 1, MOST_FILL_BYTES);
     for (int i = 0; i < 6; i++)
-        sound &= __builtin_isfinite(affine->reals[i]);
+        sound &= within(affine->reals[i], -LARGEST_ENTRY, LARGEST_ENTRY);
     return sound;
 }
 

@@ -351,6 +351,22 @@ static PyObject *py_noise(PyObject *module, PyObject *arguments) {
     return finish(&call);
 }
 
+static PyObject *py_uniforms(PyObject *module, PyObject *arguments) {
+    PyObject *objects[2];
+    unsigned long long key;
+    if (!PyArg_ParseTuple(arguments, "OKO", objects, &key, objects + 1))
+        return NULL;
+    Call call = {0};
+    Span counters = hold_bytes(&call, objects[0], false);
+    Span into = hold_bytes(&call, objects[1], true);
+    require(&call, counters.size % 8 == 0 && (!counters.size || into.size % counters.size == 0),
+            "need int64 counters, and as many float64 for each");
+    for (Size i = 0; !call.failed && into.size && i < counters.size / 8; i++)
+        draw_uniforms(index_at(counters, i), key, (uint8_t *)into.at + 8 * i, counters.size,
+                      into.size / counters.size);
+    return finish(&call);
+}
+
 static PyObject *py_jpeg_marks(PyObject *module, PyObject *data) {
     Call call = {0};
     Scratch scratch;
@@ -449,6 +465,7 @@ static PyMethodDef functions[] = {
     {"subtract_scale", py_subtract_scale, METH_VARARGS, NULL},
     {"run_instructions", py_run_instructions, METH_VARARGS, NULL},
     {"noise", py_noise, METH_VARARGS, NULL},
+    {"uniforms", py_uniforms, METH_VARARGS, NULL},
     {"jpeg_marks", py_jpeg_marks, METH_O, NULL},
     {"jpeg_splice", py_jpeg_splice, METH_VARARGS, NULL},
     {"jpeg_packed_size", py_jpeg_packed_size, METH_VARARGS, NULL},

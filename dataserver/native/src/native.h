@@ -112,6 +112,9 @@ typedef enum { PAD_CONSTANT, PAD_EDGE, PAD_REFLECT, PAD_SYMMETRIC } Padding;
 void cut_window(Image source, Image target, Size item, int64_t x, int64_t y, Padding padding,
                 uint8_t *fill);
 
+/* draws.c: writes `count` doubles for one counter, `step` bytes apart. */
+void draw_uniforms(uint64_t counter, uint64_t key, uint8_t *into, Size step, Size count);
+
 /* levels.c: the batches have one shape, which is not empty. */
 void look_up(const Batch *source, const uint8_t *table, const Batch *target);
 void subtract_scale(const Batch *source, const Batch *mean, float scale, const Batch *target);

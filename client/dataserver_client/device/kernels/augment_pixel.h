@@ -26,9 +26,11 @@
 #ifdef __CUDACC__
 #define FLOAT_ROOT __fsqrt_rn
 #define DOUBLE_ROOT __dsqrt_rn
+#define DOUBLE_FLOOR floor
 #else
 #define FLOAT_ROOT __builtin_sqrtf
 #define DOUBLE_ROOT __builtin_sqrt
+#define DOUBLE_FLOOR __builtin_floor
 #endif
 
 enum { FILTER_NEAREST, FILTER_BILINEAR, FILTER_BICUBIC };
@@ -60,7 +62,7 @@ typedef struct {
     unsigned char red, green, blue;
 } Color;
 
-/* Pillow's way to HSV and back, in single precision and with no branch. Its rounding decides
+/* Pillow's way to HSV and back, in single precision. Its rounding decides
  * some hues, so the order of the operations matters. A test compares all colours. */
 SHARED_FUNCTION Color hue_turned(Color in, int turn) {
     unsigned char red = in.red, green = in.green, blue = in.blue;
@@ -79,16 +81,16 @@ SHARED_FUNCTION Color hue_turned(Color in, int turn) {
     int hue = (whole - (circle * 256.0f - (float)whole < circle) + turn) & 255;
     float saturation = (float)(int)((float)range / (value > 1 ? value : 1) * 255.0f);
 
-    /* The least level comes back as it was, and the middle one depends on the new hue. */
+    /* The top level comes back as it was. The hue says where the middle one lies. */
     unsigned char part = (unsigned char)((unsigned short)(hue * 6) / 255);
     unsigned char along = (unsigned char)(hue * 6 + part);
     float fall = saturation * (float)(unsigned char)(part & 1 ? along : ~along);
     middle = (unsigned char)(int)(value * (65025.0f - fall) * (1.0f / 65025.0f) + 0.5f);
     bottom = (unsigned char)(int)(value * (255.0f - saturation) * (1.0f / 255.0f) + 0.5f);
     Color out;
-    out.red = (unsigned char)(part - 2) < 2 ? bottom : (part == 1) | (part == 4) ? middle : top;
-    out.green = (unsigned char)(part - 4) < 2 ? bottom : (unsigned char)(part - 1) < 2 ? top : middle;
-    out.blue = (unsigned char)(part - 3) < 2 ? top : (part == 2) | (part == 5) ? middle : bottom;
+    out.red = part == 2 || part == 3 ? bottom : part == 1 || part == 4 ? middle : top;
+    out.green = part == 4 || part == 5 ? bottom : part == 1 || part == 2 ? top : middle;
+    out.blue = part == 3 || part == 4 ? top : part == 2 || part == 5 ? middle : bottom;
     return out;
 }
 
@@ -198,23 +200,18 @@ SHARED_FUNCTION unsigned char fill_level(const Instruction *affine, int channel)
     return (unsigned char)((unsigned)affine->ints[2 + byte / 4] >> byte % 4 * 8);
 }
 
-/* Where a pixel of the result lies along one axis of the source. `line` is a row of the matrix. */
+/* Where a pixel of the result lies along one axis of the source. `line` is a row of the matrix.
+ * A filter starts half a pixel before that place, where the source's first middle is 0. */
 SHARED_FUNCTION double mapped(const double *line, int x, int y) {
     return line[0] * (x + 0.5) + line[1] * (y + 0.5) + line[2];
 }
 
-SHARED_FUNCTION int lies_within(double place, int length) { return (place >= 0) & (place < length); }
+SHARED_FUNCTION int lies_within(double place, int length) { return place >= 0 && place < length; }
 
-/* The last pixel whose middle is not beyond a place that lies within the image. It may be -1. */
-SHARED_FUNCTION int pixel_before(double place) {
-    return (int)(place < 0.5 ? -1.0 : place - 0.5);
-}
-
-SHARED_FUNCTION double fraction_beyond(double place, int before) { return place - 0.5 - before; }
-
-/* The value between b and c. With levels, the first macro needs integers only for its factors. */
+/* The value at t of the way from b to c. They are macros, so that levels stay integers. */
 #define CUBIC_BETWEEN(a, b, c, d, t) \
-    ((b) + (t) * (((c) - (a)) + (t) * ((2 * ((a) - (b)) + (c) - (d)) + (t) * ((b) - (a) - (c) + (d)))))
+    ((b) + (t) * (((c) - (a)) +      \
+                  (t) * ((2 * ((a) - (b)) + (c) - (d)) + (t) * ((b) - (a) - (c) + (d)))))
 #define LINEAR_BETWEEN(b, c, t) ((b) + ((c) - (b)) * (t))
 
 /* A filter goes across four levels, of which the bilinear one reads the middle two. */
@@ -223,7 +220,8 @@ SHARED_FUNCTION double filtered_levels(int filter, int a, int b, int c, int d, d
 }
 
 /* Then it goes down four of those results. */
-SHARED_FUNCTION double filtered_lines(int filter, double a, double b, double c, double d, double t) {
+SHARED_FUNCTION double filtered_lines(int filter, double a, double b, double c, double d,
+                                      double t) {
     return filter == FILTER_BICUBIC ? CUBIC_BETWEEN(a, b, c, d, t) : LINEAR_BETWEEN(b, c, t);
 }
 
