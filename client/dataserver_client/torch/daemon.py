@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import logging
 import os
 import time
@@ -13,8 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import torch
+from dataserver_client import device
 from dataserver_client.connection.control import ask
 from dataserver_client.connection.server_pool import Cancelled
+from dataserver_client.device.decode_work import DecodeWork
 from dataserver_client.device.stage import STAGE_DEPTH, BackgroundStage
 from dataserver_client.errors import (
     DataChangedError,
@@ -100,12 +103,23 @@ class _FolderChain:
         transforms = tuple(map(to_dict, folder.pipeline.transforms))
         sources = folder.pipeline.sources
         recipe = Recipe(("image",), transforms, seed=seed, sources=sources, like_pillow=True)
+        options, copier = loader._options, loader._copier()
+        lacks_cupy = options.decode == "auto" and copier and not importlib.util.find_spec("cupy")
+        recipe = recipe if lacks_cupy else options.decoding(recipe)
         self.servers = target.connect(recipe, _member(loader), loader.timeout or None)
         opened = contextlib.ExitStack()
         opened.callback(self.servers.close)
         self.close = weakref.finalize(self, opened.close)
-        self.fingerprint = self.servers.open().fingerprint
+        served = self.servers.open()
+        self.fingerprint, self.decodes_on_device = served.fingerprint, served.packets
+        reason = "CuPy is not installed" if lacks_cupy else options.cpu_reason(served)
+        loader._meter.decode.device, loader._meter.decode.cpu_reason = None, reason
         fetcher = Fetcher(self.servers, loader._meter, ErrorPolicy("", "raise", None), seed)
+        if served.packets:
+            gpu = device.open_device(str(copier.device) if copier else options.device, "torch")
+            work = DecodeWork(gpu, served, "NCHW", loader._meter, fetcher, options.decode_memory)
+            stages = [functools.partial(BackgroundStage, work=work)]
+        self.ahead = DecodeWork.depth if served.packets else STAGE_DEPTH * len(stages)
         self.requests = _DrawnRequests()
         self.source: BatchSource = build_chain(fetcher, self.requests, depth, stages)
         opened.callback(self.source.close)
@@ -249,7 +263,7 @@ class DaemonPass(Iterator[FetchResult]):
             self._disconnect()
         ahead = self._depth
         if self._chain and isinstance(ahead, DefaultDepth):
-            ahead = with_advice(ahead, self._chain.servers) + STAGE_DEPTH * self._has_stage
+            ahead = with_advice(ahead, self._chain.servers) + self._chain.ahead
         while len(self._drawn) <= ahead and (batch := next(self._batches, None)):
             try:
                 self._drawn.append(_DrawnBatch(batch, self._request(batch)))
@@ -264,6 +278,12 @@ class DaemonPass(Iterator[FetchResult]):
             made = self._take(state)
         except (UsageError, LimitError) as error:  # such as images of several sizes
             return self._pinned(self._load_here(batch, str(error)))
+        assert self._chain is not None
+        if self._chain.decodes_on_device and made.rows:
+            if not made.bad:
+                return FetchResult(batch.number, [made.columns["image"], made.columns["label"]])
+            # The dataset completes the batch on the host.
+            made = made._replace(columns={name: _to_host(x) for name, x in made.columns.items()})
         if made.bad:
             return self._pinned(self._complete(batch, made))
         if self._has_stage:
@@ -360,6 +380,10 @@ class DaemonPass(Iterator[FetchResult]):
 def _tensors(dtype: Any, batch: HostBatch) -> list[Any]:
     images, labels = (torch.from_numpy(batch.columns[name]) for name in ("image", "label"))
     return [images.view(dtype), labels]
+
+
+def _to_host(tensor: Any) -> Any:
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).cpu().numpy()
 
 
 def _depth(loader: Any, sampler: SamplerPass) -> int:

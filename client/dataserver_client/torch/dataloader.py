@@ -31,7 +31,7 @@ from dataserver_client.torch.fetcher import FetchResult
 from dataserver_client.torch.image_folder import FolderDescription, unwrap
 from dataserver_client.torch.progress import Progress, ranks_of
 from dataserver_client.torch.sampler_pass import SamplerPass
-from dataserver_client.torch.transfer import DeviceCopier, wants_pinning
+from dataserver_client.torch.transfer import DeviceCopier, has_gpu, wants_pinning
 from dataserver_client.torch.workers import WorkerPass, WorkerSet, in_trainer, start_workers
 from dataserver_client.usercode.patches import NeedsPython
 from dataserver_client.usercode.pickles import label_of
@@ -39,7 +39,16 @@ from dataserver_client.usercode.slow_routes import StepsSeen, about_steps, annou
 
 _Sample_co = TypeVar("_Sample_co", covariant=True)
 _SIGNATURE = inspect.signature(data.DataLoader.__init__)
-_ADDED_KEYWORDS = ("device", "server", "on_error", "max_bad_records", "pixel_cache", "memory")
+_ADDED_KEYWORDS = (
+    "device",
+    "decode",
+    "decode_memory",
+    "server",
+    "on_error",
+    "max_bad_records",
+    "pixel_cache",
+    "memory",
+)
 _ITERABLE = "it is an IterableDataset"
 
 
@@ -210,6 +219,12 @@ class DataLoader(data.DataLoader[_Sample_co]):  # type: ignore[misc]
                 f"server= is for a plain ImageFolder, and no daemon can serve this dataset: "
                 f"{reason}. Leave out server, or use dataserver_client.Loader"
             )
+        if options.decode == "gpu":
+            raise UsageError(
+                f'decode="gpu" is for a plain ImageFolder with known steps, but {reason}. Change '
+                'that, use dataserver_client.Loader, or pass decode="auto" or "cpu"'
+            )
+        self._meter.decode.device, self._meter.decode.cpu_reason = None, reason
         for name in ("pixel_cache", "memory"):
             if getattr(options, name) is not None:
                 message = f"{name} has no effect, since no daemon can serve this dataset: {reason}"
@@ -228,7 +243,7 @@ class DataLoader(data.DataLoader[_Sample_co]):  # type: ignore[misc]
 
     def _copier(self) -> DeviceCopier | None:
         """The GPU is chosen at the first pass, so a loader may be made before `set_device`."""
-        if self._options.device and self._resources.copier is None:
+        if has_gpu(self) and self._resources.copier is None:
             self._resources.copier = DeviceCopier(self._options.device)
         return self._resources.copier
 

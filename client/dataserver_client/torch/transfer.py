@@ -12,6 +12,7 @@ from torch.utils.data._utils import pin_memory
 
 import torch
 from dataserver_client.device.cuda import choose_gpu
+from dataserver_client.device.emulated import EMULATED
 from dataserver_client.device.stage import StageWork
 from dataserver_client.errors import DeviceError
 from dataserver_client.prefetch.fetcher import HostBatch
@@ -19,9 +20,13 @@ from dataserver_client.prefetch.prefetcher import BatchSource
 from dataserver_client.sampling.base import SamplerState
 
 
+def has_gpu(loader: Any) -> bool:
+    return loader._options.device not in (None, EMULATED)
+
+
 def wants_pinning(loader: Any) -> bool:
     """A copy to a GPU is asynchronous only from pinned memory, so `device` implies pinning."""
-    return bool(loader.pin_memory or loader._options.device)
+    return bool(loader.pin_memory or has_gpu(loader))
 
 
 def pins(loader: Any) -> bool:
