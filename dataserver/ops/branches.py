@@ -17,9 +17,11 @@ from dataserver.ops.base import (
     title_of,
 )
 from dataserver.ops.compiler import fuse, ops_for
+from dataserver.ops.deferred import DeviceImages, NeedsHost
 from dataserver.ops.instruction_op import InstructionOp, skip_unless
 from dataserver.usercode.columns import Cells, Stacked, column_of
 from dataserver_client import transforms as T
+from dataserver_client.common.instructions import Opcode, instructions
 from dataserver_client.common.schema import SPATIAL_KINDS, Array, Column, Field, Indices
 from dataserver_client.errors import UsageError
 from dataserver_client.usercode.nesting import place_of
@@ -35,7 +37,7 @@ class BranchingOp(InstructionOp, runs=T.RandomApply):
         super().__init__(transform, path)
         self._branches = [ops_for(each, (*path, n)) for n, each in enumerate(transform._branches)]
         self._ops: list[Any] = [op for branch in self._branches for op in branch]
-        ends = np.cumsum(self._weights())
+        ends = np.cumsum(np.divide(self._weights(), max(self._weights())))
         self._ends = ends / ends[-1]
         for name in _OF_ANY:
             setattr(self, name, any(getattr(op, name) for op in self._ops))
@@ -49,6 +51,10 @@ class BranchingOp(InstructionOp, runs=T.RandomApply):
 
     def _weights(self) -> Sequence[float]:
         return self.transform.p, 1 - self.transform.p
+
+    @property
+    def host_reason(self) -> str:
+        return next((str(op.host_reason) for op in self._ops if op.host_reason), "")
 
     @functools.cached_property
     def _steps(self) -> list[list[Step]]:
@@ -99,21 +105,24 @@ class BranchingOp(InstructionOp, runs=T.RandomApply):
         parts = [_some_rows(rows, picked) for picked in picks]
         for number, picked, part in zip(numbers, picks, parts, strict=True):
             run_steps(self._steps[number], part, draws._replace(positions=draws.positions[picked]))
-        self._join(parts, np.argsort(np.concatenate(picks)).tolist(), rows)
+        self._join(parts, picks, rows)
 
-    def _join(self, parts: Sequence[RowBatch], order: list[int], rows: RowBatch) -> None:
-        """`order` says where each row lies among the rows of all the parts."""
+    def _join(self, parts: Sequence[RowBatch], picks: Sequence[Indices], rows: RowBatch) -> None:
+        order = np.argsort(np.concatenate(picks)).tolist()  # where each row lies among the parts'
         kinds = [{name: part.kinds[name] for name in part.columns} for part in parts]
         for name, _ in (x for each in kinds for x in each.items() ^ kinds[0].items()):
             raise UsageError(
                 f"the transforms in {self.name} give {title_of(name)} another form in some rows "
                 "than in others. Each list must give the same fields, of the same types"
             )
-        rows.columns, rows.traits = {}, {}
+        before, rows.columns, rows.traits = rows.columns, {}, {}
         rows.kinds.update(kinds[0])
         for name, kind in kinds[0].items():
             columns = [part.columns[name] for part in parts]
-            rows.columns[name] = _joined(name, columns, order, kind in SPATIAL_KINDS)
+            if isinstance(images := before.get(name), DeviceImages):
+                rows.columns[name] = _replayed(images, columns, picks)
+            else:
+                rows.columns[name] = _joined(name, columns, order, kind in SPATIAL_KINDS)
             if any(name in part.traits for part in parts):
                 traits = [each for part in parts for each in part.traits_of(name)]
                 rows.traits[name] = [traits[n] for n in order]
@@ -128,7 +137,9 @@ class ChoiceOp(BranchingOp, runs=T.RandomChoice):
 def _some_rows(rows: RowBatch, picked: Indices) -> RowBatch:
     listed = picked.tolist()
 
-    def some(name: str, column: Column) -> Column:
+    def some(name: str, column: Column) -> Any:
+        if isinstance(column, DeviceImages):
+            return DeviceImages(column.sizes[picked], column.channels, column.dtype)
         if isinstance(column, Cells | Stacked):
             return column_of(place_of(name).links, [column.values[n] for n in listed])[1]
         return column[picked] if isinstance(column, np.ndarray) else [column[n] for n in listed]
@@ -140,6 +151,27 @@ def _some_rows(rows: RowBatch, picked: Indices) -> RowBatch:
         records=rows.records[picked],
         traits={name: [traits[n] for n in listed] for name, traits in rows.traits.items()},
     )
+
+
+def _replayed(images: DeviceImages, results: Sequence[Any], picks: Sequence[Indices]) -> Any:
+    """Record on all rows what each part has recorded on its own, which the other rows skip."""
+    if len({(result.channels, result.dtype) for result in results}) > 1:
+        raise NeedsHost
+    for result, picked in zip(results, picks, strict=True):
+        chain = []
+        while result.parent is not None:
+            chain.append(result)
+            result = result.parent
+        for step in reversed(chain):
+            line, constant = instructions(Opcode.SKIP, images.sizes), step.constant
+            scratch_bytes = np.zeros(len(images), np.int64)
+            line[picked], scratch_bytes[picked] = step.instructions, step.scratch_bytes
+            if isinstance(constant, list):
+                own = dict(zip(picked.tolist(), constant, strict=True))
+                constant = [own.get(row, constant[0][:0]) for row in range(len(images))]
+            form = {"channels": step.channels, "dtype": step.dtype}
+            images = images.then(line, **form, constant=constant, scratch_bytes=scratch_bytes)
+    return images
 
 
 def _joined(name: str, columns: Sequence[Any], order: list[int], are_images: bool) -> Column:

@@ -27,8 +27,12 @@ _KINDS: tuple[dict[str, Any], ...] = (
 _TRANSFORMS = (
     T.RandomResizedCrop(24, (0.5, 1.0), interpolation="bicubic"),
     T.RandomHorizontalFlip(),
+    T.ColorJitter(0.4, 0.4, 0.4, 0.1),
+    T.GaussianBlur(5, (0.5, 2.0)),
+    T.RandomRotation(20, "bicubic"),
     T.Resize((17, 31)),
     T.Normalize((0.5, 0.4, 0.3), (0.2, 0.3, 0.4), dtype="float16"),
+    T.RandomErasing(1, value="random"),
 )
 
 

@@ -20,6 +20,7 @@ from dataserver.ops.base import (
     whole_pixels,
 )
 from dataserver.ops.coordinates import find_coordinates
+from dataserver.ops.deferred import DeviceImages
 from dataserver.ops.originals import OriginalSteps
 from dataserver.usercode.traits import Traits, as_pil, pixels_of_pil, traits_of
 from dataserver_client.common.augmenting import MIXES_CHANNELS, unpacked
@@ -30,6 +31,9 @@ from dataserver_client.usercode.nesting import BFLOAT16
 
 # The modes of Pillow's for which the instructions give Pillow's own pixels.
 _NATIVE_MODES = ("", "L", "RGB")
+# What the kernels need as scratch memory for each pixel, by opcode.
+_SCRATCH_BYTES = np.zeros(max(Opcode) + 1, np.int64)
+_SCRATCH_BYTES[[Opcode.GAUSSIAN_BLUR, Opcode.BOX_BLUR]] = 16, 4
 _FLOAT = np.dtype(np.float32)
 _FOLLOWERS = ("mask", "boxes", "keypoints")
 
@@ -40,7 +44,7 @@ class InstructionOp(Op):
     A record's images get the same draws. Its other fields stay as they are.
     """
 
-    gives_instructions = True
+    gives_instructions = has_kernel = True
     needs_bytes = True  # whether it takes only images of uint8
     needs_colors = False  # whether it must know which channels are red, green and blue
     moves_pixels = False  # whether masks, boxes and keypoints would have to follow
@@ -117,6 +121,9 @@ class ErasingInPlace(NamedTuple):
         bfloat16 = self.first.dtype == BFLOAT16
         for name, program in self.erasing.programs(rows, draws).items():
             column: Any = rows.columns[name]
+            if isinstance(column, DeviceImages):
+                rows.columns[name] = _recorded(self.erasing.ops, program, column, rows)
+                continue
             images = column if isinstance(column, np.ndarray) else [x.array for x in column]
             for pixels in images[:1] if images is column else images:
                 for op in self.erasing.ops:
@@ -168,10 +175,24 @@ def _checked_channels(ops: Sequence[InstructionOp], pixels: Array, rows: RowBatc
     return channels
 
 
+def _recorded(
+    ops: Sequence[InstructionOp], program: Array, images: DeviceImages, rows: RowBatch
+) -> Any:
+    like = np.empty((0, images.channels), np.uint8 if images.dtype == "uint8" else _FLOAT)
+    channels, areas = _checked_channels(ops, like, rows), images.sizes.prod(axis=1)
+    for line, opcodes in zip(program, program["op"], strict=True):
+        if opcodes.any():
+            scratch_bytes = _SCRATCH_BYTES[opcodes] * areas
+            images = images.then(line, channels=channels, scratch_bytes=scratch_bytes).rounded()
+    return images
+
+
 def _run_column(ops: Sequence[InstructionOp], program: Array, rows: RowBatch, name: str) -> None:
     column, traits = rows.columns[name], list(rows.traits.get(name, ()))
     is_native = [own.mode in _NATIVE_MODES for own in traits]
-    if isinstance(column, np.ndarray) and column.dtype == np.uint8 and all(is_native):
+    if isinstance(column, DeviceImages):
+        rows.columns[name] = _recorded(ops, program, column, rows)
+    elif isinstance(column, np.ndarray) and column.dtype == np.uint8 and all(is_native):
         shape = (*column.shape[:3], _checked_channels(ops, column, rows))
         rows.columns[name] = target = rows.allocate(name, shape, column.dtype)
         native.run_instructions(column, target, program)

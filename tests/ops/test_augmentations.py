@@ -158,6 +158,7 @@ def test_an_image_that_a_step_cannot_take_is_refused_whatever_is_drawn(steps, ch
         ("RandomInvert", {"p": 2}, "from 0 to 1"),
         ("RandomErasing", {"value": "noise"}, "random"),
         ("RandomErasing", {"scale": (0.5, 2)}, "scale"),
+        ("RandomErasing", {"ratio": (1e-300, 1e300)}, "ratio"),
         ("RandAugment", {"magnitude": 31}, "magnitude"),
         ("AutoAugment", {"policy": "mnist"}, "imagenet"),
         ("TimmRandAugment", {"ops": [("Cutout", 0.5, 9)]}, "Cutout"),

@@ -9,6 +9,7 @@ from dataserver_client.transforms.colors import _SameSize
 
 _MOST_VALUES = 6  # An instruction has room for so many.
 _MOST_RECTANGLES = 64
+_ASPECTS = (1e-6, 1e6)
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,8 @@ class RandomErasing(_SameSize):
         scale, ratio = self._span("scale"), self._span("ratio")
         if scale[1] > 1:
             raise UsageError(f"RandomErasing's scale must be within 0 to 1, not {scale}")
-        if not ratio[0]:
-            raise UsageError("RandomErasing's ratio must be above 0")
+        if not _ASPECTS[0] <= ratio[0] <= ratio[1] <= _ASPECTS[1]:
+            raise UsageError(f"RandomErasing's ratio must be within {_ASPECTS}, not {ratio}")
         if self.value is None or isinstance(self.value, str):  # v2 keeps "random" as None.
             given = "random" if self.value is None else self.value
             self._set(value=choice(self._title("value"), given, ("random",)))
@@ -51,7 +52,7 @@ class TimmRandomErasing(_SameSize):
     max_count: int | None = None
 
     def __post_init__(self) -> None:
-        area, aspect = self._number("min_area", 0, 1), self._number("min_aspect", 1e-6, 1e6)
+        area, aspect = self._number("min_area", 0, 1), self._number("min_aspect", *_ASPECTS)
         count = check_int(self._title("min_count"), self.min_count, 0, _MOST_RECTANGLES)
         self._set(max_aspect=self.max_aspect or 1 / aspect)
         self._set(
@@ -59,7 +60,7 @@ class TimmRandomErasing(_SameSize):
             min_area=area,
             max_area=self._number("max_area", area, 1),
             min_aspect=aspect,
-            max_aspect=self._number("max_aspect", 1e-6, 1e6),
+            max_aspect=self._number("max_aspect", *_ASPECTS),
             mode=choice(self._title("mode"), self.mode or "const", ("const", "rand", "pixel")),
             min_count=count,
             max_count=check_int(

@@ -177,14 +177,8 @@ INLINE bool map_filtered(const Instruction affine, int filter, Planes from, Plan
     return true;
 }
 
-static bool is_whole(double value) { return value > -1e9 && value < 1e9 && value == (int)value; }
-
 INLINE bool map_affine_loops(const Instruction *affine, Planes from, Planes to, Scratch *scratch) {
-    const double *matrix = affine->reals;
-    /* A shift by whole pixels gives the same with any filter. */
-    bool shifts = matrix[0] == 1 && matrix[1] == 0 && matrix[3] == 0 && matrix[4] == 1 &&
-                  is_whole(matrix[2]) && is_whole(matrix[5]);
-    if (shifts || affine->ints[0] == FILTER_NEAREST)
+    if (is_whole_shift(affine) || affine->ints[0] == FILTER_NEAREST)
         return map_nearest(affine, from, to, scratch);
     if (affine->ints[0] == FILTER_BILINEAR)
         return map_filtered(*affine, FILTER_BILINEAR, from, to, scratch);

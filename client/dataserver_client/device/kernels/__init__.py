@@ -13,12 +13,16 @@ MODULES = {
     "look_up": ("look_up.cu",),
     "decode": (
         "instruction.h",
+        "augment_pixel.h",
         "packet.h",
         "common.cu",
         "huffman.cu",
         "reconstruct.cu",
         "picture.cu",
         "geometry.cu",
+        "colors.cu",
+        "filters.cu",
+        "affine.cu",
         "interpreter.cu",
     ),
 }

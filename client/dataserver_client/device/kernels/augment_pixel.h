@@ -229,6 +229,17 @@ SHARED_FUNCTION unsigned char filtered_level(double value) {
     return (unsigned char)clamped_to((int)value, 255);
 }
 
+SHARED_FUNCTION int is_whole(double value) {
+    return value > -1e9 && value < 1e9 && value == (int)value;
+}
+
+/* A shift by whole pixels gives the same with any filter. */
+SHARED_FUNCTION int is_whole_shift(const Instruction *affine) {
+    const double *matrix = affine->reals;
+    return matrix[0] == 1 && matrix[1] == 0 && matrix[3] == 0 && matrix[4] == 1 &&
+           is_whole(matrix[2]) && is_whole(matrix[5]);
+}
+
 /* Pillow finds nearest pixels in fixed point if the map turns or shears and stays near. Otherwise
  * it keeps running sums, which start at `first_sum` and grow by the matrix's entries. */
 SHARED_FUNCTION int is_fixed_point(const Instruction *affine) {

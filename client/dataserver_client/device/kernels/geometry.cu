@@ -4,7 +4,6 @@
 // compiled without fused multiply-add.
 
 enum { PAD_CONSTANT, PAD_EDGE, PAD_REFLECT, PAD_SYMMETRIC };
-enum { FILTER_NEAREST, FILTER_BILINEAR, FILTER_BICUBIC };
 enum { WEIGHT_BITS = 22 };
 
 // The position that padding repeats, as numpy.pad has it, or -1 for the constant.

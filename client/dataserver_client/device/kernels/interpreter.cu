@@ -35,6 +35,24 @@ DEVICE void transform(const Context &context, const Picture &source, Picture &ta
     case OP_SUBTRACT_DIVIDE: return subtract_divide(context, source, target);
     case OP_SUBTRACT_SCALE: return subtract_scale(context, source, target);
     case OP_ROUND_TO_HALF: return round_to_half(source, target);
+    case OP_BRIGHTNESS:
+    case OP_CONTRAST:
+    case OP_SOLARIZE:
+    case OP_SOLARIZE_ADD:
+    case OP_POSTERIZE:
+    case OP_INVERT: return map_levels(context, source, target);
+    case OP_SATURATION:
+    case OP_HUE:
+    case OP_GRAY: return mix_channels(context, source, target);
+    case OP_AUTOCONTRAST:
+    case OP_EQUALIZE: return spread_levels(context, source, target);
+    case OP_SHARPNESS: return sharpen(context, source, target);
+    case OP_GAUSSIAN_BLUR:
+        return source.is_float ? blur<FloatPixel>(context, source, target)
+                               : blur<u32>(context, source, target);
+    case OP_BOX_BLUR: return blur_by_boxes(context, source, target);
+    case OP_AFFINE: return map_affine(context, source, target);
+    case OP_ERASE: return erase(context, source, target);
     }
 }
 

@@ -22,7 +22,7 @@ struct Context {
     u32 *shared;  // SHARED_WORDS of them
 };
 
-enum { SHARED_WORDS = 4 * 256 + 64 };
+enum { SHARED_WORDS = 5 * 256 };
 
 // Rounds to nearest, with ties to even, as NumPy and torch do.
 DEVICE u32 half_bits(float value) {
