@@ -38,7 +38,9 @@ test-torch: .venv-torch/ready
 	.venv-torch/bin/python -m pytest -q tests/torch tests/device
 
 test-gpu: .venv-torch/ready
-	DATASERVER_TEST_GPU=1 .venv-torch/bin/python -m pytest -q tests/device tests/integration/clustered
+	.venv-torch/bin/dataserver check-gpu $(if $(DATA),"$(DATA)")
+	DATASERVER_TEST_GPU=1 .venv-torch/bin/python -m pytest -q tests/device tests/integration/clustered \
+		tests/torch/test_gpu_decoding.py
 	.venv-torch/bin/python benchmarks/device.py
 	.venv-torch/bin/python benchmarks/stripes.py --device cuda
 

@@ -12,6 +12,8 @@ import lmdb
 import numpy as np
 from PIL import Image
 
+from dataserver.cli.gpu.samples import generated_photo
+
 CLASSES = 100
 _NET = """layer {{
   name: "data" type: "Data" top: "data" top: "label" include {{ phase: TRAIN }}
@@ -56,18 +58,6 @@ def _jpeg(pixels, **options):
     file = io.BytesIO()
     Image.fromarray(pixels).save(file, "jpeg", **options)
     return file.getvalue()
-
-
-def _generated_photo(seed):
-    """Detail at every scale, with about the size and sampling of ImageNet's photographs."""
-    random = np.random.default_rng(seed)
-    size = (500, 375) if seed % 3 else (375, 500)
-    pixels = np.full((size[1], size[0], 3), 128.0)
-    for cells, strength, channels in ((4, 90, 3), (16, 40, 3), (64, 25, 3), (256, 22, 1)):
-        noise = random.integers(0, 256, (cells, cells, channels), np.uint8).squeeze()
-        layer = np.atleast_3d(Image.fromarray(noise).resize(size, Image.Resampling.BICUBIC))
-        pixels += (layer / 128 - 1) * strength
-    return _jpeg(pixels.clip(0, 255).astype(np.uint8), quality=95, subsampling=0 if seed % 4 else 2)
 
 
 def _write_lmdb(path, count, fields):
@@ -123,7 +113,7 @@ class Data:
     def _originals(self):
         if self._files:
             return [file.read_bytes() for file in self._files]
-        return list(map(_generated_photo, range(self._count(500, 8))))
+        return list(map(generated_photo, range(self._count(500, 8))))
 
     def _photo(self, record):
         """A comment makes each copy another file, and leaves the work of decoding it as it was."""

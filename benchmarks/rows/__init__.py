@@ -1,11 +1,23 @@
 """Every row, by group. A group's trials take turns, round after round."""
 
-from benchmarks.rows import cold, datums, disks, drop_in, engine, photos, recipes, scale, trainer
+from benchmarks.rows import (
+    cold,
+    datums,
+    disks,
+    drop_in,
+    engine,
+    gpu_route,
+    photos,
+    recipes,
+    scale,
+    trainer,
+)
 
 GROUPS = {
     "photos": photos.ROWS,
     "drop-in": drop_in.ROWS,
     "recipes": recipes.ROWS,
+    "gpu-route": gpu_route.ROWS,
     "datums": datums.ROWS,
     "scale": scale.ROWS,
     "trainer": trainer.ROWS,

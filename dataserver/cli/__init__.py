@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from dataserver.cli.bench import bench
+from dataserver.cli.gpu import check_gpu
 from dataserver.cli.inspect import inspect
 from dataserver.cli.keys import keys
 from dataserver.cli.mean import mean
@@ -25,7 +26,7 @@ app = typer.Typer(
     no_args_is_help=True,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (serve, status, stop, keys, inspect, pack, mean, bench):
+for command in (serve, status, stop, keys, inspect, pack, mean, bench, check_gpu):
     app.command()(command)
 
 

@@ -169,6 +169,7 @@ def test_the_kernels_doubt_what_they_cannot_vouch_for():
     whole, marked = PHOTOS[3], image_file(NOISE, restart_marker_rows=1)
     files = {
         whole[:-2]: CpuReason.DAMAGED,
+        whole[: whole.index(b"\xff\xda") + 14] + b"\xff\xd9" * 20: CpuReason.DAMAGED,
         whole[:-300] + whole[-2:]: CpuReason.DAMAGED,
         whole[:-2] + b"\0\0\xff\xd9": CpuReason.DAMAGED,
         whole[:-900] + b"\xff\0" * 4 + whole[-892:]: CpuReason.DAMAGED,

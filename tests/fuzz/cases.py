@@ -4,6 +4,7 @@ A case is a function of (seed, number). Besides memory faults, it looks for wron
 """
 
 import contextlib
+import functools
 import importlib.util
 import itertools
 import os
@@ -17,6 +18,8 @@ import simplejpeg
 from dataserver import native
 from dataserver.native import extension
 from dataserver_client.common.augmenting import unpacked
+from dataserver_client.device.emulated import EmulatedDevice
+from fuzz import kernel_cases
 from fuzz.samples import SAMPLINGS, check_splice, make_jpeg, mutate, random_box, strided
 from support.augmenting import random_program
 
@@ -170,11 +173,15 @@ def gathers(rng):
 
 CASES = [damaged_jpegs, wrong_marks, resizes, resizes, batch_resizes, cuts, cuts, levels, gathers]
 CASES += [programs] * 3
+CASES += [functools.partial(kernel_cases.files_on_kernels, tally=tally)] * 2
+CASES += [functools.partial(kernel_cases.headers_packed, tally=tally)]
 
 
 def main(library, progress, seconds, seed, first):
     spec = importlib.util.spec_from_file_location("_native", library)
     extension.compiled = importlib.util.module_from_spec(spec)
+    del os.environ["LD_PRELOAD"]  # It would slow the compiler down.
+    EmulatedDevice("numpy")  # This compiles the kernels, before the clock starts.
     deadline = time.monotonic() + float(seconds)
     with open(progress, "wb") as file:
         for number in itertools.count(int(first)):

@@ -1,6 +1,6 @@
-"""Fuzzes the C extension under AddressSanitizer and UBSan. Exits with 1 on any finding.
+"""Fuzzes the C extension and the kernels under AddressSanitizer and UBSan.
 
-Needs gcc. It builds a private copy of the extension, and leaves the installed one alone.
+It exits with 1 on any finding. It needs gcc and g++, with which it builds private copies of both.
 """
 
 import argparse
@@ -15,7 +15,7 @@ ROOT = Path(__file__).resolve().parents[2]
 FLAGS = ["-std=gnu11", "-O1", "-g", "-ffp-contract=off", "-fno-math-errno", "-shared", "-fPIC"]
 FLAGS += [f"-I{ROOT / 'client/dataserver_client/device/kernels'}"]
 SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
-GRACE_S = 120  # past the time asked for, after which a case counts as a hang
+GRACE_S = 240  # past the time asked for, after which a case counts as a hang
 
 
 def build(sources: Path, library: Path) -> None:
@@ -24,7 +24,7 @@ def build(sources: Path, library: Path) -> None:
     subprocess.run(["gcc", *FLAGS, *SANITIZERS, include, *files, "-o", library], check=True)
 
 
-def sanitized_environment() -> dict[str, str]:
+def sanitized_environment(cache: str) -> dict[str, str]:
     # The sanitizer must load before Python, and the C++ library with it, for simplejpeg's sake.
     libraries = [
         subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
@@ -35,6 +35,9 @@ def sanitized_environment() -> dict[str, str]:
         "ASAN_OPTIONS": "detect_leaks=0",  # Python does not free everything at exit
         "UBSAN_OPTIONS": "print_stacktrace=1",
         "DATASERVER_NATIVE": "0",
+        "DATASERVER_CACHE_DIR": cache,
+        "CXX": "g++",
+        "CXXFLAGS": " ".join(["-O1", "-g", *SANITIZERS]),
         "PYTHONPATH": os.pathsep.join(str(ROOT / folder) for folder in (".", "client", "tests")),
     }
 
@@ -54,7 +57,10 @@ def main() -> int:
         command = [sys.executable, "-m", "fuzz.cases", *map(str, arguments)]
         try:
             subprocess.run(
-                command, env=sanitized_environment(), timeout=options.seconds + GRACE_S, check=True
+                command,
+                env=sanitized_environment(folder),
+                timeout=options.seconds + GRACE_S,
+                check=True,
             )
         except subprocess.SubprocessError as error:
             kind = "a hang" if isinstance(error, subprocess.TimeoutExpired) else "a fault"

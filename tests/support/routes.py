@@ -41,13 +41,18 @@ def on_cpu(images, transforms=(), seed=0, color=None, exif=False):
     return {name: [whole_pixels(x, DecodeTimer()) for x in images_of(own)] for name, own in columns}
 
 
-def on_kernels(images, transforms=(), seed=0, color=None, exif=False, limits=_LIMITS, device=None):
-    """As `on_cpu`, with each row's status and the reason why the worker decoded it."""
+def packets_of(images, transforms=(), seed=0, color=None, exif=False, limits=_LIMITS):
+    """The columns that a worker sends to a device."""
     rows = _rows(images, color, exif)
     route = GpuRoute(["image"], fuse(ops_for(transforms)), limits, channels_first=False)
     route.run(rows, Draws(rows.records, seed), len(images))
-    columns = {k: x.arrays() if isinstance(x, PacketColumn) else x for k, x in rows.columns.items()}
-    return decode_now(device or EmulatedDevice("numpy"), columns, len(images), False)
+    return {k: x.arrays() if isinstance(x, PacketColumn) else x for k, x in rows.columns.items()}
+
+
+def on_kernels(images, transforms=(), **settings):
+    """As `on_cpu`, with each row's status and the reason why the worker decoded it."""
+    columns = packets_of(images, transforms, **settings)
+    return decode_now(EmulatedDevice("numpy"), columns, len(images), channels_first=False)
 
 
 def assert_same_pixels(images, transforms=(), **settings):

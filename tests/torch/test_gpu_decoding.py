@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+from types import SimpleNamespace
 
 import pytest
 from PIL import Image
@@ -10,6 +11,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 import torch
+from dataserver.cli.gpu import rates
 from dataserver_client import Loader, UsageError
 from dataserver_client import transforms as T
 from dataserver_client.torch import DataLoader
@@ -117,3 +119,22 @@ def test_loader_gives_bfloat16_tensors_in_views(folder, device):
             Loader(folder, 8, device=device, decode="gpu", **settings) as gpu,
         ):
             assert_same(gpu, cpu)
+
+
+def test_check_gpu_compares_a_fed_model_with_one_that_never_waits(monkeypatch):
+    clock = [0.0]
+
+    def late_batches():
+        while True:
+            clock[0] += 3
+            yield torch.ones(2, 3, 1, 1)
+
+    def tick(*arguments):
+        clock[0] += 1
+
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3, 2))
+    model.register_forward_hook(tick)
+    before = model[1].weight.clone()
+    monkeypatch.setattr(rates, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    assert rates.training_share(model, late_batches(), 30) == 0.25
+    assert not torch.equal(model[1].weight, before)

@@ -11,6 +11,7 @@ NVRTC_OPTIONS = ("--fmad=false", "--std=c++17")
 # the source would not notice a change in an included file.
 MODULES = {
     "look_up": ("look_up.cu",),
+    "delay": ("delay.cu",),
     "decode": (
         "instruction.h",
         "augment_pixel.h",
@@ -43,7 +44,8 @@ DECODE = (
     Kernel("decode", "reconstruct_pixels", 256),
     Kernel("decode", "run_instructions", 256),
 )
-KERNELS = (*LOOK_UP.values(), *DECODE)
+DELAY = Kernel("delay", "delay", 1)
+KERNELS = (DELAY, *LOOK_UP.values(), *DECODE)
 
 
 def read(name: str) -> str:

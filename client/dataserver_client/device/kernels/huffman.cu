@@ -173,7 +173,7 @@ DEVICE void prepare_codes(const Jpeg &jpeg, ScanState &state) {
 
 // Finds where all pieces but the last start and end. False if they do not agree in time.
 DEVICE bool settle_pieces(const Jpeg &jpeg, ScanState &state, int pieces, u32 piece_bits) {
-    const int rounds = max(MOST_SERIAL_BITS / (int)piece_bits, (int)LEAST_ROUNDS);
+    const int rounds = max(MOST_SERIAL_BITS / max((int)piece_bits, 1), (int)LEAST_ROUNDS);
     state.starts[THREAD] = ~0u;
     state.ends[THREAD] = THREAD < pieces ? (THREAD + 1) * piece_bits << 3 : 0;
     __syncthreads();
