@@ -37,7 +37,7 @@ _COARSEST_GRID = 16
 _ALL = slice(None)
 
 # Some rows of a column, and their stages.
-_Pieces: TypeAlias = Sequence[tuple[slice, list[AnyStage]]]
+_Pieces: TypeAlias = list[tuple[slice, list[AnyStage]]]
 
 
 class FusedGeometry:
@@ -53,9 +53,7 @@ class FusedGeometry:
         typed, plain = self._coordinates(rows)
         if rows.roles:
             self._widen_class_masks(rows)
-        parts = self._parts(rows, draws, typed, plain)
-        for name in parts[0][1]:
-            pieces = [(part, stages[name]) for part, stages in parts]
+        for name, pieces in self._pieces(rows, draws, typed, plain).items():
             if name in typed:
                 values = values_of(rows.columns[name])
                 put_objects(
@@ -88,26 +86,27 @@ class FusedGeometry:
 
     def stages(self, rows: RowBatch, draws: Draws) -> list[list[AnyStage]]:
         """The stages of each image and mask."""
-        return [each for _, stages in self._parts(rows, draws, (), ()) for each in stages.values()]
+        return [each for pieces in self._pieces(rows, draws, (), ()).values() for _, each in pieces]
 
-    def _parts(
+    def _pieces(
         self, rows: RowBatch, draws: Draws, typed: Sequence[str], plain: Sequence[str]
-    ) -> list[tuple[slice, dict[str, list[AnyStage]]]]:
+    ) -> dict[str, _Pieces]:
         """The stages of each column, for all rows at once if possible and else for each row."""
         sizes = {name: sizes_of(rows.columns[name]) for name in rows.named(*SPATIAL_KINDS)}
         if not sizes:
-            return [(_ALL, {})]
+            return {}
         sizes |= {name: canvas_sizes(values_of(rows.columns[name])) for name in typed}
         canvases = {name: canvas_of(rows, name) for name in plain}
-        stages, is_exact = self._plan(sizes, canvases, draws, rows.like_pillow)
-        if is_exact:
-            return [(_ALL, stages)]
-        parts = []
-        for part in (slice(row, row + 1) for row in range(len(draws.positions))):
+        stages, inexact = self._plan(sizes, canvases, draws, rows.like_pillow)
+        pieces = {name: [] if name in inexact else [(_ALL, x)] for name, x in stages.items()}
+        for row in range(len(draws.positions)) if inexact else ():
+            part = slice(row, row + 1)
             own = {name: each[part] for name, each in sizes.items()}
             alone = draws._replace(positions=draws.positions[part])
-            parts.append((part, self._plan(own, canvases, alone, rows.like_pillow)[0]))
-        return parts
+            stages, _ = self._plan(own, canvases, alone, rows.like_pillow)
+            for name in inexact:
+                pieces[name].append((part, stages[name]))
+        return pieces
 
     def _plan(
         self,
@@ -115,8 +114,8 @@ class FusedGeometry:
         canvases: Mapping[str, str],
         draws: Draws,
         like_pillow: bool,
-    ) -> tuple[dict[str, list[AnyStage]], bool]:
-        """Each column's stages, and whether they give every row what it would get alone."""
+    ) -> tuple[dict[str, list[AnyStage]], list[str]]:
+        """Each column's stages, and the columns in which a row might get other values alone."""
         first, *others = sizes.values()
         geometry = Geometry(first, _common_grid(first, others) if others else None)
         # Coordinates take each move by itself, so that they round as they do in torchvision.
@@ -138,10 +137,10 @@ class FusedGeometry:
                 unfolded.stages if unfolded and sizes[canvas] is first else stages[canvas]
             )
         if not geometry.is_uneven or len(first) == 1:
-            return stages, True
+            return stages, []
         # Scaled stages and folded moves are rounded at each stage, so their number matters.
-        is_scaled = any(not np.array_equal(first, other) for other in others)
-        return stages, not is_scaled and all(sizes[x] is first for x in canvases.values())
+        scaled = [name for name, own in sizes.items() if not np.array_equal(first, own)]
+        return stages, scaled + [name for name, x in canvases.items() if sizes[x] is not first]
 
 
 def _render_column(rows: RowBatch, name: str, pieces: _Pieces) -> None:
@@ -151,7 +150,8 @@ def _render_column(rows: RowBatch, name: str, pieces: _Pieces) -> None:
         allocate = functools.partial(rows.allocate, name)
         rows.columns[name] = render(column, stages, allocate, rows.clock, is_mask, traits)
     else:
-        made = (render(column[n], s, np.empty, rows.clock, is_mask, traits[n]) for n, s in pieces)
+        images = list(images_of(column))
+        made = (render(images[n], s, np.empty, rows.clock, is_mask, traits[n]) for n, s in pieces)
         rows.columns[name] = [image for each in made for image in images_of(each)]
     if traits and any(isinstance(x, Stage) and x.interpolation and not x.source for x in stages):
         # A built-in resize turns a black-and-white image into a grey one.

@@ -78,7 +78,8 @@ class GpuRoute:
             return
         finished = sorted({row for own in files for row in own.unfit})
         if finished:
-            before = _copy(before, np.array(finished), spatial_only=True)
+            # A step that drops boxes needs them, even to make the images again.
+            before = _copy(before, np.array(finished), spatial_only=not before.roles)
             run_steps(self._steps, before, draws._replace(positions=draws.positions[finished]))
         for number, own in enumerate(files):
             self._replace(rows, number, own, outputs[number], before, finished)

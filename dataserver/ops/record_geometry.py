@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from dataserver.ops.deferred import DeviceImages
-from dataserver.ops.geometry import Stage
+from dataserver import native
+from dataserver.ops.deferred import DeviceImages, NeedsHost
+from dataserver.ops.geometry import AffineStage, Stage
 from dataserver_client.common.instructions import Opcode, instructions
 from dataserver_client.common.pillow_order import is_vertical_first
 from dataserver_client.common.schema import Array, Indices
@@ -22,6 +23,14 @@ def record_stage(images: DeviceImages, stage: Stage, mode: str, fill: Array | No
     if not stage.cropped and not stage.flipped:
         return images
     return record_cut(images, stage.window, stage.flips, mode if stage.padding else None, fill)
+
+
+def record_affine(images: DeviceImages, stage: AffineStage) -> Any:
+    if images.dtype != "uint8":
+        raise NeedsHost
+    kernel: Any = stage.interpolation
+    fill = stage.padding.value(np.empty((0, images.channels), np.uint8), is_mask=False)
+    return images.then(native.affine_instructions(stage.matrices, stage.size, kernel, fill))
 
 
 def record_cut(

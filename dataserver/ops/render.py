@@ -16,7 +16,7 @@ from dataserver.ops.base import (
 )
 from dataserver.ops.deferred import DeviceImages
 from dataserver.ops.geometry import AffineStage, AnyStage, Padding, Stage
-from dataserver.ops.record_geometry import record_stage
+from dataserver.ops.record_geometry import record_affine, record_stage
 from dataserver.ops.render_affine import render_affine
 from dataserver.ops.torchvision_resize import resizer_for
 from dataserver.usercode.traits import PLAIN, Traits
@@ -52,6 +52,9 @@ def _render_stage(
 ) -> Column:
     if isinstance(stage, AffineStage):
         _check_sizes(stage.size)
+        if isinstance(column, DeviceImages):
+            warped: Column = record_affine(column, stage)
+            return warped
         return render_affine(column, stage, allocate, clock, is_mask, traits)
     sizes = stage.window[:, 2:]
     alike = sizes.tobytes() == sizes[0].tobytes() * len(sizes)
