@@ -14,6 +14,7 @@ import numpy as np
 
 from dataserver.codecs.base import ArrayImage
 from dataserver.ops.base import Draws, Op, RowBatch, Step, run_steps, title_of
+from dataserver.ops.deferred import DeviceImages
 from dataserver.ops.python.function import PythonOp
 from dataserver.usercode.traits import MAX_CHANNELS, TENSOR, Traits
 from dataserver_client import transforms as T
@@ -47,6 +48,8 @@ class OriginalSteps:
     def _form_needed(self, rows: RowBatch) -> str:
         """The `input` of a T.Python for these images, or nothing if the built-ins take them."""
         for name in rows.named("image"):
+            if isinstance(rows.columns[name], DeviceImages):  # These come from files.
+                continue
             forms = set(map(self._form_of, rows.columns[name], rows.traits_of(name)))
             if len(forms) > 1:
                 raise UsageError(

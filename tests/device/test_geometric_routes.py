@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from dataserver import native
 from dataserver_client import DatasetSpec, Loader
 from dataserver_client import transforms as T
 from dataserver_client.usercode.provenance import with_source
@@ -10,7 +11,10 @@ from support.arrays import write_pictures
 from support.data import image_file, picture
 from support.routes import assert_same_batches, assert_same_pixels, needs_compiler
 
-pytestmark = needs_compiler
+pytestmark = [
+    needs_compiler,
+    pytest.mark.skipif(native.MODE == "python", reason="needs the extension"),
+]
 
 SIZES = [(50, 38), (24, 90), (64, 64), (18, 20), (80, 30), (42, 46)]
 PICTURES = [picture(n, *size) for n, size in enumerate(SIZES)]
@@ -71,13 +75,11 @@ DETECTION = [T.CenterCrop(40), TURN, T.RandomCrop(24), T.SanitizeBoundingBoxes(3
 )
 def test_targets_come_with_the_same_values(annotated, steps):
     counts = assert_same_batches(annotated, 3, transforms=steps, timeout=100)
-    print(counts)
-    assert False
+    assert counts["gpu_records"] == len(SIZES)
 
 
 def test_rows_that_the_worker_finishes_keep_their_targets(annotated):
-    steps = [T.Resize(900), *DETECTION]
-    small = {"decode_memory": "32MiB"}
+    steps = [T.Resize(300), T.Pad(2), *DETECTION]
+    small = {"decode_memory": "1MiB"}
     counts = assert_same_batches(annotated, 3, gpu_only=small, transforms=steps, timeout=100)
-    print(counts)
-    assert False
+    assert "memory" in str(counts["cpu_reasons"])
