@@ -87,7 +87,7 @@ class RandomResizedCropOp(GeometricOp, runs=T.RandomResizedCrop):
         (least, most), (narrowest, widest) = self.transform.scale, self.transform.ratio
         shares = least + (most - least) * drawn[:, 2 : 2 + _ATTEMPTS]
         sides = np.sqrt(sizes[:, :1] * sizes[:, 1:] * shares)
-        roots = _root_ratios(narrowest, widest)
+        roots = root_ratios(narrowest, widest)
         roots = roots[(drawn[:, 2 + _ATTEMPTS :] * len(roots)).astype(np.intp)]
         tried = np.empty((2, *sides.shape))
         np.multiply(sides, roots, out=tried[0])
@@ -149,7 +149,7 @@ def _spare(sizes: Indices, crop: Indices, name: str) -> Indices:
 
 
 @functools.lru_cache(16)
-def _root_ratios(least: float, most: float) -> NDArray[np.float64]:
+def root_ratios(least: float, most: float) -> NDArray[np.float64]:
     """The square roots of ratios that are evenly spread on a logarithmic scale."""
     half_step = most / least
     for _ in range(_RATIO_HALVINGS + 1):

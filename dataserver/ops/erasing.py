@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dataserver.ops.base import Draws, Path, RowBatch
-from dataserver.ops.crop_resize_flip import _root_ratios
+from dataserver.ops.crop_resize_flip import root_ratios
 from dataserver.ops.instruction_op import InstructionOp
 from dataserver_client import transforms as T
 from dataserver_client.common.augmenting import ErasingMode, packed, unpacked
@@ -48,7 +48,7 @@ class _ErasingOp(InstructionOp):
 
     def _rectangle(self, drawn: list[float], size: list[int], count: int) -> bytes | None:
         """An instruction, or None if no attempt fitted."""
-        (least, most), roots = self._scale, _root_ratios(*self._ratio)
+        (least, most), roots = self._scale, root_ratios(*self._ratio)
         for attempt in range(4, _DRAWS, 2):
             share = least + (most - least) * drawn[attempt]
             side = math.sqrt(size[0] * size[1] * share / count)

@@ -35,7 +35,6 @@ _NATIVE_MODES = ("", "L", "RGB")
 _SCRATCH_BYTES = np.zeros(max(Opcode) + 1, np.int64)
 _SCRATCH_BYTES[[Opcode.GAUSSIAN_BLUR, Opcode.BOX_BLUR]] = 16, 4
 _FLOAT = np.dtype(np.float32)
-_FOLLOWERS = ("mask", "boxes", "keypoints")
 
 
 class InstructionOp(Op):
@@ -147,8 +146,8 @@ def _stacked(arrays: Sequence[Array], count: int, rows: RowBatch) -> Array:
 
 
 def _refuse_followers(step: str, rows: RowBatch, sizes: dict[str, Indices]) -> None:
-    names = [name for name in rows.columns if rows.kinds[name] in _FOLLOWERS]
-    titles = []
+    names = rows.named("mask")
+    titles: list[str] = []
     if rows.outside or rows.has_arrays():
         found = find_coordinates(rows)
         names, titles = [*names, *found.typed], found.plain

@@ -89,10 +89,10 @@ def test_a_records_images_get_the_same_draws_and_its_mask_stays():
 def test_a_policy_refuses_what_it_cannot_move(step):
     with pytest.raises(UsageError, match="cannot move 'mask'"):
         transformed([step], image=images(), mask=images(channels=1))
-    for kind in ("boxes", "keypoints", "array"):
-        columns = {"image": images(2), "boxes": np.zeros((2, 3, 4), np.float32)}
-        rows = RowBatch(columns, {"image": "image", "boxes": kind}, np.arange(2))
-        with pytest.raises(UsageError, match="cannot move 'boxes'"):
+    for name, roles in [("y", {"y": "boxes"}), ("y", {"y": "keypoints"}), ("boxes", {})]:
+        columns = {"image": images(2), name: np.zeros((2, 3, 4), np.float32)}
+        rows = RowBatch(columns, {"image": "image", name: "array"}, np.arange(2), roles=roles)
+        with pytest.raises(UsageError, match=f"cannot move '{name}'"):
             run_steps(fuse(ops_for([step])), rows, Draws(rows.records, 0))
         rows.wanted = frozenset(["image"])
         run_steps(fuse(ops_for([step])), rows, Draws(rows.records, 0))
