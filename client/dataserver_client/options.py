@@ -280,6 +280,7 @@ class Options:
             sources,
             ragged=True,
             padding=self.row_padding,
+            finishes=on_device,
         )
         return self.decoding(recipe)
 

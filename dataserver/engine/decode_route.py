@@ -32,14 +32,12 @@ def choose_route(
     dataset: Dataset,
     schema: Sequence[Field],
     record_bytes: int,
-    mixes: bool,
 ) -> DecodeRoute:
     """Raises UsageError if decode="gpu" is asked for, but something has to run on the host."""
     if recipe.decode == "cpu":
         return DecodeRoute()
     insists = recipe.decode == "gpu"
-    in_workers = "the workers pad or mix whole batches" if mixes or recipe.padding else ""
-    if reason := _obstacle(recipe, ops) or in_workers:
+    if reason := _obstacle(recipe, ops):
         if insists:
             raise UsageError(
                 f'decode="gpu" cannot be used, because {reason}. Change that, or pass '

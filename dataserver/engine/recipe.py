@@ -71,8 +71,8 @@ def compile_recipe(
                 "transform in the dataset's `transforms` there, or leave out server="
             )
     transforms, mixers = split_off_mixing(transforms)
-    # A worker pads and mixes a batch, so it needs the normalised values.
-    on_device = recipe.on_device and not mixers and not recipe.padding
+    # Padding and mixing follow Normalize, so whoever runs that must do them too.
+    on_device = recipe.on_device and (recipe.finishes or not (mixers or recipe.padding))
     ops = CompiledOps(transforms, dataset.schema, dataset.leading, on_device)
     runs_python = ops.runs_python
     fields = _fields(name, dataset, recipe.fields, runs_python)
@@ -91,11 +91,11 @@ def compile_recipe(
             "images, say so in the dataset's `kinds`"
         )
     record_bytes = _record_bytes(dataset)
-    route = choose_route(recipe, ops, reduced, schema, record_bytes, bool(mixers))
+    route = choose_route(recipe, ops, reduced, schema, record_bytes)
     if route.limits:
         ops = CompiledOps(transforms, dataset.schema, dataset.leading)
     fields = tuple(_as_delivered(field, ops, recipe) for field in fields)
-    finisher, fields = _finisher(dataset, recipe, fields, mixers, len(transforms))
+    finisher, fields = _finisher(dataset, recipe, fields, mixers, ops)
     transforms = tuple(op.transform for op in ops.host)
     assert len(ops.device) <= 1, "Opened names only one op for the device"
     closing = to_dict(ops.device[0].transform) if ops.device else None
@@ -132,6 +132,7 @@ def compile_recipe(
         cpu_reason=route.cpu_reason,
         probes=probes() if route.limits else b"",
         draws=ops.is_random or bool(mixers),
+        padding=recipe.padding,
         classes=classes_of(dataset),
     )
     sends_keys = "key" not in own and any(field.name == "key" for field in fields)
@@ -157,7 +158,7 @@ def _finisher(
     recipe: Recipe,
     fields: tuple[Field, ...],
     mixers: tuple[Transform, ...],
-    first: int,
+    ops: CompiledOps,
 ) -> tuple[Finisher | None, tuple[Field, ...]]:
     """What pads and mixes whole batches, if anything does, and the fields as it leaves them."""
     if not mixers and not recipe.padding:
@@ -167,14 +168,16 @@ def _finisher(
         raise UsageError(f"with a collate_fn, a batch is what that returns; leave out {left_out}")
     mixing = padding = None
     if mixers:
-        classes = len(classes_of(dataset))
+        first, classes = len(ops.host) + len(ops.device), len(classes_of(dataset))
         mixing = BatchMixing.of(mixers, first, fields, classes, recipe.fields is None)
         fields = mixing.output_fields(fields)
     if recipe.padding:
         fixed = frozenset(x.name for x in fields if x.dtype and x.shape is not None)
         padding = BatchPadding(recipe.padding, fixed)
     bfloat16 = frozenset(field.name for field in fields if field.dtype == BFLOAT16)
-    return Finisher(padding, mixing, recipe.seed, recipe.layout == "NCHW", bfloat16), fields
+    normalized = {x.name: x.dtype for x in fields if ops.device and x.kind == "image"}
+    channels_first = recipe.layout == "NCHW"
+    return Finisher(padding, mixing, recipe.seed, channels_first, bfloat16, normalized), fields
 
 
 def _is_spatial(field: Field) -> bool:

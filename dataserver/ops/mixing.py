@@ -19,18 +19,12 @@ from dataserver_client import transforms as T
 from dataserver_client.common.hashing import DRAWS, uniforms
 from dataserver_client.common.schema import Array, Column, Field
 from dataserver_client.errors import BadRecordError, UsageError
+from dataserver_client.protocol.mixes import Mix
 from dataserver_client.transforms.mixing import mixers_in
 from dataserver_client.usercode.nesting import ALONE, BFLOAT16, STORED, place_of
 
 # Decimal's logarithm and exponential are correctly rounded, so no CPU or library changes a weight.
 _EXACT = decimal.Context(24, decimal.ROUND_HALF_EVEN, decimal.MIN_EMIN, decimal.MAX_EMAX, traps=[])
-
-
-class Mix(NamedTuple):
-    """What one MixUp or CutMix does to one batch."""
-
-    weight: float  # of a row's own label, and without a box of its own pixels
-    box: tuple[int, int, int, int] | None = None  # left, top, right and bottom
 
 
 @dataclass(frozen=True)
@@ -76,16 +70,24 @@ class BatchMixing:
         shape = (self.classes,) if self.classes else field.shape
         return replace(field, dtype=field.dtype if is_float else "float32", shape=shape)
 
-    def prepare(self, rows: RowBatch) -> tuple[list[str], list[str]]:
-        """Make a task's labels soft. Returns the columns of images, and that of labels if any."""
-        prepare_images(rows, self.name)
+    @property
+    def most_mixes(self) -> int:
+        return len(mixers_in(self.transforms))
+
+    def prepare(self, rows: RowBatch, decoded_later: list[str]) -> tuple[list[str], list[str]]:
+        """Make a task's labels soft. Returns the columns of images, and that of labels if any.
+
+        `rows` lacks the images that a device will decode.
+        """
+        if not decoded_later:
+            prepare_images(rows, self.name)
         found = find_coordinates(rows)
         masks = [x for x in rows.columns if rows.kinds[x] == "mask" or rows.role_of(x)]
         for title in (*map(title_of, (*masks, *found.typed)), *found.plain):
             raise UsageError(
                 f"{self.name} cannot mix masks, boxes or keypoints. Leave {title} out of `fields`"
             )
-        if not (images := rows.named("image")):
+        if not (images := [*rows.named("image"), *decoded_later]):
             raise UsageError(f"{self.name} needs the images; add them to `fields`")
         name = self._label_column([name for name in rows.columns if name not in images])
         if name is not None:

@@ -20,14 +20,14 @@ class BatchPadding:
     settings: RowPadding
     fixed: frozenset[str]  # The dataset fixes the shapes of these fields.
 
-    def prepare(self, rows: RowBatch) -> dict[str, str]:
+    def prepare(self, rows: RowBatch, decoded_later: list[str]) -> dict[str, str]:
         """Make arrays of a task's lists of numbers, and return each column to pad with its kind.
 
         That says what its sizes are: height and width for "image" and "mask", a count for
-        "objects", and the whole shape for "array".
+        "objects", and the whole shape for "array". `rows` lacks the images that a device decodes.
         """
         found = find_coordinates(rows)
-        kinds: dict[str, str] = {}
+        kinds = {x: "image" for x in decoded_later if self.settings.pads(place_of(x).keys, True)}
         for name, column in rows.columns.items():
             kind = rows.kinds.get(name)
             is_picture = kind in SPATIAL_KINDS

@@ -12,6 +12,7 @@ from dataserver_client import Loader
 from dataserver_client import transforms as T
 from dataserver_client.errors import BadRecordError, DeviceError
 from support.data import datum, write_datums, write_values
+from support.routes import needs_compiler
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (50, 3, 48, 48), np.uint8)
 BENCHMARK = Path(__file__).parents[2] / "benchmarks" / "device.py"
@@ -106,6 +107,19 @@ def test_the_benchmark_runs(database, on_gpu, capsys):
     arguments = f"--batch-size 2 --steps 10 --rounds 1 --step-ms 1 --output {on_gpu['output']}"
     assert runpy.run_path(BENCHMARK)["main"](arguments.split()) == 0
     assert "of a bare pinned copy" in capsys.readouterr().out
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"transforms": [T.Normalize(), T.CutMix(num_classes=100), T.MixUp()]},
+        {"transforms": [T.ScaleJitter((40, 40)), T.Normalize()], "ragged": "pad", "pad_value": 7},
+    ],
+)
+def test_batches_are_mixed_and_padded_as_on_the_host(database, on_gpu, read, settings):
+    with Loader(database, 8, **settings) as host, Loader(database, 8, **settings, **on_gpu) as ours:
+        assert_equal(list(ours), list(host), read)
 
 
 def test_padding_is_marked_on_the_device(database, on_gpu, read):

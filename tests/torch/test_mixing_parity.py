@@ -17,11 +17,12 @@ def draw(step, position, first=0):
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("name", ["MixUp", "CutMix"])
-def test_the_bytes_are_torchvisions(tmp_path, name, dtype):
+@pytest.mark.parametrize("route", [{}, {"device": "emulated", "decode": "gpu"}])
+def test_the_bytes_are_torchvisions(tmp_path, name, dtype, route):
     folder, step = write_folder(tmp_path, 17, classes=4), getattr(T, name)()
     steps = [T.RandomResizedCrop((20, 24)), T.Normalize(0.4, 0.3, dtype=dtype)]
     plain, ours = (
-        Loader(folder, 4, shuffle=True, transforms=x, output="torch")
+        Loader(folder, 4, shuffle=True, transforms=x, output="torch", **route)
         for x in (steps, [*steps, step])
     )
     with plain, ours:

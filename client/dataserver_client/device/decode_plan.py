@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dataserver_client.common.padding import RowPadding
 from dataserver_client.common.schema import Array, Columns, Indices
+from dataserver_client.device.finishing import DeviceFinishing, ImageKernel
 from dataserver_client.device.upload import PendingArray, PendingRows, Segment, Upload
 from dataserver_client.errors import ProtocolError
 from dataserver_client.prefetch.assembly import PacketRows
+from dataserver_client.protocol.mixes import MIXES
 from dataserver_client.protocol.packets import (
     ALIGNMENT,
     DTYPES,
@@ -41,8 +44,12 @@ class RowLaunch(NamedTuple):
 class DeviceOutput:
     """One image column. The kernels write its rows one after another."""
 
-    def __init__(self, forms: Array, upload: Upload, channels_first: bool) -> None:
-        self.forms = forms
+    def __init__(self, forms: Array, upload: Upload, channels_first: bool, pads: bool) -> None:
+        if pads:  # Each row then has the form of the array that takes it.
+            forms = forms.copy()
+            forms[:, 4:] = forms[:, 4:].max(axis=0)
+        self.forms, self.pads = forms, pads
+        self.kernels: tuple[ImageKernel, ...] = ()  # These run once all its rows are written.
         self._channels_first = channels_first
         self.is_alike = forms.tobytes() == forms[0].tobytes() * len(forms)
         checked = forms[:1] if self.is_alike else forms
@@ -56,6 +63,7 @@ class DeviceOutput:
             ends = sizes.cumsum()
             self.starts, total = ends - sizes, int(ends[-1])
             upload.spare += total // 2
+        upload.spare += total // 2 * pads
         self.segment = upload.reserve(total)
 
     def form(self, row: int) -> tuple[tuple[int, ...], str]:
@@ -95,7 +103,15 @@ class DecodePlan:
     It does no work for each row in Python, since the trainer's process pays for it.
     """
 
-    def __init__(self, columns: Columns, rows: int, upload: Upload, channels_first: bool) -> None:
+    def __init__(
+        self,
+        columns: Columns,
+        rows: int,
+        upload: Upload,
+        channels_first: bool,
+        padding: RowPadding | None = None,
+    ) -> None:
+        finishing = DeviceFinishing(columns, padding, channels_first, upload.add)
         self.outputs: dict[str, DeviceOutput] = {}
         self._sources: list[_PacketSource] = []
         reasons = []
@@ -103,9 +119,13 @@ class DecodePlan:
             if name.startswith(FORMS):
                 if getattr(forms, "shape", None) != (rows, len(FORM)):
                     raise ProtocolError("a column of forms has the wrong shape")
-                self.outputs[name] = DeviceOutput(
-                    np.asarray(forms, np.int32), upload, channels_first
+                own = name.removeprefix(FORMS)
+                self.outputs[name] = made = DeviceOutput(
+                    np.asarray(forms, np.int32), upload, channels_first, finishing.pads(own)
                 )
+                if made.is_alike:
+                    shape, dtype = made.form(0)
+                    made.kernels = finishing.kernels(own, (rows, *shape), dtype)
         places = {tuple(x.forms[0, :2].tolist()): x for x in self.outputs.values()}
         while (number := len(self._sources), 0) in places:
             packets: Any = columns.get(f"{PACKETS}{number}")
@@ -158,5 +178,5 @@ class DecodePlan:
             if name in self.outputs
             else column
             for name, column in columns.items()
-            if not name.startswith(PACKETS)
+            if not name.startswith((PACKETS, MIXES))
         }

@@ -19,6 +19,7 @@ from dataserver_client.prefetch.assembly import unequal_images
 from dataserver_client.prefetch.fetcher import Fetcher, HostBatch
 from dataserver_client.prefetch.prefetcher import BatchSource
 from dataserver_client.protocol.messages import Opened
+from dataserver_client.protocol.mixes import MIXES
 from dataserver_client.protocol.packets import (
     FORMS,
     REASONS,
@@ -57,7 +58,7 @@ class DecodeWork(UploadWork):
     ) -> None:
         super().__init__(device, opened, layout, meter)
         self._fetcher, self._memory, self._ragged = fetcher, memory, ragged
-        self._probes = opened.probes
+        self._probes, self._padding = opened.probes, opened.padding
         self._channels_first = layout == "NCHW"
         self._fields = {field.name: field for field in opened.schema}
         self._decoding: dict[DeviceBuffer, _Decoding] = {}
@@ -113,7 +114,9 @@ class DecodeWork(UploadWork):
             others, upload = self._planner.plan(others, self._pinned_slot(batch))
             upload.columns, plan = batch.columns, None
             if batch.rows:
-                plan = DecodePlan(batch.columns, batch.rows, upload, self._channels_first)
+                plan = DecodePlan(
+                    batch.columns, batch.rows, upload, self._channels_first, self._padding
+                )
                 staging_s = self._decoder.start(plan, upload, buffer, cancelled)
             else:
                 staging_s = buffer.fill(upload, cancelled)
@@ -148,7 +151,7 @@ class DecodeWork(UploadWork):
         return bool(self._ragged and self._ragged.includes(name, field))
 
     def _column(self, name: str, output: DeviceOutput, batch: HostBatch) -> Any:
-        if self._is_listed(name):
+        if self._is_listed(name) and not output.pads:
             return output.listed()
         if output.is_alike:
             self._latest[name] = output.block()
@@ -165,7 +168,7 @@ class DecodeWork(UploadWork):
             if like := self._latest.get(name.removeprefix(FORMS)):
                 empty = PendingArray((0, *like.shape[1:]), like.dtype, Segment(0))
                 kept[name.removeprefix(FORMS)] = empty
-            elif not is_device_column(name):
+            elif not is_device_column(name) and name != MIXES:
                 kept[name] = column
         return kept
 

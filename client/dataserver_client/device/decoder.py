@@ -10,6 +10,7 @@ from dataserver_client.connection.server_pool import Cancel
 from dataserver_client.device import kernels
 from dataserver_client.device.base import Device, Stream
 from dataserver_client.device.decode_plan import DecodePlan
+from dataserver_client.device.finishing import run_kernels
 from dataserver_client.device.ring import DeviceBuffer
 from dataserver_client.device.transfer import Polling, address_of, await_event, pinned_block
 from dataserver_client.device.upload import Upload
@@ -65,6 +66,8 @@ class DeviceDecoder:
                 arguments = (base + packets.offset, lines, line_bytes, self._workspace, base)
                 for kernel in kernels.DECODE:
                     device.launch(kernel, rows, (*arguments, statuses + 4 * first_status), stream)
+            for output in plan.outputs.values():
+                run_kernels(device, output.kernels, base + output.segment.offset, base, stream)
             device.copy_out(address_of(buffer.statuses), statuses, plan.statuses.size, stream)
         finally:
             device.record(buffer.decoded, stream)

@@ -34,7 +34,8 @@ _seeds = itertools.count()
 
 def host_source() -> str:
     entries = "".join(f"EMULATE({kernel.name})\n" for kernel in kernels.KERNELS)
-    return kernels.read("emulator.h") + "".join(map(kernels.source, kernels.MODULES)) + entries
+    files = dict.fromkeys(name for names in kernels.MODULES.values() for name in names)
+    return "".join(map(kernels.read, ("emulator.h", *files))) + entries
 
 
 def compile_for_host(source: str) -> ctypes.CDLL:

@@ -12,6 +12,7 @@ import numpy as np
 
 from dataserver_client.common.schema import Bytes, Columns
 from dataserver_client.device.base import Device, Stream
+from dataserver_client.device.finishing import run_kernels
 from dataserver_client.device.transfer import Transfer, await_event, pinned_block
 from dataserver_client.device.upload import PendingArray, Upload, fulfilled
 
@@ -76,6 +77,8 @@ class DeviceBuffer:
             self._device.look_up(target, source, table_address, shape, itemsize, stream)
         elif result.source.size:
             self._device.copy(target, source, result.source.size, stream)
+        if result.then:
+            run_kernels(self._device, result.then, target, self.address, stream)
         return array
 
     def _free(self, cancelled: Callable[[], bool] | None = None) -> None:

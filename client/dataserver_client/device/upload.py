@@ -3,17 +3,19 @@
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dataserver_client.common import normalize
 from dataserver_client.common.schema import Array, Bytes, Columns, Field
+from dataserver_client.device.finishing import DeviceFinishing, ImageKernel
 from dataserver_client.device.transfer import address_of, lies_within, movable
 from dataserver_client.errors import ProtocolError, UsageError
 from dataserver_client.output import as_block
 from dataserver_client.protocol.messages import Opened
+from dataserver_client.protocol.mixes import MIXES
 from dataserver_client.transforms import Normalize, from_dict
 from dataserver_client.usercode.nesting import BFLOAT16, MARKED, PLAIN, SCALAR, place_of
 
@@ -43,6 +45,7 @@ class PendingArray:
     dtype: str
     source: Segment
     lookup: DeviceLookup | None = None
+    then: tuple[ImageKernel, ...] = ()  # These run on the array once it is made.
 
 
 @dataclass(frozen=True)
@@ -155,6 +158,7 @@ class UploadPlanner:
             raise ProtocolError(f"the daemon left {closing} to the device, which cannot run it")
         self._closing = closing
         self._output = output
+        self._padding = opened.padding
         self._collated = opened.collated
         if closing and closing.dtype == BFLOAT16:
             self._allow_bfloat16()
@@ -162,9 +166,28 @@ class UploadPlanner:
     def plan(self, columns: Columns, pinned: Bytes | None) -> tuple[Columns, Upload]:
         """Return the columns with a stand-in for each array that moves, and what to send."""
         upload = Upload(pinned, columns=columns)
+        if not self._closing or not (self._padding or MIXES in columns):
+            kept = (name for name in columns if name != MIXES)
+            return {name: self._column(name, columns[name], upload) for name in kept}, upload
+        finishing = DeviceFinishing(columns, self._padding, self._channel_axis == -3, upload.add)
         return {
-            name: self._column(name, column, upload) for name, column in columns.items()
+            name: self._finished(name, column, upload, finishing)
+            for name, column in columns.items()
+            if name != MIXES
         }, upload
+
+    def _finished(self, name: str, column: Any, upload: Upload, finishing: DeviceFinishing) -> Any:
+        """Images are padded and mixed after the closing Normalize, as they are on the host."""
+        is_image = name in self._fields and self._fields[name].kind == "image"
+        if not is_image or not len(column) or not (finishing.mixes or finishing.pads(name)):
+            return self._column(name, column, upload)
+        block = self._column(name, np.asarray(column), upload)
+        block = replace(block, then=finishing.kernels(name, block.shape, block.dtype))
+        if not isinstance(column, list):
+            return block
+        shape, items = block.shape[1:], math.prod(block.shape[1:])
+        rows = [(row * items, shape) for row in range(len(column))]
+        return PendingRows(replace(block, shape=(len(rows) * items,)), rows, type(column))
 
     def _column(self, name: str, column: Any, upload: Upload) -> Any:
         if not self._collated:

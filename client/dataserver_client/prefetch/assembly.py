@@ -18,6 +18,7 @@ from dataserver_client.common.schema import (
 )
 from dataserver_client.errors import ProtocolError, UsageError
 from dataserver_client.protocol.messages import BYTES, RAGGED, Block, Loose, Made
+from dataserver_client.protocol.mixes import MIXES
 from dataserver_client.protocol.packets import ALIGNMENT, HEADER, PACKETS, is_device_column
 from dataserver_client.protocol.serialization import plain_dtype, unpack
 from dataserver_client.ragged import RaggedFields, RowList
@@ -115,7 +116,7 @@ def complete(
             continue
         if block is not None and name not in patches and name not in tables:
             column: Column = block[kept] if missing else block
-            is_padded = SIZES + name in blocks or name.startswith(SIZES)
+            is_padded = SIZES + name in blocks or name.startswith((SIZES, MIXES))
             columns[name] = (
                 ragged.apply(name, field, column) if ragged and not is_padded else column
             )

@@ -41,6 +41,7 @@ class Recipe:
     ragged: bool = False  # The client can read ragged blocks, and loose rows in the slot's heap.
     measure: Measure | None = None
     padding: RowPadding | None = None
+    finishes: bool = False  # The client can pad and mix the images that it normalises or decodes.
     decode: Literal["cpu", "gpu", "auto"] = "cpu"  # It changes no byte of the trainer's batch.
     packets: int = 0  # The client's kernels read this version of packets.
     decode_memory: int = 0  # A row's workspace, and a batch's packets, may each take a quarter.
@@ -165,6 +166,7 @@ class Opened:
     packets: bool = False  # Images come as packets, for the client's device to decode.
     cpu_reason: str = ""  # This is why they do not, though the recipe asked for it.
     probes: bytes = b""  # These packets, and their images from the CPU, test a device.
+    padding: RowPadding | None = None  # It repeats the recipe's, if the daemon knows of it.
     classes: tuple[str, ...] = ()  # These name the labels 0, 1 and so on.
 
 

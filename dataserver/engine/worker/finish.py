@@ -3,8 +3,8 @@
 import math
 import time
 from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,14 +13,17 @@ from dataserver.ops.base import RowBatch, title_of
 from dataserver.ops.mixing import BatchMixing, blend_rows, mix_images
 from dataserver.ops.row_padding import BatchPadding, as_arrays, pad_row, sizes_of_rows
 from dataserver_client.common.padding import SIZES
-from dataserver_client.common.schema import Array, Bytes
+from dataserver_client.common.schema import Array, Bytes, Column
 from dataserver_client.errors import UsageError
 from dataserver_client.protocol.messages import RAGGED, Block, Loose
+from dataserver_client.protocol.mixes import LINE, MIXES, write_mixes
+from dataserver_client.protocol.packets import DTYPES, FORMS, is_device_column
 from dataserver_client.protocol.serialization import pack, unpack
 from dataserver_client.usercode.nesting import BFLOAT16, disagreement, place_of
 
 _ALIGNMENT = 256
-_MIXED_IMAGE, _MIXED_LABEL = "mixed image", "mixed label"  # The others are kinds to pad.
+_MIXED_IMAGE, _MIXED_LABEL = "mixed image", "mixed label"
+_MIXED = _MIXED_IMAGE, _MIXED_LABEL, MIXES  # A column of any other kind is padded.
 
 
 class _SlotRows:
@@ -32,7 +35,7 @@ class _SlotRows:
         self.end = work.size
         self._rows, self._memory = work.rows, memory
         self._loose = [(part, unpack(self._content(part))) for part in work.loose]
-        self._moved: set[str] = set()
+        self._moved: dict[str, tuple[Column, Any]] = {}  # Each has its rows, and their fill.
 
     def _content(self, part: Loose) -> Any:
         return (
@@ -65,12 +68,22 @@ class _SlotRows:
             raise disagreement(place_of(name).links)
         return [cells[row] for row in self.kept]
 
-    def move(self, name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
+    def move(self, name: str, rows: Column, shape: tuple[int, ...], fill: Any = 0) -> None:
         """Give the column a new block, which may lie beyond the slot's end."""
+        dtype = rows[0].dtype
         self.end += -self.end % _ALIGNMENT
         self.blocks[name] = Block(name, dtype.str, shape, self.end)
         self.end += self._rows * math.prod(shape) * dtype.itemsize
-        self._moved.add(name)
+        self._moved[name] = rows, fill
+
+    def write_moved(self) -> None:
+        for name, (rows, fill) in self._moved.items():
+            block = self.view(name)
+            if isinstance(rows, np.ndarray):
+                block[self.kept] = rows
+                continue
+            for number, row in zip(self.kept, rows, strict=True):
+                pad_row(block[number], row, fill)
 
     def loose(self) -> list[Loose]:
         """The loose rows of the columns that have not moved."""
@@ -82,103 +95,155 @@ class _SlotRows:
         return parts
 
 
+class _RowForms(NamedTuple):
+    """A column's rows, as the trainer would get them one by one."""
+
+    shapes: Array
+    dtype: str
+
+
 @dataclass(frozen=True)
 class Finisher:
-    """The part of a Program that works on whole batches."""
+    """The part of a Program that works on whole batches.
+
+    Of images that a device decodes or normalises, it only tells that device the sizes and mixes.
+    """
 
     padding: BatchPadding | None
     mixing: BatchMixing | None
     seed: int
     channels_first: bool
     bfloat16: frozenset[str]  # the fields of that dtype
+    normalized: dict[str, str]  # the images that the client normalises, and to which dtype
 
     def prepare(self, rows: RowBatch) -> ToFinish:
         """Run after a task's transforms. Returns what is left to do to each column."""
-        images, labels = self.mixing.prepare(rows) if self.mixing else ([], [])
-        padded = self.padding.prepare(rows) if self.padding else {}
+        later = [name.removeprefix(FORMS) for name in rows.columns if name.startswith(FORMS)]
+        here = replace(
+            rows, columns={k: x for k, x in rows.columns.items() if not is_device_column(k)}
+        )
+        images, labels = self.mixing.prepare(here, later) if self.mixing else ([], [])
+        padded = self.padding.prepare(here, later) if self.padding else {}
+        rows.columns = rows.columns | here.columns
         for name in padded.keys() & images:
             raise UsageError(
                 f"{title_of(name)} cannot be both padded and mixed. Resize or crop it to one size, "
                 'and name only other fields in `ragged`, as in {"tokens": "pad"}'
             )
-        mixed = dict.fromkeys(images, _MIXED_IMAGE) | dict.fromkeys(labels, _MIXED_LABEL)
-        return tuple({**padded, **mixed}.items())
+        kinds = padded | dict.fromkeys(images, _MIXED_IMAGE) | dict.fromkeys(labels, _MIXED_LABEL)
+        if self.mixing and (later or self.normalized):
+            # As one of the tasks' columns it gets a block, so the slot needs no heap for it.
+            rows.columns[MIXES] = np.zeros((len(rows.records), self.mixing.most_mixes, LINE))
+            kinds[MIXES] = MIXES
+        return tuple((FORMS * (name in later) + name, kind) for name, kind in kinds.items())
 
     def ragged(self, to_finish: ToFinish) -> Collection[str]:
         """These go to the heap even if a task's rows are alike, since the batch's will not be."""
         fixed = self.padding.fixed if self.padding else ()
-        mixed = _MIXED_IMAGE, _MIXED_LABEL
-        return [name for name, kind in to_finish if kind not in mixed and name not in fixed]
+        padded = (name for name, kind in to_finish if kind not in _MIXED)
+        return [name for name in padded if name not in fixed and not is_device_column(name)]
 
     def run(self, work: FinishRequest, memory: Bytes) -> FinishResult:
         """If the result ends beyond `memory`, nothing has been written."""
         began, slot = time.perf_counter(), _SlotRows(work, memory)
-        moving: dict[str, tuple[list[Array], Any]] = {}
-        sizes: dict[str, Array] = {}
+        sizes = set()
         for name, kind in sorted(work.columns):
-            is_mixed, is_placed = kind in (_MIXED_IMAGE, _MIXED_LABEL), slot.is_one_block(name)
-            if is_mixed and not is_placed:
-                rows = _alike(slot.cells(name), name)
-                slot.move(name, rows[0].dtype, rows[0].shape)
-                moving[name] = rows, None
-            elif not is_mixed and (arrays := as_arrays(slot.cells(name), name, kind)):
-                shapes = np.array([row.shape for row in arrays], np.int64)
-                sizes[SIZES + name] = found = sizes_of_rows(shapes, name, kind, self.channels_first)
-                slot.move(SIZES + name, found.dtype, found.shape[1:])
-                fill = self._fill(name, kind, arrays[0])
-                if not is_placed:
-                    slot.move(name, arrays[0].dtype, tuple(shapes.max(axis=0).tolist()))
-                    moving[name] = arrays, fill
+            if kind not in _MIXED:
+                self._pad(slot, name, kind)
+            elif kind == _MIXED_IMAGE:
+                sizes.add(self._gather_images(slot, name))
+            else:
+                _gather(slot, name)
         if slot.end <= len(memory):
-            for name, found in sizes.items():
-                slot.view(name)[slot.kept] = found
-            for name, (rows, padding) in moving.items():
-                block = slot.view(name)
-                for number, row in zip(slot.kept, rows, strict=True):
-                    pad_row(block[number], row, padding)
+            slot.write_moved()
             if self.mixing:
-                self._mix(self.mixing, work, slot)
+                self._mix(self.mixing, work, slot, sizes)
         return FinishResult(
             tuple(slot.blocks.values()), slot.loose(), slot.end, time.perf_counter() - began
         )
 
+    def _decoded_forms(self, slot: _SlotRows, name: str) -> _RowForms:
+        forms = (
+            slot.view(name)[slot.kept] if slot.is_one_block(name) else np.array(slot.cells(name))
+        )
+        if len(dtypes := set(forms[:, 2].tolist())) > 1:
+            raise UsageError(f"the images of {title_of(name.removeprefix(FORMS))} differ in dtype")
+        shapes = forms[:, [3, 4, 5] if self.channels_first else [4, 5, 3]]
+        return _RowForms(shapes.astype(np.int64), DTYPES[dtypes.pop()])
+
     def _dtype_name(self, name: str, dtype: np.dtype[Any]) -> str:
-        is_marked = place_of(name).mark == BFLOAT16 or name in self.bfloat16
-        if is_marked and dtype == np.uint16:
+        if name in self.normalized:
+            return self.normalized[name]
+        if dtype == np.uint16 and (place_of(name).mark == BFLOAT16 or name in self.bfloat16):
             return BFLOAT16
         return dtype.name if dtype.kind in "biufc" else dtype.str
 
-    def _fill(self, name: str, kind: str, row: Array) -> Array:
+    def _pad(self, slot: _SlotRows, column: str, kind: str) -> None:
         assert self.padding
-        keys, dtype = place_of(name).keys, self._dtype_name(name, row.dtype)
-        if kind != "image":
-            return self.padding.settings.fill(keys, dtype)
-        fill = self.padding.settings.fill(keys, dtype, row.shape[0 if self.channels_first else 2])
-        return fill[:, None, None] if self.channels_first else fill
+        name, rows = column.removeprefix(FORMS), None
+        if name != column:
+            shapes, dtype = self._decoded_forms(slot, column)
+        elif rows := as_arrays(slot.cells(name), name, kind):
+            shapes = np.array([row.shape for row in rows], np.int64)
+            dtype = self._dtype_name(name, rows[0].dtype)
+        else:
+            return
+        sizes = sizes_of_rows(shapes, name, kind, self.channels_first)
+        slot.move(SIZES + name, sizes, sizes.shape[1:])
+        channels = int(shapes[0, 0 if self.channels_first else 2]) if kind == "image" else 1
+        fill = self.padding.settings.fill(place_of(name).keys, dtype, channels)
+        if rows and not slot.is_one_block(name):
+            fill = fill[:, None, None] if kind == "image" and self.channels_first else fill
+            largest = tuple(shapes.max(axis=0).tolist())
+            slot.move(name, rows, largest, 0 if name in self.normalized else fill)
 
-    def _mix(self, mixing: BatchMixing, work: FinishRequest, slot: _SlotRows) -> None:
-        images, labels = (
-            {name: slot.view(name) for name, kind in work.columns if kind == wanted}
-            for wanted in (_MIXED_IMAGE, _MIXED_LABEL)
-        )
-        for name, block in images.items():
-            mixing.check_images(name, "float" in self._dtype_name(name, block.dtype))
-        sizes = {x.shape[2:] if self.channels_first else x.shape[1:3] for x in images.values()}
+    def _gather_images(self, slot: _SlotRows, column: str) -> tuple[int, ...]:
+        """Returns their height and width."""
+        assert self.mixing
+        name = column.removeprefix(FORMS)
+        if name != column:
+            shapes, dtype = self._decoded_forms(slot, column)
+            _require_alike({f"{shape} {dtype}" for shape in set(map(tuple, shapes.tolist()))}, name)
+            shape = tuple(shapes[0].tolist())
+        else:
+            block = _gather(slot, name)
+            shape, dtype = block.row_shape, self._dtype_name(name, np.dtype(block.dtype))
+        self.mixing.check_images(name, "float" in dtype)
+        return shape[1:] if self.channels_first else shape[:2]
+
+    def _mix(
+        self, mixing: BatchMixing, work: FinishRequest, slot: _SlotRows, sizes: set[tuple[int, ...]]
+    ) -> None:
         if len(sizes) > 1:
             raise UsageError(f"{mixing.name} needs all of a record's images to be of one size")
         height, width = sizes.pop()
-        for mix in mixing.draw(self.seed, work.position, width, height):
-            for block in images.values():
-                mix_images([block[row] for row in slot.kept], mix, self.channels_first)
-            for block in labels.values():
-                blend_rows([block[row] for row in slot.kept], mix.weight)
+        mixes = mixing.draw(self.seed, work.position, width, height)
+        for name, kind in work.columns:
+            if kind == MIXES:
+                write_mixes(slot.view(name), mixes)
+            elif kind in _MIXED and name not in self.normalized and not is_device_column(name):
+                block = slot.view(name)
+                rows = [block[row] for row in slot.kept]
+                for mix in mixes:
+                    if kind == _MIXED_LABEL:
+                        blend_rows(rows, mix.weight)
+                    else:
+                        mix_images(rows, mix, self.channels_first)
 
 
-def _alike(rows: list[Array], name: str) -> list[Array]:
-    forms = sorted({f"{row.shape} {row.dtype}" for row in rows})
+def _gather(slot: _SlotRows, name: str) -> Block:
+    """The layout is a guess, so rows that are alike may still lie outside their block."""
+    if not slot.is_one_block(name):
+        rows = slot.cells(name)
+        _require_alike({f"{row.shape} {row.dtype}" for row in rows}, name)
+        slot.move(name, rows, rows[0].shape)
+    return slot.blocks[name]
+
+
+def _require_alike(forms: set[str], name: str) -> None:
     if len(forms) > 1:
+        one, other, *_ = sorted(forms)
         raise UsageError(
-            f"only rows of one size can be mixed, but {title_of(name)} has {forms[0]} and "
-            f"{forms[1]}. Add a transform such as RandomResizedCrop(224)"
+            f"only rows of one size can be mixed, but {title_of(name)} has {one} and {other}. Add "
+            "a transform such as RandomResizedCrop(224)"
         )
-    return rows

@@ -26,6 +26,7 @@ MODULES = {
         "affine.cu",
         "interpreter.cu",
     ),
+    "finishing": ("instruction.h", "packet.h", "common.cu", "picture.cu", "finishing.cu"),
 }
 
 
@@ -45,7 +46,9 @@ DECODE = (
     Kernel("decode", "run_instructions", 256),
 )
 DELAY = Kernel("delay", "delay", 1)
-KERNELS = (DELAY, *LOOK_UP.values(), *DECODE)
+FILL_MARGINS = Kernel("finishing", "fill_margins", 256)
+MIX_ROWS = Kernel("finishing", "mix_rows", 256)
+KERNELS = (DELAY, FILL_MARGINS, MIX_ROWS, *LOOK_UP.values(), *DECODE)
 
 
 def read(name: str) -> str:
