@@ -7,7 +7,6 @@ import numpy as np
 
 from dataserver import native
 from dataserver.ops.base import Allocator, DecodeTimer, OutputRows, images_of, whole_pixels
-from dataserver.ops.deferred import DeviceImages
 from dataserver.ops.geometry import AffineStage, Keywords
 from dataserver.usercode.call import blaming_record
 from dataserver.usercode.traits import PLAIN, TENSOR, Traits, as_input, as_pil, pixels_of_pil
@@ -28,11 +27,6 @@ def render_affine(
     traits: Sequence[Traits],
 ) -> Column:
     kernel: Any = "nearest" if is_mask else stage.interpolation
-    if isinstance(column, DeviceImages) and column.dtype == "uint8":
-        levels = stage.padding.value(np.empty((0, column.channels), np.uint8), is_mask)
-        warps = native.affine_instructions(stage.matrices, stage.size, kernel, levels)
-        recorded: Column = column.then(warps)
-        return recorded
     sizes = stage.size[:, ::-1].tolist()
     alike = sizes.count(sizes[0]) == len(sizes)
     if isinstance(column, np.ndarray) and alike and not any(x.form for x in traits):
