@@ -52,6 +52,9 @@ def bench(
     device: Annotated[
         str | None, typer.Option(metavar="cuda[:N]", help="Copy the batches to a GPU too.")
     ] = None,
+    decode: Annotated[
+        str, typer.Option(metavar="cpu|gpu|auto", help="Where to decode; gpu needs --device.")
+    ] = "cpu",
     as_json: dataset_args.JsonOption = False,
 ) -> None:
     """Run a loader at full speed, and show each stage's rate and load, and the bottleneck."""
@@ -62,6 +65,7 @@ def bench(
         raise UsageError(f"--seconds must be a number above 0, not {seconds}")
     settings = choice.settings()
     options = {"batch_size": batch_size, "shuffle": orders[shuffle], "device": device}
+    options["decode"] = decode
     data: DatasetSpec | str = target
     if server is None and not _is_local_name(target):
         data = dataset_args.only_one(dataset_args.choose(target, choice.dataset, settings), target)
@@ -171,6 +175,10 @@ def _lines(report: Mapping[str, Any]) -> Iterator[str]:
         f"{_CACHES.get(name, name)} {n:,} times" for name, n in report["cache_hits"].items() if n
     ]
     yield f"Daemon's caches: {'warm; ' + ', and '.join(hits) if hits else 'no hits'}"
+    if (decode := report["decode"])["route"] == "gpu":
+        counts = f"{decode['gpu_records']:,} records, and {decode['cpu_records']:,} on the CPU"
+        caveat = "; its speed is not a GPU's" if decode["device"] == "emulated" else ""
+        yield f"Decoded on the device {decode['device']}: {counts}{caveat}"
     if report["native"] == "python":
         yield "The C extension is not in use, so this is the slower Python path"
     if report["skipped"]:

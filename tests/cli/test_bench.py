@@ -6,6 +6,7 @@ from dataserver_client import DatasetError, UsageError
 from support.arrays import noise
 from support.daemon import Daemon
 from support.data import write_datums, write_folder
+from support.routes import needs_compiler
 
 BRIEFLY = "--seconds", 0.1, "--batch-size", 8
 
@@ -27,6 +28,13 @@ def test_unequal_images_are_cropped_and_bad_ones_counted(cli, tmp_path):
     assert "Bad records were skipped" in output
     assert "pixel cache spared" not in output
     assert "is the bottleneck" in output.splitlines()[-1]
+
+
+@needs_compiler
+def test_an_emulated_rate_is_called_so(cli, tmp_path):
+    on_device = "--crop", 8, "--device", "emulated", "--decode", "gpu"
+    output = cli("bench", write_folder(tmp_path, 8), *BRIEFLY, *on_device).stdout
+    assert "and 0 on the CPU; its speed is not a GPU's" in output and "kernels" in output
 
 
 def test_no_sound_record(cli, tmp_path):

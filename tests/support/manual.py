@@ -57,7 +57,8 @@ def run(example, folder, **names):
         return loaders[-1]
 
     source = re.sub(r'"(/data/(?=\w)|(?=\w+\.(prototxt|h5|cxi)"))', f'"{folder}/', example.source)
-    source = re.sub(r'device=f?"cuda[^"]*"', "device=None", source)
+    stand_in = '"emulated"' if 'decode="gpu"' in source else "None"
+    source = re.sub(r'device=f?"cuda[^"]*"', f"device={stand_in}", source)
     source = source.replace("cupy.", "np.").replace(".get()", "")
     source = re.sub(r"(import .*)\bLoader\b", r"\1Loader as _", source)
     exec(source, {"Loader": loader, "DatasetSpec": DatasetSpec, "np": np, **names})

@@ -18,7 +18,7 @@
 namespace emulator {
 
 enum Order { FORWARD, BACKWARD, SHUFFLED, ORDERS };
-constexpr size_t STACK_BYTES = 64 << 10, SHARED_BYTES = 48 << 10;
+constexpr size_t STACK_BYTES = 64 << 10, SHARED_BYTES = 48 << 10, MOST_THREADS = 1024;
 constexpr int FINISHED = -1, POISON = 0xA5;
 
 struct Index {
@@ -67,7 +67,7 @@ static void thread_main() {
 static unsigned run(void (*kernel)(const uint64_t *), unsigned blocks, unsigned threads,
                     const uint64_t *arguments, unsigned seed) {
     const auto owned = std::make_unique<Launch>();
-    const std::unique_ptr<char[]> stacks(new char[threads * STACK_BYTES]);
+    static thread_local const std::unique_ptr<char[]> stacks(new char[MOST_THREADS * STACK_BYTES]);
     Launch &now = *(launch = owned.get());
     now.kernel = kernel, now.arguments = arguments;
     now.threads.x = threads, now.blocks.x = blocks;
