@@ -82,7 +82,9 @@ class BatchMixing:
         if not decoded_later:
             prepare_images(rows, self.name)
         found = find_coordinates(rows)
-        masks = [x for x in rows.columns if rows.kinds[x] == "mask" or rows.role_of(x)]
+        masks = [
+            x for x in rows.columns if rows.kinds[x] == "mask" or rows.role_of(x) == "class_mask"
+        ]
         for title in (*map(title_of, (*masks, *found.typed)), *found.plain):
             raise UsageError(
                 f"{self.name} cannot mix masks, boxes or keypoints. Leave {title} out of `fields`"

@@ -157,8 +157,15 @@ def test_labels_need_their_classes(daemon):
         next(iter(daemon.loader("raw", 4, transforms=[T.CutMix(num_classes=3)])))
 
 
-def test_masks_are_refused():
+def test_an_array_that_kinds_calls_an_image_is_mixed():
+    samples = [{"x": np.zeros((8, 8, 3), "u1"), "label": 1}] * 2
+    with Loader(samples, 2, kinds={"x": "image"}, transforms=[T.CutMix(num_classes=2)]) as loader:
+        np.testing.assert_allclose(next(iter(loader))["label"], [[0, 1]] * 2, 1e-6)
+
+
+@pytest.mark.parametrize("kind", ["mask", "class_mask"])
+def test_masks_are_refused(kind):
     arrays = {"image": np.zeros((2, 8, 8, 3), "u1"), "mask": np.zeros((2, 8, 8), "u1")}
-    kinds = {"image": "image", "mask": "mask"}
+    kinds = {"image": "image", "mask": kind}
     with pytest.raises(UsageError, match="cannot mix masks"):
         next(iter(Loader(arrays, 2, kinds=kinds, transforms=[T.CutMix()])))
