@@ -213,6 +213,7 @@ def prepared_loaders_keep_the_drop_ins_promises():
     loader.load_state_dict(state)
     torch.testing.assert_close(list(loader), rest, rtol=0, atol=0)
     assert loader.stats()["dataset"]["route"] == "built-in" and loader.on_error == "replace"
+    assert accelerator.prepare(DataLoader(folder, accelerate=False)).accelerate is False
 
 
 @case
@@ -333,7 +334,11 @@ def train_with_timm(make_dataset, checkpoint=None, **settings):
             seen.append((images.tolist(), labels.tolist()))
             state = json.dumps(loader.state_dict())
             checkpoints.append((state, weights(model), torch.get_rng_state()))
-    assert loader.stats()["batches"] == len(seen)  # so no other batch was loaded
+    stats, is_folder = loader.stats(), isinstance(loader.dataset, datasets.ImageFolder)
+    assert stats["batches"] == len(seen)  # so no other batch was loaded
+    assert stats["dataset"]["route"] == ("built-in" if is_folder else "python"), stats
+    if is_folder or settings["num_workers"]:
+        assert {step["route"] for step in stats["transforms"]} == {"built-in"}, stats
     loader.close()
     return seen, checkpoints, weights(model)
 

@@ -51,9 +51,8 @@ def settings_of(loader: Any) -> dict[str, Any]:
     """The keywords that rebuild a loader as the drop-in, apart from its sampler and batch size."""
     settings = {name: getattr(loader, name) for name in _SETTINGS if hasattr(loader, name)}
     if isinstance(loader, DataLoader):
-        return settings | {
-            name: vars(loader)[name] for name in vars(loader).keys() & _ADDED_KEYWORDS
-        }
+        given = vars(loader).keys() & {*_ADDED_KEYWORDS, "accelerate"}
+        return settings | {name: getattr(loader, name) for name in given}
     if settings["prefetch_factor"] == _TORCHS_PREFETCH_FACTOR:
         del settings["prefetch_factor"]  # so that the daemon may advise more
     return settings
