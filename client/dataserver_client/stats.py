@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 STAGES = ("read", "decode", "transform", "send", "copy")
 _NEGLIGIBLE_WAIT = 0.05
+_MANY_RECORDS = 256
 
 _DOING = {
     "read": "Reading",
@@ -87,6 +88,7 @@ class DecodeCounts:
     def __init__(self) -> None:
         self.device: str | None = None  # the one that decodes
         self.cpu_reason = ""  # why none does
+        self.has_warned = False
         self._on_device = 0
         self._on_cpu: Counter[str] = Counter()
 
@@ -95,6 +97,12 @@ class DecodeCounts:
             self._on_cpu[cpu_reason] += records
         else:
             self._on_device += records
+
+    def main_cpu_reason(self) -> str | None:
+        """The commonest, once enough records have shown that the CPU decodes most of them."""
+        on_cpu = self._on_cpu.total()
+        is_most = on_cpu > max(self._on_device, _MANY_RECORDS)
+        return self._on_cpu.most_common(1)[0][0] if is_most else None
 
     def report(self) -> dict[str, Any]:
         if self.device is None:

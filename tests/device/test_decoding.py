@@ -247,6 +247,14 @@ def test_auto_takes_the_gpu_only_where_there_are_files_to_decode(photos):
     assert decode == {"route": "cpu", "reason": "the loader has no device"}
 
 
+def test_a_dataset_that_the_kernels_mostly_leave_is_named_once(flawed, caplog, monkeypatch):
+    monkeypatch.setattr("dataserver_client.stats._MANY_RECORDS", 2)
+    for records, warnings in (([0, 3, 5], 0), ([0, 5, 5, 8], 1)):
+        with Loader(flawed, 4, transforms=CROP, records=records, **ON_GPU) as loader:
+            assert len([*loader, *loader]) == 2
+        assert caplog.text.count('The commonest reason is "progressive JPEG"') == warnings
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

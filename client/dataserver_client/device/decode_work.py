@@ -1,6 +1,7 @@
 """The stage that decodes a batch's images on a device, and uploads its other columns."""
 
 import contextlib
+import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -29,6 +30,8 @@ from dataserver_client.protocol.packets import (
 from dataserver_client.ragged import RaggedFields
 from dataserver_client.sampling.base import SamplerState
 from dataserver_client.stats import Meter
+
+log = logging.getLogger("dataserver")
 
 
 class _Decoding(NamedTuple):
@@ -101,9 +104,18 @@ class DecodeWork(UploadWork):
         return batch._replace(columns=columns)
 
     def finish(self, batch: HostBatch, buffer: Any) -> HostBatch:
+        counts = self._meter.decode
         for reason, count in enumerate(self._counts.pop(buffer)):
             if count:
-                self._meter.decode.count(REASONS.get(CpuReason(reason)), count)
+                counts.count(REASONS.get(CpuReason(reason)), count)
+        if not counts.has_warned and (main_reason := counts.main_cpu_reason()):
+            counts.has_warned = True
+            log.warning(
+                "dataserver: the workers decode most of these records, and not %s. The commonest "
+                'reason is "%s", and stats()["decode"] counts them all',
+                self.name,
+                main_reason,
+            )
         return super().finish(batch, buffer)
 
     def _begin(
