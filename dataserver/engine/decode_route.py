@@ -37,7 +37,8 @@ def choose_route(
     if recipe.decode == "cpu":
         return DecodeRoute()
     insists = recipe.decode == "gpu"
-    if reason := _obstacle(recipe, ops):
+    collates = "the dataset's collate_fn makes the batches" if dataset.collated else ""
+    if reason := collates or _obstacle(recipe, ops):
         if insists:
             raise UsageError(
                 f'decode="gpu" cannot be used, because {reason}. Change that, or pass '
@@ -48,12 +49,16 @@ def choose_route(
     makes_floats = dataset.compressed and bool(dataset.leading)
     fields = [x.name for x in schema if x.kind == "image" and (x.dtype == "uint8" or makes_floats)]
     fields = [name for name in fields if name in (recipe.fields or fields)]
-    if not fields:
+    # Only a worker will see which images a Python dataset gives.
+    is_python = any(op.runs_python for op in ops.leading)
+    if is_python and not (insists or ops.host or ops.device):
+        return DecodeRoute(cpu_reason="the dataset runs Python, and the loader has no transforms")
+    if not fields and not is_python:
         reason = "the batches hold no 8-bit images"
         return DecodeRoute(
             cpu_reason=reason, notes=(f'decode="gpu" has no effect: {reason}',) * insists
         )
-    if not insists and not dataset.compressed:
+    if not insists and not dataset.compressed and not is_python:
         return DecodeRoute(cpu_reason="the images are stored as pixels")
     if not insists and native.MODE == "python":
         return DecodeRoute(cpu_reason=_NO_EXTENSION)

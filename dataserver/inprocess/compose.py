@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from dataserver.inprocess.lazy_image import LazyImage, as_lazy, is_rgb
+from dataserver.inprocess.moving import move
 from dataserver.inprocess.recoloring import recolorer
-from dataserver.inprocess.tensors import PendingTensor, converted
+from dataserver.inprocess.tensors import Allocate, PendingTensor, converted
 from dataserver_client.errors import UsageError
 from dataserver_client.usercode import known_steps, patches
 from dataserver_client.usercode.known_steps import FLIPS, NoBuiltIn, Role
@@ -82,6 +83,7 @@ class Accelerator:
 
     def __init__(self) -> None:
         self._classes: dict[type, _StepClass] = {}
+        self.allocate: Allocate | None = None  # for tensors
 
     def takes(self, step: Any, inputs: Sequence[Any]) -> bool:
         """Whether the inputs are one RGB image, and for a v2 step perhaps its labels."""
@@ -93,7 +95,7 @@ class Accelerator:
 
     def call(self, step: Any, inputs: Sequence[Any]) -> Any:
         result = self._run(step, inputs[0])
-        result = result if result is inputs[0] else _finished(result)
+        result = result if result is inputs[0] else self._finished(result)
         return (result, *inputs[1:]) if len(inputs) > 1 else result
 
     def why_not(self, step: Any, inputs: Sequence[Any]) -> str:
@@ -133,12 +135,20 @@ class Accelerator:
             result = self._run_natively(name, role, step, image)
             if result is not None:
                 return value if result is image else result
-        return step(_finished(value))
+        return step(self._finished(value))
+
+    def _finished(self, value: Any) -> Any:
+        """What torchvision would have at this point, for code that we do not know."""
+        if type(value) is PendingTensor:
+            return value.tensor(self.allocate)
+        if type(value) is LazyImage:
+            value.load()
+        return value
 
     def _run_natively(self, name: str, role: Role, step: Any, image: LazyImage) -> Any:
         """None if the step must run as it is. It has then drawn nothing."""
         if role is Role.MOVES:
-            return step(image)
+            return move(name, step, image)
         recolor = recolorer(name, step) if role is Role.RECOLORS else None
         return None if recolor is None else recolor(step, image)
 
@@ -238,12 +248,3 @@ def _works_as_on_pil(step: Any, earlier: Sequence[Any]) -> bool:
     first, *others = map(known_steps.name_of, earlier)
     is_bytes = first == "ToImage" and all(name in known_steps.CHANGE_NOTHING for name in others)
     return is_bytes and known_steps.is_alike_on_bytes(step)
-
-
-def _finished(value: Any) -> Any:
-    """What torchvision would have at this point, for code that we do not know."""
-    if type(value) is PendingTensor:
-        return value.tensor()
-    if type(value) is LazyImage:
-        value.load()
-    return value

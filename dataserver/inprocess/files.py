@@ -10,7 +10,8 @@ import PIL.features
 import PIL.Image
 
 from dataserver import native
-from dataserver.codecs.base import ArrayImage, Box
+from dataserver.codecs.base import ArrayImage, Box, StoredJpeg
+from dataserver.codecs.images import SMALL_PIXELS, check_memory
 from dataserver.codecs.jpeg import JpegImage, open_jpeg
 from dataserver.inprocess.lazy_image import LazyImage
 from dataserver_client.common.schema import Array
@@ -19,6 +20,7 @@ from dataserver_client.errors import UsageError
 _START = b"\xff\xd8\xff"
 # Indexing a scan pays while an image's crops together cover less than this share of it.
 _INDEXED_UP_TO = 0.65
+_BYTES_PER_PIXEL = 13  # at most: a progressive file's coefficients, our pixels and Pillow's
 _MEMORY = 0.9  # of the running mean of that share
 
 
@@ -29,8 +31,8 @@ def open_image(file: Any) -> PIL.Image.Image:
     error here.
     """
     if isinstance(file, str | os.PathLike):
-        with open(file, "rb") as stream:
-            return _open(stream)
+        with open(file, "rb", buffering=0) as raw:
+            return _lazily(raw) or _by_pillow(io.BufferedReader(raw))
     if hasattr(file, "read"):
         return _open(file if file.seekable() else io.BytesIO(file.read()))
     try:
@@ -46,6 +48,10 @@ def open_image(file: Any) -> PIL.Image.Image:
 
 def _open(stream: BinaryIO) -> PIL.Image.Image:
     stream.seek(0)
+    return _lazily(stream) or _by_pillow(stream)
+
+
+def _lazily(stream: BinaryIO) -> LazyImage | None:
     if stream.read(len(_START)) == _START and _decoders_agree():
         stream.seek(0)
         content = stream.read()
@@ -53,9 +59,15 @@ def _open(stream: BinaryIO) -> PIL.Image.Image:
         # Pillow warns of, or refuses, a larger image.
         most = PIL.Image.MAX_IMAGE_PIXELS or float("inf")
         if header and header.size[0] * header.size[1] <= most:
+            if header.size[0] * header.size[1] > SMALL_PIXELS:
+                check_memory(header.size, _BYTES_PER_PIXEL)
             source = JpegSource(header, content)
             if source.is_sound():
                 return LazyImage(source, source.info)
+    return None
+
+
+def _by_pillow(stream: BinaryIO) -> PIL.Image.Image:
     stream.seek(0)
     return PIL.Image.open(stream).convert("RGB")
 
@@ -71,6 +83,7 @@ class JpegSource:
 
     # How much of each recent image was asked for. It only chooses the faster of the two ways.
     _recent_share = 0.0
+    checks_scan = True
 
     def __init__(self, header: JpegImage, content: bytes) -> None:
         self.header, self.size, self._content = header, header.size, content
@@ -79,12 +92,17 @@ class JpegSource:
 
     def is_sound(self) -> bool:
         """Go through the whole scan, either to index it or to decode it."""
+        if not self.checks_scan:
+            return True
         if JpegSource._recent_share < _INDEXED_UP_TO:
             self._marks = native.jpeg_marks(self._content)
         JpegSource._recent_share *= _MEMORY
         if self._marks is None:
             self._whole = self._decoded(self._content)
         return bool(self._marks or self._whole)
+
+    def stored_jpeg(self) -> StoredJpeg:
+        return self.header.stored_jpeg()
 
     def info(self) -> Any:
         with PIL.Image.open(io.BytesIO(self._content)) as image:

@@ -178,13 +178,13 @@ class LazyImage(PIL.Image.Image, metaclass=_EqualsPillows):
         instruction = affine_packed(data, size, interpolation, levels)
         if tuple(size) == self._size:
             return self._framed(Framing(*self.framing[:5], (*self.framing.program, instruction)))
-        return LazyImage(ArrayImage(_run(self.array(), [instruction], size)), self._info_reader())
+        return LazyImage(ArrayImage(_run(self.array(), [instruction], size)), self.info_reader())
 
     def with_instruction(
         self, opcode: Opcode, ints: Sequence[int], reals: Sequence[float], keeps_info: bool
     ) -> "LazyImage":
         program = (*self.framing.program, packed(opcode, self._size, ints, reals))
-        read_info = self._info_reader() if keeps_info else dict
+        read_info = self.info_reader() if keeps_info else dict
         return LazyImage(self.source, read_info, Framing(*self.framing[:5], program))
 
     def array(self) -> Array:
@@ -201,6 +201,10 @@ class LazyImage(PIL.Image.Image, metaclass=_EqualsPillows):
         self.source, self.framing = ArrayImage(pixels), _whole(self._size)
         return pixels
 
+    def untouched_source(self) -> Image | None:
+        """Its source, if it is all of that and no change has been noted."""
+        return self.source if self.framing == _whole(self.source.size) else None
+
     def _framing_alone(self) -> Framing:
         """A crop or a flip cannot be moved in front of instructions, so any are run now."""
         if self.framing.program:
@@ -208,9 +212,9 @@ class LazyImage(PIL.Image.Image, metaclass=_EqualsPillows):
         return self.framing
 
     def _framed(self, framing: Framing) -> "LazyImage":
-        return LazyImage(self.source, self._info_reader(), framing)
+        return LazyImage(self.source, self.info_reader(), framing)
 
-    def _info_reader(self) -> Callable[[], Any]:
+    def info_reader(self) -> Callable[[], Any]:
         return self.info.copy().copy if "info" in self.__dict__ else self._read_info
 
     def _as_pillows(self) -> PIL.Image.Image:

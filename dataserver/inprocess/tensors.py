@@ -2,14 +2,19 @@
 
 import functools
 import sys
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from dataserver import native
 from dataserver.inprocess.lazy_image import LazyImage
+from dataserver_client.common.schema import Array
 from dataserver_client.usercode.known_steps import NoBuiltIn
 from dataserver_client.usercode.level_tables import LevelTable, level_table
+
+# It gives memory for an array of a shape and dtype, or None.
+Allocate: TypeAlias = Callable[[tuple[int, ...], Any], Array | None]
 
 _ARGUMENTS = ("mean", "std", "dtype", "scale")
 _MOST_TABLES = 64
@@ -23,13 +28,15 @@ class PendingTensor(NamedTuple):
     image: LazyImage
     steps: tuple[Any, ...]
 
-    def tensor(self) -> Any:
+    def tensor(self, allocate: Allocate | None = None) -> Any:
         torch, table = sys.modules["torch"], self._table()
         if table is None:
             return converted(self.image, self.steps)
         pixels = self.image.array()
-        dtype = np.uint8 if table.values is None else table.values.dtype
-        planes = np.empty((3, *pixels.shape[:2]), dtype)
+        dtype = pixels.dtype if table.values is None else table.values.dtype
+        shape = (3, *pixels.shape[:2])
+        planes = allocate(shape, dtype) if allocate else None
+        planes = np.empty(shape, dtype) if planes is None else planes
         target = planes.transpose(1, 2, 0)
         if table.values is None:
             native.resize(pixels, target, self.image.size, (0, 0), "nearest")

@@ -62,9 +62,9 @@ class CompiledOps:
 
     def needs_host(self) -> str:
         """Why a GPU that decodes cannot run all these ops, which is empty if it can."""
-        if any(op.runs_python for op in self.leading):
-            return "the dataset runs Python"
-        reasons = (op.host_reason for op in (*self.leading, *self.host, *self.device))
+        # A Python dataset runs in the worker, and its images reach the GPU after that.
+        leading = [op for op in self.leading if not op.runs_python]
+        reasons = (op.host_reason for op in (*leading, *self.host, *self.device))
         return next(filter(None, reasons), "")
 
     def _why_on_host(self, ops: Sequence[Op], on_device: bool) -> list[str]:

@@ -25,6 +25,7 @@ from dataserver.ops.packets import (
 from dataserver_client.common.schema import SPATIAL_KINDS, Array, Column, Indices
 from dataserver_client.errors import BadRecordError, UsageError
 from dataserver_client.protocol.packets import DTYPES, FORM, FORMS, PACKETS, CpuReason
+from dataserver_client.usercode.nesting import place_of
 
 _REFUSALS = {-1: CpuReason.PROGRESSIVE, -2: CpuReason.UNUSUAL, -3: CpuReason.LARGE}
 _MOST_CHANNELS = 4
@@ -73,7 +74,7 @@ class GpuRoute:
             run_steps(self._steps, rows, draws)
             for number, (name, own) in enumerate(zip(self._names, files, strict=True)):
                 own.give_up()
-                names = sorted(x for x in rows.columns if name in (x, x.partition("/")[0]))
+                names = sorted(x for x in rows.named("image") if _comes_from(x, name))
                 self._replace(rows, number, own, dict.fromkeys(names), rows)
             return
         finished = sorted({row for own in files for row in own.unfit})
@@ -191,6 +192,12 @@ def _descendants(rows: RowBatch, source: DeviceImages) -> dict[str, DeviceImages
         if root is source:
             found[name] = images
     return found
+
+
+def _comes_from(column: str, source: str) -> bool:
+    """Views adds a link to the end of a column's path."""
+    keys = place_of(source).keys
+    return place_of(column).keys[: len(keys)] == keys
 
 
 def _dtype_number(pixels: Array) -> int:

@@ -26,6 +26,7 @@ from dataserver.usercode.columns import (
     is_tensor,
     mark_of,
 )
+from dataserver.usercode.opened_images import opened_image
 from dataserver.usercode.traits import MAX_CHANNELS, Traits, pixels_of_pil, traits_of
 from dataserver_client.common.schema import Array, Column, Kind
 from dataserver_client.errors import UsageError
@@ -111,8 +112,8 @@ def _image_column(values: Sequence[Any], kind: Kind, to_rgb: bool) -> tuple[Colu
                 x if x.mode in _DIRECT_MODES else x.convert("L" if x.mode == "1" else "RGB")
                 for x in values
             ]
-        column: Column = [ArrayImage(_pixels(value, kind)) for value in values]
-        return column, list(map(traits_of, values))
+        pairs = [opened_image(x) or (ArrayImage(_pixels(x, kind)), traits_of(x)) for x in values]
+        return [image for image, _ in pairs], [traits for _, traits in pairs]
 
 
 def _check_header(image: Any) -> None:

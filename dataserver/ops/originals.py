@@ -14,9 +14,9 @@ import numpy as np
 
 from dataserver.codecs.base import ArrayImage
 from dataserver.ops.base import Draws, Op, RowBatch, Step, run_steps, title_of
-from dataserver.ops.deferred import DeviceImages
+from dataserver.ops.deferred import DeviceImages, NeedsHost
 from dataserver.ops.python.function import PythonOp
-from dataserver.usercode.traits import MAX_CHANNELS, TENSOR, Traits
+from dataserver.usercode.traits import MAX_CHANNELS, PLAIN, TENSOR, Traits
 from dataserver_client import transforms as T
 from dataserver_client.errors import UsageError
 from dataserver_client.usercode.from_torchvision import FunctionChain
@@ -48,9 +48,12 @@ class OriginalSteps:
     def _form_needed(self, rows: RowBatch) -> str:
         """The `input` of a T.Python for these images, or nothing if the built-ins take them."""
         for name in rows.named("image"):
-            if isinstance(rows.columns[name], DeviceImages):  # These come from files.
+            column = rows.columns[name]
+            if isinstance(column, DeviceImages):
+                if self._form_of(np.empty((0, 0, column.channels), np.uint8), PLAIN):
+                    raise NeedsHost
                 continue
-            forms = set(map(self._form_of, rows.columns[name], rows.traits_of(name)))
+            forms = set(map(self._form_of, column, rows.traits_of(name)))
             if len(forms) > 1:
                 raise UsageError(
                     f"{self._ops[0].name} is given {title_of(name)} in different forms or with "

@@ -83,6 +83,8 @@ def pipelines(tv):
     yield [], [tv.RandomApply([crop, flip]), tv.RandomChoice([crop, tv.Compose([flip])]), tensor]
     yield [], [tv.RandomOrder([crop, flip, tv.Resize(31)]), tv.RandomApply([tensor])]
     yield [], [tv.RandomCrop(999)]
+    for ratio in ((2, 3), (1, 2), (0.2, 0.3), (1e-4, 1e-4)):  # few attempts fit, or none
+        yield [], [tv.RandomResizedCrop((9, 14), (0.9, 1.5), ratio, BICUBIC)]
     yield [], [tv.PILToTensor(), tv.Normalize(MEAN, STD)]
     yield [], [tv.Resize((1, 256)), tensor, tv.Normalize(torch.rand(3, 1, 256), [0.5])]
     yield ["Resize"], [tv.Resize(30, InterpolationMode.LANCZOS), flip, *finish]

@@ -156,6 +156,14 @@ def test_the_first_releases_built_ins_keep_their_draws(folder):
         assert torch.equal(found, served(folder, [same, crop, same, flip, v1.ToTensor()]))
 
 
+def test_v2s_mixing_is_built_in(folder):
+    choices = [v2.MixUp(alpha=0.2, num_classes=9), v2.CutMix(num_classes=9)]
+    found = served(folder, [SMALL, v2.ToImage(), SCALE, v2.RandomChoice(choices)])
+    ours = T.RandomChoice([T.MixUp(0.2, 9), T.CutMix(1, 9)])
+    assert torch.equal(found, served(folder, [SMALL, T.Normalize(), ours]))
+    assert not torch.equal(found, served(folder, [SMALL, T.Normalize()]))
+
+
 def test_a_hooked_step_runs_as_python(folder):
     invert = v1.RandomInvert(1)
     invert.register_forward_hook(lambda _, inputs, result: inputs[0])

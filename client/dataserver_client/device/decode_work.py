@@ -90,7 +90,9 @@ class DecodeWork(UploadWork):
                 plan, columns = self._decoding.pop(buffer)
                 if plan is None:
                     self._counts[buffer] = []
-                    return batch._replace(columns=self._without_rows(columns))
+                    return batch._replace(
+                        columns=columns if batch.rows else self._without_rows(columns)
+                    )
                 statuses, busy_s = self._decoder.finish(plan, buffer, cancelled)
                 self._meter.busy_s["kernels"] += busy_s
                 self._meter.busy_s["copy"] += buffer.transfer.finish(cancelled)
@@ -125,7 +127,8 @@ class DecodeWork(UploadWork):
             others = {name: x for name, x in batch.columns.items() if not is_device_column(name)}
             others, upload = self._planner.plan(others, self._pinned_slot(batch))
             upload.columns, plan = batch.columns, None
-            if batch.rows:
+            # A Python dataset may turn out to give no images.
+            if batch.rows and any(map(is_device_column, batch.columns)):
                 plan = DecodePlan(
                     batch.columns, batch.rows, upload, self._channels_first, self._padding
                 )

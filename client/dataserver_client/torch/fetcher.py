@@ -92,16 +92,17 @@ class BatchFetcher:
 
     def __init__(self, loader: Any) -> None:
         self.dataset = loader.dataset
-        self._collate = loader.collate_fn
+        self.collate = loader.collate_fn
+        self._collate_draws = loader.collate_fn not in _DRAW_NOTHING
         self._batched = loader.batch_sampler is not None
         self._on_error = loader._options.on_error
-        self._acceleration = Acceleration(loader._accelerates)
+        self.acceleration = Acceleration(loader._accelerates)
 
     def fetch(self, request: FetchRequest, in_trainer: bool = True) -> FetchResult:
         seed = hashed_one(request.position, request.seed, *_DATASET)
         # In the trainer, SystemExit may come from a signal's handler, and must end the script.
         caught = (Exception,) if in_trainer else (Exception, SystemExit)
-        switch = self._acceleration.switch()
+        switch = self.acceleration.switch()
         with switch or contextlib.nullcontext():
             result: FetchResult = call_seeded(
                 lambda: self._fetch(request, caught), seed, in_trainer
@@ -133,9 +134,9 @@ class BatchFetcher:
             return FetchResult(request.number, None, failure)
         fetched = time.perf_counter()
         try:
-            if self._collate not in _DRAW_NOTHING:
+            if self._collate_draws:
                 seed_globals(hashed_one(request.position, request.seed, *_DATASET, _COLLATE))
-            batch = self._collate(samples)
+            batch = self.collate(samples)
         except caught as error:
             what = f"for records {reprlib.repr(request.key)}, collate_fn"
             return FetchResult(request.number, None, raised(what, error))

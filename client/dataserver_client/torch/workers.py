@@ -30,6 +30,7 @@ import torch
 from dataserver_client.common.hashing import key_of
 from dataserver_client.errors import BadRecordError, DatasetError
 from dataserver_client.torch import transfer
+from dataserver_client.torch.batch_buffers import BufferReceiver, BufferSender
 from dataserver_client.torch.fetcher import (
     BatchFetcher,
     FetchFailure,
@@ -39,6 +40,7 @@ from dataserver_client.torch.fetcher import (
     request_for,
 )
 from dataserver_client.torch.generators import GLOBAL, get_states
+from dataserver_client.torch.heap import WarmHeap
 from dataserver_client.torch.sampler_pass import SamplerPass
 from dataserver_client.torch.seeds import seed_globals
 
@@ -86,12 +88,14 @@ class _WorkerDied(Exception):
 class _WorkerDataset:
     """What torch's workers take for their dataset. Its keys are requests, and its items results."""
 
-    def __init__(self, loader: Any, current: Any) -> None:
+    def __init__(self, loader: Any, current: Any, receiver: str) -> None:
         self._fetcher = BatchFetcher(loader)
         self._init_fn = loader.worker_init_fn
         self._current = current  # the number of each worker's batch, in shared memory
         self._id = 0
         self._failure: FetchFailure | None = None
+        self._sending = receiver, loader.prefetch_factor
+        self._reuse: tuple[WarmHeap, BufferSender] | None = None
 
     def __getitem__(
         self, request: FetchRequest | FetchResult | _Initialize
@@ -107,8 +111,26 @@ class _WorkerDataset:
         if self._failure:
             return FetchResult(request.number, None, self._failure)
         self._current[self._id] = request.number
-        result = self._fetcher.fetch(request, in_trainer=False)
+        result = self._fetch(request)
         self._current[self._id] = _IDLE
+        return result
+
+    def _fetch(self, request: FetchRequest) -> FetchResult:
+        """A worker begins to use its memory again once it has met images."""
+        if self._reuse is None:
+            result = self._fetcher.fetch(request, in_trainer=False)
+            if result.seen:
+                sender = BufferSender(*self._sending)
+                if self._fetcher.collate is data.default_collate:
+                    self._fetcher.collate = sender.collate
+                    self._fetcher.acceleration.switch().accelerator.allocate = sender.allocate
+                self._reuse = WarmHeap(), sender
+            return result
+        heap, sender = self._reuse
+        heap.begin_batch()
+        result = self._fetcher.fetch(request, in_trainer=False)
+        result = result._replace(batch=sender.send(result.batch))
+        heap.end_batch()
         return result
 
     def _initialize(self, seed: int) -> None:
@@ -206,13 +228,13 @@ class WorkerSet:
     def start(self, loader: Any) -> None:
         self.closed = False
         self._current = multiprocessing.RawArray("q", [_IDLE] * loader.num_workers)
-        self._requests = _Requests()
+        self._requests, self._receiver = _Requests(), BufferReceiver()
         self._started = False
         settings = {name: getattr(loader, name) for name in _PASSED_ON if hasattr(loader, name)}
 
         def start(context: Any) -> Any:
             self._loader = _QuietLoader(
-                _WorkerDataset(loader, self._current),
+                _WorkerDataset(loader, self._current, self._receiver.name),
                 batch_size=None,
                 sampler=self._requests,
                 collate_fn=_unchanged,
@@ -244,6 +266,8 @@ class WorkerSet:
             for checksum in result.checksums:
                 if self._seeds.setdefault(checksum, result.seed) != result.seed:
                     warnings.warn(_FIXED_SEED, stacklevel=4)
+        if result is None:
+            self._receiver.release_pages()
         return result
 
     def deaths(self, wait_s: float) -> list[tuple[int, int]]:

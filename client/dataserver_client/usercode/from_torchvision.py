@@ -23,6 +23,7 @@ from dataserver_client.usercode.known_steps import (
     differs_on_bytes,
     is_v2,
     members_of,
+    mixer,
     name_of,
     require_unpatched,
     role_of,
@@ -145,7 +146,10 @@ class _Translation:
             self._add_ours(T.Python(step, "sample"))
         else:
             try:
-                self._add_known(step)
+                if mixing := mixer(step):
+                    self._add_ours(mixing)
+                else:
+                    self._add_known(step)
             except NoBuiltIn as reason:
                 self._add_python(step, later, str(reason))
 

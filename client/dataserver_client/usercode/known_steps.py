@@ -240,6 +240,23 @@ def _auto_augment(step: Any) -> T.Transform:
     return _same_arguments("AutoAugment")(step)
 
 
+def mixer(step: Any) -> T.Transform | None:
+    """The built-in for v2's MixUp or CutMix, or for a choice of them. It works on a batch."""
+    name = name_of(step)
+    if not all(name_of(each) in ("MixUp", "CutMix") for each in leaves(step)):
+        return None
+    require_unpatched(step)
+    if name in ("RandomApply", "RandomChoice"):
+        members = list(map(mixer, step.transforms))
+        return getattr(T, name)(members, step.p) if members and None not in members else None
+    if name not in ("MixUp", "CutMix"):
+        return None
+    is_default = getattr(step._labels_getter, "__name__", "") == "_find_labels_default_heuristic"
+    getter = "default" if is_default else step._labels_getter
+    transform: T.Transform = getattr(T, name)(step.alpha, step.num_classes, getter)
+    return transform
+
+
 def _timm_resize(step: Any) -> T.Transform:
     if step.random_scale_prob > 0 or step.random_aspect_prob > 0:
         raise ValueError("it draws a scale or an aspect ratio")

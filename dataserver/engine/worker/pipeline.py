@@ -1,8 +1,9 @@
 """What a worker does to some rows: decode, transform, and write into the slot."""
 
+import contextlib
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -29,11 +30,13 @@ from dataserver.ops.color import recolor_column
 from dataserver.ops.compiler import CompiledOps
 from dataserver.ops.fused_geometry import FusedGeometry
 from dataserver.ops.gpu_route import GpuRoute, PacketLimits
-from dataserver.ops.pairs import check_pairs
+from dataserver.ops.pairs import check_pairs, prepare_images
+from dataserver.ops.python.on_gpu import FormCheck, images_for_gpu
 from dataserver.sources.base import RecordBytes
+from dataserver.usercode.opened_images import opening_headers_only
 from dataserver.usercode.traits import Traits
 from dataserver_client.common.schema import Array, Color, Columns, Field, Indices, Kind
-from dataserver_client.errors import UsageError, unknown_name
+from dataserver_client.errors import BadRecordError, UsageError, unknown_name
 from dataserver_client.protocol.packets import FORMS, PACKETS
 from dataserver_client.transforms import Transform
 from dataserver_client.usercode.provenance import every_transform, source_of
@@ -198,15 +201,49 @@ class Pipeline:
         self, rows: RowBatch, draws: Draws, work: TaskRequest, limits: PacketLimits
     ) -> None:
         program = self._program
-        if program.color:  # A dataset that has steps of its own gets here only without a colour.
-            self._recolor(rows, program.color)
         doubted = set(indices(work.on_host).tolist())
         on_host = (
             {n for n, x in enumerate(rows.records.tolist()) if x in doubted} if doubted else ()
         )
+        if self._ops.runs_python:
+            self._leave_samples_to_gpu(rows, draws, work.slot_rows, limits, on_host)
+            return
+        if program.color:  # A dataset that has steps of its own gets here only without a colour.
+            self._recolor(rows, program.color)
         steps = [*self._steps.leading, *self._steps.whole]
         route = GpuRoute(program.on_gpu, steps, limits, program.channels_first)
         route.run(rows, draws, work.slot_rows, on_host)
+
+    def _leave_samples_to_gpu(
+        self,
+        rows: RowBatch,
+        draws: Draws,
+        batch_rows: int,
+        limits: PacketLimits,
+        on_host: Collection[int],
+    ) -> None:
+        """A dataset may catch open_image's errors. So if a file is in doubt, it checks them all."""
+        program, steps = self._program, self._steps.whole
+
+        def run(rows: RowBatch) -> None:
+            self._run_leading(rows, draws, scratch)
+            if program.color:
+                self._recolor(rows, program.color)
+            if steps:
+                prepare_images(rows, self._ops.host[0].name)
+            if names := images_for_gpu(rows):
+                route = GpuRoute(names, [FormCheck(names), *steps], limits, program.channels_first)
+                route.run(rows, draws, batch_rows, on_host)
+            else:
+                run_steps(steps, rows, draws)
+
+        if not on_host:
+            trial = replace(rows, columns={**rows.columns}, kinds={**rows.kinds}, traits={})
+            with contextlib.suppress(BadRecordError), opening_headers_only():
+                run(trial)
+                vars(rows).update(vars(trial))
+                return
+        run(rows)
 
     def _run_leading(self, rows: RowBatch, draws: Draws, allocate: ColumnAllocator) -> None:
         run_steps(self._steps.leading, rows, draws, allocate)
