@@ -5,21 +5,31 @@ planned ahead, so an edit of the Compose or of a step shows in the next call.
 """
 
 import functools
+import operator
+import threading
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from dataserver.inprocess.lazy_image import LazyImage, as_lazy, is_rgb
+from dataserver.inprocess.lazy_image import LazyImage, as_lazy, mode_of
 from dataserver.inprocess.moving import move
 from dataserver.inprocess.recoloring import recolorer
-from dataserver.inprocess.tensors import Allocate, PendingTensor, converted
+from dataserver.inprocess.tensors import Allocate, PendingTensor
 from dataserver_client.errors import UsageError
 from dataserver_client.usercode import known_steps, patches
 from dataserver_client.usercode.known_steps import FLIPS, NoBuiltIn, Role
 from dataserver_client.usercode.patches import NeedsPython
 from dataserver_client.usercode.pickles import label_of
 
+_MODES = ("RGB", "L")  # Of a grey image, only the tensor is made natively.
 _LABELS = (int, float, str, bool, type(None))  # v2 steps pass these on unchanged
+
+
+class _ThreadState(threading.local):
+    switches: tuple[Any, ...] = ()  # those of switch.py that are on, with the innermost last
+
+
+this_thread = _ThreadState()
 
 
 def accelerate(transform: Any) -> Any:
@@ -47,6 +57,8 @@ class Accelerated:
 
     def __call__(self, *inputs: Any, **keywords: Any) -> Any:
         transform = self.__wrapped__
+        if this_thread.switches and not keywords:  # The drop-in notes what it runs.
+            return this_thread.switches[-1].compose(operator.call, transform, inputs)
         if keywords or not self._accelerator.takes(transform, inputs):
             return transform(*inputs, **keywords)
         return self._accelerator.call(transform, inputs)
@@ -86,8 +98,8 @@ class Accelerator:
         self.allocate: Allocate | None = None  # for tensors
 
     def takes(self, step: Any, inputs: Sequence[Any]) -> bool:
-        """Whether the inputs are one RGB image, and for a v2 step perhaps its labels."""
-        if not inputs or not is_rgb(inputs[0]) or self._examined(step).role is None:
+        """Whether the inputs are one RGB or grey image, and for a v2 step perhaps its labels."""
+        if not inputs or mode_of(inputs[0]) not in _MODES or self._examined(step).role is None:
             return False
         if len(inputs) == 1:
             return True
@@ -102,7 +114,7 @@ class Accelerator:
         """Why `takes` is false. It is empty if the inputs hold no RGB image to speed up."""
         first = inputs[0] if inputs else None
         held = first.values() if type(first) is dict else first if type(first) is tuple else inputs
-        if not any(map(is_rgb, held)):
+        if not any(mode_of(x) == "RGB" for x in held):
             return ""
         return self._examined(step).reason or "it is given more than an image and its label"
 
@@ -114,24 +126,21 @@ class Accelerator:
 
     def _run(self, step: Any, value: Any) -> Any:
         """`value` may be a LazyImage or a PendingTensor, and so may the result."""
+        step = step.__wrapped__ if type(step) is Accelerated else step
         name, role = self._examined(step)[:2]
         if role is Role.CONTAINS:
             return self._run_members(name, step, value)
         if type(value) is PendingTensor:
             if role is Role.BY_LEVEL:
                 return PendingTensor(value.image, (*value.steps, step))
-            if role and (name in FLIPS or _works_as_on_pil(step, value.steps)):
-                image = self._run_natively(name, role, step, value.image)
-                if image is not None:
-                    lazy = as_lazy(image)
-                    return (
-                        converted(image, value.steps)
-                        if lazy is None
-                        else value._replace(image=lazy)
-                    )
-        elif role and role is not Role.ERASES and (image := as_lazy(value)) is not None:
-            if role is Role.CONVERTS:
-                return PendingTensor(image, (step,))
+            is_alike = role and (name in FLIPS or _works_as_on_pil(step, value.steps))
+            if role and is_alike and (image := as_lazy(value.image)) is not None:
+                result = self._run_natively(name, role, step, image)
+                if result is not None:
+                    return PendingTensor(result, value.steps)
+        elif role is Role.CONVERTS and mode_of(value) in _MODES:
+            return PendingTensor(value, (step,))
+        elif role and role in (Role.MOVES, Role.RECOLORS) and (image := as_lazy(value)) is not None:
             result = self._run_natively(name, role, step, image)
             if result is not None:
                 return value if result is image else result
@@ -225,6 +234,7 @@ class Accelerator:
         return found
 
     def _leaves(self, step: Any) -> Iterator[Any]:
+        step = known_steps.unwrapped(step)
         name, role = self._examined(step)[:2]
         if role is Role.CONTAINS and not name.startswith("timm."):
             for member in known_steps.members_of(step):

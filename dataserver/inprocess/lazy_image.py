@@ -233,23 +233,23 @@ class LazyImage(PIL.Image.Image, metaclass=_EqualsPillows):
         return PIL.Image.frombytes("RGB", self._size, rows.data)
 
 
-def is_rgb(value: Any) -> bool:
-    """Whether it is an RGB image of one of Pillow's own classes, or of ours."""
+def mode_of(value: Any) -> str:
+    """The mode of an image of one of Pillow's own classes, or of ours. For all else it is empty."""
     kind = type(value)
     if kind is LazyImage:
-        return True
+        return "RGB"
     is_pillows = issubclass(kind, PIL.Image.Image) and kind.__module__.startswith("PIL.")
-    return is_pillows and value.mode == "RGB" and 0 not in value.size
+    return value.mode if is_pillows and 0 not in value.size else ""
 
 
 def as_lazy(value: Any) -> LazyImage | None:
-    """The value as a LazyImage, if `is_rgb` holds.
+    """The value as a LazyImage, if `mode_of` gives "RGB".
 
     The result reads the value's pixels later, so use it before anyone can draw on the value.
     """
     if type(value) is LazyImage:
         return value
-    if not is_rgb(value):
+    if mode_of(value) != "RGB":
         return None
     size = value.size
     value.load()

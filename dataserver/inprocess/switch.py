@@ -12,10 +12,11 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from dataserver.inprocess.compose import Accelerator
+from dataserver.inprocess.compose import Accelerator, this_thread
 from dataserver.inprocess.files import open_image
-from dataserver.inprocess.lazy_image import LazyImage
+from dataserver.inprocess.lazy_image import LazyImage, mode_of
 from dataserver_client.usercode import patches
+from dataserver_client.usercode.pickles import label_of
 from dataserver_client.usercode.slow_routes import StepsSeen
 
 _MOST_PIPELINES = 16
@@ -30,11 +31,11 @@ class Switch:
         self._pipelines: list[Any] = []
 
     def __enter__(self) -> None:
-        _thread.switches = (*_thread.switches, self)
+        this_thread.switches = (*this_thread.switches, self)
         _detours.acquire()
 
     def __exit__(self, *exception: object) -> None:
-        _thread.switches = _thread.switches[:-1]
+        this_thread.switches = this_thread.switches[:-1]
         _detours.release()
 
     def take_news(self) -> StepsSeen | None:
@@ -53,10 +54,14 @@ class Switch:
     def _note(self, compose: Any, inputs: tuple[Any, ...], taken: bool) -> None:
         self._pipelines.append(compose)
         if taken:
+            if mode_of(inputs[0]) != "RGB":
+                return
             self._seen.routes.append(self.accelerator.routes(compose))
             self._seen.decoders.add(_decoder_of(inputs[0]))
         elif reason := self.accelerator.why_not(compose, inputs):
-            self._seen.routes.append([{"name": "Compose", "route": "python", "reason": reason}])
+            self._seen.routes.append(
+                [{"name": label_of(compose), "route": "python", "reason": reason}]
+            )
 
     @functools.cached_property
     def may_decode(self) -> bool:
@@ -72,22 +77,18 @@ def _decoder_of(image: Any) -> str:
     return "native" if type(image) is LazyImage else "pillow"
 
 
-class _ThreadState(threading.local):
-    switches: tuple[Switch, ...] = ()
-
-
 def _compose_detour(original: Callable[..., Any]) -> Callable[..., Any]:
     def call(compose: Any, *inputs: Any, **keywords: Any) -> Any:
-        if keywords or not _thread.switches:
+        if keywords or not this_thread.switches:
             return original(compose, *inputs, **keywords)
-        return _thread.switches[-1].compose(original, compose, inputs)
+        return this_thread.switches[-1].compose(original, compose, inputs)
 
     return call
 
 
 def _loader_detour(original: Callable[..., Any]) -> Callable[..., Any]:
     def load(path: Any) -> Any:
-        is_on = _thread.switches and _thread.switches[-1].may_decode
+        is_on = this_thread.switches and this_thread.switches[-1].may_decode
         return open_image(path) if is_on and isinstance(path, str | os.PathLike) else original(path)
 
     return load
@@ -134,7 +135,7 @@ class _Detours:
             self._remove_if_unused()
 
     def after_fork(self) -> None:
-        self._lock, self._users = threading.Lock(), len(_thread.switches)
+        self._lock, self._users = threading.Lock(), len(this_thread.switches)
         self._remove_if_unused()
 
     def _remove_if_unused(self) -> None:
@@ -144,5 +145,5 @@ class _Detours:
                 setattr(owner, name, detour.__wrapped__)
 
 
-_thread, _detours = _ThreadState(), _Detours()
+_detours = _Detours()
 os.register_at_fork(after_in_child=_detours.after_fork)

@@ -17,6 +17,7 @@ from dataserver_client.usercode.level_tables import LevelTable, level_table
 Allocate: TypeAlias = Callable[[tuple[int, ...], Any], Array | None]
 
 _ARGUMENTS = ("mean", "std", "dtype", "scale")
+_CHANNELS = {"RGB": 3, "L": 1}
 _MOST_TABLES = 64
 
 _tables: dict[Any, LevelTable | None] = {}
@@ -25,30 +26,38 @@ _tables: dict[Any, LevelTable | None] = {}
 class PendingTensor(NamedTuple):
     """An image, and the steps that are still to turn its levels into a tensor's values."""
 
-    image: LazyImage
+    image: Any  # a PIL image, which may be lazy
     steps: tuple[Any, ...]
 
     def tensor(self, allocate: Allocate | None = None) -> Any:
-        torch, table = sys.modules["torch"], self._table()
-        if table is None:
-            return converted(self.image, self.steps)
-        pixels = self.image.array()
+        torch, image, is_lazy = sys.modules["torch"], self.image, type(self.image) is LazyImage
+        if not is_lazy:
+            image.load()
+        channels = _CHANNELS.get(image.mode)
+        table = self._table(channels) if channels else None
+        if table is None or (table.values is None and not is_lazy):
+            image.load()
+            return functools.reduce(lambda value, step: step(value), self.steps, image)
+        if is_lazy:
+            pixels = image.array()
+        else:
+            pixels = np.frombuffer(image.tobytes(), np.uint8).reshape(*image.size[::-1], -1)
         dtype = pixels.dtype if table.values is None else table.values.dtype
-        shape = (3, *pixels.shape[:2])
+        shape = (pixels.shape[2], *pixels.shape[:2])
         planes = allocate(shape, dtype) if allocate else None
         planes = np.empty(shape, dtype) if planes is None else planes
         target = planes.transpose(1, 2, 0)
         if table.values is None:
-            native.resize(pixels, target, self.image.size, (0, 0), "nearest")
+            native.resize(pixels, target, image.size, (0, 0), "nearest")
         else:
             native.lookup(pixels[None], table.values, target[None])
         result = torch.from_numpy(planes)
         result = result.view(table.dtype) if table.dtype is torch.bfloat16 else result
         return result if table.kind is torch.Tensor else result.as_subclass(table.kind)
 
-    def _table(self) -> LevelTable | None:
+    def _table(self, channels: int) -> LevelTable | None:
         """Tables are kept by the steps' arguments, so an edit of a step shows at once."""
-        key = [sys.modules["torch"].get_default_dtype()]
+        key = [channels, sys.modules["torch"].get_default_dtype()]
         for step in self.steps:
             own = vars(step)
             key += [type(step), *(_frozen(own[name]) for name in _ARGUMENTS if name in own)]
@@ -61,17 +70,11 @@ class PendingTensor(NamedTuple):
         if len(_tables) >= _MOST_TABLES:
             _tables.clear()
         try:
-            table = level_table(self.steps)
+            table = level_table(self.steps, channels)
         except NoBuiltIn:
             table = None
         _tables[tuple(key)] = table
         return table
-
-
-def converted(image: Any, steps: tuple[Any, ...]) -> Any:
-    """Run the steps themselves."""
-    image.load()
-    return functools.reduce(lambda value, step: step(value), steps, image)
 
 
 def _frozen(value: Any) -> Any:

@@ -192,6 +192,13 @@ def test_other_inputs_go_to_the_original(tv):
         assert_as_original(compose, lambda mode=mode: photo().convert("L").convert(mode))
     assert_as_original(compose, lambda: v1.PILToTensor()(photo()))
     assert_as_original(compose, lambda: None)
+    floats = [tv.ConvertImageDtype(torch.float32), tv.Normalize([0.1], [0.3])]
+    for ending in (
+        floats,
+        [*floats, tv.RandomVerticalFlip()],
+        [floats[0], tv.Normalize(MEAN, STD)],
+    ):
+        assert_as_original(tv.Compose([compose, *ending]), lambda: photo().convert("L"))
     mask = tv_tensors.Mask(torch.from_numpy(picture(1, 93, 70)[..., 0].copy()))
     for labels in ((3,), ("cat", None), (mask,), (torch.tensor(3),)):
         assert_as_original(compose, labels=labels)

@@ -81,6 +81,8 @@ DATASETS = {
     "global": HandWritten,
     "made anew": lambda root: HandWritten(root, lambda image: steps()(image)),
     "open_image": lambda root: Lazily(root, steps()),
+    "accelerate": lambda root: Lazily(root, accelerate(steps())),
+    "accelerate inside": lambda root: Lazily(root, v1.Compose([accelerate(steps())])),
 }
 
 
@@ -93,6 +95,14 @@ def test_every_compose_is_reached_and_the_batches_stay_the_same(root, name):
         found, stats = batches(dataset, workers)
         assert found == expected
         assert [step["route"] for step in stats["transforms"]] == ["built-in"] * 4
+
+
+def test_a_loaders_dataset_may_accelerate_itself(root):
+    def served(dataset):
+        with Loader(dataset, 8, workers=1, timeout=60) as loader:
+            return plain(list(loader))
+
+    assert served(Lazily(root, accelerate(steps()))) == served(HandWritten(root, steps()))
 
 
 def test_a_spawned_worker_accelerates_too(root):

@@ -43,7 +43,7 @@ CROPS = [v1.RandomCrop(8), v1.RandomHorizontalFlip(), v1.ToTensor()]
 DATASETS = {
     "python": lambda root: noisy(30),
     "folder": lambda root: ImageFolder(root, v1.Compose(CROPS)),
-    # Version 1 served this through the daemon, and it runs in torch's workers now.
+    # Version 1 ran Grayscale as Python.
     "grey folder": lambda root: data.Subset(
         ImageFolder(root, v1.Compose([v1.Grayscale(), v1.ToTensor()])), range(32, 2, -1)
     ),
@@ -73,14 +73,19 @@ def root(tmp_path_factory):
     return numbered_folder(tmp_path_factory.mktemp("pictures"), 33)
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
-def test_the_run_goes_on_as_it_would_have(root, case):
+# With a worker_init_fn, the grey folder that version 1's daemon served is loaded by its own code.
+@pytest.mark.parametrize(
+    ("case", "init"),
+    [*((x, None) for x in CASES), *((x, abs) for x in CASES if x[0] == "grey folder")],
+    ids=str,
+)
+def test_the_run_goes_on_as_it_would_have(root, case, init):
     dataset, order, _, names_epochs = case
     saved = json.loads(SAVED.read_text())[str(case)]
     state, found = saved["state"], []
     # The run is saved and resumed once more, so that a new state must keep the old order too.
     for count in (2, None):
-        loader = DataLoader(DATASETS[dataset](root), **ORDERS[order]())
+        loader = DataLoader(DATASETS[dataset](root), worker_init_fn=init, **ORDERS[order]())
         loader.load_state_dict(state)
         for digest in run(loader, range(state["epoch"], 3), names_epochs):
             found.append(digest)

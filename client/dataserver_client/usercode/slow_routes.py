@@ -84,7 +84,7 @@ def decodes_files(dataset: Any, depth: int = 4) -> bool:
         for member in vars(kind).values():
             if type(member) is types.FunctionType:
                 names = set(member.__code__.co_names)
-                if any(each <= names for each in _DECODING):
+                if "open_image" not in names and any(each <= names for each in _DECODING):
                     return True
     held = list(getattr(dataset, "__dict__", {}).values()) if depth else []
     held += [x for each in held if type(each) in (list, tuple) for x in each[:_MOST_PARTS]]
