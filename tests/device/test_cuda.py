@@ -8,19 +8,35 @@ import pytest
 from dataserver_client.device import kernels, open_device
 from dataserver_client.errors import DeviceError
 
+_CUPY_ADDS = ("-ftz=true", "--device-as-default-execution-space")
+
+
+def _compiled(module, architecture):
+    nvrtc = pytest.importorskip("cupy_backends.cuda.libs.nvrtc")
+    program = nvrtc.createProgram(kernels.source(module), f"{module}.cu", [], [])
+    try:
+        nvrtc.compileProgram(
+            program, [*kernels.NVRTC_OPTIONS, *_CUPY_ADDS, f"-arch={architecture}"]
+        )
+    except nvrtc.NVRTCError:
+        pytest.fail(nvrtc.getProgramLog(program))
+    return nvrtc, program
+
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90"])
 @pytest.mark.parametrize("module", kernels.MODULES)
 def test_nvrtc_compiles_every_kernel(module, architecture):
-    nvrtc = pytest.importorskip("cupy_backends.cuda.libs.nvrtc")
-    program = nvrtc.createProgram(kernels.source(module), f"{module}.cu", [], [])
-    try:
-        nvrtc.compileProgram(program, [*kernels.NVRTC_OPTIONS, f"-arch={architecture}"])
-    except nvrtc.NVRTCError:
-        pytest.fail(nvrtc.getProgramLog(program))
+    nvrtc, program = _compiled(module, architecture)
+    assert b"fma." not in nvrtc.getPTX(program)
     assert "warning" not in nvrtc.getProgramLog(program)
     binary, names = nvrtc.getCUBIN(program), [x.name for x in kernels.KERNELS if x.module == module]
     assert names and all(b"\0%s\0" % name.encode() in binary for name in names)
+
+
+def test_mixing_keeps_tiny_weights_though_cupy_flushes_them():
+    nvrtc, program = _compiled("finishing", "sm_80")
+    code = nvrtc.getPTX(program)
+    assert b"mul.rn.f32" in code and b"add.rn.f32" in code
 
 
 @pytest.fixture

@@ -41,11 +41,31 @@ DEVICE u32 bits_of(float value, int type) {
     return type == ITEM_BFLOAT ? bfloat_bits(value) : __float_as_uint(value);
 }
 
+// CuPy always compiles with -ftz=true, which takes floats under 1e-38 for zero. MixUp with a small
+// alpha draws such weights, so these two name the instructions that keep them.
+DEVICE float product_of(float a, float b) {
+#ifdef __CUDACC__
+    asm("mul.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+#else
+    return a * b;
+#endif
+}
+
+DEVICE float sum_of(float a, float b) {
+#ifdef __CUDACC__
+    asm("add.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+#else
+    return a + b;
+#endif
+}
+
 // Each product and their sum is rounded to the items' type, as on the CPU.
 DEVICE u32 blended(u32 own, u32 other, float own_weight, float other_weight, int type) {
-    const u32 first = bits_of(value_of(other, type) * other_weight, type);
-    const u32 second = bits_of(value_of(own, type) * own_weight, type);
-    return bits_of(value_of(first, type) + value_of(second, type), type);
+    const u32 first = bits_of(product_of(value_of(other, type), other_weight), type);
+    const u32 second = bits_of(product_of(value_of(own, type), own_weight), type);
+    return bits_of(sum_of(value_of(first, type), value_of(second, type)), type);
 }
 
 // An image is `planes` planes of `height` lines of `pitch` items. The box counts items too.
