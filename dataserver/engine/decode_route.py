@@ -63,7 +63,9 @@ def choose_route(
     if not insists and native.MODE == "python":
         return DecodeRoute(cpu_reason=_NO_EXTENSION)
     quarter = recipe.decode_memory // 4
-    limits = PacketLimits(quarter, quarter, max(_USUAL_FILE_BYTES, _OUTLIER_FACTOR * record_bytes))
+    largest_file = max(_USUAL_FILE_BYTES, _OUTLIER_FACTOR * record_bytes)
+    # A batch's quarter also holds its instructions, and the room that the client keeps spare.
+    limits = PacketLimits(quarter, quarter // 2, largest_file)
     return DecodeRoute(tuple(fields), limits, notes=(_NO_EXTENSION,) * (native.MODE == "python"))
 
 

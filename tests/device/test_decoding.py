@@ -327,6 +327,17 @@ def test_decode_memory_bounds_the_devices_memory(photos, tmp_path, simulated, si
         assert simulated.held_bytes() <= (1 << 20) + 3 * expected.image.nbytes
 
 
+def test_decode_memory_holds_when_the_files_fill_their_share(
+    photos, tmp_path, simulated, simulating
+):
+    noise = np.random.default_rng(0).integers(0, 256, (80, 80, 3), np.uint8)
+    folder = write_files(tmp_path, [image_file(noise, quality=100, subsampling="4:4:4")] * 48)
+    settings = {"transforms": [T.Resize((4, 4))], "decode_memory": "1MiB", **simulating}
+    with Loader(folder, 12, **settings) as loader:
+        assert len(list(loader)) == 4 and loader.stats()["decode"]["gpu_records"]
+        assert simulated.held_bytes() <= 1 << 20
+
+
 def test_a_device_that_fails_the_probes_is_refused_by_name(
     photos, simulated, simulating, monkeypatch
 ):
