@@ -25,7 +25,7 @@ def check_gpu(*arguments):
 def test_the_emulated_device_gets_its_bytes_checked_and_no_rate():
     done = check_gpu("--device", "emulated")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("the same bytes") == 2 * len(checks._RECIPES)
+    assert done.stdout.count("the same bytes") == 2 * len(checks._RECIPES) + len(checks._MIXING)
     assert "not a GPU's" in done.stdout and "target" not in done.stdout
 
 
@@ -43,6 +43,7 @@ def card(monkeypatch, tmp_path):
     for module, name, value in [
         (checks, "_ORDER_BATCHES", 12),
         (checks, "_RECIPES", dict(list(checks._RECIPES.items())[-1:])),
+        (checks, "_MIXING", {}),
         (rates, "BATCH", 2),
         (rates, "_WARM_UP", 1),
         (rates, "_optional", lambda module, measure: "not measured"),
@@ -72,7 +73,7 @@ def test_a_missing_wait_between_streams_fails_the_check(card, monkeypatch):
     monkeypatch.setattr(
         ring.Transfer, "start", lambda self, copies, after, keep: start(self, copies, never, keep)
     )
-    monkeypatch.setattr(checks, "same_bytes", lambda *arguments: True)
+    monkeypatch.setattr(checks, "same_bytes", lambda *arguments, **options: True)
     result = run()
     assert result.exit_code == 1 and "WRONG" in result.output and "target" not in result.output
 

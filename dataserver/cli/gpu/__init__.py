@@ -51,7 +51,9 @@ def check_gpu(
         count = samples.MANY if is_card else samples.FEW
         photos = spec or DatasetSpec(samples.write_photos(Path(folder, "photos"), count))
         with _daemon_kept(odd):
-            results = [checks.same_bytes("built-in files", odd, device, gpu, samples.MANY)]
+            results = [
+                checks.same_bytes("built-in files", odd, device, gpu, samples.MANY, mixes=True)
+            ]
             results += [
                 checks.same_bytes(data or "generated photographs", photos, device, gpu, count)
             ]

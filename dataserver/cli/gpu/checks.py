@@ -13,18 +13,40 @@ from dataserver_client import transforms as T
 from dataserver_client.device import Device, kernels
 from dataserver_client.loader import Loader
 from dataserver_client.spec import DatasetSpec
+from dataserver_client.transforms.policies import TIMM_OPERATIONS
 
 NORMALIZE = T.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225), dtype="float16")
 TRAINING = (T.RandomResizedCrop(224), T.RandomHorizontalFlip(), NORMALIZE)
 # Every loader reads all the data whatever launcher's variables are set, and outlasts bad records.
 ALONE: dict[str, Any] = {"rank": 0, "world_size": 1, "on_error": "skip", "max_bad_records": 1 << 62}
 
+_TIMM = T.TimmRandAugment([(name, 1, 7) for name in TIMM_OPERATIONS], 3, magnitude_std=2)
+_FLOATS = T.Normalize(0.4, 0.3)
+_BLUR = T.GaussianBlur((9, 5))
+
+# They cover the augmentations too, since no test on a host shows what a card makes of those.
 _RECIPES: dict[str, dict[str, Any]] = {
     "crop, flip and Normalize": {"transforms": TRAINING, "color": "rgb"},
     "bicubic resize and centre crop, BGR, NHWC": {
         "transforms": [T.Resize(128, "bicubic"), T.CenterCrop(112), T.Normalize()],
         "color": "bgr",
         "layout": "NHWC",
+    },
+    "augmentations": {
+        "transforms": [
+            T.RandomResizedCrop(48),
+            T.Views(
+                [T.ColorJitter(0.8, 0.8, 0.8, 0.3), T.RandomGrayscale(0.3), _BLUR],
+                [T.RandAugment(4, 15), T.RandomRotation(40, "bilinear")],
+                [_TIMM, NORMALIZE, _BLUR, T.RandomErasing(value="random"), _FLOATS],
+            ),
+        ],
+        "color": "rgb",
+    },
+    "unequal sizes, padded": {
+        "transforms": [T.RandomShortestSize((30, 40, 50), 70), NORMALIZE],
+        "color": "rgb",
+        "ragged": "pad",
     },
     "views, padding and floats, grey": {
         "transforms": T.Views(
@@ -34,14 +56,23 @@ _RECIPES: dict[str, dict[str, Any]] = {
         "color": "gray",
     },
 }
+# This needs labels, which only the built-in files are sure to have.
+_MIXING: dict[str, dict[str, Any]] = {
+    "CutMix and MixUp": {
+        "transforms": [T.RandomResizedCrop(48), T.Normalize(), T.CutMix(), T.MixUp()],
+        "color": "rgb",
+    },
+}
 _BATCH, _MOST_RECORDS = 32, 512
 _ORDER_BATCHES, _LONGEST_DELAY_CYCLES = 300, 10_000_000
 
 
-def same_bytes(title: str, spec: DatasetSpec, device: str, gpu: Device, most: int) -> bool:
+def same_bytes(
+    title: str, spec: DatasetSpec, device: str, gpu: Device, most: int, mixes: bool = False
+) -> bool:
     """Compare up to `most` records with each recipe, and print the results."""
     is_sound, batches = True, -(-min(most, _MOST_RECORDS) // _BATCH)
-    for name, recipe in _RECIPES.items():
+    for name, recipe in (_RECIPES | _MIXING if mixes else _RECIPES).items():
         with _both_routes(spec, device, min(most, _BATCH), recipe) as (cpu, loader), gpu.selected():
             pairs = itertools.islice(zip(loader, cpu, strict=True), batches)
             wrong = sum(not _is_same(*pair) for pair in pairs)

@@ -43,9 +43,9 @@ def write_odd_files(folder: Path) -> Path:
     ]
     files = [_jpeg(n, (97 + 13 * n, 150 - 7 * n), **kind) for n, kind in enumerate(kinds)]
     files += [files[0][:-500], files[1][:-500] + files[1][-2:]]
-    folder.mkdir()
     for number, file in enumerate(files):
-        (folder / f"{number:02d}.jpg").write_bytes(file)
+        (label := folder / str(number % 2)).mkdir(parents=True, exist_ok=True)
+        (label / f"{number:02d}.jpg").write_bytes(file)
     return folder
 
 
