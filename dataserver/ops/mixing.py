@@ -21,7 +21,7 @@ from dataserver_client.common.schema import Array, Column, Field
 from dataserver_client.errors import BadRecordError, UsageError
 from dataserver_client.protocol.mixes import Mix
 from dataserver_client.transforms.mixing import mixers_in
-from dataserver_client.usercode.nesting import ALONE, BFLOAT16, STORED, place_of
+from dataserver_client.usercode.nesting import ALONE, BFLOAT16, NAMED, place_of
 
 # Decimal's logarithm and exponential are correctly rounded, so no CPU or library changes a weight.
 _EXACT = decimal.Context(24, decimal.ROUND_HALF_EVEN, decimal.MIN_EMIN, decimal.MAX_EMAX, traps=[])
@@ -90,7 +90,10 @@ class BatchMixing:
                 f"{self.name} cannot mix masks, boxes or keypoints. Leave {title} out of `fields`"
             )
         if not (images := [*rows.named("image"), *decoded_later]):
-            raise UsageError(f"{self.name} needs the images; add them to `fields`")
+            raise UsageError(
+                f"{self.name} needs the images. Add them to `fields`, or if an array holds them, "
+                "say so in `kinds`"
+            )
         name = self._label_column([name for name in rows.columns if name not in images])
         if name is not None:
             rows.columns[name] = self._soft(rows.columns[name], name)
@@ -106,9 +109,10 @@ class BatchMixing:
             return next((name for name in names if _is_at(name, self.labels)), None)
         keys = {name: str(place_of(name).keys[-1]).lower() for name in names}
         found = itertools.chain(
-            (name for name in names if _is_at(name, "1")),
+            (name for name in names if place_of(name).keys == (1,)),
             (name for name in names if keys[name] in ("label", "labels")),
             (name for name in names if "label" in keys[name]),
+            (name for name in names if _is_at(name, "1")),
         )
         return next(found, None)
 
@@ -154,12 +158,13 @@ class BatchMixing:
 
 
 def _is_at(name: str, path: str) -> bool:
+    """A number names a member of a tuple, with or without names, but never a dict's entry."""
     links = [link for link in place_of(name).links if link.form != ALONE]
     keys = path.split(".")
     if links and str(links[-1].key) == path and not path.isdecimal():
         return True
     return len(keys) == len(links) and all(
-        key == str(link.key) or (link.form != STORED and key == str(link.number))
+        key == str(link.key) or (link.form.startswith(NAMED) and key == str(link.number))
         for key, link in zip(keys, links, strict=True)
     )
 

@@ -1,5 +1,7 @@
 """MixUp and CutMix, against the same loader without them."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pytest
 
@@ -107,6 +109,24 @@ def test_a_python_dataset_whose_batches_differ_in_size(getter):
                 batch["target"]["soft" if callable(getter) else "y"], labels, 1e-6
             )
             assert batch["name"] == [f"n{n}" for n in records]
+
+
+class Labelled(NamedTuple):
+    image: np.ndarray
+    domain: int
+    label: int
+
+
+def test_a_field_that_only_comes_second_is_not_taken_for_the_labels():
+    sample, steps = Labelled(np.zeros((8, 8, 3), "u1"), 0, 1), [T.CutMix(num_classes=2)]
+    for samples in ([sample] * 2, [sample._asdict()] * 2):
+        with Loader(samples, 2, transforms=steps) as loader:
+            batch = next(iter(loader))
+        _, domains, labels = batch.values() if isinstance(batch, dict) else batch
+        assert domains.tolist() == [0, 0]
+        np.testing.assert_allclose(labels, [[0, 1]] * 2, 1e-6)
+    with pytest.raises(UsageError, match="finds no labels"):
+        next(iter(Loader([{"image": sample.image, "domain": 0}] * 2, 2, transforms=steps)))
 
 
 @pytest.mark.parametrize("alpha", [1e-6, 0.2, 1, 8, 1e6])
