@@ -30,8 +30,9 @@ from dataserver.ops.coordinates import (
 from dataserver.usercode.columns import as_array, is_tensor
 from dataserver.usercode.traits import TENSOR
 from dataserver_client import transforms as T
-from dataserver_client.common.schema import COORDINATE_ROLES, Array, Field
+from dataserver_client.common.schema import COORDINATE_ROLES, Array, Field, Kind
 from dataserver_client.errors import BadRecordError, UsageError, unknown_name
+from dataserver_client.usercode.nesting import LIST, TUPLE, place_of
 
 _GETTER = "SanitizeBoundingBoxes's labels_getter"
 
@@ -69,8 +70,9 @@ class SanitizeOp(Op, runs=T.SanitizeBoundingBoxes):
                 'which it is, as in kinds={"boxes": "boxes"}'
             )
         (boxes,) = found
+        refuse_listed_masks(rows)
         valid, named = self._valid(rows, boxes), self._named(rows)
-        labels = _default_labels(rows) if self._guesses else []
+        labels = default_labels(rows) if self._guesses else []
         points = [name for name in rows.named("array") if _holds(rows, name, "keypoints")]
         for name in dict.fromkeys([boxes, *labels, *named, *points]):
             if rows.kinds[name] != "mask":
@@ -130,18 +132,38 @@ def _holds(rows: RowBatch, name: str, role: str) -> bool:
     return rows.role_of(name) == role or bool(values and is_tv(values[0], kind))
 
 
-def _default_labels(rows: RowBatch) -> list[str]:
+def default_labels(rows: RowBatch) -> list[str]:
     """The columns that torchvision would take for the labels."""
     coordinates = find_coordinates(rows).typed
     series = [x for x in rows.named("array") if x not in coordinates and is_series(rows, x)]
     keys = {name: spellings_of(name)[-1].lower() for name in series}
     found = [x for x in series if keys[x] == "labels"] or [x for x in series if "label" in keys[x]]
+    for key in () if found else _listed_keys(rows, "array", "label"):
+        raise UsageError(
+            f"SanitizeBoundingBoxes cannot drop labels from {key!r}, whose members are fields of "
+            f"their own. Make it one array, or if it is not for the boxes, pass labels_getter=None"
+        )
     if series and not found:
         raise UsageError(
             "SanitizeBoundingBoxes cannot tell which field holds the labels. Name all that have a "
             f"value for each box, as in labels_getter={list(keys.values())}, or pass None"
         )
     return found
+
+
+def refuse_listed_masks(rows: RowBatch) -> None:
+    for key in _listed_keys(rows, "mask", "masks"):
+        raise UsageError(
+            f"SanitizeBoundingBoxes cannot drop masks from {key!r}, whose members are fields of "
+            "their own. Stack them in one array, or if they are not for the boxes, use another key"
+        )
+
+
+def _listed_keys(rows: RowBatch, kind: Kind, word: str) -> list[str]:
+    """The keys with `word` in them that hold a tuple or list with a column for each member."""
+    names = filter(rows.keeps, rows.named(kind))
+    listed = (x for x in names if place_of(x).links[-1].form.startswith((TUPLE, LIST)))
+    return [key for name in listed if word in (key := spellings_of(name)[-1]).lower()]
 
 
 def _drop_objects(rows: RowBatch, name: str, valid: list[Array], are_points: bool) -> None:

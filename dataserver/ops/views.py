@@ -23,7 +23,7 @@ from dataserver.ops.base import (
 from dataserver.ops.compiler import fuse, ops_for
 from dataserver.ops.coordinates import find_coordinates, is_series
 from dataserver.ops.deferred import DeviceImages
-from dataserver.ops.sanitize import named_labels
+from dataserver.ops.sanitize import default_labels, named_labels, refuse_listed_masks
 from dataserver_client import transforms as T
 from dataserver_client.common.schema import SPATIAL_KINDS, Array, Column, Field, Indices
 from dataserver_client.errors import UsageError
@@ -45,9 +45,10 @@ class ViewsOp(Op, runs=T.Views):
         self.reads_tags = any(op.reads_tags for op in ops)
         self.reads_all_fields = any(op.reads_all_fields for op in ops)
         self.drops_objects = any(op.drops_objects for op in ops)  # Each view then needs labels.
-        self._per_object = {
-            key for each in every_transform([transform]) for key in named_labels(each)
-        }
+        self._sanitizers = [
+            each for each in every_transform([transform]) if type(each) is T.SanitizeBoundingBoxes
+        ]
+        self._per_object = {key for each in self._sanitizers for key in named_labels(each)}
 
     def output_field(self, field: Field) -> Field:
         for op in (op for view in self._views for op in view if op.drops_objects):
@@ -76,6 +77,11 @@ class ViewsOp(Op, runs=T.Views):
         found = find_coordinates(rows)
         labels = _labels(rows, self._per_object) if found.typed and self.drops_objects else []
         labels = [name for name in labels if name not in found.typed]
+        if found.typed and self._sanitizers:
+            # A view sees too little of the record to notice what it would leave out of step.
+            refuse_listed_masks(rows)
+            if not labels and any(x.labels_getter == "default" for x in self._sanitizers):
+                labels = default_labels(rows)
         for name in (*found.typed, *labels):
             key, told = place_of(name).keys[-1], self._per_object.intersection(spellings_of(name))
             plain = key if isinstance(key, str) else "labels" if name in labels else "boxes"

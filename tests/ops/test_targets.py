@@ -232,3 +232,18 @@ def stored(**kinds):
 def test_what_cannot_be_done_is_refused(data, step, error, words):
     with pytest.raises(error, match=words):
         served(data, step)
+
+
+@pytest.mark.parametrize("in_view", [False, True])
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"classes": [0, 1, 2]}, r"labels_getter=\['classes'\]"),
+        ({"labels": (0, 1, 2)}, "cannot drop labels from 'labels'"),
+        ({"masks": list(map(Image.fromarray, RECORDS[0]["masks"]))}, "cannot drop masks"),
+    ],
+)
+def test_no_box_is_dropped_while_its_label_or_mask_stays(fields, words, in_view):
+    samples = [{"image": SAMPLES[0]["image"], "boxes": SAMPLES[0]["boxes"], **fields}] * COUNT
+    with pytest.raises(UsageError, match=words):
+        served(samples, [T.Views(CUT)] if in_view else CUT, kinds={"boxes": "boxes"})
