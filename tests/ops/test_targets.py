@@ -110,6 +110,8 @@ def test_a_box_is_dropped_with_its_label_mask_and_keypoints(data):
 def test_stored_boxes_that_may_be_dropped_are_always_lists():
     batch = served(STORED, [T.SanitizeBoundingBoxes()], fields=["boxes", "labels"])
     assert [type(column) for column in batch.values()] == [list, list]
+    batch = served(STORED, [T.Views([T.SanitizeBoundingBoxes()], [])], fields=["boxes", "labels"])
+    assert [type(view) for views in batch.values() for view in views] == [list] * 4
     none = served(STORED, [T.SanitizeBoundingBoxes(40)], ragged="list")
     assert (none["boxes"][0].shape, none["masks"][0].shape) == ((0, 4), (0, HEIGHT, WIDTH))
 

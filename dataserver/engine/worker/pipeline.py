@@ -24,7 +24,15 @@ from dataserver.engine.worker.messages import (
 )
 from dataserver.engine.worker.output import SlotWriter
 from dataserver.engine.worker.pixel_cache import through_cache
-from dataserver.ops.base import ColumnAllocator, Draws, RowBatch, images_of, run_steps, scratch
+from dataserver.ops.base import (
+    ColumnAllocator,
+    Draws,
+    RowBatch,
+    images_of,
+    run_steps,
+    scratch,
+    views_of,
+)
 from dataserver.ops.class_masks import finish_class_masks
 from dataserver.ops.color import recolor_column
 from dataserver.ops.compiler import CompiledOps
@@ -125,7 +133,8 @@ class Pipeline:
             finish_class_masks(rows)
         if program.fields is not None:
             rows.columns = _chosen(rows.columns, program.fields)
-        ragged, to_finish = self._ragged, program.finisher.prepare(rows) if program.finisher else ()
+        to_finish = program.finisher.prepare(rows) if program.finisher else ()
+        ragged = self._ragged_columns(rows)
         if program.finisher:
             ragged = ragged.union(program.finisher.ragged(to_finish))
         written = writer.write(rows, ragged)
@@ -145,6 +154,13 @@ class Pipeline:
     def finish(self, work: FinishRequest, memories: Mapping[int, MappedBuffer]) -> FinishResult:
         assert self._program.finisher
         return self._program.finisher.run(work, memories[work.slot].content)
+
+    def _ragged_columns(self, rows: RowBatch) -> set[str]:
+        """A field that has no fixed shape has none in a view either."""
+        if not self._ragged:
+            return self._ragged
+        views = (name for name in rows.columns if views_of(name))
+        return self._ragged.union(x for x in views if x.partition("/")[0] in self._ragged)
 
     def _decode(
         self,
