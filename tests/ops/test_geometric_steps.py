@@ -116,6 +116,7 @@ def test_a_mask_of_half_the_size_turns_with_its_image():
         (lambda: T.RandomResizedCrop(9, interpolation=["bilinear", "lanczos"]), "lanczos"),
         (lambda: T.SanitizeBoundingBoxes(0), "at least 1"),
         (lambda: T.SanitizeBoundingBoxes(labels_getter=len), "takes names"),
+        (lambda: T.SanitizeBoundingBoxes(labels_getter=lambda sample: None), "only looks them up"),
     ],
 )
 def test_a_wrong_argument_is_named(make, words):

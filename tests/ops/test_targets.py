@@ -136,9 +136,10 @@ def test_each_view_has_its_own_targets(data):
         assert boxes.tolist() == list(map(around, masks))
 
 
-def test_a_tuple_s_members_are_named_by_their_places():
+@pytest.mark.parametrize("getter", [[2, "area"], lambda sample: (sample[2], sample[3]["area"])])
+def test_a_tuple_s_members_are_named_by_their_places(getter):
     samples = [(x["image"], x["boxes"], x["labels"], {"area": x["labels"] + 5}) for x in RECORDS]
-    steps = [CUT[0], T.SanitizeBoundingBoxes(3, labels_getter=[2, "area"])]
+    steps = [CUT[0], T.SanitizeBoundingBoxes(3, labels_getter=getter)]
     for transforms, pick in ((steps, lambda x: x), ([T.Views(steps)], lambda x: x[0])):
         _, _, labels, more = served(samples, transforms, kinds={1: "boxes"}, ragged="list")
         assert [x.tolist() for x in pick(labels)] == KEPT

@@ -8,22 +8,9 @@ from dataserver_client.common.checks import check_int
 from dataserver_client.errors import UsageError
 from dataserver_client.transforms.branches import RandomApply, RandomChoice
 from dataserver_client.transforms.descriptions import Transform
+from dataserver_client.transforms.lookups import paths_of
 
 _MOST_CLASSES = 1 << 24
-
-
-class _Lookups:
-    """Stands in for a batch, and notes the keys by which a function takes the labels from it."""
-
-    def __init__(self, *keys: object) -> None:
-        self._keys = keys
-
-    def __getitem__(self, key: object) -> "_Lookups":
-        if not isinstance(key, str | int) or (isinstance(key, int) and not 0 <= key < 1 << 10):
-            raise TypeError(key)
-        return _Lookups(*self._keys, key)
-
-    __getattr__ = __getitem__
 
 
 @dataclass(frozen=True)
@@ -48,16 +35,13 @@ class _MixRows(Transform):
         self._set(alpha=alpha[0], labels_getter=self._label_path(self.labels_getter))
 
     def _label_path(self, getter: Any) -> str:
-        try:
-            found = getter(_Lookups()) if callable(getter) else _Lookups()[getter]
-        except Exception:
-            found = None
-        if not isinstance(found, _Lookups) or not found._keys:
+        paths = paths_of(getter if callable(getter) else lambda batch: batch[getter])
+        if len(paths) != 1:
             raise UsageError(
                 f'{self._title("labels_getter")} must name a field, such as "target", or be a '
                 f"function that only looks one up, not {getter!r}"
             )
-        return ".".join(map(str, found._keys))
+        return paths[0]
 
     def _least_size(self, before: tuple[int, int]) -> tuple[int, int]:
         return before
