@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dataserver_client.errors import UsageError
-from dataserver_client.transforms.colors import _SameSize
-from dataserver_client.transforms.descriptions import Transform, to_dict
+from dataserver_client.transforms.descriptions import Transform, _SameSize, to_dict
 from dataserver_client.transforms.views import Views
 
 _MOST_CHOICES = 256

@@ -1,32 +1,15 @@
 """The transforms that change an image's colours or sharpness, and move nothing."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from dataserver_client.common.checks import check_int
 from dataserver_client.errors import UsageError
-from dataserver_client.transforms.descriptions import Transform, is_sequence
+from dataserver_client.transforms.descriptions import _SameSize, _Sometimes, is_sequence
 
 _WIDEST_KERNEL = 1023  # The kernels keep half of its weights in an array of fixed size.
 _LARGEST_FACTOR = 1e6
-
-
-@dataclass(frozen=True)
-class _SameSize(Transform):
-    """A transform whose result has the size of its input."""
-
-    def _least_size(self, before: tuple[int, int]) -> tuple[int, int]:
-        return before
-
-    def _number(self, argument: str, least: float = 0, most: float = math.inf) -> float:
-        numbers = self._numbers(argument)
-        if len(numbers) != 1 or not least <= numbers[0] <= most:
-            bounds = f"from {least:g} to {most:g}" if most < math.inf else f"of at least {least:g}"
-            given = getattr(self, argument)
-            raise UsageError(f"{self._title(argument)} must be a number {bounds}, not {given!r}")
-        return numbers[0]
 
 
 @dataclass(frozen=True)
@@ -131,14 +114,6 @@ class RandomAdjustSharpness(_SameSize):
     def __post_init__(self) -> None:
         factor = self._number("sharpness_factor", 0, _LARGEST_FACTOR)
         self._set(sharpness_factor=factor, p=self._number("p", 0, 1))
-
-
-@dataclass(frozen=True)
-class _Sometimes(_SameSize):
-    p: float = 0.5
-
-    def __post_init__(self) -> None:
-        self._set(p=self._number("p", 0, 1))
 
 
 class RandomAutocontrast(_Sometimes):

@@ -84,6 +84,14 @@ class Transform:
             raise UsageError(f"{self._title(argument)} must be finite numbers, not {value!r}")
         return tuple(map(float, items))
 
+    def _number(self, argument: str, least: float = 0, most: float = math.inf) -> float:
+        numbers = self._numbers(argument)
+        if len(numbers) != 1 or not least <= numbers[0] <= most:
+            bounds = f"from {least:g} to {most:g}" if most < math.inf else f"of at least {least:g}"
+            given = getattr(self, argument)
+            raise UsageError(f"{self._title(argument)} must be a number {bounds}, not {given!r}")
+        return numbers[0]
+
     def _span(self, argument: str) -> tuple[float, ...]:
         span = self._numbers(argument)
         if len(span) != 2 or not 0 <= span[0] <= span[1] or not span[1]:
@@ -113,6 +121,22 @@ class Transform:
             raise UsageError(f"{self._title('fill')} takes no dict. For masks, use mask_fill")
         fill = (0.0,) if self._plain("fill") is None else self._numbers("fill")
         self._set(fill=fill, mask_fill=self._numbers("mask_fill")[0])
+
+
+@dataclass(frozen=True)
+class _SameSize(Transform):
+    """A transform whose result has the size of its input."""
+
+    def _least_size(self, before: tuple[int, int]) -> tuple[int, int]:
+        return before
+
+
+@dataclass(frozen=True)
+class _Sometimes(_SameSize):
+    p: float = 0.5
+
+    def __post_init__(self) -> None:
+        self._set(p=self._number("p", 0, 1))
 
 
 @dataclass(frozen=True)
@@ -208,30 +232,16 @@ class RandomResizedCrop(_Crop):
             raise UsageError("RandomResizedCrop's ratio must be above 0")
 
 
-@dataclass(frozen=True)
-class _Flip(Transform):
-    p: float = 0.5
-
-    def __post_init__(self) -> None:
-        chance = self._numbers("p")
-        if len(chance) != 1 or not 0 <= chance[0] <= 1:
-            raise UsageError(f"{self._title('p')} must be between 0 and 1, not {self.p!r}")
-        self._set(p=chance[0])
-
-    def _least_size(self, before: tuple[int, int]) -> tuple[int, int]:
-        return before
-
-
-class RandomHorizontalFlip(_Flip):
+class RandomHorizontalFlip(_Sometimes):
     pass
 
 
-class RandomVerticalFlip(_Flip):
+class RandomVerticalFlip(_Sometimes):
     pass
 
 
 @dataclass(frozen=True)
-class Normalize(Transform):
+class Normalize(_SameSize):
     """(x - mean) / std for each channel, where uint8 is first divided by 255."""
 
     mean: float | Sequence[float] = 0.0
@@ -249,9 +259,6 @@ class Normalize(Transform):
         )
         if 0 in self._numbers("std"):
             raise UsageError("Normalize's std must not be 0")
-
-    def _least_size(self, before: tuple[int, int]) -> tuple[int, int]:
-        return before
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from dataserver_client.common.checks import check_int, choice
 from dataserver_client.errors import UsageError
-from dataserver_client.transforms.colors import _SameSize
+from dataserver_client.transforms.descriptions import _SameSize
 
 _MOST_VALUES = 6  # An instruction has room for so many.
 _MOST_RECTANGLES = 64

@@ -63,12 +63,9 @@ class ResizeKeepRatio(Transform):
     interpolation: Any = "bilinear"
 
     def __post_init__(self) -> None:
-        longest = self._numbers("longest")
-        if len(longest) != 1 or not 0 <= longest[0] <= 1:
-            raise UsageError(f"{self._title('longest')} must be from 0 to 1, not {self.longest!r}")
         self._set(
             size=self._size(),
-            longest=longest[0],
+            longest=self._number("longest", 0, 1),
             interpolation=self._interpolations(self.interpolation),
         )
 

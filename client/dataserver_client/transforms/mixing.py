@@ -7,14 +7,14 @@ from typing import Any
 from dataserver_client.common.checks import check_int
 from dataserver_client.errors import UsageError
 from dataserver_client.transforms.branches import RandomApply, RandomChoice
-from dataserver_client.transforms.descriptions import Transform
+from dataserver_client.transforms.descriptions import Transform, _SameSize
 from dataserver_client.transforms.lookups import paths_of
 
 _MOST_CLASSES = 1 << 24
 
 
 @dataclass(frozen=True)
-class _MixRows(Transform):
+class _MixRows(_SameSize):
     """`num_classes` defaults to the number of the dataset's classes.
 
     `labels_getter` is a field's name or index, a path such as "1.label", or a function that only
@@ -26,13 +26,11 @@ class _MixRows(Transform):
     labels_getter: Any = "default"
 
     def __post_init__(self) -> None:
-        alpha = self._numbers("alpha")
-        if len(alpha) != 1 or not 1e-6 <= alpha[0] <= 1e6:
-            raise UsageError(f"{self._title('alpha')} must be from 1e-6 to 1e6, not {self.alpha!r}")
+        alpha = self._number("alpha", 1e-6, 1e6)
         if self.num_classes is not None:
             title = self._title("num_classes")
             self._set(num_classes=check_int(title, self.num_classes, 1, _MOST_CLASSES))
-        self._set(alpha=alpha[0], labels_getter=self._label_path(self.labels_getter))
+        self._set(alpha=alpha, labels_getter=self._label_path(self.labels_getter))
 
     def _label_path(self, getter: Any) -> str:
         paths = paths_of(getter if callable(getter) else lambda batch: batch[getter])
@@ -42,9 +40,6 @@ class _MixRows(Transform):
                 f"function that only looks one up, not {getter!r}"
             )
         return paths[0]
-
-    def _least_size(self, before: tuple[int, int]) -> tuple[int, int]:
-        return before
 
 
 class MixUp(_MixRows):

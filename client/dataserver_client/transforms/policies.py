@@ -8,8 +8,7 @@ from typing import Any
 
 from dataserver_client.common.checks import check_int, choice
 from dataserver_client.errors import UsageError
-from dataserver_client.transforms.colors import _SameSize
-from dataserver_client.transforms.descriptions import is_sequence
+from dataserver_client.transforms.descriptions import _SameSize, is_sequence
 
 _MOST_OPS = 64
 _MOST_BINS = 1024

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from dataserver_client.errors import UsageError
-from dataserver_client.transforms.descriptions import Transform, is_sequence
+from dataserver_client.transforms.descriptions import _SameSize, is_sequence
 from dataserver_client.transforms.lookups import paths_of
 
 
 @dataclass(frozen=True)
-class SanitizeBoundingBoxes(Transform):
+class SanitizeBoundingBoxes(_SameSize):
     """Drops each box that is too small or not inside the image, with all that belongs to it.
 
     `labels_getter` names the fields that hold one value for each box, or is None if there are
@@ -22,11 +22,7 @@ class SanitizeBoundingBoxes(Transform):
     labels_getter: Any = "default"
 
     def __post_init__(self) -> None:
-        for argument in ("min_size", "min_area"):
-            least = self._numbers(argument)
-            if len(least) != 1 or least[0] < 1:
-                raise UsageError(f"{self._title(argument)} must be at least 1, not {least[0]}")
-            self._set(**{argument: least[0]})
+        self._set(min_size=self._number("min_size", 1), min_area=self._number("min_area", 1))
         given = self.labels_getter
         if given is None or given == "default":
             return
@@ -40,6 +36,3 @@ class SanitizeBoundingBoxes(Transform):
                 "torchvision's own step"
             )
         self._set(labels_getter=tuple(map(str, names)))
-
-    def _least_size(self, before: tuple[int, int]) -> tuple[int, int]:
-        return before
