@@ -32,16 +32,16 @@ class RaggedFields:
     """The fields that are lists or padded. No other field may need to be either."""
 
     def __init__(self, given: object, pad_value: object = None) -> None:
-        self._names: frozenset[object] | None = None  # None means all that have no fixed shape.
+        self._names: frozenset[str] | None = None  # None means all that have no fixed shape.
         self.padding: RowPadding | None = None
-        self._named: set[object] = set(pad_value) if isinstance(pad_value, Mapping) else set()
+        self._named = set(map(str, pad_value if isinstance(pad_value, Mapping) else ()))
         if isinstance(given, str) and given in ("list", "pad"):
             padded, pads = None, given == "pad"
         else:
             ways = _ways(given)
             self._names = frozenset(name for name, way in ways.items() if way == "list")
             self._named |= ways.keys()
-            padded = {str(name): way == "pad" for name, way in ways.items()}
+            padded = {name: way == "pad" for name, way in ways.items()}
             pads = any(padded.values())
         if pads and isinstance(pad_value, Mapping):
             values = {str(name): _fill(value) for name, value in pad_value.items()}
@@ -57,7 +57,7 @@ class RaggedFields:
         if self._names is None:
             return not has_shape
         always = field is not None and field.kind == "array" and field.shape is None
-        return always or not self._names.isdisjoint(place_of(name).keys)
+        return always or not self._names.isdisjoint(map(str, place_of(name).keys))
 
     def pads(self, field: Field) -> bool:
         """Whether the schema alone shows that the daemon pads this field."""
@@ -76,13 +76,13 @@ class RaggedFields:
         return RowList(column) if has_sizes or not column else column
 
     def check_names(self, columns: Iterable[str]) -> None:
-        known = {key: None for name in columns for key in place_of(name).keys}
+        known = {str(key): None for name in columns for key in place_of(name).keys}
         for name in self._named - known.keys():
-            shown = (str(key) for key in known if not str(key).startswith(SIZES))
-            raise UsageError(f"ragged or pad_value: {unknown_name('field', str(name), shown)}")
+            shown = (key for key in known if not key.startswith(SIZES))
+            raise UsageError(f"ragged or pad_value: {unknown_name('field', name, shown)}")
 
 
-def _ways(given: Any) -> dict[object, str]:
+def _ways(given: Any) -> dict[str, str]:
     is_series = isinstance(given, list | tuple | set | frozenset)
     pairs = [(name, "list") for name in given] if is_series else None
     pairs = list(given.items()) if isinstance(given, Mapping) else pairs
@@ -93,7 +93,7 @@ def _ways(given: Any) -> dict[object, str]:
             'ragged must be "pad", "list" or a list of fields such as ["boxes"], or a table such '
             f'as {{"image": "pad", "boxes": "list"}}, not {given!r}'
         )
-    return dict(pairs)
+    return {str(name): way for name, way in pairs}
 
 
 def _fill(given: Any) -> tuple[Any, ...]:

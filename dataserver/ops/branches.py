@@ -44,7 +44,8 @@ class BranchingOp(InstructionOp, runs=T.RandomApply):
         self.keeps_columns = all(op.keeps_columns for op in self._ops)
         self.gives_instructions = all(op.gives_instructions and not op.channels for op in self._ops)
         self.only_erases = all(op.only_erases for op in self._ops)
-        self.moves_pixels = self.gives_instructions and any(op.moves_pixels for op in self._ops)
+        if self.gives_instructions:
+            self.mover = next((op.mover for op in self._ops if op.mover), "")
         for op in self._ops:
             if op.must_be_last:
                 raise UsageError(f"{op.name} cannot run inside {self.name} here: {op.must_be_last}")

@@ -46,7 +46,7 @@ class InstructionOp(Op):
     gives_instructions = has_kernel = True
     needs_bytes = True  # whether it takes only images of uint8
     needs_colors = False  # whether it must know which channels are red, green and blue
-    moves_pixels = False  # whether masks, boxes and keypoints would have to follow
+    mover = ""  # the step in it that masks, boxes and keypoints would have to follow, if any
     channels = 0  # of its result, if that is not the number that its input has
     per_channel: tuple[str, int] = ("", 1)  # an argument with a value for each channel; how many
 
@@ -88,7 +88,7 @@ class FusedInstructions:
 
     def __init__(self, ops: Sequence[Any]) -> None:
         self.ops: Sequence[InstructionOp] = ops
-        self._mover = next((op.name for op in ops if op.moves_pixels), "")
+        self._mover = next((op.mover for op in ops if op.mover), "")
         self._originals = OriginalSteps(ops, FusedInstructions)
 
     def run(self, rows: RowBatch, draws: Draws) -> None:

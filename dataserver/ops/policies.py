@@ -43,13 +43,13 @@ _REMEMBERED = 2048  # instructions; TrivialAugmentWide has 868 for one size
 
 class _PolicyOp(InstructionOp):
     needs_colors = True
-    moves_pixels = True
 
     # What the last bin gives.
     _shear, _degrees, _change, _lost_bits = 0.3, 30.0, 0.9, 4
 
     def __init__(self, transform: Any, path: Path) -> None:
         super().__init__(transform, path)
+        self.mover = self.name
         self.per_channel = "fill", len(transform.fill)
         self._bins = getattr(transform, "num_magnitude_bins", 10)
         self._instruction = functools.lru_cache(_REMEMBERED)(self.instruction)

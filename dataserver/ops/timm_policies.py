@@ -43,8 +43,8 @@ class _TimmPolicyOp(InstructionOp):
     def __init__(self, transform: Any, path: Path, ops: Sequence[Operation], steps: int) -> None:
         super().__init__(transform, path)
         self._steps = steps
-        self.moves_pixels = any(name.startswith(_MOVING) for name, _, _ in ops)
-        if self.moves_pixels:
+        if any(name.startswith(_MOVING) for name, _, _ in ops):
+            self.mover = self.name
             self.per_channel = "fill", len(transform.fill)
 
     @abstractmethod

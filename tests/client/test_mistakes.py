@@ -11,7 +11,13 @@ X, Y = np.zeros((9, 3)), np.zeros(9)
 
 @pytest.mark.parametrize(
     ("name", "advice"),
-    [("ToTensor", r"Normalize\(\)"), ("Compose", "list"), ("AugMix", "torchvision's own")],
+    [
+        ("ToTensor", r"Normalize\(\)"),
+        ("Compose", "list"),
+        ("AugMix", "torchvision's own"),
+        ("InterpolationMode", '"bicubic"'),
+        ("AutoAugmentPolicy", '"cifar10"'),
+    ],
 )
 def test_a_transform_that_only_torchvision_has(name, advice):
     with pytest.raises(AttributeError, match=advice):

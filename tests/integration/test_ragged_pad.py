@@ -166,7 +166,7 @@ def test_each_planned_batch_is_padded_to_its_own_longest(batches):
     [
         ([np.ones(2, "u1")] * 2, {"pad_value": -1}, "uint8, and cannot be padded with -1"),
         ([np.ones(2, "i4")] * 2, {"pad_value": 0.5}, "cannot be padded with 0.5"),
-        ([np.ones(2)] * 2, {"pad_value": (1, 2)}, "cannot be padded with"),
+        ([np.ones(2)] * 2, {"pad_value": (1, 2)}, "length 1, and cannot be padded with"),
         ([np.ones(2)] * 2, {"pad_value": "zero"}, "pad_value must be"),
         ([np.ones(2)] * 2, {"pad_value": 1, "ragged": "list"}, 'needs ragged="pad"'),
         ([np.ones(2)] * 2, {"ragged": {"x": "crop"}}, "ragged must be"),
@@ -180,3 +180,10 @@ def test_each_planned_batch_is_padded_to_its_own_longest(batches):
 def test_what_cannot_be_padded_is_refused(samples, options, message):
     with pytest.raises(UsageError, match=message):
         list(Loader(DatasetSpec(python=samples), 2, **{"ragged": "pad", **options}))
+
+
+def test_an_index_may_be_written_as_text_as_in_kinds():
+    samples = [(np.ones(n), np.ones(2)) for n in (1, 2)]
+    with Loader(samples, 2, ragged={"0": "pad", "1": "list"}, pad_value={"0": 7}) as loader:
+        padded, listed, _ = next(iter(loader))
+    assert (padded.tolist(), type(listed)) == ([[1, 7], [1, 1]], list)

@@ -220,6 +220,7 @@ def stored(**kinds):
         (stored(masks="class_mask"), None, BadRecordError, "3 channels"),
         (STORED, T.Pad(1, padding_mode="reflect"), UsageError, "repeats objects"),
         (STORED, T.RandAugment(), UsageError, "cannot move"),
+        (STORED, T.RandomApply([T.RandAugment()]), UsageError, "RandAugment may move"),
         (stored(), T.SanitizeBoundingBoxes(), UsageError, "one field of boxes"),
         (STORED, T.SanitizeBoundingBoxes(labels_getter="lables"), UsageError, "'labels'"),
         (STORED, [T.Views([], []), T.SanitizeBoundingBoxes()], UsageError, "inside each view"),

@@ -36,9 +36,10 @@ class RowPadding:
             fits = False
         if not fits or len(given) not in (1, channels):
             shown = given[0] if len(given) == 1 else given
+            cause = f"takes a fill of length {channels}" if fits else f"holds {dtype}"
             raise UsageError(
-                f"{keys[-1]!r} holds {dtype}, and cannot be padded with {shown}. Give each field "
-                f"its own fill, as in pad_value={{{keys[-1]!r}: 0}}"
+                f"the field {keys[-1]!r} {cause}, and cannot be padded with {shown}. Give each "
+                f"field its own fill, as in pad_value={{{keys[-1]!r}: 0}}"
             )
         if fill.dtype.kind in "SU":
             return np.zeros(1, dtype)

@@ -92,7 +92,9 @@ __all__ = [
 
 # Advice for the names that people who know torchvision will try.
 _KNOWN_AS = {
+    "AutoAugmentPolicy": 'a name, as in AutoAugment("cifar10"), or the one of torchvision',
     "Compose": "a plain list",
+    "InterpolationMode": 'a name, as in interpolation="bicubic", or the one of torchvision',
     "Lambda": "Python(fn)",
     "ToTensor": 'Normalize(), which divides by 255, and output="torch" in the Loader',
 }
