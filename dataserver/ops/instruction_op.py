@@ -22,15 +22,13 @@ from dataserver.ops.base import (
 from dataserver.ops.coordinates import find_coordinates
 from dataserver.ops.deferred import DeviceImages
 from dataserver.ops.originals import OriginalSteps
-from dataserver.usercode.traits import Traits, as_pil, pixels_of_pil, traits_of
+from dataserver.usercode.traits import NATIVE_MODES, Traits, as_pil, pixels_of_pil, traits_of
 from dataserver_client.common.augmenting import MIXES_CHANNELS, unpacked
 from dataserver_client.common.instructions import Opcode
 from dataserver_client.common.schema import Array, Indices
 from dataserver_client.errors import BadRecordError, UsageError
 from dataserver_client.usercode.nesting import BFLOAT16
 
-# The modes of Pillow's for which the instructions give Pillow's own pixels.
-_NATIVE_MODES = ("", "L", "RGB")
 # What the kernels need as scratch memory for each pixel, by opcode.
 _SCRATCH_BYTES = np.zeros(max(Opcode) + 1, np.int64)
 _SCRATCH_BYTES[[Opcode.GAUSSIAN_BLUR, Opcode.BOX_BLUR]] = 16, 4
@@ -188,7 +186,7 @@ def _recorded(
 
 def _run_column(ops: Sequence[InstructionOp], program: Array, rows: RowBatch, name: str) -> None:
     column, traits = rows.columns[name], list(rows.traits.get(name, ()))
-    is_native = [own.mode in _NATIVE_MODES for own in traits]
+    is_native = [own.mode in NATIVE_MODES for own in traits]
     if isinstance(column, DeviceImages):
         rows.columns[name] = _recorded(ops, program, column, rows)
     elif isinstance(column, np.ndarray) and column.dtype == np.uint8 and all(is_native):

@@ -9,13 +9,18 @@ from dataserver import native
 from dataserver.ops.base import Allocator, DecodeTimer, OutputRows, images_of, whole_pixels
 from dataserver.ops.geometry import AffineStage, Keywords
 from dataserver.usercode.call import blaming_record
-from dataserver.usercode.traits import PLAIN, TENSOR, Traits, as_input, as_pil, pixels_of_pil
+from dataserver.usercode.traits import (
+    CODED_MODES,
+    NATIVE_MODES,
+    PLAIN,
+    TENSOR,
+    Traits,
+    as_input,
+    as_pil,
+    pixels_of_pil,
+)
 from dataserver_client.common.schema import Array, Column
 from dataserver_client.usercode.provenance import is_from_v2
-
-_NATIVE_MODES = ("", "L", "RGB")
-# Blending these modes' bytes gives nonsense, whichever step asks for it.
-_CODED_MODES = ("1", "P", "PA", "LAB")
 
 
 def render_affine(
@@ -45,7 +50,8 @@ def render_affine(
             if moved.shape[1:] == target.shape[:2]:  # An expanded size may be rounded apart.
                 target[...] = moved.numpy().transpose(1, 2, 0)
                 continue
-        is_special = own.mode in _CODED_MODES or (stage.source and own.mode not in _NATIVE_MODES)
+        is_coded = own.mode in ("1", *CODED_MODES)  # Unlike a resize, this keeps the mode "1".
+        is_special = is_coded or (stage.source and own.mode not in NATIVE_MODES)
         if is_special and not is_mask:
             # Pillow turns by right angles without blending, which would round colours under alpha.
             is_exact = _is_transposed(stage.rows[row], pixels)

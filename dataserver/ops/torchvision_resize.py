@@ -10,16 +10,20 @@ from typing import TypeAlias
 import numpy as np
 
 from dataserver.usercode.call import blaming_record
-from dataserver.usercode.traits import TENSOR, Traits, as_input, as_pil, pixels_of_pil
+from dataserver.usercode.traits import (
+    CODED_MODES,
+    NATIVE_MODES,
+    TENSOR,
+    Traits,
+    as_input,
+    as_pil,
+    pixels_of_pil,
+)
 from dataserver_client.common.schema import Array
 from dataserver_client.usercode.provenance import ALIASED, is_from_v2
 
 # It resizes a whole image to (width, height).
 Resizer: TypeAlias = Callable[[Array, Sequence[int]], Array]
-
-_NATIVE_MODES = ("", "L", "RGB")
-# Blending these modes' bytes gives nonsense, whichever step asks for it.
-_CODED_MODES = ("P", "PA", "LAB")
 
 
 def resizer_for(
@@ -32,7 +36,7 @@ def resizer_for(
         return _resize_mask if is_from_v2(source) else None
     if source and traits.form == TENSOR:
         return functools.partial(_resize_tensor, kernel, source)
-    if traits.mode in _CODED_MODES or (source and traits.mode not in _NATIVE_MODES):
+    if traits.mode in CODED_MODES or (source and traits.mode not in NATIVE_MODES):
         return functools.partial(_resize_pil, kernel, traits)
     return None
 

@@ -17,6 +17,10 @@ ARRAY, TENSOR = "array", "tensor"
 MAX_CHANNELS = 4
 # The modes that an array's dtype and channels imply.
 IMPLIED_MODES = ("L", "LA", "RGB", "RGBA", "I", "I;16", "F")
+# The modes for which our own code gives Pillow's pixels.
+NATIVE_MODES = ("", "L", "RGB")
+# Blending these modes' bytes gives nonsense, whichever step asks for it.
+CODED_MODES = ("P", "PA", "LAB")
 
 
 class Traits(NamedTuple):
