@@ -80,7 +80,7 @@ def _hand_back(lease: int) -> None:
 
 
 def _before_fork() -> None:
-    """A child may go on reading a tensor that its parent drops, so no worker may fill that again."""
+    """A child may go on reading a tensor that its parent drops, so no worker may refill that."""
     while _held:
         try:
             _held.popitem()[1][-1] = _GIVEN_UP
