@@ -255,6 +255,6 @@ def _why_not_native(name: str, role: Role, step: Any) -> str:
 
 def _works_as_on_pil(step: Any, earlier: Sequence[Any]) -> bool:
     """Whether the earlier steps made ToImage's bytes, and this one treats them as a PIL image."""
-    first, *others = map(known_steps.name_of, earlier)
-    is_bytes = first == "ToImage" and all(name in known_steps.CHANGE_NOTHING for name in others)
+    first, *others = earlier
+    is_bytes = known_steps.name_of(first) == "ToImage" and all(map(known_steps.keeps_bytes, others))
     return is_bytes and known_steps.is_alike_on_bytes(step)

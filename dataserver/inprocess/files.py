@@ -20,6 +20,7 @@ from dataserver_client.errors import UsageError
 _START = b"\xff\xd8\xff"
 # Indexing a scan pays while an image's crops together cover less than this share of it.
 _INDEXED_UP_TO = 0.65
+_DECODED_FROM = 1.5  # An image that is cropped again and again is decoded once, and kept.
 _BYTES_PER_PIXEL = 13  # at most: a progressive file's coefficients, our pixels and Pillow's
 _MEMORY = 0.9  # of the running mean of that share
 
@@ -89,6 +90,7 @@ class JpegSource:
         self.header, self.size, self._content = header, header.size, content
         self._marks: bytes | None = None
         self._whole: ArrayImage | None = None
+        self._share = 0.0  # of it that has been asked for so far
 
     def is_sound(self) -> bool:
         """Go through the whole scan, either to index it or to decode it."""
@@ -111,7 +113,8 @@ class JpegSource:
     def pixels(self, box: Box) -> Array:
         share = box.width * box.height / (self.size[0] * self.size[1])
         JpegSource._recent_share += (1 - _MEMORY) * share
-        if self._marks and not self._whole:
+        self._share += share
+        if self._marks and not self._whole and self._share < _DECODED_FROM:
             spliced = native.jpeg_splice(self._content, self._marks, *box)
             if spliced and (part := self._decoded(spliced[0])):
                 return part.pixels(Box(spliced[1], spliced[2], box.width, box.height))

@@ -20,6 +20,7 @@ from dataserver_client.usercode.pickles import label_of
 from dataserver_client.usercode.slow_routes import StepsSeen
 
 _MOST_PIPELINES = 16
+_SMALL_PIXELS = 128 * 128  # Smaller images are seldom worth decoding in part, or files at all.
 
 
 class Switch:
@@ -74,7 +75,9 @@ class Switch:
 
 
 def _decoder_of(image: Any) -> str:
-    return "native" if type(image) is LazyImage else "pillow"
+    if type(image) is LazyImage:
+        return "native"
+    return "pillow" if image.width * image.height > _SMALL_PIXELS else "small"
 
 
 def _compose_detour(original: Callable[..., Any]) -> Callable[..., Any]:

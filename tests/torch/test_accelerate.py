@@ -218,6 +218,8 @@ def test_after_to_image_the_pixels_are_those_for_a_pil_image():
     assert "PIL image" in accelerate(first).routes()[1]["note"]
     assert_same(outcome(accelerate(first), 0, photo()), outcome(last, 0, photo()))
     assert_as_original(first, atol=1)
+    first.transforms.insert(1, v2.ToDtype(torch.uint8, scale=True))
+    assert_same(outcome(accelerate(first), 0, photo()), outcome(last, 0, photo()))
 
 
 @pytest.mark.parametrize("tv", [v1, v2])

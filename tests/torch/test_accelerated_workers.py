@@ -178,6 +178,7 @@ def test_an_accelerated_compose_keeps_the_daemons_route(root):
     "compose",
     [
         create_transform(16, True, auto_augment="rand-m9-mstd0.5-inc1", re_prob=1, re_mode="pixel"),
+        v2.Compose([v2.ToImage(), v2.ToDtype(torch.uint8, scale=True), steps(v2)]),
         v1.Compose([steps(v1, v1.TrivialAugmentWide()), v1.RandomErasing(1)]),
         v2.Compose([v2.ToImage(), steps(v2, v2.RandAugment()), v2.RandomErasing(1), v2.Identity()]),
     ],
@@ -218,6 +219,7 @@ def test_one_line_says_what_is_slow(root, caplog):
         ),
         (drop_in(ImageFolder(root, Preset(steps()))), "since its step Preset has no.*Change that"),
         (drop_in(data.Subset(HandWritten(root), range(4))), "open_image"),
+        (drop_in(Made(4, lambda _: GLOBAL(Image.new("RGB", (200, 200))))), "open_image"),
         (
             ours(root, transforms=steps(v1, own)),
             "Lambda.* as Python.*no built-in.*use steps",
@@ -230,6 +232,7 @@ def test_one_line_says_what_is_slow(root, caplog):
         drop_in(ImageFolder(root, steps())),
         drop_in(Lazily(root, steps())),
         drop_in(data.TensorDataset(torch.zeros(4, 3, 8, 8))),
+        drop_in(Made(4, lambda _: GLOBAL(Image.new("RGB", (32, 32))))),
         drop_in(Made(4, lambda index: v1.Compose([abs])(index))),
         ours(root, transforms=steps()),
         ours(list(range(4)), transforms=[T.Python(abs, input="sample")]),

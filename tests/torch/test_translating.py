@@ -280,6 +280,15 @@ def test_a_dataset_s_tensors_and_arrays_reach_steps_as_they_are(folder, tv):
         assert_as_torchvision([(sample,)], [sample], tv.Compose(steps))
 
 
+@pytest.mark.parametrize("scale", [True, False])
+def test_a_conversion_to_uint8_is_built_in_and_still_converts(scale):
+    steps = [v2.ToImage(), v2.ToDtype(torch.uint8, scale), v2.CenterCrop(9), v2.Pad(1)]
+    compose = v2.Compose([*steps, v2.RandomHorizontalFlip(1), SCALE])
+    assert spelled(compose) == "ToUint8 CenterCrop Pad RandomHorizontalFlip Normalize"
+    for sample in (PHOTO, IN_MODES["I"], v1.ToTensor()(PHOTO) * (1 if scale else 99)):
+        assert_as_torchvision([(sample,)], [sample], compose)
+
+
 @pytest.mark.parametrize("fill", [300, -5, (300, 7.9, 0)])
 @pytest.mark.parametrize("tv", [v1, v2])
 def test_a_fill_is_clipped_as_pillow_does(folder, tv, fill):

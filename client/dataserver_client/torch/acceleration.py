@@ -51,7 +51,9 @@ def dataset_notice(loader: Any, reason: str, seen: StepsSeen) -> list[str]:
     sentences = about_steps(seen.steps())
     if "folder" in seen.decoders:
         sentences.insert(0, "Change that to have the daemon serve it, which is faster.")
-    elif "native" not in seen.decoders and decodes_files(loader.dataset):
+    elif "native" not in seen.decoders and (
+        "pillow" in seen.decoders or decodes_files(loader.dataset)
+    ):
         sentences.insert(0, USE_OPEN_IMAGE)
     place = "torch's workers" if loader.num_workers else "the trainer"
     opening = f"this {label_of(loader.dataset)} runs in {place}, not in the daemon, since {reason}."

@@ -58,7 +58,9 @@ def _translate(steps: list[Any], exactly: bool) -> TranslatedPipeline:
     holds: Holds = "pil"
     for step in steps:
         name, note = known_steps.name_of(step), ""
-        if name in CHANGE_NOTHING:
+        if name in CHANGE_NOTHING or (
+            holds in ("image", "bytes") and known_steps.keeps_bytes(step)
+        ):
             by_level.append(step)
         elif known_steps.role_of(step) in (Role.CONVERTS, Role.BY_LEVEL):
             if any(type(x).__name__ not in known_steps.FLIPS for x in every_transform(after)):

@@ -104,6 +104,6 @@ if not TYPE_CHECKING:  # A type checker would take every name to exist.
 
     def __getattr__(name: str) -> Any:
         advice = _KNOWN_AS.get(name) or (
-            f"one of {', '.join(Transform._by_name)}, or put torchvision's own in the list"
+            f"one of {', '.join(__all__)}, or put torchvision's own in the list"
         )
         raise AttributeError(f"{__name__} has no {name!r}; use {advice}")

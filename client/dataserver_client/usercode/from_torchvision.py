@@ -12,6 +12,7 @@ from dataserver_client import transforms as T
 from dataserver_client.common.checks import byte_text
 from dataserver_client.errors import UsageError
 from dataserver_client.protocol.messages import MAX_REQUEST_BYTES
+from dataserver_client.transforms.to_uint8 import ToUint8
 from dataserver_client.usercode import patches
 from dataserver_client.usercode.known_steps import (
     CHANGE_NOTHING,
@@ -22,6 +23,7 @@ from dataserver_client.usercode.known_steps import (
     NoBuiltIn,
     differs_on_bytes,
     is_v2,
+    keeps_bytes,
     members_of,
     mixer,
     name_of,
@@ -131,6 +133,7 @@ class _Translation:
         self._places: list[list[T.Transform]] = []
         self._is_open = False  # whether the last place holds what used to run as Python
         self._last_drawing = -1  # the last place of one of those built-ins that draws
+        self._was_python = False  # whether all of torchvision's steps from here on were
         self._waiting: list[Any] = []  # neighbouring steps that will run as one T.Python
         self._reasons: dict[str, dict[str, str]] = {}
         self._input = "pil"  # what the first of those is given
@@ -185,7 +188,7 @@ class _Translation:
             self._holds = "floats"
         elif self._holds == "unknown":
             self._holds = "pil"
-        if type(transform).__name__ in _FIRST_DRAWING:
+        if type(transform).__name__ in _FIRST_DRAWING and not self._was_python:
             self._last_drawing = len(self._places)
         self._places.append([transform])
         self._is_open, self._least = False, transform._least_size(self._least)
@@ -210,6 +213,10 @@ class _Translation:
             self._note_conversion(step)
         elif holds == "floats" and name == "Normalize":
             self._add_ours(with_source(_normalize(step), source_name(step)))
+        elif holds in ("image", "bytes") and name == "ToDtype" and keeps_bytes(step):
+            self._flush()
+            self._share_place([with_source(ToUint8(step.scale), source_name(step))])
+            self._was_python = True
         elif name not in CHANGE_NOTHING:
             self._add_translated(step, holds)
 

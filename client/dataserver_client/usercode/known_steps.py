@@ -181,6 +181,12 @@ def built_in(step: Any) -> T.Transform:
         raise NoBuiltIn(f"{label_of(step)} has arguments that no built-in takes: {error}") from None
 
 
+def keeps_bytes(step: Any) -> bool:
+    """Whether it leaves a tensor of uint8 as it is."""
+    name = name_of(step)
+    return name in CHANGE_NOTHING or (name == "ToDtype" and str(step.dtype) == "torch.uint8")
+
+
 def is_alike_on_bytes(step: Any) -> bool:
     """Whether a step does to ToImage's uint8 tensor about what it does to a PIL image."""
     if not is_v2(step) or role_of(step) not in (Role.MOVES, Role.RECOLORS):

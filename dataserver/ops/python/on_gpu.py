@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from dataserver.ops.base import Draws, RowBatch, images_of
 from dataserver.ops.deferred import DeviceImages, NeedsHost
+from dataserver.ops.to_uint8 import has_bytes
 from dataserver.usercode.traits import ARRAY
 
 # The kernels know nothing of palettes, alpha, or torch's arithmetic for tensors.
@@ -18,14 +17,8 @@ def images_for_gpu(rows: RowBatch) -> list[str]:
     return [
         name
         for name in rows.named("image")
-        if rows.keeps(name) and all(map(_has_bytes, images_of(rows.columns[name])))
+        if rows.keeps(name) and all(map(has_bytes, images_of(rows.columns[name])))
     ]
-
-
-def _has_bytes(image: object) -> bool:
-    while hasattr(image, "inner"):  # such a wrapper changes only the order of the channels
-        image = image.inner
-    return not hasattr(image, "array") or bool(image.array.dtype == np.uint8)
 
 
 class FormCheck(NamedTuple):

@@ -1,0 +1,15 @@
+"""The transform that only the translation of torchvision's steps makes."""
+
+from dataclasses import dataclass
+
+from dataserver_client.transforms.colors import _SameSize
+
+
+@dataclass(frozen=True)
+class ToUint8(_SameSize):
+    """v2's `ToDtype(torch.uint8)`, which its recipes put after `ToImage` in case of other dtypes."""
+
+    scale: bool = False
+
+    def __post_init__(self) -> None:
+        self._set(scale=self._flag("scale"))
