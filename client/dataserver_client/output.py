@@ -9,6 +9,7 @@ import numpy as np
 
 from dataserver_client.common.padding import SIZES
 from dataserver_client.common.schema import SPATIAL_KINDS, Columns
+from dataserver_client.common.shm import tensor_over
 from dataserver_client.errors import UsageError
 from dataserver_client.protocol.messages import Opened
 from dataserver_client.ragged import RaggedFields, RowList, add_sizes
@@ -207,7 +208,7 @@ class BatchBuilder:
             return value
         if not isinstance(value, np.ndarray) or value.dtype.kind not in "biufc":
             return value
-        tensor = self._torch.from_numpy(value.astype(value.dtype.newbyteorder("="), copy=False))
+        tensor = tensor_over(value.astype(value.dtype.newbyteorder("="), copy=False))
         return tensor.view(self._torch.bfloat16) if mark == BFLOAT16 else tensor
 
 

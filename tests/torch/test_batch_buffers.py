@@ -6,15 +6,18 @@ import itertools
 import multiprocessing
 import os
 import signal
+import time
 
 import pytest
 from PIL import Image
 from torch.utils import data
 from torchvision import transforms as v1
+from torchvision.datasets import ImageFolder
 
 import torch
-from dataserver_client.torch import DataLoader
-from support.drop_in import Made
+from dataserver_client import Loader
+from dataserver_client.torch import DataLoader, batch_buffers
+from support.drop_in import Made, numbered_folder
 
 COMPOSE = v1.Compose([v1.ToTensor()])
 Pair = collections.namedtuple("Pair", "image index")
@@ -51,6 +54,33 @@ def test_a_batch_that_is_held_in_any_way_stays_as_it_was(hold):
     assert [numbers(torch.as_tensor(x)) for x in held] == [[n, n + 1] for n in range(2, 40, 4)]
 
 
+@pytest.mark.parametrize("route", ["workers", "daemon", "Loader"])
+def test_an_array_outlives_the_move_that_a_queue_makes_of_its_tensor(route, tmp_path):
+    folder = ImageFolder(numbered_folder(tmp_path, 120), v1.Compose([v1.Resize((9, 9)), COMPOSE]))
+    loader = {
+        "workers": lambda: loader_of(lambda at: [image(at)]),
+        "daemon": lambda: DataLoader(folder, 2, num_workers=1, prefetch_factor=1, timeout=60),
+        "Loader": lambda: Loader(
+            tmp_path, 2, transforms=folder.transform, output="torch", workers=1
+        ),
+    }[route]()
+    arrays, copies = [], []
+    for images, *_ in loader:
+        arrays.append(images.numpy())
+        copies.append(images.clone())
+        images.share_memory_()
+    assert all((x == y.numpy()).all() for x, y in zip(arrays, copies, strict=True))
+
+
+def test_a_view_that_is_sent_with_its_tensor_stays_a_view():
+    def with_red(samples):
+        return (batch := data.default_collate(samples)), batch[:, 0]
+
+    for batch, red in loader_of(collate_fn=with_red):
+        batch.fill_(7)
+        assert (red == 7).all()
+
+
 def test_a_forked_child_keeps_what_its_parent_drops():
     context, batches = multiprocessing.get_context("fork"), iter(loader_of())
     batch, done = next(itertools.islice(batches, 3, None)), context.Event()
@@ -66,6 +96,20 @@ def test_a_forked_child_keeps_what_its_parent_drops():
     done.set()
     child.join(60)
     assert child.exitcode == 0
+
+
+def test_a_child_cannot_hand_back_what_its_parent_holds(monkeypatch):
+    class ReceivedDuringFork(dict):
+        def __bool__(self):
+            return False
+
+    monkeypatch.setattr(batch_buffers, "_held", ReceivedDuringFork())
+    batches = iter(loader_of())
+    held = [next(itertools.islice(batches, 3, None))]
+    child = multiprocessing.get_context("fork").Process(target=held.clear)
+    child.start()
+    child.join(60)
+    assert sum(1 for _ in batches) == 16 and numbers(held[0]) == [6, 7]
 
 
 def test_other_containers_sizes_and_collate_functions():
@@ -103,6 +147,25 @@ def test_a_sample_that_the_dataset_keeps_is_not_the_trainers():
     loader = loader_of(lambda at: cached(at % 8))
     found = [(numbers(batch), batch.zero_())[0] for batch in loader]
     assert found == [[n % 8, n % 8 + 1] for n in range(0, 40, 2)]
+
+
+class SentLate:
+    """It holds up the thread that pickles a worker's batch, while the worker makes the next."""
+
+    def __reduce__(self):
+        time.sleep(0.05)
+        return int, ()
+
+
+def test_a_kept_sample_that_changes_later_does_not_change_its_batch(monkeypatch):
+    monkeypatch.setitem(data._utils.collate.default_collate_fn_map, SentLate, lambda x, **_: x[0])
+    cached = functools.cache(image)
+
+    def make(at):
+        return Pair(SentLate(), image(at) if at < 4 else cached(at % 2).add_(1 / 255))
+
+    found = [numbers(x) for _, x in itertools.islice(loader_of(make), 5)]
+    assert found == [[0, 1], [2, 3], [1, 2], [2, 3], [3, 4]]
 
 
 def test_the_pass_goes_on_after_errors_and_a_dead_worker(tmp_path):

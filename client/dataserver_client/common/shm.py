@@ -27,6 +27,17 @@ class MappingOwner:
         self.__array_interface__ = interface
 
 
+def tensor_over(array: Any) -> Any:
+    """`torch.from_numpy`, for memory that is used again or unmapped once the array is dropped.
+
+    `share_memory_` and a multiprocessing queue move a tensor and drop its array, although an
+    earlier `numpy()` still points there. So the tensor's storage holds the array too.
+    """
+    tensor = sys.modules["torch"].from_numpy(array)
+    tensor.untyped_storage().dataserver_array = array
+    return tensor
+
+
 def anonymous_file(name: str) -> int:
     """A descriptor for memory that no folder lists, so nothing is left behind after a crash."""
     if hasattr(os, "memfd_create"):

@@ -21,7 +21,7 @@ from torch.utils.data._utils import collate
 
 import torch
 from dataserver_client.common.schema import Array, Bytes
-from dataserver_client.common.shm import anonymous_file, map_shared, populate
+from dataserver_client.common.shm import anonymous_file, map_shared, populate, tensor_over
 
 _FREE, _TAKEN, _GIVEN_UP = 0, 1, 2
 _LEAST_BYTES = 1 << 20
@@ -70,12 +70,13 @@ def _receive(name: str, key: Any, file: Any, size: int, dtype: Any, shape: Seque
     buffer = receiver.buffers[key]
     lease = buffer[:size]
     _held[id(lease)] = buffer
-    weakref.finalize(lease, _hand_back, id(lease)).atexit = False
-    return _tensor_over(lease, dtype, shape)
+    weakref.finalize(lease, _hand_back, id(lease), os.getpid()).atexit = False
+    return _typed(lease, dtype, shape)
 
 
-def _hand_back(lease: int) -> None:
-    if (buffer := _held.pop(lease, None)) is not None:
+def _hand_back(lease: int, process_id: int) -> None:
+    """A child may have a tensor that another thread received after `_before_fork` had run."""
+    if (buffer := _held.pop(lease, None)) is not None and process_id == os.getpid():
         buffer[-1] = _FREE
 
 
@@ -91,8 +92,8 @@ def _before_fork() -> None:
 os.register_at_fork(before=_before_fork)
 
 
-def _tensor_over(memory: Bytes, dtype: Any, shape: Sequence[int]) -> Any:
-    storage = torch.from_numpy(memory).untyped_storage()
+def _typed(memory: Bytes, dtype: Any, shape: Sequence[int]) -> Any:
+    storage = tensor_over(memory).untyped_storage()
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)
 
 
@@ -187,6 +188,7 @@ class BufferSender:
         for each in self._in_place.values():
             if not each.is_all_returned():  # The dataset has kept a sample, as a cache would.
                 del self._buffers[self._filled.pop(id(each.tensor))[1].number]
+                each.tensor.set_(each.tensor.clone())  # It may change that before torch sends it.
                 self._lends = False
         sent: dict[int, Any] = {}
         batch = self._replaced(batch, sent, _MAX_DEPTH)
@@ -235,11 +237,13 @@ class BufferSender:
         return sent[id(value)]
 
     def _copy_of(self, tensor: Any) -> Any:
-        """None for a tensor that torch should send, such as a view or one that is shared."""
+        """None for a tensor that torch should send, such as one that is shared or has views."""
         if not _is_plain(tensor) or tensor.nbytes < _LEAST_BYTES or vars(tensor):
             return None
-        is_whole = tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
-        if not is_whole or tensor.is_shared():
+        storage = tensor.untyped_storage()
+        is_whole = tensor.is_contiguous() and storage.nbytes() == tensor.nbytes
+        has_views = torch._C._storage_Use_Count(storage._cdata) > 2  # these two are its users
+        if not is_whole or has_views or tensor.is_shared():
             return None
         target = self._new_tensor(tensor.dtype, tensor.shape)
         return None if target is None else target.copy_(tensor)
@@ -258,7 +262,7 @@ class BufferSender:
         if buffer is None:
             return None
         buffer.memory[-1], buffer.last_batch = _TAKEN, self._count
-        tensor = _tensor_over(buffer.memory[:size], dtype, shape)
+        tensor = _typed(buffer.memory[:size], dtype, shape)
         self._filled[id(tensor)] = tensor, buffer
         return tensor
 

@@ -15,6 +15,7 @@ import numpy as np
 
 import torch
 from dataserver_client import device
+from dataserver_client.common.shm import tensor_over
 from dataserver_client.connection.control import ask
 from dataserver_client.connection.server_pool import Cancelled
 from dataserver_client.device.decode_work import DecodeWork
@@ -378,7 +379,7 @@ class DaemonPass(Iterator[FetchResult]):
 
 
 def _tensors(dtype: Any, batch: HostBatch) -> list[Any]:
-    images, labels = (torch.from_numpy(batch.columns[name]) for name in ("image", "label"))
+    images, labels = (tensor_over(batch.columns[name]) for name in ("image", "label"))
     return [images.view(dtype), labels]
 
 
