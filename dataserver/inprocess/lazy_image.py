@@ -5,8 +5,9 @@ torchvision's and timm's own code can run on it, so their random draws need no i
 
 import functools
 import math
+import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import PIL.Image
@@ -21,6 +22,7 @@ from dataserver_client.common.schema import Array
 FILTERS: dict[Any, Any] = {0: "nearest", 2: "bilinear", 3: "bicubic"}
 _FLIPS = {0: (True, False), 1: (False, True), 3: (True, True)}  # by Pillow's Transpose
 _LONGEST_SIDE = 1 << 15  # Pillow itself takes, or refuses, anything larger
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 class Framing(NamedTuple):
@@ -64,6 +66,25 @@ class _EqualsPillows(type):
         return hash(PIL.Image.Image)
 
 
+def _while_lazy(method: _Method) -> _Method:
+    """Use Pillow's method if the image has been loaded since this one was looked up.
+
+    The argument does that in `image.crop(image.getbbox())`, and another thread may do it too.
+    """
+
+    @functools.wraps(method)
+    def call(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        if lock := vars(self).get("_lock"):
+            with lock:
+                if type(self) is LazyImage:
+                    return method(self, *arguments, **keywords)
+        if pillows := getattr(PIL.Image.Image, method.__name__, None):
+            return pillows(self, *arguments, **keywords)
+        return method(LazyImage(LoadedSource(self), self.info.copy), *arguments, **keywords)
+
+    return cast(_Method, call)
+
+
 class LazyImage(PIL.Image.Image, metaclass=_EqualsPillows):
     """An RGB image that turns into a plain PIL image as soon as Pillow needs its pixels.
 
@@ -75,9 +96,9 @@ class LazyImage(PIL.Image.Image, metaclass=_EqualsPillows):
     ) -> None:
         super().__init__()
         del self.info  # It is read at its first use.
-        self.source, self._read_info, self._mode = source, read_info, "RGB"
-        self.framing = framing or _whole(source.size)
-        self._size = self.framing.window[2:]
+        self._source, self._read_info, self._mode = source, read_info, "RGB"
+        self._framing = framing or _whole(source.size)
+        self._size, self._lock = self._framing.window[2:], threading.RLock()
 
     @functools.cached_property
     def info(self) -> dict[Any, Any]:  # type: ignore[override]
@@ -93,15 +114,17 @@ class LazyImage(PIL.Image.Image, metaclass=_EqualsPillows):
         self.load()
         self.im = core
 
+    @_while_lazy
     def load(self) -> Any:
         self._become(self._as_pillows())
         return self.load()
 
     def _become(self, image: PIL.Image.Image) -> None:
         vars(self).update(vars(image), info=self.info, _size=self._size, _mode="RGB")
-        del self.source, self.framing, self._read_info
         self.__class__ = PIL.Image.Image  # type: ignore[assignment]
+        del self._source, self._framing, self._read_info, self._lock
 
+    @_while_lazy
     def close(self) -> None:
         self._become(PIL.Image.Image())
         self.close()
@@ -114,19 +137,23 @@ class LazyImage(PIL.Image.Image, metaclass=_EqualsPillows):
         self.load()
         return self.__reduce_ex__(protocol)
 
+    @_while_lazy
     def copy(self) -> PIL.Image.Image:
-        return self._framed(self.framing)
+        return self._framed(self._framing)
 
+    @_while_lazy
     def convert(self, *arguments: Any, **keywords: Any) -> PIL.Image.Image:
         if (arguments, keywords) in ((("RGB",), {}), ((), {"mode": "RGB"})):
             return self.copy()
         return super().convert(*arguments, **keywords)
 
+    @_while_lazy
     def tobytes(self, *arguments: Any, **keywords: Any) -> bytes:
         if arguments or keywords:
             return super().tobytes(*arguments, **keywords)
         return self.array().tobytes()
 
+    @_while_lazy
     def crop(self, box: Any = None) -> PIL.Image.Image:
         if _are_ints(box, 4):
             (left, top, right, bottom), (width, height) = box, self._size
@@ -138,6 +165,7 @@ class LazyImage(PIL.Image.Image, metaclass=_EqualsPillows):
                 return self._framed(framing._replace(window=window))
         return super().crop(box)
 
+    @_while_lazy
     def resize(
         self, size: Any, resample: Any = None, box: Any = None, reducing_gap: Any = None
     ) -> PIL.Image.Image:
@@ -148,10 +176,11 @@ class LazyImage(PIL.Image.Image, metaclass=_EqualsPillows):
         size = (size[0], size[1])
         if size == self._size:
             return self.copy()
-        if self.framing.interpolation or any(self.framing.flips) or self.framing.program:
+        if self._framing.interpolation or any(self._framing.flips) or self._framing.program:
             self.array()
-        return self._framed(Framing(self.framing.window, size, Box(0, 0, *size), interpolation))
+        return self._framed(Framing(self._framing.window, size, Box(0, 0, *size), interpolation))
 
+    @_while_lazy
     def transpose(self, method: Any) -> PIL.Image.Image:
         if not isinstance(method, int) or method not in _FLIPS:
             return super().transpose(method)
@@ -159,6 +188,7 @@ class LazyImage(PIL.Image.Image, metaclass=_EqualsPillows):
         flips = (framing.flips[0] ^ across, framing.flips[1] ^ down)
         return self._framed(Framing(*framing[:4], flips))
 
+    @_while_lazy
     def transform(
         self,
         size: Any,
@@ -177,48 +207,50 @@ class LazyImage(PIL.Image.Image, metaclass=_EqualsPillows):
             return super().transform(size, method, data, resample, fill, fillcolor)
         instruction = affine_packed(data, size, interpolation, levels)
         if tuple(size) == self._size:
-            return self._framed(Framing(*self.framing[:5], (*self.framing.program, instruction)))
+            return self._framed(Framing(*self._framing[:5], (*self._framing.program, instruction)))
         return LazyImage(ArrayImage(_run(self.array(), [instruction], size)), self.info_reader())
 
+    @_while_lazy
     def with_instruction(
         self, opcode: Opcode, ints: Sequence[int], reals: Sequence[float], keeps_info: bool
     ) -> "LazyImage":
-        program = (*self.framing.program, packed(opcode, self._size, ints, reals))
+        program = (*self._framing.program, packed(opcode, self._size, ints, reals))
         read_info = self.info_reader() if keeps_info else dict
-        return LazyImage(self.source, read_info, Framing(*self.framing[:5], program))
+        return LazyImage(self._source, read_info, Framing(*self._framing[:5], program))
 
+    @_while_lazy
     def array(self) -> Array:
         """The pixels as (height, width, 3), with any strides. Do not write to them."""
-        box, size, window, interpolation, flips, program = self.framing
+        box, size, window, interpolation, flips, program = self._framing
         steps = slice(None, None, -1 if flips[1] else 1), slice(None, None, -1 if flips[0] else 1)
         if interpolation:
             pixels = _planar(*window[2:])
-            _resize(self.source.pixels(box), pixels[steps], size, window[:2], interpolation)
+            _resize(self._source.pixels(box), pixels[steps], size, window[:2], interpolation)
         else:
-            pixels = self.source.pixels(window)[steps]
+            pixels = self._source.pixels(window)[steps]
         if program:
             pixels = _run(pixels, program, self._size)
-        self.source, self.framing = ArrayImage(pixels), _whole(self._size)
+        self._source, self._framing = ArrayImage(pixels), _whole(self._size)
         return pixels
 
     def untouched_source(self) -> Image | None:
         """Its source, if it is all of that and no change has been noted."""
-        return self.source if self.framing == _whole(self.source.size) else None
+        return self._source if self._framing == _whole(self._source.size) else None
 
     def _framing_alone(self) -> Framing:
         """A crop or a flip cannot be moved in front of instructions, so any are run now."""
-        if self.framing.program:
+        if self._framing.program:
             self.array()
-        return self.framing
+        return self._framing
 
     def _framed(self, framing: Framing) -> "LazyImage":
-        return LazyImage(self.source, self.info_reader(), framing)
+        return LazyImage(self._source, self.info_reader(), framing)
 
     def info_reader(self) -> Callable[[], Any]:
         return self.info.copy().copy if "info" in self.__dict__ else self._read_info
 
     def _as_pillows(self) -> PIL.Image.Image:
-        source, framing = self.source, self.framing
+        source, framing = self._source, self._framing
         if isinstance(source, LoadedSource) and not (framing.interpolation or framing.program):
             image = source.part(framing.window)
             methods: Any = (method for method, flips in _FLIPS.items() if flips == framing.flips)

@@ -6,6 +6,7 @@ import pickle
 import random
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -182,3 +183,26 @@ def test_importing_is_light_and_leaves_pillow_alone():
         "assert Image.MAX_IMAGE_PIXELS == most and not {'torch', 'zmq'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", script], input=PHOTO, check=True, timeout=60)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: x.crop(x.getbbox()),
+        lambda x: x.resize((x.getpixel((0, 0))[0] + 1, 9)),
+        lambda x: x.transform(x.size, Image.AFFINE, (1, 0.2, 0, 0, 1, 0), fillcolor=x.load()[0, 0]),
+        lambda x: setattr(x, "source", "a camera") or x.resize((9, 9)),
+    ],
+)
+def test_an_argument_may_load_the_image_and_attributes_are_the_users(use):
+    assert use(open_image(PHOTO)) == use(pillows(PHOTO))
+
+
+def test_threads_may_share_an_image():
+    expected = pillows(PHOTO).resize((600, 400)).tobytes()
+    uses = [np.asarray, lambda x: x.load() and x, lambda x: x.copy(), lambda x: x.split() and x]
+    with ThreadPoolExecutor(len(uses)) as pool:
+        for _ in range(20):
+            image = open_image(PHOTO).resize((600, 400))
+            results = [pool.submit(use, image) for use in uses]
+            assert all(each.result(30).tobytes() == expected for each in results)
