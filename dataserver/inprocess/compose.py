@@ -18,6 +18,7 @@ from dataserver.inprocess.tensors import Allocate, PendingTensor
 from dataserver_client.errors import UsageError
 from dataserver_client.usercode import known_steps, patches
 from dataserver_client.usercode.known_steps import FLIPS, NoBuiltIn, Role
+from dataserver_client.usercode.level_tables import varies_by_pixel
 from dataserver_client.usercode.patches import NeedsPython
 from dataserver_client.usercode.pickles import label_of
 
@@ -133,7 +134,7 @@ class Accelerator:
         if type(value) is PendingTensor:
             if role is Role.BY_LEVEL:
                 return PendingTensor(value.image, (*value.steps, step))
-            is_alike = role and (name in FLIPS or _works_as_on_pil(step, value.steps))
+            is_alike = role and _may_precede(name, step, value.steps)
             if role and is_alike and (image := as_lazy(value.image)) is not None:
                 result = self._run_natively(name, role, step, image)
                 if result is not None:
@@ -251,6 +252,13 @@ def _why_not_native(name: str, role: Role, step: Any) -> str:
     except NoBuiltIn as reason:
         return str(reason)
     return ""
+
+
+def _may_precede(name: str, step: Any, earlier: Sequence[Any]) -> bool:
+    """Whether a step may work on the image, ahead of earlier steps that make a tensor of that."""
+    if name in FLIPS:
+        return not any(map(varies_by_pixel, earlier))
+    return _works_as_on_pil(step, earlier)
 
 
 def _works_as_on_pil(step: Any, earlier: Sequence[Any]) -> bool:

@@ -154,6 +154,13 @@ def test_augmentations_give_the_originals_pixels(compose):
 
 
 @pytest.mark.parametrize("tv", [v1, v2])
+def test_a_flip_stays_behind_a_mean_image(tv):
+    floats = [tv.PILToTensor(), tv.ConvertImageDtype(torch.float32)]
+    normalize = tv.Normalize(torch.rand(3, 70, 93), [0.5])
+    assert_as_original(tv.Compose([*floats, normalize, tv.RandomHorizontalFlip(1)]), seeds=1)
+
+
+@pytest.mark.parametrize("tv", [v1, v2])
 def test_a_blur_is_within_one_level(tv):
     assert_as_original(tv.Compose([tv.RandomApply([tv.GaussianBlur((5, 23))])]), atol=1)
 

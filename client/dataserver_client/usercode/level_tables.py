@@ -29,7 +29,7 @@ def level_table(steps: Sequence[Any], channels: int = 3) -> LevelTable:
     image: Any = Image.fromarray(_LEVELS).convert("RGB" if channels == 3 else "L")
     try:
         for step in steps:
-            if any(np.ndim(getattr(step, name, 0)) > 1 for name in ("mean", "std")):
+            if varies_by_pixel(step):
                 raise ValueError("a mean or deviation for each pixel")
             image = step(image)
     except Exception as error:
@@ -45,6 +45,11 @@ def level_table(steps: Sequence[Any], channels: int = 3) -> LevelTable:
         raise NoBuiltIn(f"transform gives {name}")
     values = (table.view(torch.uint16) if name == "bfloat16" else table).numpy()
     return LevelTable(values, image.dtype, type(image))
+
+
+def varies_by_pixel(step: Any) -> bool:
+    """Whether it is a Normalize with a whole image for its mean or deviation."""
+    return any(np.ndim(vars(step).get(name, 0)) > 1 for name in ("mean", "std"))
 
 
 def dtype_name(dtype: Any) -> str:
