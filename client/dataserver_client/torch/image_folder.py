@@ -58,7 +58,7 @@ def describe_folder(loader: Any) -> FolderDescription:
     module, pillow = sys.modules.get(_FOLDERS), sys.modules.get("PIL.Image")
     known = (getattr(sys.modules.get("torchvision.datasets"), name, None) for name in _CLASSES)
     if not module or not pillow or type(folder) not in known:
-        raise NeedsPython(f"a {label_of(folder)} is not a plain ImageFolder")
+        raise NeedsPython(f"{label_of(folder)} is not a plain ImageFolder")
     objections = {
         "it has its own loader": folder.loader not in (module.default_loader, module.pil_loader)
         or sys.modules["torchvision"].get_image_backend() != "PIL",
