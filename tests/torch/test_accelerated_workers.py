@@ -189,6 +189,17 @@ def test_the_daemon_serves_modern_recipes(root, compose):
     assert stats["dataset"] == {"name": "ImageFolder", "route": "built-in", "batches_in_trainer": 0}
 
 
+def test_steps_that_once_ran_as_python_share_a_place_so_a_later_flip_draws_as_then(root):
+    def flipped(*middle):
+        ending = [v1.RandomHorizontalFlip(), v1.ToTensor()]
+        found, stats = batches(ImageFolder(root, v1.Compose([*middle, *ending])), 1)
+        assert stats["dataset"]["route"] == "built-in"
+        return found
+
+    crop, invert = v1.RandomResizedCrop(16), v1.RandomInvert(1)
+    assert flipped(crop, invert, invert, invert) == flipped(crop, invert)
+
+
 def test_steps_that_differ_a_little_are_announced_or_left_to_torchvision(root, caplog):
     dataset = ImageFolder(root, v2.Compose([v2.ToImage(), v2.Resize((20, 20))]))
     (line,) = lines(caplog, loader := DataLoader(dataset, 4))

@@ -11,6 +11,7 @@ from dataserver_client import transforms as T
 from dataserver_client.common.normalize import NormalizeTable
 from dataserver_client.common.pillow_order import order_is_known
 from dataserver_client.usercode import known_steps
+from dataserver_client.usercode.from_torchvision import FIRST_DRAWING, transform_list
 from dataserver_client.usercode.known_steps import CHANGE_NOTHING, Holds, NoBuiltIn, Role
 from dataserver_client.usercode.level_tables import dtype_name, level_table
 from dataserver_client.usercode.patches import (
@@ -55,6 +56,8 @@ def _translate(steps: list[Any], exactly: bool) -> TranslatedPipeline:
     after: list[T.Transform] = []
     by_level: list[Any] = []
     noted: list[tuple[str, str]] = []
+    on_pil: list[Any] = []
+    made_on_pil = 0
     holds: Holds = "pil"
     for step in steps:
         name, note = known_steps.name_of(step), ""
@@ -69,7 +72,11 @@ def _translate(steps: list[Any], exactly: bool) -> TranslatedPipeline:
             is_first = holds == "pil" and name in known_steps.TO_BYTES
             holds = "floats" if not is_first else "image" if name == "ToImage" else "bytes"
         else:
-            (after if holds == "floats" else before).extend(known_steps.translated(step, holds))
+            built_ins = known_steps.translated(step, holds)
+            (after if holds == "floats" else before).extend(built_ins)
+            if holds == "pil":
+                on_pil.append(step)
+                made_on_pil = len(before)
             if holds == "image" and known_steps.differs_on_bytes(step):
                 note = known_steps.TO_IMAGE_NOTE
             for leaf in known_steps.leaves(step):
@@ -78,6 +85,8 @@ def _translate(steps: list[Any], exactly: bool) -> TranslatedPipeline:
                     raise NoBuiltIn(f"{label_of(leaf)} would give slightly different pixels")
         noted.append((label_of(step), note))
     lookup, dtype = _table(by_level, _channels(before))
+    if any(known_steps.name_of(step) in FIRST_DRAWING for step in on_pil[2:]):
+        before[:made_on_pil] = transform_list(on_pil)  # It keeps the first release's draws.
     transforms = (*before, *lookup, *after)
     return TranslatedPipeline(tuple(noted), transforms, list_sources(transforms), dtype)
 

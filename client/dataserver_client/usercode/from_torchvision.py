@@ -53,7 +53,7 @@ _TYPE_KEEPING = {
 }
 _CONTAINERS = ("Compose", "RandomApply", "RandomChoice", "RandomOrder")
 _TO_FLOATS = ("ToTensor", "timm.MaybeToTensor")
-_FIRST_DRAWING = (*FLIPS, "RandomCrop", "RandomResizedCrop", "Views")
+FIRST_DRAWING = (*FLIPS, "RandomCrop", "RandomResizedCrop", "Views")
 # These attributes of a transform are only for `routes`, and do not reach the daemon.
 _REASONS, _NOTE = "_reasons", "_note"
 
@@ -188,7 +188,7 @@ class _Translation:
             self._holds = "floats"
         elif self._holds == "unknown":
             self._holds = "pil"
-        if type(transform).__name__ in _FIRST_DRAWING and not self._was_python:
+        if type(transform).__name__ in FIRST_DRAWING and not self._was_python:
             self._last_drawing = len(self._places)
         self._places.append([transform])
         self._is_open, self._least = False, transform._least_size(self._least)
