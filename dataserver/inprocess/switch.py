@@ -77,7 +77,8 @@ class Switch:
 def _decoder_of(image: Any) -> str:
     if type(image) is LazyImage:
         return "native"
-    return "pillow" if image.width * image.height > _SMALL_PIXELS else "small"
+    is_from_file = image.format or image.info  # A converted image keeps only the second.
+    return "pillow" if is_from_file and image.width * image.height > _SMALL_PIXELS else "other"
 
 
 def _compose_detour(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,6 +1,7 @@
 """The drop-in accelerates a dataset that the daemon cannot serve, and says what is slow."""
 
 import functools
+import io
 import pickle
 import re
 import threading
@@ -220,7 +221,7 @@ def lines(caplog, loader):
 
 
 def test_one_line_says_what_is_slow(root, caplog):
-    own = v1.Lambda(lambda image: image)
+    own, large = v1.Lambda(lambda image: image), image_file(picture(0, 200, 200), "jpeg")
     drop_in = functools.partial(DataLoader, batch_size=2, num_workers=2)
     ours = functools.partial(Loader, batch_size=4, workers=1, timeout=60)
     for loader, words in [
@@ -230,7 +231,10 @@ def test_one_line_says_what_is_slow(root, caplog):
         ),
         (drop_in(ImageFolder(root, Preset(steps()))), "since its step Preset has no.*Change that"),
         (drop_in(data.Subset(HandWritten(root), range(4))), "open_image"),
-        (drop_in(Made(4, lambda _: GLOBAL(Image.new("RGB", (200, 200))))), "open_image"),
+        (
+            drop_in(Made(4, lambda _: GLOBAL(Image.open(io.BytesIO(large)).convert("RGB")))),
+            "open_image",
+        ),
         (
             ours(root, transforms=steps(v1, own)),
             "Lambda.* as Python.*no built-in.*use steps",
@@ -245,6 +249,7 @@ def test_one_line_says_what_is_slow(root, caplog):
         drop_in(data.TensorDataset(torch.zeros(4, 3, 8, 8))),
         drop_in(Made(4, lambda _: GLOBAL(Image.new("RGB", (32, 32))))),
         drop_in(Made(4, lambda index: v1.Compose([abs])(index))),
+        drop_in(Made(4, lambda index: GLOBAL(Image.fromarray(picture(index, 200, 200))))),
         ours(root, transforms=steps()),
         ours(list(range(4)), transforms=[T.Python(abs, input="sample")]),
     ]:

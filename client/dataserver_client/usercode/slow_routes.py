@@ -30,7 +30,7 @@ class StepsSeen:
     """What the drop-in's dataset was seen to do with images."""
 
     routes: list[list[dict[str, Any]]] = dataclasses.field(default_factory=list)  # by Compose
-    # "folder" for ImageFolder's loader. For the input of a Compose, "native", "pillow" or "small".
+    # "folder" for ImageFolder's loader. For the input of a Compose, "native", "pillow" or "other".
     decoders: set[str] = dataclasses.field(default_factory=set)
 
     def add(self, other: "StepsSeen") -> None:
