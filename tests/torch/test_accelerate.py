@@ -94,6 +94,7 @@ def pipelines(tv):
     yield ["<lambda>"], [crop, lambda x: type(x) is Image.Image]
     yield ["<lambda>"], [crop, tensor, lambda x: x.mul_(2).view(-1)]
     yield ["RandomPosterize"], [crop, tv.RandomPosterize(9)]
+    yield ["RandomPosterize"], [crop, tv.RandomPosterize(0)]
     yield [], [tv.Resize(9), tv.GaussianBlur(23)]
     yield [], [crop, tv.Grayscale(), tv.RandomInvert(), tensor]
     yield [], [crop, tv.Grayscale(3), tv.Pad((1, 2), padding_mode="reflect")]

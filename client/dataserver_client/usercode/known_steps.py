@@ -240,6 +240,12 @@ def _random_crop(step: Any) -> T.Transform:
     return _same_arguments("RandomCrop")(step, padding=padding)
 
 
+def _posterize(step: Any) -> T.Transform:
+    if not step.bits:
+        raise ValueError("releases of Pillow differ on whether they take bits=0")
+    return _same_arguments("RandomPosterize")(step)
+
+
 def _auto_augment(step: Any) -> T.Transform:
     if (step._policies if is_v2(step) else step.policies) != step._get_policies(step.policy):
         raise ValueError("its policy has been changed since it was made")
@@ -333,6 +339,7 @@ _TABLE = {
     **_alike(Role.MOVES, "RandomRotation", "RandomAffine", "RandomShortestSize", "ScaleJitter"),
     "RandomCrop": KnownStep(Role.MOVES, _random_crop),
     **_alike(Role.RECOLORS, *COLORS, "RandAugment", "TrivialAugmentWide"),
+    "RandomPosterize": KnownStep(Role.RECOLORS, _posterize),
     "AutoAugment": KnownStep(Role.RECOLORS, _auto_augment),
     **_alike(Role.ERASES, "RandomErasing"),
     **_only(Role.CONTAINS, "Compose", "Sequential", "RandomApply", "RandomChoice", "RandomOrder"),
