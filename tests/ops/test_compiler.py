@@ -12,6 +12,7 @@ from dataserver.ops.geometry import Geometry
 from dataserver_client import transforms as T
 from dataserver_client.common.normalize import NormalizeTable
 from dataserver_client.common.schema import Field
+from dataserver_client.transforms.mixing import mixers_in
 from support.transforming import transformed
 
 IMAGE = Field("image", "image", "uint8", (8, 8, 3))
@@ -19,8 +20,9 @@ MASK = Field("mask", "mask", "uint8", (8, 8, 1))
 TABLE = NormalizeTable(bytes(3 * 256 * 2), "float16")
 
 
-def test_every_public_transform_has_an_op():
-    assert {getattr(T, name) for name in T.__all__} <= Op._by_transform.keys()
+def test_every_public_transform_has_an_op_or_mixes_whole_batches():
+    without = {getattr(T, name) for name in T.__all__} - Op._by_transform.keys()
+    assert without == {T.MixUp, T.CutMix} and all(mixers_in([kind()]) for kind in without)
 
 
 def test_the_usual_recipe_is_split_between_cache_host_and_device():

@@ -63,9 +63,11 @@ def test_workers_bounds_how_many_run_at_once_over_all_loaders():
 
 
 def test_workers_that_cannot_start_are_an_error(batches, monkeypatch, tmp_path):
-    monkeypatch.setenv("PYTHONHOME", str(tmp_path))
-    with pytest.raises(DataServerError, match=r"cannot start a worker.*status 1"):
-        batches(Calling(int), on_error="skip")
+    with Loader([0], timeout=60) as keeps_the_daemon:  # An earlier test has killed the module's.
+        len(keeps_the_daemon)
+        monkeypatch.setenv("PYTHONHOME", str(tmp_path))
+        with pytest.raises(DataServerError, match=r"cannot start a worker.*status 1"):
+            batches(Calling(int), on_error="skip")
 
 
 class EndsItsWorker(Calling):
