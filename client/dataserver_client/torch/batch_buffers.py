@@ -27,7 +27,7 @@ _FREE, _TAKEN, _GIVEN_UP = 0, 1, 2
 _LEAST_BYTES = 1 << 20
 _MOST_BUFFERS = 128
 _HELD_BY_TRAINER = 3  # batches; a trainer that keeps more gets the others in torch's way
-_UNUSED_BATCHES = 5
+_UNUSED_BATCHES = 16
 _MAX_DEPTH = 4
 
 _receivers: "weakref.WeakValueDictionary[str, BufferReceiver]" = weakref.WeakValueDictionary()

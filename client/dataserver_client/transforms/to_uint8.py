@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dataserver_client.transforms.colors import _SameSize
+from dataserver_client.transforms.descriptions import _SameSize
 
 
 @dataclass(frozen=True)
