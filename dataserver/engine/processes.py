@@ -106,6 +106,8 @@ class WorkerLauncher:
         try:
             fork = Fork(snapshot.library_path, snapshot.preload)
             template.channel.send(fork, [connection.fileno()])
+        except ConnectionError:
+            pass  # The template has ended, and its status is reported as the worker's.
         except OSError:
             self._end(key)
             raise
