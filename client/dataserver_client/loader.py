@@ -132,7 +132,7 @@ class Loader:
         device: Any = None,
         decode: Literal["cpu", "gpu", "auto"] = "cpu",
         decode_memory: int | str | None = None,
-        output: Literal["numpy", "cupy", "torch"] | None = None,
+        output: Literal["numpy", "cupy", "torch", "jax"] | None = None,
         on_error: OnError = "raise",
         max_bad_records: int | None = None,
         workers: int | None = None,

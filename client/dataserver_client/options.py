@@ -41,7 +41,7 @@ _CHOICES = {
     "color": get_args(Color),
     "layout": ("NCHW", "NHWC"),
     "last": get_args(Last),
-    "output": ("numpy", "cupy", "torch"),
+    "output": ("numpy", "cupy", "torch", "jax"),
     "on_error": get_args(OnError),
     "resident": (False, True),
     "decode": ("cpu", "gpu", "auto"),
@@ -203,7 +203,12 @@ class Options:
             )
         native = "numpy" if self.device in (None, "emulated") else "cupy"
         self.output = self.output or native
-        if self.output not in (native, "torch"):
+        if self.output == "jax" and self.device is not None:
+            raise UsageError(
+                'output="jax" puts each batch on JAX\'s default device itself, so leave out '
+                "device=, and choose with jax.default_device"
+            )
+        if self.output not in (native, "torch", "jax"):
             needs = 'device="cuda"' if native == "numpy" else "device=None"
             raise UsageError(f'output="{self.output}" needs {needs}')
 

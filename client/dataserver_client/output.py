@@ -10,6 +10,7 @@ import numpy as np
 from dataserver_client.common.padding import SIZES
 from dataserver_client.common.schema import SPATIAL_KINDS, Columns
 from dataserver_client.errors import UsageError
+from dataserver_client.jax_arrays import JaxConverter
 from dataserver_client.protocol.messages import Opened
 from dataserver_client.ragged import RaggedFields, RowList, add_sizes
 from dataserver_client.usercode.nesting import (
@@ -27,7 +28,7 @@ from dataserver_client.usercode.nesting import (
 
 log = logging.getLogger("dataserver")
 
-_NO_BFLOAT16 = 'NumPy and CuPy have no bfloat16. Use output="torch", or float16'
+_NO_BFLOAT16 = 'NumPy and CuPy have no bfloat16. Use output="torch" or "jax", or float16'
 _NUMBERS = (int, float, np.number, np.bool_)
 
 
@@ -66,7 +67,7 @@ class BatchBuilder:
     ) -> None:
         self._fields = {field.name: field for field in opened.schema}
         self._marks = {field.name: field.dtype for field in opened.schema}
-        if output != "torch" and BFLOAT16 in self._marks.values():
+        if output not in ("torch", "jax") and BFLOAT16 in self._marks.values():
             raise UsageError(_NO_BFLOAT16)
         self._names = tuple(self._marks)
         self._collated = opened.collated
@@ -79,13 +80,14 @@ class BatchBuilder:
         self._trusted = trusted
         self._keeps_form = keeps_form
         self._torch = import_torch() if output == "torch" else None
+        self._to_jax = JaxConverter() if output == "jax" else None
 
     def __call__(self, columns: Columns) -> Any:
         """Return None for a Python dataset's batch of which no record is left."""
         if self._plain and columns.keys() == self._marks.keys():
             blocks = [columns[name] for name in self._names]
             if list not in map(type, blocks):
-                if self._torch is not None:
+                if self._torch is not None or self._to_jax is not None:
                     blocks = list(map(self._array, blocks, self._marks.values()))
                 return batch_type(self._names)._make(blocks)
         tree = _tree_of(tuple(name for name, column in columns.items() if _is_present(column)))
@@ -201,6 +203,8 @@ class BatchBuilder:
         return values if block is None else self._array(block, "")
 
     def _array(self, value: Any, mark: str) -> Any:
+        if self._to_jax is not None:
+            return self._to_jax(value, mark == BFLOAT16)
         if mark == BFLOAT16 and self._torch is None:
             raise UsageError(_NO_BFLOAT16)
         if self._torch is None:

@@ -225,7 +225,7 @@ def test_an_iterable_dataset_is_left_to_torch():
     assert indices(loader) == [[0, 1], [2, 3], [4]]
     assert loader.stats()["dataset"]["route"] == "torch"
     with pytest.warns(UserWarning, match="no position"):
-        loader.load_state_dict(loader.state_dict())
+        loader.load_state_dict({"version": 1, "route": "torch"})  # as the first release saved it
 
 
 @pytest.mark.parametrize("workers", [0, 1])

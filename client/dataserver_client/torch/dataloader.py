@@ -31,6 +31,7 @@ from dataserver_client.torch.fetcher import FetchResult
 from dataserver_client.torch.image_folder import FolderDescription, unwrap
 from dataserver_client.torch.progress import Progress, ranks_of
 from dataserver_client.torch.sampler_pass import SamplerPass
+from dataserver_client.torch.streams import StreamProgress
 from dataserver_client.torch.transfer import DeviceCopier, has_gpu, wants_pinning
 from dataserver_client.torch.workers import WorkerPass, WorkerSet, in_trainer, start_workers
 from dataserver_client.usercode.patches import NeedsPython
@@ -95,6 +96,7 @@ class DataLoader(data.DataLoader[_Sample_co]):  # type: ignore[misc]
         budget = self._options.max_bad_records
         self._policy = ErrorPolicy(label_of(self.dataset), self._options.on_error, budget)
         self._first_fingerprint: str | None = None
+        self._stream = StreamProgress()
         if given.get("sampler") is None and not self._is_iterable:
             made = self.sampler
             object.__setattr__(self, "sampler", samplers.with_set_epoch(made))  # torch's refuses
@@ -108,13 +110,14 @@ class DataLoader(data.DataLoader[_Sample_co]):  # type: ignore[misc]
         if not self._is_iterable:
             return _BatchIterator(self)
         self._report_unused_settings(_ITERABLE)
-        batches: Iterator[Any] = super().__iter__()
+        with self._on_its_gpu():
+            batches = super().__iter__() if self._is_data_pipe else self._stream.begin(self)
         return map(copier.finish, batches) if copier else batches
 
     def state_dict(self) -> dict[str, Any]:
         """The position that the trainer has reached, as plain JSON data."""
         if self._is_iterable:
-            return dict(checkpoint.NO_POSITION)
+            return dict(checkpoint.NO_POSITION) if self._is_data_pipe else self._stream.save(self)
         position = self._progress.position(self)
         saved = checkpoint.save(self, position, self._progress.used_generators)
         resources = self._resources
@@ -132,9 +135,12 @@ class DataLoader(data.DataLoader[_Sample_co]):  # type: ignore[misc]
                 stacklevel=2,
             )
             return
-        position = checkpoint.read(saved)
+        if self._is_data_pipe:
+            raise UsageError("this loader cannot resume, as its dataset is an IterDataPipe")
         if self._is_iterable:
-            raise UsageError(f"this loader cannot resume, as {_ITERABLE}")
+            self._stream.load(self, saved)
+            return
+        position = checkpoint.read(saved)
         identity = self._identity(self._choose_route()[0])
         checkpoint.verify(self, saved, identity, self._folder_records)
         self._progress.load(self, checkpoint.restore(self, saved, position))
@@ -176,13 +182,19 @@ class DataLoader(data.DataLoader[_Sample_co]):  # type: ignore[misc]
         """Let go of the daemon and of persistent workers until the next pass."""
         self._resources.daemon.close()
         self._resources.workers = self._iterator = None
+        self._stream.close()
 
     @property
     def _is_iterable(self) -> bool:
         return isinstance(self.dataset, data.IterableDataset)
 
+    @property
+    def _is_data_pipe(self) -> bool:
+        """torch shards and seeds these only if it sees them itself."""
+        return isinstance(self.dataset, data.IterDataPipe)
+
     def _get_iterator(self) -> Any:
-        """torch calls this for an IterableDataset."""
+        """torch calls this for an IterDataPipe."""
 
         def start(context: Any) -> Any:
             clone = copy.copy(self)
@@ -191,8 +203,7 @@ class DataLoader(data.DataLoader[_Sample_co]):  # type: ignore[misc]
                 clone.worker_init_fn = AcceleratingInit(self.worker_init_fn)
             return data.DataLoader._get_iterator(clone)
 
-        with self._on_its_gpu():
-            return start_workers(self, start) if self.num_workers else start(None)
+        return start_workers(self, start) if self.num_workers else start(None)
 
     def _checked(self, keywords: Mapping[str, Any]) -> Options:
         options = Options(output="torch", **keywords)

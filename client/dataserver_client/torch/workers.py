@@ -62,7 +62,7 @@ _OTHER_THREAD = (
 
 # For each loader, the worker seed that led to each state of a generator.
 _seeds_given: "weakref.WeakKeyDictionary[Any, dict[int, int]]" = weakref.WeakKeyDictionary()
-_PASSED_ON = (
+PASSED_ON = (
     *("num_workers", "prefetch_factor", "persistent_workers"),
     *("in_order", "timeout", "pin_memory_device"),
 )
@@ -152,12 +152,12 @@ class _Requests:
         return self.source
 
 
-class _QuietLoader(data.DataLoader[Any]):  # type: ignore[misc]
+class QuietLoader(data.DataLoader[Any]):  # type: ignore[misc]
     def check_worker_number_rationality(self) -> None:
         """The user's loader has warned already."""
 
 
-def _unchanged(result: Any) -> Any:
+def unchanged(result: Any) -> Any:
     return result
 
 
@@ -208,14 +208,14 @@ class WorkerSet:
         self._current = multiprocessing.RawArray("q", [_IDLE] * loader.num_workers)
         self._requests = _Requests()
         self._started = False
-        settings = {name: getattr(loader, name) for name in _PASSED_ON if hasattr(loader, name)}
+        settings = {name: getattr(loader, name) for name in PASSED_ON if hasattr(loader, name)}
 
         def start(context: Any) -> Any:
-            self._loader = _QuietLoader(
+            self._loader = QuietLoader(
                 _WorkerDataset(loader, self._current),
                 batch_size=None,
                 sampler=self._requests,
-                collate_fn=_unchanged,
+                collate_fn=unchanged,
                 multiprocessing_context=context,
                 generator=torch.Generator(),  # torch draws a seed that we replace
                 pin_memory=transfer.wants_pinning(loader),
