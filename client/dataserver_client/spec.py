@@ -3,9 +3,8 @@
 import math
 import numbers
 import os
-import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any, Literal, get_args
@@ -13,9 +12,11 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from dataserver_client.common.checks import check_int, choice
+from dataserver_client.common.paths import SCHEMES, SEPARATOR, anchored, scheme_of, split_paths
 from dataserver_client.common.schema import Role
 from dataserver_client.errors import UsageError, unknown_name
 
+_Path = str | os.PathLike[str]
 _LOADER_ARGUMENTS = ("batch_size", "shuffle", "seed", "color", "layout", "device", "records")
 
 
@@ -23,7 +24,7 @@ _LOADER_ARGUMENTS = ("batch_size", "shuffle", "seed", "color", "layout", "device
 class DatasetSpec:
     """A dataset's settings: the same keys as a `[datasets.NAME]` table of a config file."""
 
-    path: str | None = None
+    path: str | None = None  # a file, folder, pattern or URL; a list is joined with "::"
     format: str | None = None  # detected from the content unless it is given
     root: str | None = None  # where a list file's relative paths start
     stored_color: Literal["rgb", "bgr"] = "bgr"  # of raw three-channel Datums
@@ -59,7 +60,7 @@ class DatasetSpec:
     collate_fn: Any = None
     decoder: Any = None  # turns a database's (key, value) into a sample
 
-    def __init__(self, path: str | os.PathLike[str] | None = None, **settings: Any) -> None:
+    def __init__(self, path: _Path | Sequence[_Path] | None = None, **settings: Any) -> None:
         known = [field.name for field in fields(self)]
         for name, value in {"path": path, **settings}.items():
             if name not in known:
@@ -87,7 +88,7 @@ class DatasetSpec:
         for name in ("path", "root", "zip", "sources"):
             value = getattr(self, name)
             if isinstance(value, str):
-                changes[name] = os.path.join(folder, os.path.expanduser(value))
+                changes[name] = anchored(value, folder)
             elif isinstance(value, Mapping):
                 changes[name] = {field: part._anchored(folder) for field, part in value.items()}
             elif value is not None:
@@ -124,18 +125,28 @@ def _text(name: str, value: object) -> str:
     return value
 
 
-def _path(name: str, value: object) -> str:
+def _path(name: str, value: object, schemes: Sequence[str] = ()) -> str:
     if isinstance(value, os.PathLike | bytes):
         value = os.fsdecode(value)
     if not isinstance(value, str) or not value or "\0" in value:
-        hint = "; give several as `sources` or `zip`" if isinstance(value, list | tuple) else ""
-        raise UsageError(f"{name} must name a file or folder, not {value!r}{hint}")
-    if re.match(r"\w{2,}://", value):
+        raise UsageError(f"{name} must name a file or folder, not {value!r}")
+    if scheme_of(value) not in (None, *schemes):
         raise UsageError(
             f"{name} must name a file or folder, not the URL {value}. Copy or mount the data "
             "first. A daemon's endpoint goes in `server`"
         )
     return value
+
+
+def _paths(name: str, value: object) -> str:
+    each = partial(_path, schemes=SCHEMES)
+    listed = isinstance(value, list | tuple)
+    joined = SEPARATOR.join(_series(name, value, each)) if listed else each(name, value)
+    if len({scheme_of(each(name, path)) for path in split_paths(joined)}) > 1:
+        raise UsageError(
+            f"{name} names files in different kinds of storage; give them as `sources`"
+        )
+    return joined
 
 
 def _orientation(name: str, value: object) -> bool | str:
@@ -263,7 +274,7 @@ def _one_of(*choices: str) -> Callable[[str, Any], str]:
 
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "path": _path,
+    "path": _paths,
     "format": _text,
     "root": _path,
     "stored_color": _one_of("rgb", "bgr"),

@@ -3,10 +3,12 @@
 import dataclasses
 import functools
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from dataserver_client.common import shm_pickle
+from dataserver_client.common.paths import title_of
 from dataserver_client.connection import endpoints
 from dataserver_client.connection.embedded import DaemonLauncher, job_endpoint
 from dataserver_client.connection.server_pool import ServerPool
@@ -23,6 +25,9 @@ if TYPE_CHECKING:
     from dataserver_client.usercode.snapshot_writer import SnapshotWriter
 
 _MAX_PARTS = 16
+_SHARD_NAME = re.compile(
+    r"(\.(tar|tgz|zip|parquet|pq|arrow|tfrecords?|tfrec|rec|mds)|-\d+-of-\d+)(\.[a-z]z2?)?$", re.I
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +85,7 @@ def server_endpoints(server: Any) -> tuple[str, ...]:
 def _embedded(given: DatasetSpec, transforms: Sequence[Any]) -> EmbeddedTarget:
     pickler = _CodePickler()
     spec = pickler.pickled(given)._anchored(os.getcwd())
-    name = given.path or (spec.python.code.label if spec.python else "the dataset")
+    name = title_of(given.path or "") or (spec.python.code.label if spec.python else "the dataset")
     pickler.collect(transforms)
     if not pickler.codes:
         return EmbeddedTarget(name, spec)
@@ -92,7 +97,7 @@ def _embedded(given: DatasetSpec, transforms: Sequence[Any]) -> EmbeddedTarget:
 
 
 def _spec_of(data: Any, settings: Mapping[str, Any]) -> DatasetSpec:
-    if isinstance(data, str | os.PathLike):
+    if isinstance(data, str | os.PathLike) or _lists_shards(data, settings):
         return DatasetSpec(data, **settings)
     if isinstance(data, DatasetSpec):
         if settings:
@@ -105,6 +110,18 @@ def _spec_of(data: Any, settings: Mapping[str, Any]) -> DatasetSpec:
     if type(data) in (tuple, list) and len(data) <= _MAX_PARTS and "collate_fn" not in settings:
         _refuse_parts(data)
     return DatasetSpec(**{**settings, "python": data})
+
+
+def _lists_shards(data: Any, settings: Mapping[str, Any]) -> bool:
+    """Any other list of strings is a Python dataset, such as the names of files to load."""
+    if type(data) not in (tuple, list) or not data or "collate_fn" in settings:
+        return False
+    for_files = not {"format", "select", "split", "window", "dtype"}.isdisjoint(settings)
+    return all(
+        isinstance(item, str | os.PathLike)
+        and (for_files or _SHARD_NAME.search(os.fsdecode(item).partition("?")[0]))
+        for item in data
+    )
 
 
 def _refuse_parts(data: Sequence[Any]) -> None:

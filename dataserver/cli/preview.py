@@ -129,7 +129,7 @@ def picture_file(out: Path, spec: DatasetSpec, sources: Sequence[Source]) -> Ite
 
 
 def _belongs_to_dataset(target: Path, spec: DatasetSpec, sources: Sequence[Source]) -> bool:
-    places = [source.path for source in sources] + ([Path(spec.path)] if spec.path else [])
+    places = [Path(source.path) for source in sources] + ([Path(spec.path)] if spec.path else [])
     places += [place.parent for place in places if place.name == "data.mdb"]
     for folder in list(filter(Path.is_dir, places)):
         with os.scandir(folder) as entries:

@@ -35,6 +35,9 @@ class Dataset(ABC):
     reads_by_row: bool = False
     # Lengths of the datasets that were joined end to end to make this one, if any were.
     part_lengths: tuple[int, ...] = ()
+    # The shards or units that the records lie in, if they do, for `shuffle="blocks"` to follow:
+    # each one's length, and whether it must be unpacked whole.
+    spans: tuple[tuple[int, bool], ...] = ()
     # Plain data that a Loader uses for the arguments that its caller leaves out.
     defaults: Mapping[str, Any] = MappingProxyType({})
     # Arrays that belong to the dataset as a whole, such as a detector's mask.

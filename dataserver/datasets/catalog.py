@@ -6,13 +6,25 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from dataserver.codecs.images import ImageSettings, using_image_settings
-from dataserver.datasets import arrays, caffe, combine, folder, image_list, kv, prototxt, python
+from dataserver.datasets import (
+    arrays,
+    caffe,
+    combine,
+    folder,
+    image_list,
+    kv,
+    prototxt,
+    python,
+    shards,
+)
 from dataserver.datasets.base import Dataset
 from dataserver.datasets.classes import with_classes
 from dataserver.datasets.combine.image_limits import ImageLimitDataset
 from dataserver.datasets.context import Format, OpenContext
 from dataserver.datasets.kv.diagnosis import describe, explain
+from dataserver.sources.patterns import expand_braces, is_glob
 from dataserver.sources.registry import Opener
+from dataserver_client.common.paths import scheme_of, split_paths
 from dataserver_client.errors import DataChangedError, DatasetError, UsageError, unknown_name
 from dataserver_client.spec import DatasetSpec
 
@@ -24,6 +36,7 @@ FORMATS = {
     "caffe": Format(caffe.recognises, caffe.CaffeDataset),
     **prototxt.FORMATS,
     **arrays.FORMATS,
+    **shards.FORMATS,
     "folder": Format(folder.recognises, folder.open_folder),
     "list": Format(image_list.recognises, image_list.open_list),
     "text-list": Format(None, image_list.open_list),
@@ -50,7 +63,7 @@ def open_dataset(spec: DatasetSpec, opener: Opener) -> Dataset:
             return _open(OpenContext(Path(), spec, opener, open_dataset), name)
     path = _checked_path(spec)
     try:
-        if not path.is_dir() and not path.is_file():
+        if not path.is_dir() and not path.is_file() and not _is_pattern_or_url(spec):
             raise DatasetError(_absent(path))
         try:
             dataset = _open(OpenContext(path, spec, opener, open_dataset))
@@ -75,6 +88,8 @@ def _checked_path(spec: DatasetSpec) -> Path:
 
 
 def _open(context: OpenContext, format: str | None = None) -> Dataset:
+    if format is None and _is_pattern_or_url(context.spec):
+        format = _format_of_files(context)
     format = format or context.spec.format or _recognise(context)
     _allow_only(format, context.spec)
     return with_classes(FORMATS[format].open(context), context.spec.classes)
@@ -87,6 +102,36 @@ def _allow_only(format: str, spec: DatasetSpec) -> None:
         if allowed is not None and name not in (*allowed, "format", "transforms", "classes"):
             usual = f"the format {format!r}; leave it out{_HINTS.get(name, '')}"
             raise UsageError(f"the setting `{name}` does not apply to {refusal or usual}")
+
+
+def _is_pattern_or_url(spec: DatasetSpec) -> bool:
+    path = os.path.expanduser(spec.path or "")
+    if os.path.lexists(path):
+        return False
+    return bool(scheme_of(path) or is_glob(path) or split_paths(path)[1:]) or (
+        expand_braces(path) != [path]
+    )
+
+
+def _format_of_files(context: OpenContext) -> str:
+    able = [name for name, candidate in FORMATS.items() if candidate.any_path]
+    files, asked = context.files, context.spec.format
+    if asked is not None and asked not in able:
+        raise UsageError(
+            f"the format {asked!r} needs one local file or folder, not {files.title}. Give "
+            "several as `sources`"
+        )
+    for name in [asked] if asked else able:
+        if asked or ((recognises := FORMATS[name].recognises) and recognises(context)):
+            return name
+    if not files.objects:
+        raise DatasetError(f"{files.title} does not exist or holds no files; check the path")
+    first = files.objects[0]
+    raise DatasetError(
+        f"{files.title} names no shards of a known format ({', '.join(able)}): {first.name} holds "
+        f"{describe(files.head(first)[:32])}. For images, name their folder or a list file. Give "
+        "several datasets of other formats as `sources`"
+    )
 
 
 def _recognise(context: OpenContext) -> str:
@@ -104,7 +149,7 @@ def _recognise(context: OpenContext) -> str:
         seen += ", and its first lines name no image files"
     raise DatasetError(
         f"{context.path} is not an LMDB, a LevelDB, a folder of images or a list of image files, "
-        f"nor an HDF5, NumPy or prototxt file: it holds {seen}. Name one of those instead"
+        f"nor a shard, an HDF5, NumPy or prototxt file: it holds {seen}. Name one of those instead"
     )
 
 
@@ -113,8 +158,6 @@ def _absent(path: Path) -> str:
         return f"{path} is neither a file nor a folder; save its content to a file"
     if path.is_symlink():
         return f"{path} is a link to {path.readlink()}, which does not exist; check the link"
-    if "*" in path.name:
-        return f"{path} does not exist, and patterns are not expanded; name the folder or a list"
     beside = os.listdir(path.parent) if os.access(path.parent, os.R_OK | os.X_OK) else []
     nearest = get_close_matches(path.name, beside[:10_000], n=1, cutoff=0.8)
     return f"{path} does not exist; " + (

@@ -1,20 +1,28 @@
 """What a format is given to recognise and open a dataset."""
 
 import hashlib
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from dataserver.codecs.signatures import has_image_suffix, image_format
 from dataserver.datasets.base import Dataset
+from dataserver.sources.file_set import FileSet
 from dataserver.sources.key_value import KeyValueSource
 from dataserver.sources.leveldb import open_leveldb
 from dataserver.sources.lmdb import open_lmdb
 from dataserver.sources.registry import Opener
+from dataserver.sources.store import StoredObject
+from dataserver.sources.stores import store_for
+from dataserver_client.common.paths import anchored
 from dataserver_client.spec import DatasetSpec
 
 _DATABASES = (open_lmdb, open_leveldb)
+_MANY_PICTURES = 32
+_SNIFFED_FILES = 40
 
 # Databases, images and nets accept all of these, even those that they have no use for, because a
 # mix passes its settings on to sources of different formats.
@@ -28,7 +36,7 @@ USUAL_SETTINGS = (
 class OpenContext:
     """A path and its settings, with the means to open its sources."""
 
-    path: Path  # absolute; it exists, unless a Format's `setting` stands in for it
+    path: Path  # absolute; it exists, unless the Format has a `setting` or takes `any_path`
     spec: DatasetSpec
     opener: Opener
     open: Callable[[DatasetSpec, Opener], Dataset]  # opens the parts of a combined dataset
@@ -37,6 +45,35 @@ class OpenContext:
     def database(self) -> KeyValueSource | None:
         """The key-value database at this path, opened once for all the layouts that look at it."""
         return next(filter(None, (find(self.path, self.opener) for find in _DATABASES)), None)
+
+    @cached_property
+    def files(self) -> FileSet:
+        """The files that the path names, on whichever store."""
+        path = anchored(self.spec.path or "", os.getcwd())
+        return FileSet(path, store_for(path, self.spec))
+
+    @cached_property
+    def pictures(self) -> int:
+        """Count a folder's pictures, but only so far that a large one need not be listed."""
+        files, pictures, sniffed = self.files, 0, 0
+        for stored in files.walk(files.folder) if files.folder is not None else ():
+            name = stored.name.rpartition("/")[2]
+            if has_image_suffix(name):
+                pictures += 1
+            elif "." not in name and not files.store.remote and sniffed < _SNIFFED_FILES:
+                pictures += image_format(files.head(stored)) is not None
+                sniffed += 1
+            if pictures == _MANY_PICTURES:
+                break
+        return pictures
+
+    def holds_shards(
+        self, test: Callable[[StoredObject], bool], suffixes: tuple[str, ...] = ()
+    ) -> bool:
+        """A folder of pictures stays one, even if the archive that they came from lies in it."""
+        if self.pictures >= _MANY_PICTURES or not self.files.holds(test):
+            return False
+        return len(self.files.shards(test, suffixes)) > self.pictures
 
 
 class Format(NamedTuple):
@@ -47,6 +84,7 @@ class Format(NamedTuple):
     setting: str | None = None  # a dataset setting that asks for this format and needs no path
     settings: tuple[str, ...] | None = USUAL_SETTINGS  # None if it passes all on to its parts
     refusal: str = ""  # how the error for any other setting ends, if not in the usual way
+    any_path: bool = False  # whether it reads `files`, and so takes patterns, lists and URLs
 
 
 def fingerprint_of(*parts: object) -> str:

@@ -143,7 +143,7 @@ class RankDataChecker:
         if view := group.views.get(loader):  # a loader that reconnects checks the data itself
             view.connection = connection
             return view
-        is_stored = any(source.path.is_absolute() for source in handle.sources)
+        is_stored = any(isinstance(x.path, str) or x.path.is_absolute() for x in handle.sources)
         # A Python dataset or an array in memory may rightly differ from rank to rank.
         fingerprint = dataset.fingerprint if is_stored else ""
         view = group.views[loader] = _LoaderView(connection, dataset.length, fingerprint)

@@ -21,7 +21,7 @@ class Source(ABC):
     answer from the index and never touch the database. Every method is thread-safe.
     """
 
-    path: Path
+    path: Path | str  # text for a pattern or a URL
     fingerprint: str  # the same for a copy of the data, different for other data
     readers: int = 1  # threads that may call `read` at once
 

@@ -97,14 +97,22 @@ class Index:
         """Return a string column's text, and the offsets of these rows' starts and NULs in it."""
         starts = self.take(column + ".bounds", rows)
         stops = self.take(column + ".bounds", rows + 1) - 1
-        if not self._all_checked:
-            for step in range(0, int((stops - starts).max(initial=0)) + _BLOCK, _BLOCK):
-                self._check((self._first[column] + np.minimum(starts + step, stops)) >> _BLOCK_BITS)
+        self._check_spans(column, starts, stops)
         return self._columns[column], starts, stops
 
     def strings(self, column: str, rows: Indices) -> list[bytes]:
-        text, starts, stops = self.locate(column, rows)
-        view = text.data
+        return self.slices(column, *self.locate(column, rows)[1:])
+
+    def words(self, column: str, starts: Indices) -> Indices:
+        """Return the int64 at each of these offsets in a column of bytes."""
+        content = self._columns[column]
+        self._check_spans(column, starts, starts + 7)
+        words: Indices = np.ndarray((len(content) - 7,), "<i8", content, 0, (1,))[starts]
+        return words
+
+    def slices(self, column: str, starts: Indices, stops: Indices) -> list[bytes]:
+        self._check_spans(column, starts, stops)
+        view = self._columns[column].data
         return [bytes(view[a:b]) for a, b in zip(starts.tolist(), stops.tolist(), strict=True)]
 
     def discard(self) -> None:
@@ -121,6 +129,11 @@ class Index:
     def trust(self) -> None:
         """Skip the checks, for content that has only just been written."""
         self._all_checked = True
+
+    def _check_spans(self, column: str, starts: Indices, lasts: Indices) -> None:
+        if not self._all_checked:
+            for step in range(0, int((lasts - starts).max(initial=0)) + _BLOCK, _BLOCK):
+                self._check((self._first[column] + np.minimum(starts + step, lasts)) >> _BLOCK_BITS)
 
     def _check(self, blocks: Indices) -> None:
         if self._all_checked:
@@ -142,6 +155,7 @@ class Index:
 class IndexedSource(Source):
     """A source whose index has at least the columns `sizes` and `keys`."""
 
+    path: Path
     index: Index
 
     def __len__(self) -> int:

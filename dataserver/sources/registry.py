@@ -84,7 +84,10 @@ class Opener:
         `variant` tells apart sources that read one file in different ways.
         """
         status = path.stat()
-        key = (status.st_dev, status.st_ino, *variant)
+        return self.open_keyed((status.st_dev, status.st_ino, *variant), build)
+
+    def open_keyed(self, key: Hashable, build: Callable[[], S]) -> S:
+        """The source that `key` stands for, built only if none is open yet."""
         source = self._registry.acquire(key, build, self.progress)
         self.sources.append(source)
         return source

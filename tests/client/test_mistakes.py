@@ -55,8 +55,8 @@ def test_lists_of_records_are_still_datasets(tmp_path):
 
 
 def test_a_url_is_not_taken_for_a_relative_path():
-    with pytest.raises(UsageError, match="not the URL s3://bucket/train"):
-        DatasetSpec("s3://bucket/train")
+    with pytest.raises(UsageError, match="not the URL tcp://host:5555"):
+        DatasetSpec("tcp://host:5555")
 
 
 def test_a_loaders_argument_among_a_datasets_settings():

@@ -18,7 +18,7 @@ def test_parts_become_specs_and_are_anchored():
     ("settings", "reason"),
     [
         ({"fields": ["x"]}, "`select` names"),
-        ({"path": ["a", "b"]}, "give several as `sources`"),
+        ({"path": ["a", "s3://b/c"]}, "give them as `sources`"),
         ({"path": "a", "sources": ["b"]}, "path and sources both"),
         ({"exif_orientation": "false"}, "true or false"),
         ({"axis": True}, "axis must be a whole number"),

@@ -90,6 +90,6 @@ def test_opening_an_lmdb_imports_no_heavy_library(tmp_path):
     assert subprocess.check_output([sys.executable, "-c", script, path], timeout=60) == b"[]\n"
 
 
-def test_a_pattern_is_not_expanded(tmp_path):
-    with pytest.raises(DatasetError, match="patterns are not expanded; name the folder"):
+def test_a_pattern_that_matches_nothing_says_so(tmp_path):
+    with pytest.raises(DatasetError, match=r"\*.jpg matches no file"):
         load(tmp_path / "*.jpg")

@@ -1,0 +1,76 @@
+"""What the formats of shards share: a dataset over a RangeSource, and the naming of its fields."""
+
+import copy
+import keyword
+import re
+from abc import ABC
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+from dataserver.datasets.base import Dataset
+from dataserver.datasets.context import fingerprint_of, key_text
+from dataserver.sources.ranges import RangeSource
+from dataserver_client.common.schema import SPATIAL_KINDS, Field, Indices
+from dataserver_client.errors import UsageError, unknown_name
+from dataserver_client.spec import DatasetSpec
+
+SHARD_SETTINGS = ("path", "readers", "select", "exif_orientation", "stored_color")
+
+
+class ShardDataset(Dataset, ABC):
+    """A source's records in their stored order. A subclass reads what `schema` needs."""
+
+    reads_by_row = True
+
+    def __init__(
+        self, format: str, source: RangeSource, schema: Iterable[Field], *settings: object
+    ) -> None:
+        """`settings` are whatever else decides what the records are."""
+        self.format, self.source, self.length = format, source, source.count
+        self.fingerprint = fingerprint_of(source.fingerprint, *settings)
+        self.spans = source.spans()
+        self.facts: dict[str, Any] = {"bytes": source.stored_bytes, "shards": len(source.shards)}
+        self._use(tuple(schema))
+
+    def _use(self, schema: tuple[Field, ...]) -> None:
+        self.schema = schema
+        self.compressed = any(field.kind in SPATIAL_KINDS for field in schema)
+
+    def keys(self, records: Indices) -> list[str]:
+        return [key_text(key) for key in self.source.record_keys(records)]
+
+    def only(self, fields: Sequence[str]) -> Self:
+        narrowed = copy.copy(self)
+        narrowed._use(tuple(field for field in self.schema if field.name in fields))
+        return narrowed
+
+
+def field_names(stored_names: Iterable[str], taken: Iterable[str] = ()) -> dict[str, str]:
+    """Give each stored name a field's name, with `_` for what an attribute cannot hold."""
+    names = dict.fromkeys(stored_names, "")
+    used = set(taken)
+    for stored in sorted(names, key=lambda name: not name.isidentifier()):
+        name = re.sub(r"\W", "_", stored) or "_"
+        name += "_" * keyword.iskeyword(name)
+        while name in used:
+            name += "_"
+        used.add(name)
+        names[stored] = name
+    return names
+
+
+def chosen_fields(
+    spec: DatasetSpec, usual: Mapping[str, str], stored_names: Iterable[str], where: str
+) -> dict[str, str]:
+    """Return each field's stored name. `select` may give a stored name or a field's usual one."""
+    if not spec.select:
+        return dict(usual)
+    plain = field_names(stored_names)
+    known = {name: stored for stored, name in plain.items()} | {x: x for x in plain} | dict(usual)
+    asked = spec.select.values() if isinstance(spec.select, Mapping) else spec.select
+    for name in asked:
+        if name not in known:
+            raise UsageError(f"in {where}: {unknown_name('field', name, known)}"[:2000])
+    if isinstance(spec.select, Mapping):
+        return {name: known[stored] for name, stored in spec.select.items()}
+    return {name: known[stored] for stored, name in field_names(asked).items()}

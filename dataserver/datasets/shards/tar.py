@@ -1,0 +1,134 @@
+"""Groups the files of a tar into records: WebDataset's samples, or one for each picture."""
+
+import os
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from dataserver.codecs.signatures import SUFFIXES
+from dataserver.datasets.context import key_text
+from dataserver.datasets.shards.tar_members import (
+    BLOCK,
+    TarMembers,
+    is_tar,
+    listed_members,
+    walk_tar,
+)
+from dataserver.sources.compression import is_compressed
+from dataserver.sources.index import Strings
+from dataserver.sources.scanner import Scanner, Shard, ShardIndex
+from dataserver_client.common.schema import Indices
+from dataserver_client.errors import DatasetError
+
+TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+# A part starts this much before its file, so that an empty file differs from a missing one.
+LEAD = 1
+_MOST_EXTENSIONS = 256
+
+
+def is_picture(extension: str) -> bool:
+    return f".{extension}".endswith(SUFFIXES)
+
+
+class TarScanner(Scanner):
+    """A record's parts are named by their extensions.
+
+    A shard of pictures that belong to no other files has the fact `loose`. Each picture is then a
+    record, whose key is its whole name.
+    """
+
+    def __init__(self, records: Literal["samples", "pictures"] | None) -> None:
+        self._records = records
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        return "tar", 1, self._records
+
+    def scan(self, shard: Shard) -> ShardIndex:
+        head = shard.store.content(shard.stored, 0, BLOCK)
+        packed = is_compressed(head) and not is_tar(head)
+        if packed or (members := listed_members(shard)) is None:
+            with shard.open_unpacked() if packed else shard.open() as file:
+                members = walk_tar(file, shard.name)
+        kept, keys, extensions = _split(members.names)
+        kinds = {extension: _text(extension) for extension in dict.fromkeys(extensions)}
+        pictures = {extension for extension, text in kinds.items() if is_picture(text)}
+        facts: dict[str, object] = {"links": members.links} if members.links else {}
+        if self._records == "pictures" or (
+            self._records is None and _are_loose(keys, extensions, pictures)
+        ):
+            kept = [n for n, x in zip(kept, extensions, strict=True) if x in pictures]
+            keys = [members.names[n] for n in kept]
+            extensions = [key.rpartition(b".")[2] for key in keys]
+            folders = sorted({key.rpartition(b"/")[0] for key in keys})
+            facts |= {"loose": True, "folders": [key_text(x) for x in folders[:1] + folders[-1:]]}
+            starts = np.ones(len(keys), bool)
+        else:
+            starts = np.fromiter(map(bytes.__ne__, keys, [b"", *keys]), bool, len(keys))
+        firsts = [keys[n] for n in np.flatnonzero(starts).tolist()]
+        ranges = _ranges(shard, members, np.array(kept, np.int64), starts, extensions)
+        parts = tuple(ranges) if packed else ()
+        return ShardIndex(len(firsts), ranges, Strings.of(firsts), packed=parts, facts=facts)
+
+
+def _text(extension: bytes) -> str:
+    return key_text(extension).lower()
+
+
+def _split(names: Sequence[bytes]) -> tuple[list[int], list[bytes], list[bytes]]:
+    """The members that count, with their keys and extensions. A key ends at the first dot."""
+    kept, keys, extensions = [], [], []
+    for number, name in enumerate(names):
+        base = name.rfind(b"/") + 1
+        dot = name.find(b".", base)
+        if dot <= base or (b"__" in name and _is_metadata(name)):
+            continue
+        kept.append(number)
+        keys.append(name[:dot])
+        extensions.append(name[dot + 1 :])
+    return kept, keys, extensions
+
+
+def _is_metadata(name: bytes) -> bool:
+    top = name.removeprefix(b"./").partition(b"/")[0]
+    return top == b"__MACOSX" or (len(top) >= 4 and top.startswith(b"__") and top.endswith(b"__"))
+
+
+def _are_loose(keys: list[bytes], extensions: list[bytes], pictures: set[bytes]) -> bool:
+    own = [key for key, x in zip(keys, extensions, strict=True) if x in pictures]
+    distinct = set(own)
+    others = {key for key, x in zip(keys, extensions, strict=True) if x not in pictures}
+    if len(own) <= len(others) or not distinct.isdisjoint(others):
+        return False
+    # Pictures that share a key are a sample, unless they only have dots in their names.
+    if len(pictures) > _MOST_EXTENSIONS or 2 * sum(map(bytes.__eq__, own, own[1:])) < len(distinct):
+        return True
+    return all(os.path.basename(os.path.dirname(x)).startswith(os.path.basename(x)) for x in own)
+
+
+def _ranges(
+    shard: Shard, members: TarMembers, kept: Indices, starts: Indices, extensions: list[bytes]
+) -> dict[str, tuple[Indices, Indices]]:
+    parts: dict[str, int] = {}
+    numbers = {x: parts.setdefault(_text(x), len(parts)) for x in dict.fromkeys(extensions)}
+    if len(parts) > _MOST_EXTENSIONS:
+        raise DatasetError(
+            f"{shard.name} has files with {len(parts):,} different extensions, such as "
+            f"{key_text(members.names[kept[-1]])}. In WebDataset's format the extension starts at "
+            'the first dot; for a tar of pictures, set format = "tar"'
+        )
+    columns = np.fromiter(map(numbers.__getitem__, extensions), np.int64, len(extensions))
+    records, count = np.cumsum(starts) - 1, int(starts.sum())
+    ranges = {}
+    for part, number in parts.items():
+        rows, own = records[columns == number], kept[columns == number]
+        if len(twice := own[1:][rows[1:] == rows[:-1]]):
+            raise DatasetError(
+                f"{shard.name} holds {key_text(members.names[twice[0]])} twice in one sample; "
+                "give each sample a key of its own"
+            )
+        offsets, sizes = np.full(count, BLOCK - LEAD), np.zeros(count, np.int64)
+        offsets[rows], sizes[rows] = members.offsets[own] - LEAD, members.sizes[own] + LEAD
+        ranges[part] = offsets, sizes
+    return ranges

@@ -1,0 +1,122 @@
+"""Turns the stored bytes of one field into a column."""
+
+import io
+import math
+import zlib
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from dataserver.codecs.images import open_image
+from dataserver.codecs.plain import NUMBER_KINDS
+from dataserver.codecs.signatures import image_format
+from dataserver_client.common.checks import byte_text
+from dataserver_client.common.schema import Array, Bytes, Column, Field
+from dataserver_client.errors import BadRecordError
+
+SAMPLED_RECORDS = 16
+MOST_INFLATED_BYTES = 256 << 20
+
+# Makes a row's value of its bytes. It is pickled to the workers, so it is no lambda.
+Parser: TypeAlias = Callable[[Bytes], Any]
+
+
+def as_bytes(content: Bytes) -> bytes:
+    return content.tobytes()
+
+
+def as_text(content: Bytes) -> str:
+    try:
+        return str(content.data, "utf-8")
+    except UnicodeDecodeError as error:
+        raise BadRecordError(f"it is not UTF-8 text: {error.reason}") from None
+
+
+def as_integer(content: Bytes) -> int:
+    with suppress(ValueError):
+        if abs(number := int(content.tobytes())) < 1 << 63:
+            return number
+    raise BadRecordError(f"it holds {content[:32].tobytes()!r}, not a whole number")
+
+
+def as_npy(content: Bytes) -> Array:
+    """Never loads a pickle, and allocates nothing that the header merely declares."""
+    file, npy = io.BytesIO(content[: 1 << 16].data), np.lib.format
+    try:
+        old = npy.read_magic(file) == (1, 0)
+        shape, fortran, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(
+            file
+        )
+        if dtype.kind not in NUMBER_KINDS:
+            raise ValueError(f"its type is {dtype}")
+        values = np.frombuffer(content, dtype, math.prod(shape), file.tell())
+        return values.reshape(shape, order="F" if fortran else "C")
+    except Exception as error:  # NumPy's parser of headers raises many kinds.
+        raise BadRecordError(f"it is not a .npy file of numbers: {error}") from None
+
+
+def inflated(content: Bytes, window_bits: int) -> Bytes:
+    stream = zlib.decompressobj(window_bits)
+    try:
+        result = stream.decompress(content.data, MOST_INFLATED_BYTES + 1)
+    except zlib.error as error:
+        raise BadRecordError(f"its compressed data is damaged: {error}") from None
+    if len(result) > MOST_INFLATED_BYTES:
+        raise BadRecordError(f"it unpacks to more than {byte_text(MOST_INFLATED_BYTES)}")
+    if not stream.eof:
+        raise BadRecordError("its compressed data is cut short")
+    return np.frombuffer(result, np.uint8)
+
+
+@dataclass(frozen=True)
+class Gzipped:
+    parser: Parser
+
+    def __call__(self, content: Bytes) -> Any:
+        return self.parser(inflated(content, 16 + zlib.MAX_WBITS))
+
+
+@dataclass(frozen=True)
+class PictureParser:
+    exif_orientation: bool
+
+    def __call__(self, content: Bytes) -> Any:
+        return open_image(content, self.exif_orientation)
+
+
+def picture_field(name: str) -> Field:
+    return Field(name, "image", "uint8", None, "rgb")
+
+
+def are_pictures(sample: Sequence[Bytes]) -> bool:
+    """Over 32 bytes is longer than any signature, and than most words that start like one."""
+    filled = [content for content in sample if len(content)]
+    found = sum(len(x) > 32 and image_format(x[:32].tobytes()) is not None for x in filled)
+    return 2 * found > len(filled)
+
+
+def array_field(name: str, sample: Sequence[Array]) -> Field:
+    """Only single numbers get a fixed shape, since a sample cannot show that others have one."""
+    dtype = np.result_type(*{x.dtype for x in sample}).name
+    axes = Counter(x.ndim for x in sample).most_common(1)[0][0]
+    return Field(name, "array", dtype, None if axes else ())
+
+
+def column_of(field: Field, values: list[Any]) -> Column:
+    if field.kind != "array":
+        return values
+    if field.shape == () and all(type(value) is int for value in values):
+        return np.array(values, field.dtype)
+    for value in map(np.asarray, values):
+        if field.shape not in (None, value.shape) or not np.can_cast(value.dtype, field.dtype):
+            raise BadRecordError(
+                f"its {field.name} is {value.dtype} {value.shape}, but the other records' is "
+                f"{field.dtype} {'' if field.shape is None else field.shape}".rstrip()
+            )
+    if field.shape is not None or len({value.shape for value in values}) == 1:
+        return np.array(values, field.dtype)
+    return [np.asarray(value, field.dtype) for value in values]

@@ -1,0 +1,152 @@
+"""WebDataset's samples: neighbouring files of a tar that share a key, with a field for each."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dataserver.datasets.base import Decoder
+from dataserver.datasets.shards import values
+from dataserver.datasets.shards.dataset import ShardDataset, chosen_fields, field_names
+from dataserver.datasets.shards.tar import LEAD, is_picture
+from dataserver.sources.base import Read, RecordBytes, evenly_spaced, fetch
+from dataserver.sources.ranges import RangeSource
+from dataserver_client.common.schema import Columns, Field, Indices
+from dataserver_client.errors import BadRecordError, DatasetError
+from dataserver_client.spec import DatasetSpec
+
+_USUAL_NAMES = {"cls": "label", "txt": "text"}
+_INTEGERS = {"cls", "cls2", "class", "count", "index", "inx", "id"}
+_TEXTS = {"txt", "text", "transcript", "caption", "json", "jsn"}
+
+
+@dataclass(frozen=True)
+class _SampleFile:
+    field: Field
+    parts: tuple[str, ...]  # A sample has one of these, as pictures may differ in their format.
+    parser: values.Parser
+
+
+@dataclass(frozen=True)
+class _SampleDecoder:
+    members: tuple[_SampleFile, ...]
+
+    def __call__(self, records: Indices, reads: Sequence[RecordBytes]) -> Columns:
+        columns = {}
+        for member, raw in zip(self.members, reads, strict=True):
+            if not raw.sizes.all():
+                raise BadRecordError(f"it has no .{' or .'.join(member.parts)} file")
+            spans = zip(
+                (raw.starts + LEAD).tolist(), (raw.starts + raw.sizes).tolist(), strict=True
+            )
+            try:
+                rows = [member.parser(raw.buffer[start:stop]) for start, stop in spans]
+            except BadRecordError as error:
+                raise BadRecordError(f"in its .{member.parts[0]} file, {error}") from None
+            columns[member.field.name] = values.column_of(member.field, rows)
+        return columns
+
+
+def entries_of_any(source: RangeSource, records: Indices, parts: Sequence[str]) -> Indices:
+    """For each record, the entry of the first of these parts that it has."""
+    entries = source.entries(records, parts[0])
+    for part in parts[1:]:
+        entries = np.where(source.sizes(entries) > 0, entries, source.entries(records, part))
+    return entries
+
+
+class WebDataset(ShardDataset):
+    def __init__(self, source: RangeSource, spec: DatasetSpec) -> None:
+        groups: dict[str, tuple[str, ...]] = {part: (part,) for part in source.parts}
+        usual = _usual_fields(source, groups)
+        chosen = chosen_fields(spec, usual, source.parts, str(source.path))
+        if not chosen:
+            raise DatasetError(
+                f"the samples of {source.path} have no extension in common. The files of a sample "
+                "must lie side by side, as `tar --sort=name` puts them"
+            )
+        self._members = {
+            name: _member(source, name, groups[stored], spec.exif_orientation)
+            for name, stored in chosen.items()
+        }
+        schema = [member.field for member in self._members.values()]
+        parts = [(name, member.parts) for name, member in self._members.items()]
+        super().__init__("webdataset", source, schema, parts, spec.exif_orientation)
+        served = {part for _, own in parts for part in own}
+        if not spec.select and (rare := [part for part in source.parts if part not in served]):
+            self.facts["warnings"] = [
+                f"fewer than half of the samples of {source.path} have a .{' or .'.join(rare[:5])} "
+                "file, so that is left out unless `select` names it. The files of a sample must "
+                "lie side by side, as `tar --sort=name` puts them"
+            ]
+
+    def reads(self, records: Indices) -> list[Read]:
+        members = (self._members[field.name] for field in self.schema)
+        return [Read(self.source, entries_of_any(self.source, records, x.parts)) for x in members]
+
+    def keys(self, records: Indices) -> list[str]:
+        shards = self.source.shards_of(records).tolist()
+        return [
+            key.rpartition(".")[0] if self.source.facts[shard].get("loose") else key
+            for key, shard in zip(super().keys(records), shards, strict=True)
+        ]
+
+    def decoder(self) -> Decoder:
+        return _SampleDecoder(tuple(self._members[field.name] for field in self.schema))
+
+
+def _usual_fields(source: RangeSource, groups: dict[str, tuple[str, ...]]) -> dict[str, str]:
+    """Name the parts that at least half of the samples have. Adds the pictures to `groups`."""
+    usual, counts = {}, source.parts
+    common = [part for part in counts if 2 * counts[part] >= source.count]
+    pictures = sorted(filter(is_picture, counts), key=lambda part: -counts[part])
+    total = sum(counts[part] for part in pictures)
+    if total > source.count:  # Some samples have several, such as a photograph and its mask.
+        pictures = [part for part in pictures if part in common]
+        pictures = pictures if len(pictures) == 1 else []
+    if pictures and 2 * total >= source.count:
+        # No extension has a slash, so this stands for no stored part.
+        groups["/image"], usual["image"] = tuple(pictures), "/image"
+        common = [part for part in common if part not in pictures]
+    for part, name in _USUAL_NAMES.items():
+        if stored := next((x for x in (part, f"{part}.gz") if x in common), None):
+            usual[name] = stored
+            common.remove(stored)
+    return usual | {name: part for part, name in field_names(sorted(common), usual).items()}
+
+
+def _member(source: RangeSource, name: str, parts: tuple[str, ...], exif: bool) -> _SampleFile:
+    """The last extension decides. Whatever is unknown comes as bytes, and so do pickles."""
+    extension = parts[0].removesuffix(".gz").rpartition(".")[2]
+    parser: values.Parser
+    if is_picture(extension):
+        field, parser = values.picture_field(name), values.PictureParser(exif)
+    elif extension in _INTEGERS:
+        field, parser = Field(name, "array", "int64", ()), values.as_integer
+    elif extension in _TEXTS:
+        field, parser = Field(name, "text", "str"), values.as_text
+    elif extension == "npy":
+        field, parser = Field(name, "array", "float64"), values.as_npy
+    else:
+        field, parser = Field(name, "text", "bytes"), values.as_bytes
+    if parts[0].endswith(".gz"):
+        parser = values.Gzipped(parser)
+    if extension == "npy":
+        raw = fetch(source, source.entries(_sampled(source, parts[0]), parts[0]))
+        sample: list[Any] = []
+        for row in range(len(raw)):
+            with suppress(BadRecordError):
+                sample.append(parser(raw[row][LEAD:]))
+        field = values.array_field(name, sample) if sample else field
+    return _SampleFile(field, parts, parser)
+
+
+def _sampled(source: RangeSource, part: str) -> Indices:
+    """Some records that have the part, all of one shard, since that may have to be unpacked."""
+    for shard in range(len(source.shards)):
+        records = np.arange(*source.firsts[shard : shard + 2])
+        if len(records := records[source.sizes(source.entries(records, part)) > 0]):
+            break
+    return records[evenly_spaced(len(records), values.SAMPLED_RECORDS)]

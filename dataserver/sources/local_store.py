@@ -1,0 +1,109 @@
+"""The file system as a store. It holds no descriptor between reads."""
+
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import BinaryIO
+
+from dataserver import native
+from dataserver.sources.changes import changed_error, opened, outlast_tick
+from dataserver.sources.extents import grouped
+from dataserver.sources.readahead import will_need_ranges
+from dataserver.sources.store import Ranges, Store, StoredObject
+from dataserver_client.common.schema import Bytes, Indices
+
+# Without O_NONBLOCK, a FIFO put in a file's place would wait for a writer.
+_FLAGS = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY
+_MISSING = (FileNotFoundError, NotADirectoryError)
+
+
+class LocalStore(Store):
+    def find(self, names: Sequence[str]) -> list[StoredObject | None]:
+        found: list[StoredObject | None] = []
+        for name in names:
+            try:
+                status = os.stat(name)
+            except _MISSING:
+                found.append(None)
+            else:
+                found.append(_object(name, status) if stat.S_ISREG(status.st_mode) else None)
+        return found
+
+    def walk(self, folder: str, depth: int | None = None) -> Iterator[StoredObject]:
+        pending: list[tuple[str, frozenset[tuple[int, int]]]] = [(folder, frozenset())]
+        while pending:
+            path, ancestors = pending.pop()
+            try:
+                own = os.stat(path or "/")
+                if (own.st_dev, own.st_ino) in ancestors:
+                    continue
+                entries = os.scandir(path or "/")
+            except _MISSING:
+                continue
+            ancestors |= {(own.st_dev, own.st_ino)}
+            with entries:
+                for entry in entries:
+                    if entry.name.startswith(".") or entry.name == "lost+found":
+                        continue
+                    try:
+                        status = entry.stat()
+                    except OSError:
+                        if not entry.is_symlink():
+                            raise
+                        # A shard behind a broken link must fail, not be left out.
+                        yield StoredObject(f"{path}/{entry.name}", 0, "")
+                        continue
+                    if stat.S_ISREG(status.st_mode):
+                        yield _object(f"{path}/{entry.name}", status)
+                    elif stat.S_ISDIR(status.st_mode) and len(ancestors) != depth:
+                        pending.append((f"{path}/{entry.name}", ancestors))
+
+    def open(self, stored: StoredObject) -> BinaryIO:
+        file = open(stored.name, "rb", opener=lambda name, _: os.open(name, _FLAGS))  # noqa: SIM115
+        if not _is_same(stored, os.fstat(file.fileno())):
+            file.close()
+            raise changed_error(stored.name)
+        return file
+
+    def read(self, ranges: Ranges, into: Bytes, starts: Indices) -> None:
+        for number, rows in grouped(ranges.numbers):
+            stored = ranges.objects[number]
+            try:
+                fd = os.open(stored.name, _FLAGS)
+                try:
+                    native.gather(fd, ranges.offsets[rows], ranges.sizes[rows], into, starts[rows])
+                    status = os.fstat(fd)  # after the read, so that a write during it shows too
+                finally:
+                    os.close(fd)
+            except (EOFError, IsADirectoryError, *_MISSING):
+                raise changed_error(stored.name) from None
+            if not _is_same(stored, status):
+                raise changed_error(stored.name)
+
+    def advise(self, ranges: Ranges) -> None:
+        for number, rows in grouped(ranges.numbers):
+            with suppress(OSError), opened(os.fsencode(ranges.objects[number].name)) as fd:
+                will_need_ranges(fd, ranges.offsets[rows], ranges.sizes[rows])
+
+    def verify(self, objects: Sequence[StoredObject]) -> None:
+        for stored in objects:
+            with suppress(*_MISSING):
+                if _is_same(stored, os.stat(stored.name)):
+                    continue
+            raise changed_error(stored.name)
+
+
+def _object(name: str, status: os.stat_result) -> StoredObject:
+    outlast_tick(status.st_mtime_ns)
+    # The ctime shows an edit that restored the mtime.
+    return StoredObject(name, status.st_size, f"{_state(status)}{status.st_ctime_ns}")
+
+
+def _state(status: os.stat_result) -> str:
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} "
+
+
+def _is_same(stored: StoredObject, status: os.stat_result) -> bool:
+    """Leave out the ctime, so that a chmod or a new link does not end an epoch."""
+    return stored.version.startswith(_state(status))
