@@ -35,6 +35,7 @@ class DatasetSpec:
     kinds: Mapping[str, Literal["image", "mask", "array"] | Role] | None = None  # by field
     size: int | None = None  # which resolution of a StyleGAN2 database
     classes: tuple[str, ...] | None = None  # their names, in the order of their labels
+    split: str | None = None  # of a folder that holds several, such as "train"
 
     # Arrays, in a file or in memory.
     arrays: Mapping[str, Any] | None = None  # in place of a path
@@ -130,6 +131,10 @@ def _path(name: str, value: object, schemes: Sequence[str] = ()) -> str:
         value = os.fsdecode(value)
     if not isinstance(value, str) or not value or "\0" in value:
         raise UsageError(f"{name} must name a file or folder, not {value!r}")
+    if value.startswith("pipe:") and not os.path.lexists(value):
+        raise UsageError(
+            f"{name} is a `pipe:` command, and those are never run; give a path or URL"
+        )
     if scheme_of(value) not in (None, *schemes):
         raise UsageError(
             f"{name} must name a file or folder, not the URL {value}. Copy or mount the data "
@@ -276,6 +281,7 @@ def _one_of(*choices: str) -> Callable[[str, Any], str]:
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "path": _paths,
     "format": _text,
+    "split": _text,
     "root": _path,
     "stored_color": _one_of("rgb", "bgr"),
     "exif_orientation": _orientation,

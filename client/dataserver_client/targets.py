@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 
 _MAX_PARTS = 16
 _SHARD_NAME = re.compile(
-    r"(\.(tar|tgz|zip|parquet|pq|arrow|tfrecords?|tfrec|rec|mds)|-\d+-of-\d+)(\.[a-z]z2?)?$", re.I
+    r"(\.(tar|tgz|zip|parquet|pq|arrow|tfrecords?|tfrec|rec|mds)|-\d+-of-\d+)(\.(gz|bz2|xz|zstd))?$",
+    re.I,
 )
 
 

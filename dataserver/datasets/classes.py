@@ -33,7 +33,7 @@ def with_classes(dataset: Dataset, classes: Sequence[str] | None) -> Dataset:
 
 
 def numbers_of_folders(
-    path: Path, folders: Sequence[str], ends: Indices, classes: Sequence[str]
+    path: Path | str, folders: Sequence[str], ends: Indices, classes: Sequence[str]
 ) -> Indices | None:
     """Each class folder's label, or None if every image keeps the label that it had."""
     if not folders:

@@ -24,7 +24,7 @@ from dataserver_client.errors import DatasetError
 log = logging.getLogger("dataserver")
 
 # Archivers, file servers and file systems make these folders. They are never classes.
-_IGNORED_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "lost+found"}
+IGNORED_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "lost+found"}
 # A file with one of these suffixes counts as an image if its content is one.
 _VAGUE_SUFFIXES = {"", ".dat", ".bin", ".img"}
 _NAMES_SHOWN = 5
@@ -123,7 +123,7 @@ class _FolderWalk:
         for number, name in enumerate(sorted(os.listdir(path)), 1):
             if not number % 1000:
                 self._progress("listing files", self._found + len(images), None)
-            if name.startswith(".") or name in _IGNORED_FOLDERS:
+            if name.startswith(".") or name in IGNORED_FOLDERS:
                 continue
             if name in ("data.mdb", "CURRENT"):
                 self._databases.append(folder)

@@ -134,6 +134,8 @@ def compile_recipe(
         draws=ops.is_random or bool(mixers),
         padding=recipe.padding,
         classes=classes_of(dataset),
+        spans=tuple(length for length, _ in dataset.spans),
+        whole_spans=tuple(whole for _, whole in dataset.spans),
     )
     sends_keys = "key" not in own and any(field.name == "key" for field in fields)
     cacheable = dataset.compressed and not dataset.leading and any(map(_is_spatial, schema))

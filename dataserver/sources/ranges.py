@@ -81,7 +81,7 @@ class RangeSource(Source):
             self.firsts = index.whole("firsts")  # each shard's first record, and then the count
             self.count = int(self.firsts[-1])
             if not self.count:
-                raise DatasetError(f"{title} holds no records; check the program that wrote it")
+                raise DatasetError(f"{title} holds no {scanner.records}; check what wrote it")
             self._names, self._width = list(self.parts), max(len(self.parts), 1)
             self._offsets = PackedColumns(index, "offsets")
             self._sizes = PackedColumns(index, "sizes")

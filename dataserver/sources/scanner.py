@@ -59,6 +59,7 @@ class Scanner(ABC):
 
     # Whether each packed part has units of its own, as the columns of a row group have.
     units_by_part = False
+    records = "records"  # what a message calls them
 
     @property
     @abstractmethod

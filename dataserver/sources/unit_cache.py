@@ -65,6 +65,7 @@ class UnitCache:
         self._announced: dict[Hashable, Future[None]] = {}
         self._owners: set[Hashable] = set()
         self._in_memory = self._on_disk = self._disk_limit = 0
+        self._was_full = False
         self._scratch: Scratch | None = None
         self._names = itertools.count()
         self._threads = ThreadPoolExecutor(_THREADS, "dataserver-unpacker")
@@ -216,6 +217,13 @@ class UnitCache:
     def _make_room(self, size: int) -> None:
         while self._kept and self._on_disk and self._on_disk + size > self._disk_limit:
             self._drop(next(iter(self._kept)))
+            if not self._was_full:
+                self._was_full = True
+                log.warning(
+                    "compressed shards fill the %s that there is to unpack them in, so some will "
+                    'be unpacked again. shuffle=True is then slow; use shuffle="blocks"',
+                    byte_text(self._disk_limit),
+                )
 
     def _drop(self, key: Hashable) -> None:
         _, content, size = self._kept.pop(key)

@@ -9,6 +9,7 @@ compressed. To add a case, run this file as a script with the release's source o
 
 import gzip
 import json
+import tarfile
 import tempfile
 from pathlib import Path
 
@@ -20,6 +21,7 @@ import pytest
 from dataserver.datasets.catalog import FORMATS, open_dataset
 from dataserver.sources.registry import Opener
 from dataserver_client import DatasetSpec
+from support import shards
 from support.arrays import write_hdf5
 from support.data import write_datums, write_entries
 from support.layouts import scene_text
@@ -93,6 +95,8 @@ CASES = {
     "prototxt, HDF5Data": {"path": "hdf5.prototxt"},
     "python": {"python": Squares()},
     "decoder": {"path": "lmdb", "decoder": max},
+    **{name: {"path": f"{name}.shard"} for name in ("webdataset", "tar", "zip-archive")},
+    **{name: {"path": f"{name}.shard"} for name in ("tfrecord", "recordio", "mds")},
 }
 
 
@@ -158,9 +162,20 @@ def write_nets(folder):
         write_net(folder, text, name=f"{name}.prototxt")
 
 
+def write_shards(folder):
+    pictures = list(zip(LINES, FILES, strict=True))
+    samples = [(f"{n}.{x}", y) for n in range(4) for x, y in (("ppm", FILES[n]), ("cls", b"7"))]
+    shards.write_tar(folder / "webdataset.shard", samples, format=tarfile.USTAR_FORMAT)
+    shards.write_tar(folder / "tar.shard", pictures, format=tarfile.USTAR_FORMAT)
+    shards.write_zip(folder / "zip-archive.shard", pictures)
+    shards.write_tfrecord(folder / "tfrecord.shard", [shards.example({"x": [x]}) for x in FILES])
+    shards.write_recordio(folder / "recordio.shard", enumerate(FILES))
+    shards.write_mds(folder / "mds.shard", {"x": ("bytes", None)}, [[[x] for x in FILES]])
+
+
 def open_all(folder):
     """Each case's format and fingerprint."""
-    for write in (write_files, write_databases, write_arrays, write_nets):
+    for write in (write_files, write_databases, write_arrays, write_shards, write_nets):
         write(folder)
     found = {}
     for case, settings in CASES.items():

@@ -101,6 +101,13 @@ def _check(opened: Opened) -> None:
     parts = opened.part_lengths or (opened.length,)
     if not 0 < opened.length < 1 << 62 or min(parts) < 0 or sum(parts) != opened.length:
         raise ProtocolError(f"the daemon opened a dataset of {opened.length} records, in {parts}")
+    spans = opened.spans or (opened.length,)
+    if (
+        min(spans) < 0
+        or sum(spans) != opened.length
+        or len(opened.spans) != len(opened.whole_spans)
+    ):
+        raise ProtocolError("the daemon opened a dataset whose spans do not fit its records")
     for name, parse in _DEFAULTS.items():
         if opened.defaults.get(name) is not None:
             parse(opened.defaults[name])

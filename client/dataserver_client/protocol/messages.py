@@ -168,6 +168,8 @@ class Opened:
     probes: bytes = b""  # These packets, and their images from the CPU, test a device.
     padding: RowPadding | None = None  # It repeats the recipe's, if the daemon knows of it.
     classes: tuple[str, ...] = ()  # These name the labels 0, 1 and so on.
+    spans: tuple[int, ...] = ()  # These are the lengths of the shards or units, if there are any.
+    whole_spans: tuple[bool, ...] = ()  # Each says whether its span must be unpacked whole.
 
 
 @dataclass(frozen=True)

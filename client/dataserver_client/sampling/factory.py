@@ -13,6 +13,7 @@ from dataserver_client.protocol.messages import Opened
 from dataserver_client.sampling.blocks import BlockShuffle
 from dataserver_client.sampling.permutations import Permutation, Sequential, Shuffled
 from dataserver_client.sampling.sharded import ShardedBatchSampler
+from dataserver_client.sampling.units import UnitShuffle
 from dataserver_client.sampling.weighted import Weighted
 
 Shuffle: TypeAlias = bool | Literal["blocks"]
@@ -52,10 +53,14 @@ def _numbers(records: Any, length: int) -> Indices:
 
 
 def plain_order(
-    length: int, shuffle: Shuffle, record_bytes: int, seed: int, part: int = 0
+    opened: Opened, records: Indices | range, shuffle: Shuffle, seed: int, part: int = 0
 ) -> Permutation:
+    length = len(records)
+    if shuffle == "blocks" and opened.spans:
+        spans = list(zip(opened.spans, opened.whole_spans, strict=True))
+        return UnitShuffle(records, spans, opened.record_bytes, seed, BLOCKS, part)
     if shuffle == "blocks":
-        return BlockShuffle(length, record_bytes, seed, BLOCKS, part)
+        return BlockShuffle(length, opened.record_bytes, seed, BLOCKS, part)
     return Shuffled(length, seed, ORDER, part) if shuffle else Sequential(length)
 
 
@@ -76,7 +81,7 @@ def source_samplers(
     samplers: list[ShardedBatchSampler | None] = []
     for number, part in enumerate(split_by_part(epochs.records, opened.part_lengths)):
         if len(part):
-            order = plain_order(len(part), shuffle, opened.record_bytes, seed, number)
+            order = plain_order(opened, part, shuffle, seed, number)
             samplers.append(dataclasses.replace(epochs, order=order, records=part, last="wrap"))
         else:
             samplers.append(None)
@@ -88,10 +93,10 @@ def choose_order(
 ) -> tuple[Permutation, Indices | range]:
     """The order, and the records that its items stand for."""
     if opened.defaults.get("mix") != "weighted":
-        return plain_order(len(records), shuffle, opened.record_bytes, seed), records
+        return plain_order(opened, records, shuffle, seed), records
     parts = split_by_part(records, opened.part_lengths)
     present = [number for number, part in enumerate(parts) if len(part)]
-    orders = [plain_order(len(parts[n]), shuffle, opened.record_bytes, seed, n) for n in present]
+    orders = [plain_order(opened, parts[n], shuffle, seed, n) for n in present]
     weights = [opened.defaults["weights"][number] for number in present]
     if not sum(weights):
         raise UsageError("records selects only from sources whose weight is 0")

@@ -57,6 +57,8 @@ class ConcatDataset(Dataset):
         self.part_lengths = tuple(dataset.length for dataset in datasets)
         self._starts = np.cumsum([0, *self.part_lengths[:-1]])
         self.length = sum(self.part_lengths)
+        if any(dataset.spans for dataset in datasets):
+            self.spans = tuple(span for x in datasets for span in x.spans or [(x.length, False)])
         self.schema = _joint_schema(parts)
         self.fingerprint = fingerprint_of("mix", [x.fingerprint for x in datasets], weights)
         self.compressed = any(dataset.compressed for dataset in datasets)

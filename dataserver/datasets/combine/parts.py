@@ -77,7 +77,7 @@ class WrappedDataset(Dataset):
         self.compressed, self.part_lengths = dataset.compressed, dataset.part_lengths
         self.defaults, self.constants = dataset.defaults, dataset.constants
         self.leading, self.transforms = dataset.leading, dataset.transforms
-        self.collated = dataset.collated
+        self.collated, self.spans = dataset.collated, dataset.spans
 
     def reads(self, records: Indices) -> list[Read]:
         return self._part.dataset.reads(records)

@@ -119,6 +119,8 @@ class ZipDataset(Dataset):
         self.part_lengths = (
             datasets[primary].part_lengths if mappings[primary].order is None else ()
         )
+        in_order = (x.spans for x, own in zip(datasets, mappings, strict=True) if own.order is None)
+        self.spans = next(filter(None, in_order), ())
         self.fingerprint = fingerprint_of(
             "zip",
             [(x.fingerprint, mapping.names) for x, mapping in zip(datasets, mappings, strict=True)],

@@ -1,23 +1,27 @@
 """Records in archives and shards, on any store."""
 
+from collections.abc import Callable
+
 from dataserver.datasets.base import Dataset
 from dataserver.datasets.context import Format, OpenContext
+from dataserver.datasets.shards import mds, recordio, tar_formats, tfrecord, zip_archive
 from dataserver.datasets.shards.dataset import SHARD_SETTINGS
-from dataserver.datasets.shards.detection import by_content
-from dataserver.datasets.shards.tar import TAR_SUFFIXES, TarScanner
-from dataserver.datasets.shards.tar_members import is_tar
-from dataserver.datasets.shards.webdataset import WebDataset
-from dataserver.sources.ranges import open_ranges
 
 
-def _holds_tars(context: OpenContext) -> bool:
-    return context.holds_shards(by_content(context.files, is_tar), TAR_SUFFIXES)
+def _format(
+    recognises: Callable[[OpenContext], bool] | None,
+    open: Callable[[OpenContext], Dataset],
+    *settings: str,
+) -> Format:
+    return Format(recognises, open, settings=(*SHARD_SETTINGS, *settings), any_path=True)
 
 
-def _open_tars(context: OpenContext) -> Dataset:
-    files = context.files
-    shards = files.shards(by_content(files, is_tar), TAR_SUFFIXES)
-    return WebDataset(open_ranges(files, shards, TarScanner(None), context.opener), context.spec)
-
-
-FORMATS = {"webdataset": Format(_holds_tars, _open_tars, settings=SHARD_SETTINGS, any_path=True)}
+# Which kind a tar is shows only once it has been indexed, so one entry recognises both.
+FORMATS = {
+    "mds": _format(mds.recognises, mds.open_mds, "split"),
+    "webdataset": _format(tar_formats.recognises, tar_formats.open_tars),
+    "tar": _format(None, tar_formats.open_tars),
+    "tfrecord": _format(tfrecord.recognises, tfrecord.open_tfrecords, "split"),
+    "recordio": _format(recordio.recognises, recordio.open_recordio),
+    "zip-archive": _format(zip_archive.recognises, zip_archive.open_archive),
+}

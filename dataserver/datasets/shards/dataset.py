@@ -5,16 +5,21 @@ import keyword
 import re
 from abc import ABC
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, Self
 
 from dataserver.datasets.base import Dataset
 from dataserver.datasets.context import fingerprint_of, key_text
+from dataserver.sources.base import evenly_spaced, fetch
 from dataserver.sources.ranges import RangeSource
-from dataserver_client.common.schema import SPATIAL_KINDS, Field, Indices
+from dataserver_client.common.schema import SPATIAL_KINDS, Bytes, Field, Indices
 from dataserver_client.errors import UsageError, unknown_name
 from dataserver_client.spec import DatasetSpec
 
 SHARD_SETTINGS = ("path", "readers", "select", "exif_orientation", "stored_color")
+_COMPARED_SIZES = 1 << 18
+_SAMPLED_BYTES = 4 << 20
+_LEAST_SAMPLED, _MOST_SAMPLED = 16, 256
 
 
 class ShardDataset(Dataset, ABC):
@@ -43,6 +48,24 @@ class ShardDataset(Dataset, ABC):
         narrowed = copy.copy(self)
         narrowed._use(tuple(field for field in self.schema if field.name in fields))
         return narrowed
+
+
+def sample_of(source: RangeSource, part: str) -> list[Bytes]:
+    """Evenly spaced values of a part, with a short and a long one, to learn a field's form from.
+
+    If shards must be unpacked, the values all come from the first that has any.
+    """
+    whole = any(whole for _, whole in source.spans())
+    for first, stop in pairwise(source.firsts.tolist() if whole else [0, source.count]):
+        entries = source.entries(evenly_spaced(stop - first, _COMPARED_SIZES) + first, part)
+        sizes = source.sizes(entries)
+        if sizes.any():
+            entries, sizes = entries[sizes > 0], sizes[sizes > 0]
+            count = min(max(_SAMPLED_BYTES // int(sizes.mean()), _LEAST_SAMPLED), _MOST_SAMPLED)
+            chosen = {*evenly_spaced(len(sizes), count).tolist(), sizes.argmin(), sizes.argmax()}
+            raw = fetch(source, entries[sorted(chosen)])
+            return [raw[row] for row in range(len(raw))]
+    return []
 
 
 def field_names(stored_names: Iterable[str], taken: Iterable[str] = ()) -> dict[str, str]:

@@ -19,3 +19,7 @@ def by_content(files: FileSet, test: Callable[[bytes], bool]) -> Callable[[Store
             return test(decompressed_head(file, HEAD_BYTES))
 
     return passes
+
+
+def by_head(files: FileSet, test: Callable[[bytes], bool]) -> Callable[[StoredObject], bool]:
+    return lambda stored: test(files.head(stored))

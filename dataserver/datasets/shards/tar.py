@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Sequence
-from typing import Literal
 
 import numpy as np
 
 from dataserver.codecs.signatures import SUFFIXES
 from dataserver.datasets.context import key_text
+from dataserver.datasets.shards.pictures import folders_without_pictures
 from dataserver.datasets.shards.tar_members import (
     BLOCK,
     TarMembers,
@@ -38,12 +38,12 @@ class TarScanner(Scanner):
     record, whose key is its whole name.
     """
 
-    def __init__(self, records: Literal["samples", "pictures"] | None) -> None:
-        self._records = records
+    def __init__(self, format: str | None) -> None:
+        self._format = format
 
     @property
     def identity(self) -> tuple[object, ...]:
-        return "tar", 1, self._records
+        return "tar", 2, self._format
 
     def scan(self, shard: Shard) -> ShardIndex:
         head = shard.store.content(shard.stored, 0, BLOCK)
@@ -55,14 +55,15 @@ class TarScanner(Scanner):
         kinds = {extension: _text(extension) for extension in dict.fromkeys(extensions)}
         pictures = {extension for extension, text in kinds.items() if is_picture(text)}
         facts: dict[str, object] = {"links": members.links} if members.links else {}
-        if self._records == "pictures" or (
-            self._records is None and _are_loose(keys, extensions, pictures)
+        if self._format == "tar" or (
+            self._format is None and _are_loose(keys, extensions, pictures)
         ):
             kept = [n for n, x in zip(kept, extensions, strict=True) if x in pictures]
             keys = [members.names[n] for n in kept]
             extensions = [key.rpartition(b".")[2] for key in keys]
-            folders = sorted({key.rpartition(b"/")[0] for key in keys})
+            folders = sorted({key.removeprefix(b"./").rpartition(b"/")[0] for key in keys})
             facts |= {"loose": True, "folders": [key_text(x) for x in folders[:1] + folders[-1:]]}
+            facts["empty"] = folders_without_pictures([*members.folders, *members.names], keys)
             starts = np.ones(len(keys), bool)
         else:
             starts = np.fromiter(map(bytes.__ne__, keys, [b"", *keys]), bool, len(keys))
@@ -102,7 +103,9 @@ def _are_loose(keys: list[bytes], extensions: list[bytes], pictures: set[bytes])
     if len(own) <= len(others) or not distinct.isdisjoint(others):
         return False
     # Pictures that share a key are a sample, unless they only have dots in their names.
-    if len(pictures) > _MOST_EXTENSIONS or 2 * sum(map(bytes.__eq__, own, own[1:])) < len(distinct):
+    if len(pictures) > _MOST_EXTENSIONS or 2 * sum(map(bytes.__eq__, own, own[1:])) <= len(
+        distinct
+    ):
         return True
     return all(os.path.basename(os.path.dirname(x)).startswith(os.path.basename(x)) for x in own)
 

@@ -2,6 +2,7 @@
 
 import os
 from array import array
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import BinaryIO, NamedTuple
 
@@ -17,7 +18,7 @@ BLOCK = 512
 _EMPTY = bytes(BLOCK)
 _FILES = frozenset(b"0\x007")
 _WITHOUT_DATA = frozenset(b"123456")
-_PAX, _LONG_NAME, _SPARSE, _HARD_LINK, _LINK = b"xLS12"
+_PAX, _LONG_NAME, _SPARSE, _HARD_LINK, _LINK, _FOLDER = b"xLS125"
 _MOST_EXTENSION_BYTES = 1 << 20
 # Among small members it is quicker to read everything than to seek to each header.
 _SMALL_MEMBER, _SHORT_READ, _LONG_READ = 16 << 10, 8 << 10, 1 << 20
@@ -30,6 +31,7 @@ class TarMembers(NamedTuple):
     offsets: Indices  # of their data
     sizes: Indices
     links: int = 0  # These are left out, since they may lead anywhere.
+    folders: Sequence[bytes] = ()
 
 
 def is_tar(head: bytes) -> bool:
@@ -56,10 +58,18 @@ def _size(field: bytes) -> int:
     return int(field.partition(b"\0")[0].strip() or b"0", 8)
 
 
+def _name(header: bytes) -> bytes:
+    name = header[:100].partition(b"\0")[0]
+    if header[345] and header[257:263] == b"ustar\0":
+        return header[345:500].partition(b"\0")[0] + b"/" + name
+    return name
+
+
 def walk_tar(file: BinaryIO, name: str) -> TarMembers:
     length = file.seek(0, os.SEEK_END)
     names: list[bytes] = []
     headers: list[bytes] = []
+    folders: list[bytes] = []
     offsets, sizes = array("q"), array("q")
     window, start, end, at, links, small = b"", 0, 0, 0, 0, 0
     next_name: bytes | None = None
@@ -95,7 +105,7 @@ def walk_tar(file: BinaryIO, name: str) -> TarMembers:
             check()
             if (following := _after_padding(file, at)) is None:
                 offsets_and_sizes = np.array(offsets, np.int64), np.array(sizes, np.int64)
-                return TarMembers(names, *offsets_and_sizes, links)
+                return TarMembers(names, *offsets_and_sizes, links, folders)
             # Tars may be joined end to end, but one empty block is no end marker.
             if following - at < 2 * BLOCK:
                 raise damaged()
@@ -113,13 +123,9 @@ def walk_tar(file: BinaryIO, name: str) -> TarMembers:
         headers.append(header)
         kind, at = header[156], at + BLOCK
         if kind in _FILES:
-            if next_name is None:
-                next_name = header[:100].partition(b"\0")[0]
-                if header[345] and header[257:263] == b"ustar\0":
-                    next_name = header[345:500].partition(b"\0")[0] + b"/" + next_name
             if next_size is not None:
                 size = next_size
-            names.append(next_name)
+            names.append(next_name or _name(header))
             offsets.append(at)
             sizes.append(min(size, length))
             next_name = next_size = None
@@ -148,6 +154,8 @@ def walk_tar(file: BinaryIO, name: str) -> TarMembers:
             check()
             raise _sparse(name)
         elif kind in _WITHOUT_DATA:
+            if kind == _FOLDER:
+                folders.append((next_name or _name(header)) + b"/")
             links += kind in (_HARD_LINK, _LINK)
             size, next_name, next_size = 0, None, None
         small = small + 1 if size < _SMALL_MEMBER else 0
@@ -196,7 +204,7 @@ def listed_members(shard: Shard) -> TarMembers | None:
 
 
 def _agrees(shard: Shard, members: TarMembers) -> bool:
-    names, offsets, sizes, _ = members
+    names, offsets, sizes = members[:3]
     ends = offsets + sizes + -sizes % BLOCK
     # A wider gap than a header with its pax header may hide a file that the index lacks.
     gaps = offsets - np.append(0, ends[:-1])
@@ -217,6 +225,6 @@ def _agrees(shard: Shard, members: TarMembers) -> bool:
             first[156] == _PAX
         ):
             return False
-        if header[:100].partition(b"\0")[0] != names[member]:
+        if _name(header) != names[member]:
             return False
     return True

@@ -3,7 +3,6 @@
 import io
 import math
 import zlib
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,8 +17,8 @@ from dataserver_client.common.checks import byte_text
 from dataserver_client.common.schema import Array, Bytes, Column, Field
 from dataserver_client.errors import BadRecordError
 
-SAMPLED_RECORDS = 16
-MOST_INFLATED_BYTES = 256 << 20
+_ALWAYS_INFLATED_BYTES = 64 << 20
+_MOST_EXPANSION = 20
 
 # Makes a row's value of its bytes. It is pickled to the workers, so it is no lambda.
 Parser: TypeAlias = Callable[[Bytes], Any]
@@ -60,13 +59,14 @@ def as_npy(content: Bytes) -> Array:
 
 
 def inflated(content: Bytes, window_bits: int) -> Bytes:
+    most = max(_ALWAYS_INFLATED_BYTES, _MOST_EXPANSION * len(content))
     stream = zlib.decompressobj(window_bits)
     try:
-        result = stream.decompress(content.data, MOST_INFLATED_BYTES + 1)
+        result = stream.decompress(content.data, most + 1)
     except zlib.error as error:
         raise BadRecordError(f"its compressed data is damaged: {error}") from None
-    if len(result) > MOST_INFLATED_BYTES:
-        raise BadRecordError(f"it unpacks to more than {byte_text(MOST_INFLATED_BYTES)}")
+    if len(result) > most:
+        raise BadRecordError(f"it unpacks to more than {byte_text(most)}, the limit for its size")
     if not stream.eof:
         raise BadRecordError("its compressed data is cut short")
     return np.frombuffer(result, np.uint8)
@@ -99,11 +99,20 @@ def are_pictures(sample: Sequence[Bytes]) -> bool:
     return 2 * found > len(filled)
 
 
-def array_field(name: str, sample: Sequence[Array]) -> Field:
-    """Only single numbers get a fixed shape, since a sample cannot show that others have one."""
+def array_field(name: str, parser: Parser, contents: Sequence[Bytes]) -> Field:
+    sample = []
+    for content in contents:
+        with suppress(BadRecordError):
+            sample.append(parser(content))
+    if not sample:
+        return Field(name, "array", "float64")
     dtype = np.result_type(*{x.dtype for x in sample}).name
-    axes = Counter(x.ndim for x in sample).most_common(1)[0][0]
-    return Field(name, "array", dtype, None if axes else ())
+    return Field(name, "array", dtype, shared_shape(sample))
+
+
+def shared_shape(sample: Sequence[Array]) -> tuple[int, ...] | None:
+    shapes = {values.shape for values in sample}
+    return shapes.pop() if len(shapes) == 1 else None
 
 
 def column_of(field: Field, values: list[Any]) -> Column:

@@ -1,17 +1,15 @@
 """WebDataset's samples: neighbouring files of a tar that share a key, with a field for each."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from dataserver.datasets.base import Decoder
 from dataserver.datasets.shards import values
-from dataserver.datasets.shards.dataset import ShardDataset, chosen_fields, field_names
+from dataserver.datasets.shards.dataset import ShardDataset, chosen_fields, field_names, sample_of
 from dataserver.datasets.shards.tar import LEAD, is_picture
-from dataserver.sources.base import Read, RecordBytes, evenly_spaced, fetch
+from dataserver.sources.base import Read, RecordBytes
 from dataserver.sources.ranges import RangeSource
 from dataserver_client.common.schema import Columns, Field, Indices
 from dataserver_client.errors import BadRecordError, DatasetError
@@ -74,6 +72,8 @@ class WebDataset(ShardDataset):
         schema = [member.field for member in self._members.values()]
         parts = [(name, member.parts) for name, member in self._members.items()]
         super().__init__("webdataset", source, schema, parts, spec.exif_orientation)
+        if links := sum(facts.get("links", 0) for facts in source.facts):
+            self.facts["links left out"] = links
         served = {part for _, own in parts for part in own}
         if not spec.select and (rare := [part for part in source.parts if part not in served]):
             self.facts["warnings"] = [
@@ -134,19 +134,5 @@ def _member(source: RangeSource, name: str, parts: tuple[str, ...], exif: bool) 
     if parts[0].endswith(".gz"):
         parser = values.Gzipped(parser)
     if extension == "npy":
-        raw = fetch(source, source.entries(_sampled(source, parts[0]), parts[0]))
-        sample: list[Any] = []
-        for row in range(len(raw)):
-            with suppress(BadRecordError):
-                sample.append(parser(raw[row][LEAD:]))
-        field = values.array_field(name, sample) if sample else field
+        field = values.array_field(name, parser, [x[LEAD:] for x in sample_of(source, parts[0])])
     return _SampleFile(field, parts, parser)
-
-
-def _sampled(source: RangeSource, part: str) -> Indices:
-    """Some records that have the part, all of one shard, since that may have to be unpacked."""
-    for shard in range(len(source.shards)):
-        records = np.arange(*source.firsts[shard : shard + 2])
-        if len(records := records[source.sizes(source.entries(records, part)) > 0]):
-            break
-    return records[evenly_spaced(len(records), values.SAMPLED_RECORDS)]

@@ -1,0 +1,116 @@
+"""Finds the pictures of a zip archive from its directory alone."""
+
+import stat
+import struct
+import zipfile
+import zlib
+
+import numpy as np
+
+from dataserver.codecs.signatures import has_image_suffix
+from dataserver.datasets.base import Dataset
+from dataserver.datasets.context import OpenContext
+from dataserver.datasets.shards.detection import by_head
+from dataserver.datasets.shards.pictures import PictureArchive, folders_without_pictures
+from dataserver.datasets.shards.values import inflated
+from dataserver.sources.base import Read
+from dataserver.sources.index import Strings
+from dataserver.sources.ranges import open_ranges
+from dataserver.sources.scanner import Scanner, Shard, ShardIndex
+from dataserver_client.common.schema import Bytes, Indices
+from dataserver_client.errors import BadRecordError, DatasetError
+
+_SUFFIXES = (".zip",)
+_MAGIC = b"PK\x03\x04"
+_HEADER = struct.Struct("<4s4xH16xHH")  # magic, method, and the lengths of the name and extras
+_LONGEST_HEADER = _HEADER.size + 2 * 0xFFFF
+_CHECK = struct.Struct("<II")  # a member's CRC and stored size
+_ENCRYPTED, _UTF8 = 1, 1 << 11
+
+
+def _is_zip(head: bytes) -> bool:
+    """An .npz is a zip too."""
+    if not head.startswith(_MAGIC) or len(head) < _HEADER.size:
+        return False
+    return not head[_HEADER.size :][: _HEADER.unpack_from(head)[2]].endswith(b".npy")
+
+
+def recognises(context: OpenContext) -> bool:
+    return context.holds_shards(by_head(context.files, _is_zip), _SUFFIXES)
+
+
+def open_archive(context: OpenContext) -> Dataset:
+    files = context.files
+    shards = files.shards(by_head(files, _is_zip), _SUFFIXES)
+    source = open_ranges(files, shards, _ZipScanner(), context.opener)
+
+    def reads(records: Indices) -> list[Read]:
+        return [source.read_of(records, "member"), source.read_of(records, "check")]
+
+    return PictureArchive("zip-archive", source, context.spec, reads, _extracted)
+
+
+class _ZipScanner(Scanner):
+    """A member's range starts at its header, whose length only the header itself tells."""
+
+    identity = "zip", 1
+    records = "images"
+
+    def scan(self, shard: Shard) -> ShardIndex:
+        try:
+            with shard.open() as file, zipfile.ZipFile(file) as archive:
+                members, end = archive.infolist(), archive.start_dir
+        except (zipfile.BadZipFile, NotImplementedError, ValueError, struct.error) as error:
+            raise DatasetError(
+                f"{shard.name} is cut short or damaged ({error}); fetch it again"
+            ) from None
+        pictures = [x for x in members if has_image_suffix(x.filename)]
+        links = len(pictures)
+        pictures = [x for x in pictures if not stat.S_ISLNK(x.external_attr >> 16)]
+        for member in pictures:
+            method = member.compress_type
+            if member.flag_bits & _ENCRYPTED or method not in (0, zipfile.ZIP_DEFLATED):
+                how = "encrypted" if member.flag_bits & _ENCRYPTED else f"packed by method {method}"
+                raise DatasetError(
+                    f"{member.filename} in {shard.name} is {how}; unpack the archive, or make it "
+                    "again with `zip -0`"
+                )
+            if member.compress_size >> 32 or not 0 <= member.header_offset < end:
+                raise DatasetError(f"{shard.name} has a damaged directory; fetch it again")
+        offsets, sizes, crcs = (
+            np.array([getattr(member, name) for member in pictures], np.int64)
+            for name in ("header_offset", "compress_size", "CRC")
+        )
+        starts = np.unique([*(min(max(x.header_offset, 0), end) for x in members), end])
+        room = starts[starts.searchsorted(offsets, "right")] - offsets
+        names = [_name(member) for member in pictures]
+        empty = folders_without_pictures([_name(member) for member in members], names)
+        return ShardIndex(
+            len(pictures),
+            {"member": (offsets, np.minimum(room, sizes + _LONGEST_HEADER))},
+            Strings.of(names),
+            {"check": sizes << 32 | crcs},
+            facts={"empty": empty, "links": links - len(pictures)},
+        )
+
+
+def _name(member: zipfile.ZipInfo) -> bytes:
+    """Many archivers write UTF-8 without saying so."""
+    if not member.flag_bits & _UTF8 and not member.filename.isascii():
+        stored = member.filename.encode("cp437", "replace")
+        if stored.decode("utf-8", "replace").encode() == stored:
+            return stored
+    return member.filename.encode()
+
+
+def _extracted(member: Bytes, check: Bytes) -> Bytes:
+    crc, size = _CHECK.unpack(check.data)
+    if len(member) < _HEADER.size or member[:4].tobytes() != _MAGIC:
+        raise BadRecordError("its header in the archive is damaged")
+    _, method, name, extras = _HEADER.unpack_from(member.data)
+    content = member[_HEADER.size + name + extras :][:size]
+    if method == zipfile.ZIP_DEFLATED:
+        content = inflated(content, -zlib.MAX_WBITS)
+    if zlib.crc32(content.data) != crc:
+        raise BadRecordError("its checksum in the archive is wrong")
+    return content
