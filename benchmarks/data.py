@@ -151,6 +151,29 @@ class Data:
             (folder / f"{record}.jpg").write_bytes(self._photo(record))
 
     @_kept
+    def photo_parquet(self, path):
+        """As `datasets` writes it: groups of 100 MB, with the files uncompressed."""
+        import pyarrow as pa
+        from pyarrow import parquet
+
+        features = '{"info": {"features": {"image": {"_type": "Image"}}}}'
+        for shard, records in enumerate(np.split(np.arange(self._count(6400, 1280)), 2)):
+            images = [{"bytes": self._photo(n), "path": f"{n}.jpg"} for n in records.tolist()]
+            table = pa.table({"image": images, "label": records % CLASSES})
+            parquet.write_table(
+                table.replace_schema_metadata({"huggingface": features}),
+                path / f"train-{shard:05}-of-00002.parquet",
+                row_group_size=900,
+                compression="none",
+                use_dictionary=False,
+            )
+
+    @_kept
+    def tokens(self, path):
+        count = self._count(200_000_000, 20_000_000)
+        np.random.default_rng(0).integers(0, 50_257, count, np.uint16).tofile(path / "train.bin")
+
+    @_kept
     def photo_lmdb(self, path):
         count = self._count(25_600, 5120)
         _write_lmdb(path, count, lambda n: {"data": self._photo(n), "encoded": True})

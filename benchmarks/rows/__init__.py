@@ -2,6 +2,7 @@
 
 from benchmarks.rows import (
     cold,
+    columns,
     datums,
     disks,
     drop_in,
@@ -18,6 +19,7 @@ GROUPS = {
     "drop-in": drop_in.ROWS,
     "recipes": recipes.ROWS,
     "gpu-route": gpu_route.ROWS,
+    "columns": columns.ROWS,
     "datums": datums.ROWS,
     "scale": scale.ROWS,
     "trainer": trainer.ROWS,

@@ -43,6 +43,11 @@ class DatasetSpec:
     axis: int | None = None  # along which the records run
     channels: Literal["first", "last"] | None = None  # of arrays that `kinds` calls images
 
+    # Token files.
+    dtype: str | None = None  # of tokens in a file without a header
+    window: int | None = None  # the tokens in a record
+    stride: int | None = None  # from one window's start to the next; None stands for the window
+
     # Datasets side by side, in place of a path. Each is a path, a table of settings or a spec.
     zip: "tuple[DatasetSpec, ...] | Mapping[str, DatasetSpec] | None" = None
     pair_by: Literal["key", "order"] | None = None
@@ -107,6 +112,8 @@ class DatasetSpec:
         for name, needed in (("mix", "sources"), ("weights", "sources"), ("pair_by", "zip")):
             if name in given and needed not in given:
                 raise UsageError(f"{name} applies only to a dataset with `{needed}`")
+        if self.stride and not (self.window or self.sources):
+            raise UsageError("stride applies only to token files with a `window`")
         if self.channels and not (self.kinds or self.sources):
             raise UsageError("channels applies only to arrays that `kinds` makes images or masks")
         if self.weights is None:
@@ -188,6 +195,18 @@ def _select(name: str, value: object) -> tuple[str, ...] | dict[str, str]:
     if isinstance(value, Mapping):
         return _table(name, value, _text)
     return _series(name, [value] if isinstance(value, str) else value, _text)
+
+
+def _token_dtype(name: str, value: Any) -> str:
+    try:
+        dtype = np.dtype(value if isinstance(value, type) else str(value).removeprefix("torch."))
+    except (TypeError, ValueError, SyntaxError):
+        dtype = np.dtype(object)
+    if dtype.kind not in "iu" or dtype.byteorder == ">":
+        raise UsageError(
+            f'{name} is the integer type of stored tokens, such as "uint16", not {value!r}'
+        )
+    return dtype.name
 
 
 def _classes(name: str, value: Any) -> tuple[str, ...]:
@@ -294,6 +313,9 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "arrays": partial(_table, each=_array),
     "select": _select,
     "axis": check_int,
+    "dtype": _token_dtype,
+    "window": partial(check_int, least=1),
+    "stride": partial(check_int, least=1),
     "channels": _one_of("first", "last"),
     "zip": _zip,
     "pair_by": _one_of("key", "order"),

@@ -67,6 +67,9 @@ class Dataset(ABC):
         """Return these records with at least these fields, without others if that saves reading."""
         return self
 
+    def prepare(self) -> None:  # noqa: B027
+        """Do the indexing that had to wait for `only`. The engine calls this before it serves."""
+
     def lengths(self, field: str) -> Array | None:
         """Every record's length in this field, as floats, if an index tells it."""
         return None

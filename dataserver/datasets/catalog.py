@@ -16,6 +16,8 @@ from dataserver.datasets import (
     prototxt,
     python,
     shards,
+    tables,
+    tokens,
 )
 from dataserver.datasets.base import Dataset
 from dataserver.datasets.classes import with_classes
@@ -35,8 +37,11 @@ FORMATS = {
     **kv.FORMATS,
     "caffe": Format(caffe.recognises, caffe.CaffeDataset),
     **prototxt.FORMATS,
+    **tokens.FORMATS,
     **arrays.FORMATS,
     **shards.FORMATS,
+    **tables.FORMATS,
+    **tokens.BARE_FORMATS,
     "folder": Format(folder.recognises, folder.open_folder),
     "list": Format(image_list.recognises, image_list.open_list),
     "text-list": Format(None, image_list.open_list),
@@ -62,6 +67,9 @@ def open_dataset(spec: DatasetSpec, opener: Opener) -> Dataset:
         if candidate.setting and getattr(spec, candidate.setting) is not None:
             return _open(OpenContext(Path(), spec, opener, open_dataset), name)
     path = _checked_path(spec)
+    # Megatron names its two files by what their names share.
+    if not os.path.lexists(path) and all(os.path.isfile(f"{path}.{x}") for x in ("bin", "idx")):
+        spec, path = replace(spec, path=f"{path}.idx"), Path(f"{path}.idx")
     try:
         if not path.is_dir() and not path.is_file() and not _is_pattern_or_url(spec):
             raise DatasetError(_absent(path))

@@ -52,6 +52,9 @@ class _Sizes(Dataset):
     def keys(self, records: Indices) -> list[str]:
         return self._dataset.keys(records)
 
+    def prepare(self) -> None:
+        self._dataset.prepare()
+
 
 class _SampleSizes(_Sizes):
     """A user's Python has to make each sample before it can be measured."""

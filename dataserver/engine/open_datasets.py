@@ -91,6 +91,7 @@ class DatasetRegistry:
                 opener.snapshot = SnapshotFile(snapshot) if snapshot else None
                 handle = DatasetHandle(self, open_dataset(settled, opener), opener)
                 outcome = functools.partial(succeed, handle, then(handle, settled))
+                handle.sources = tuple(dict.fromkeys(opener.sources))  # `prepare` may open more.
             except Exception as error:
                 opener.close()
                 outcome = functools.partial(on_error, _as_ours(name, error))

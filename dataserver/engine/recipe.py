@@ -91,6 +91,7 @@ def compile_recipe(
             "images, say so in the dataset's `kinds`"
         )
     record_bytes = _record_bytes(dataset)
+    reduced.prepare()
     route = choose_route(recipe, ops, reduced, schema, record_bytes)
     if route.limits:
         ops = CompiledOps(transforms, dataset.schema, dataset.leading)
@@ -223,7 +224,7 @@ def _known_forms(schema: Sequence[Field]) -> RowSpecs | None:
 def _record_bytes(dataset: Dataset) -> int:
     records = evenly_spaced(dataset.length, _SAMPLED_RECORDS)
     reads = dataset.reads(records)
-    return sum(int(read.source.sizes(read.entries).sum()) for read in reads) // len(records)
+    return sum(read.source.rough_bytes(read.entries) for read in reads) // len(records)
 
 
 def _notes(name: str, schema: Sequence[Field], recipe: Recipe, dataset: Dataset) -> tuple[str, ...]:

@@ -32,6 +32,10 @@ class Source(ABC):
     def sizes(self, entries: Indices) -> Indices:
         """Each entry's exact length in bytes."""
 
+    def rough_bytes(self, entries: Indices) -> int:
+        """About their total size, from a source that may not have indexed them yet."""
+        return int(self.sizes(entries).sum())
+
     @abstractmethod
     def keys(self, entries: Indices) -> list[bytes]: ...
 

@@ -7,10 +7,12 @@ No library's version decides the bytes here: nothing is random, and nothing that
 compressed. To add a case, run this file as a script with the release's source on PYTHONPATH.
 """
 
+import base64
 import gzip
 import json
 import tarfile
 import tempfile
+import zlib
 from pathlib import Path
 
 import h5py
@@ -26,6 +28,7 @@ from support.arrays import write_hdf5
 from support.data import write_datums, write_entries
 from support.layouts import scene_text
 from support.prototxt import blob, layer, write_net
+from support.tables import write_megatron
 
 STORED = Path(__file__).with_name("fingerprints_v1.json")
 
@@ -40,6 +43,20 @@ WORDS = ["one", "twö", "three", "four"]
 ARRAYS = {"data": numbers(4, 3, 6, 8, dtype="float32"), "label": numbers(4, dtype="int64")}
 LINES = [f"class{n % 2}/{n}.ppm" for n in range(4)]
 LISTED = 'batch_size: 2 root_folder: "folder/"'
+# Three rows, as pyarrow once wrote them. They are kept deflated, since its versions differ.
+TABLES = {
+    "parquet": (
+        "eNp1kM0KgkAQgEeTpUOnYBYXPEjgUqBiUXTx0jHoEJ67bCoUlJr282ZBb9esGZ0amPlg+GZ22O0qmSLDOc53BGjT"
+        "Qhg6AMAMAz5hdux1JG2Eo38TSpe9LilaIl6AzZr0kJ8VWqR6pm0UgAPNxoONnuNMOMKX4JDvMRBkIDV5xjPZXzv0"
+        "AqAJ8YQJCYx8bQ46s2nNhCfy9DNp4dflT4Mz2SfA2K1Ufbnl1yCtqkDVdflw73ndHMvCnS3DKIyET+foi16UW/qb"
+        "NyMMI5U="
+    ),
+    "arrow": (
+        "eNp1T8kNwjAQHDt2EkV++BGhPFIAT0pIK8AX8aEpSqEEujGzqwUsC0Zaj2ft2aOUUu4AMgQTEnpEjLwRLlCDauQZ"
+        "7AQ8Y7P7k35+jOJfLKdWxk110FzGTH+PQStm6+e88Nr4rtozMQbtKenN3tmuPMiz6YSdTZy0MrqgcxzwxkSddHrZ"
+        "6WK7dvgi4j+Whtt8Nt4b13V9o/FDu+pv++6qGsfT+bO/8Avu7RdO"
+    ),
+}
 
 
 class Squares:
@@ -97,6 +114,9 @@ CASES = {
     "decoder": {"path": "lmdb", "decoder": max},
     **{name: {"path": f"{name}.shard"} for name in ("webdataset", "tar", "zip-archive")},
     **{name: {"path": f"{name}.shard"} for name in ("tfrecord", "recordio", "mds")},
+    **{name: {"path": f"{name}.table"} for name in ("parquet", "arrow")},
+    "windows of tokens": {"path": "bare.bin", "dtype": "uint16", "window": 5, "stride": 4},
+    "sequences of tokens": {"path": "megatron.idx"},
 }
 
 
@@ -173,9 +193,23 @@ def write_shards(folder):
     shards.write_mds(folder / "mds.shard", {"x": ("bytes", None)}, [[[x] for x in FILES]])
 
 
+def write_tables(folder):
+    for name, text in TABLES.items():
+        (folder / f"{name}.table").write_bytes(zlib.decompress(base64.b64decode(text)))
+    numbers(40, dtype="uint16").tofile(folder / "bare.bin")
+    write_megatron(folder / "megatron", numbers(4, 3))
+
+
 def open_all(folder):
     """Each case's format and fingerprint."""
-    for write in (write_files, write_databases, write_arrays, write_shards, write_nets):
+    for write in (
+        write_files,
+        write_databases,
+        write_arrays,
+        write_shards,
+        write_tables,
+        write_nets,
+    ):
         write(folder)
     found = {}
     for case, settings in CASES.items():
@@ -195,8 +229,9 @@ def test_every_fingerprint_is_the_released_one(today):
 
 
 def test_every_format_has_a_case(today):
-    # A dataset with `kinds` reports the format of the one that it wraps.
-    assert {format for format, _ in today.values()} == FORMATS.keys() - {"kinds"}
+    # A dataset with `kinds` reports the format of the one that it wraps, and bare tokens
+    # are "tokens".
+    assert {format for format, _ in today.values()} == FORMATS.keys() - {"kinds", "bare-tokens"}
 
 
 if __name__ == "__main__":

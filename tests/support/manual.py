@@ -11,6 +11,7 @@ from support.arrays import write_hdf5
 from support.data import picture, write_datums, write_folder
 from support.prototxt import layer, write_net
 from support.scans import make_scan, write_cxi
+from support.tables import write_photos
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -46,6 +47,10 @@ def write_files(folder):
     write_net(folder, layer("train_lmdb"), name="train_val.prototxt")
     write_hdf5(folder / "cats.h5", {"test_set_x": pixels, "test_set_y": np.arange(40)})
     write_cxi(folder / "scan.cxi", make_scan())
+    for split in ("train", "test"):
+        write_photos(folder / "pets", [3, 2], split=split)
+    for name in ("web.bin", "code.bin"):
+        np.arange(5000, dtype=np.uint16).tofile(folder / name)
 
 
 def run(example, folder, **names):

@@ -100,6 +100,10 @@ class ConcatDataset(Dataset):
         narrowed.compressed = any(part.dataset.compressed for part in narrowed._parts)
         return narrowed
 
+    def prepare(self) -> None:
+        for part in self._parts:
+            part.dataset.prepare()
+
     def chunks(self, records: Indices) -> Indices | None:
         numbers, any_shared = np.empty_like(records), False
         for number, rows, own in split_runs(self._starts, records):

@@ -93,6 +93,9 @@ class WrappedDataset(Dataset):
         narrowed.compressed = narrowed._part.dataset.compressed
         return narrowed
 
+    def prepare(self) -> None:
+        self._part.dataset.prepare()
+
     def chunks(self, records: Indices) -> Indices | None:
         return self._part.dataset.chunks(records)
 

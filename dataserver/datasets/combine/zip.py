@@ -168,6 +168,10 @@ class ZipDataset(Dataset):
         narrowed._use([(part, kept(mapping)) for part, mapping in self._parts])
         return narrowed
 
+    def prepare(self) -> None:
+        for part, _ in self._parts:
+            part.dataset.prepare()
+
     def chunks(self, records: Indices) -> Indices | None:
         """Use the chunks of the part that puts the records in the fewest groups."""
         found = (part.dataset.chunks(mapping.own(records)) for part, mapping in self._parts)

@@ -1,0 +1,66 @@
+"""Parquet and Arrow files, and Hugging Face's folders of them. Only opening one imports pyarrow."""
+
+import functools
+import importlib.util
+from collections.abc import Callable
+
+from dataserver.datasets.base import Dataset
+from dataserver.datasets.context import Format, OpenContext
+from dataserver.datasets.shards.dataset import SHARD_SETTINGS
+from dataserver.datasets.tables import hugging_face
+from dataserver.sources.file_set import FileSet
+from dataserver.sources.store import StoredObject
+from dataserver_client.errors import DatasetError
+
+_SUFFIXES = {"parquet": (".parquet", ".pq"), "arrow": (".arrow", ".arrows", ".feather")}
+
+
+def _is_arrow(head: bytes) -> bool:
+    """A stream begins with a marker, its first message's padded size, and a small offset."""
+    size, root = (int.from_bytes(head[n : n + 4], "little") for n in (4, 8))
+    is_stream = head.startswith(b"\xff\xff\xff\xff") and size % 8 == 0 and 4 <= root < min(size, 64)
+    return is_stream or head.startswith(b"ARROW1")
+
+
+def _test(format: str, files: FileSet) -> Callable[[StoredObject], bool]:
+    def passes(stored: StoredObject) -> bool:
+        head = files.head(stored)
+        if head.startswith(b"version https://git-lfs"):
+            return stored.name.endswith(_SUFFIXES[format])
+        return head.startswith(b"PAR1") if format == "parquet" else _is_arrow(head)
+
+    return passes
+
+
+def _recognises(format: str, context: OpenContext) -> bool:
+    if hugging_face.is_saved(context.files):
+        return format == "arrow"
+    return context.holds_shards(_test(format, context.files), _SUFFIXES[format])
+
+
+def _open(format: str, context: OpenContext) -> Dataset:
+    files, split = context.files, context.spec.split
+    if not all(map(importlib.util.find_spec, ("pyarrow", "yaml"))):
+        raise DatasetError(
+            f"{files.title} needs pyarrow and PyYAML where the daemon runs: "
+            "`pip install 'dataserver[parquet]'`"
+        )
+    from dataserver.datasets.tables.dataset import TableDataset
+
+    if hugging_face.is_saved(files):
+        return TableDataset(format, context, hugging_face.saved_files(files, split))
+    tables = files.shards(_test(format, files), _SUFFIXES[format])
+    if files.folder is not None:  # `datasets` keeps what `map` has made beside the data.
+        tables = [x for x in tables if not x.name.rpartition("/")[2].startswith("cache-")]
+    return TableDataset(format, context, hugging_face.repository_files(files, tables, split))
+
+
+FORMATS = {
+    format: Format(
+        functools.partial(_recognises, format),
+        functools.partial(_open, format),
+        settings=(*SHARD_SETTINGS, "split"),
+        any_path=True,
+    )
+    for format in _SUFFIXES
+}
