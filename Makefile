@@ -6,7 +6,7 @@ PYTHON ?= $(shell for p in python3 python python3.14 python3.13 python3.12 pytho
 	&& echo $$p && break; done)
 SEED ?= 1
 BUILT := pyproject.toml setup.py $(wildcard dataserver/native/src/* client/dataserver_client/device/kernels/*.h)
-SLOW := torch faults container cluster
+SLOW := torch faults container cluster cloud
 
 # $(call environment,FOLDER,EXTRAS,MORE ARGUMENTS FOR PIP)
 define environment
@@ -17,7 +17,7 @@ define environment
 endef
 
 .PHONY: demo test lint test-faults test-torch test-gpu test-container test-cluster
-.PHONY: fuzz soak bench bench-peers clean
+.PHONY: test-cloud fuzz soak bench bench-peers clean
 
 demo: .venv/ready
 	.venv/bin/python examples/demo.py $(if $(DATA),"$(DATA)")
@@ -50,6 +50,9 @@ test-container: .venv/deploy-ready
 test-cluster: .venv/deploy-ready
 	tests/support/isolated.sh .venv/bin/python -m pytest -q tests/cluster
 
+test-cloud: .venv/ready .venv-minio/bin/minio
+	DATASERVER_TEST_MINIO=$(CURDIR)/.venv-minio/bin/minio .venv/bin/python -m pytest -q tests/cloud
+
 fuzz: .venv/ready
 	.venv/bin/python tests/fuzz/run.py --seconds $(or $(DURATION),60) --seed $(SEED)
 
@@ -68,6 +71,10 @@ clean:
 
 .venv/ready: $(BUILT)
 	$(call environment,.venv,test)
+
+.venv-minio/bin/minio:
+	@command -v micromamba >/dev/null || { echo "micromamba is needed to install MinIO" >&2; exit 1; }
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-minio --channel conda-forge minio-server
 
 .venv/lint-ready: .venv/ready
 	$(call environment,.venv,lint)

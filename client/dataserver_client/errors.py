@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable
 
-from dataserver_client.common.text import escaped
+from dataserver_client.common.text import escaped, without_secrets
 
 
 class DataServerError(Exception):
     """The base of all errors. A message names the cause and the way out."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(without_secrets(x) if isinstance(x, str) else x for x in args))
 
     def __str__(self) -> str:
         return escaped(super().__str__())

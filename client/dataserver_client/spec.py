@@ -1,5 +1,6 @@
 """Says where a dataset is and how to read it."""
 
+import dataclasses
 import math
 import numbers
 import os
@@ -11,9 +12,10 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from dataserver_client.common.checks import check_int, choice
+from dataserver_client.common.checks import byte_count, check_int, choice
 from dataserver_client.common.paths import SCHEMES, SEPARATOR, anchored, scheme_of, split_paths
 from dataserver_client.common.schema import Role
+from dataserver_client.common.storage_env import storage_variables
 from dataserver_client.errors import UsageError, unknown_name
 
 _Path = str | os.PathLike[str]
@@ -36,6 +38,11 @@ class DatasetSpec:
     size: int | None = None  # which resolution of a StyleGAN2 database
     classes: tuple[str, ...] | None = None  # their names, in the order of their labels
     split: str | None = None  # of a folder that holds several, such as "train"
+
+    # Object storage.
+    disk_cache: int | None = None  # bytes of remote data to keep on this host's disk
+    # Variables such as AWS_PROFILE, in place of the environment's. They may hold secrets.
+    storage_env: Mapping[str, str] | None = dataclasses.field(default=None, repr=False)
 
     # Arrays, in a file or in memory.
     arrays: Mapping[str, Any] | None = None  # in place of a path
@@ -89,17 +96,31 @@ class DatasetSpec:
         ]
 
     def _anchored(self, folder: str) -> "DatasetSpec":
-        """Return a copy whose relative paths, and those of its parts, start at `folder`."""
+        """Return a copy that another process can open.
+
+        Its relative paths, and those of its parts, start at `folder`. If it names a URL, it carries
+        this process's credentials and endpoints.
+        """
         changes: dict[str, Any] = {}
         for name in ("path", "root", "zip", "sources"):
             value = getattr(self, name)
             if isinstance(value, str):
                 changes[name] = anchored(value, folder)
             elif isinstance(value, Mapping):
-                changes[name] = {field: part._anchored(folder) for field, part in value.items()}
+                changes[name] = {
+                    key: part._within(self)._anchored(folder) for key, part in value.items()
+                }
             elif value is not None:
-                changes[name] = [part._anchored(folder) for part in value]
+                changes[name] = [part._within(self)._anchored(folder) for part in value]
+        if scheme_of(self.path or ""):
+            changes["storage_env"] = storage_variables(self.storage_env)
         return replace(self, **changes)
+
+    def _within(self, whole: "DatasetSpec") -> "DatasetSpec":
+        """Return a copy of this part with the storage settings that it leaves to the whole."""
+        cache = whole.disk_cache if self.disk_cache is None else self.disk_cache
+        variables = {**(whole.storage_env or {}), **(self.storage_env or {})}
+        return replace(self, disk_cache=cache, storage_env=variables or None)
 
     def _check_together(self) -> None:
         given = self._given()
@@ -293,6 +314,13 @@ def _kinds(name: str, value: object) -> dict[str, str]:
     return _table(name, value, _one_of("image", "mask", "array", *get_args(Role)))
 
 
+def _variables(name: str, value: object) -> dict[str, str]:
+    """The error does not quote the value, which may hold secrets."""
+    if isinstance(value, Mapping) and all(isinstance(x, str) for x in (*value, *value.values())):
+        return dict(value)
+    raise UsageError(f'{name} must be a table (a dict) of text, such as {{"AWS_PROFILE": "data"}}')
+
+
 def _one_of(*choices: str) -> Callable[[str, Any], str]:
     return partial(choice, choices=choices)
 
@@ -310,6 +338,8 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "kinds": _kinds,
     "size": partial(check_int, least=1),
     "classes": _classes,
+    "disk_cache": byte_count,
+    "storage_env": _variables,
     "arrays": partial(_table, each=_array),
     "select": _select,
     "axis": check_int,

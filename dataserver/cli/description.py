@@ -10,6 +10,7 @@ from dataserver.datasets.base import Dataset
 from dataserver.ops.base import sizes_of
 from dataserver.sources.base import evenly_spaced, fetch
 from dataserver_client.common.checks import byte_text
+from dataserver_client.common.paths import title_of
 from dataserver_client.common.schema import SPATIAL_KINDS, Field
 from dataserver_client.errors import BadRecordError
 from dataserver_client.spec import DatasetSpec
@@ -25,7 +26,7 @@ def description_of(spec: DatasetSpec, dataset: Dataset) -> dict[str, Any]:
     notes = [*facts.pop("notes", ()), *facts.pop("warnings", ())]
     sizes = _sampled_sizes(dataset)
     return {
-        "path": spec.path,
+        "path": spec.path and title_of(spec.path),
         "format": dataset.format,
         "records": dataset.length,
         "bytes": facts.pop("bytes", None),

@@ -36,6 +36,9 @@ def serve(
     pixel_cache: Annotated[
         str | None, typer.Option(metavar="SIZE", help="For decoded images; 0 turns it off.")
     ] = None,
+    disk_cache: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="For remote data, on this host's disk.")
+    ] = None,
     http: Annotated[
         str | None,
         typer.Option(metavar="[HOST:]PORT", help="Answer /health and /metrics; on loopback."),
@@ -66,6 +69,7 @@ def serve(
         "workers": workers,
         "memory": memory,
         "pixel_cache": pixel_cache,
+        "disk_cache": disk_cache,
         "http": http,
         "allow": _keys_by_name(allow) if allow else None,
         "group": group,

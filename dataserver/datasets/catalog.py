@@ -26,7 +26,7 @@ from dataserver.datasets.context import Format, OpenContext
 from dataserver.datasets.kv.diagnosis import describe, explain
 from dataserver.sources.patterns import expand_braces, is_glob
 from dataserver.sources.registry import Opener
-from dataserver_client.common.paths import scheme_of, split_paths
+from dataserver_client.common.paths import scheme_of, split_paths, title_of
 from dataserver_client.errors import DataChangedError, DatasetError, UsageError, unknown_name
 from dataserver_client.spec import DatasetSpec
 
@@ -42,10 +42,11 @@ FORMATS = {
     **shards.FORMATS,
     **tables.FORMATS,
     **tokens.BARE_FORMATS,
-    "folder": Format(folder.recognises, folder.open_folder),
+    "folder": Format(folder.recognises, folder.open_folder, remote=True),
     "list": Format(image_list.recognises, image_list.open_list),
     "text-list": Format(None, image_list.open_list),
 }
+_ALWAYS_ALLOWED = ("format", "transforms", "classes", "disk_cache", "storage_env")
 _HINTS = {
     "size": ". It chooses among a StyleGAN2 database's sizes; to resize, use the Resize transform",
     **dict.fromkeys(("select", "axis"), ". `select` and `axis` are for arrays"),
@@ -78,7 +79,9 @@ def open_dataset(spec: DatasetSpec, opener: Opener) -> Dataset:
         except DataChangedError:  # a stale or damaged index has just been removed
             dataset = _open(OpenContext(path, spec, opener, open_dataset))
     except OSError as error:
-        culprit = os.fsdecode(error.filename) if isinstance(error.filename, str | bytes) else path
+        culprit = title_of(spec.path or "") if scheme_of(spec.path or "") else path
+        if isinstance(error.filename, str | bytes):
+            culprit = os.fsdecode(error.filename)
         advice = "; give this user read access" if isinstance(error, PermissionError) else ""
         raise DatasetError(f"cannot read {culprit}: {error.strerror or error}{advice}") from error
     for source in opener.sources:
@@ -107,7 +110,7 @@ def _allow_only(format: str, spec: DatasetSpec) -> None:
     """Refuse the settings that this format does not list, which it would otherwise ignore."""
     allowed, refusal = FORMATS[format].settings, FORMATS[format].refusal
     for name in spec._given():
-        if allowed is not None and name not in (*allowed, "format", "transforms", "classes"):
+        if allowed is not None and name not in (*allowed, *_ALWAYS_ALLOWED):
             usual = f"the format {format!r}; leave it out{_HINTS.get(name, '')}"
             raise UsageError(f"the setting `{name}` does not apply to {refusal or usual}")
 
@@ -122,8 +125,8 @@ def _is_pattern_or_url(spec: DatasetSpec) -> bool:
 
 
 def _format_of_files(context: OpenContext) -> str:
-    able = [name for name, candidate in FORMATS.items() if candidate.any_path]
     files, asked = context.files, context.spec.format
+    able = [name for name, x in FORMATS.items() if x.any_path or (x.remote and files.store.remote)]
     if asked is not None and asked not in able:
         raise UsageError(
             f"the format {asked!r} needs one local file or folder, not {files.title}. Give "

@@ -17,7 +17,7 @@ from dataserver.sources.lmdb import open_lmdb
 from dataserver.sources.registry import Opener
 from dataserver.sources.store import StoredObject
 from dataserver.sources.stores import store_for
-from dataserver_client.common.paths import anchored
+from dataserver_client.common.paths import anchored, scheme_of
 from dataserver_client.spec import DatasetSpec
 
 _DATABASES = (open_lmdb, open_leveldb)
@@ -45,6 +45,10 @@ class OpenContext:
     def database(self) -> KeyValueSource | None:
         """The key-value database at this path, opened once for all the layouts that look at it."""
         return next(filter(None, (find(self.path, self.opener) for find in _DATABASES)), None)
+
+    @property
+    def remote(self) -> bool:
+        return scheme_of(self.spec.path or "") is not None
 
     @cached_property
     def files(self) -> FileSet:
@@ -84,6 +88,7 @@ class Format(NamedTuple):
     setting: str | None = None  # a dataset setting that asks for this format and needs no path
     settings: tuple[str, ...] | None = USUAL_SETTINGS  # None if it passes all on to its parts
     refusal: str = ""  # how the error for any other setting ends, if not in the usual way
+    remote: bool = False  # whether it takes the URL of one file or folder
     any_path: bool = False  # whether it reads `files`, and so takes patterns, lists and URLs
 
 

@@ -3,7 +3,9 @@
 import logging
 import os
 import stat
+from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +20,11 @@ from dataserver.datasets.image_files import (
     ImageFilesDataset,
 )
 from dataserver.sources.base import Progress
+from dataserver.sources.file_set import FileSet
 from dataserver.sources.files import FilesSource, Listing
+from dataserver.sources.index import IndexedSource
+from dataserver.sources.remote.objects import ObjectListing, ObjectsSource
+from dataserver.sources.store import Ranges
 from dataserver_client.errors import DatasetError
 
 log = logging.getLogger("dataserver")
@@ -28,13 +34,16 @@ IGNORED_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "lost+found"}
 # A file with one of these suffixes counts as an image if its content is one.
 _VAGUE_SUFFIXES = {"", ".dat", ".bin", ".img"}
 _NAMES_SHOWN = 5
+_SNIFFED_AT_ONCE = 1024
 
 
 def recognises(context: OpenContext) -> bool:
+    if context.remote:
+        return context.pictures > 0
     return context.path.is_dir() and context.database is None
 
 
-def open_folder(context: OpenContext) -> Dataset:
+def _local_source(context: OpenContext) -> IndexedSource:
     path, progress = context.path.resolve(), context.opener.progress
     if not path.is_dir():
         raise DatasetError(f"{context.path} is not a folder; leave out `format`")
@@ -42,13 +51,32 @@ def open_folder(context: OpenContext) -> Dataset:
     def fill(listing: Listing) -> None:
         _FolderWalk(listing, progress).run()
 
-    source = context.opener.open(path, lambda: FilesSource(path, path, fill, progress), "folder")
+    return context.opener.open(path, lambda: FilesSource(path, path, fill, progress), "folder")
+
+
+def _remote_source(context: OpenContext) -> IndexedSource:
+    files, progress = context.files, context.opener.progress
+    if files.folder is None:
+        raise DatasetError(f"{files.title} is not a folder; leave out `format`")
+
+    def fill(listing: ObjectListing) -> None:
+        _ObjectWalk(listing, files, progress).run()
+
+    key = "folder", files.folder, files.store.identity
+    return context.opener.open_keyed(key, lambda: ObjectsSource(files, fill, progress))
+
+
+def open_folder(context: OpenContext) -> Dataset:
+    source = _remote_source(context) if context.remote else _local_source(context)
+    path = source.path
     facts = source.index.metadata["facts"]
     for warning in facts.get("warnings", ()):
         log.warning("%s: %s", path, warning)
     ends, numbers = np.array(source.index.whole("class_ends")), None
     if classes := context.spec.classes:
-        numbers = numbers_of_folders(context.path, facts["classes"], ends, classes)
+        numbers = numbers_of_folders(
+            path if source.remote else context.path, facts["classes"], ends, classes
+        )
         facts = {**facts, "classes": list(classes)}
     decoder = FilesDecoder(("image",), ClassLabels(ends, numbers), context.spec.exif_orientation)
     dataset = ImageFilesDataset("folder", source, decoder, CLASS_LABEL, facts)
@@ -57,7 +85,7 @@ def open_folder(context: OpenContext) -> Dataset:
     return dataset
 
 
-_Images = list[tuple[str, os.stat_result]]
+_Images = list[tuple[str, Any]]  # Each name has what the listing needs to know of its file.
 _Ancestors = frozenset[tuple[int, int]]
 
 
@@ -157,9 +185,50 @@ class _FolderWalk:
         )
 
 
-def _holds_image(path: str) -> bool:
+class _ObjectWalk(_FolderWalk):
+    """Makes the same choices among the objects below a remote folder."""
+
+    def __init__(self, listing: ObjectListing, files: FileSet, progress: Progress) -> None:
+        super().__init__(listing, progress)
+        self._base = files.title
+        objects = listing.objects
+        images = {name for name in objects if has_image_suffix(name)}
+        vague = [x for x in objects if x not in images and objects[x].size and _is_vague(x)]
+        for first in range(0, len(vague), _SNIFFED_AT_ONCE):
+            progress("listing files", first, len(vague))
+            names = vague[first : first + _SNIFFED_AT_ONCE]
+            stored, rows = [objects[name] for name in names], np.arange(len(names))
+            heads, sizes = (
+                np.zeros((len(names), 32), np.uint8),
+                np.minimum([x.size for x in stored], 32),
+            )
+            files.store.read(Ranges(stored, rows, 0 * rows, sizes), heads.reshape(-1), 32 * rows)
+            images.update(
+                x for x, head in zip(names, heads, strict=True) if image_format(head.tobytes())
+            )
+        self._images: defaultdict[str, _Images] = defaultdict(list)
+        self._folders: defaultdict[str, set[str]] = defaultdict(set)
+        for name in sorted(objects):
+            if IGNORED_FOLDERS.isdisjoint(name.split("/")):
+                folder = name.rpartition("/")[0]
+                self._images[folder] += [(name, None)] * (name in images)
+                while folder and folder not in self._folders[parent := folder.rpartition("/")[0]]:
+                    self._folders[parent].add(folder)
+                    folder = parent
+
+    def _list(
+        self, folder: str, ancestors: _Ancestors
+    ) -> tuple[_Images, list[tuple[str, _Ancestors]]]:
+        return self._images[folder], [(name, ancestors) for name in sorted(self._folders[folder])]
+
+
+def _is_vague(path: str) -> bool:
     suffix = Path(path).suffix.lower()
-    if suffix not in _VAGUE_SUFFIXES and not suffix[1:].isdigit():
+    return suffix in _VAGUE_SUFFIXES or suffix[1:].isdigit()
+
+
+def _holds_image(path: str) -> bool:
+    if not _is_vague(path):
         return False
     try:
         with open(path, "rb") as file:

@@ -9,7 +9,7 @@ from dataserver.codecs.images import open_image
 from dataserver.datasets.base import Dataset, Decoder
 from dataserver.datasets.context import fingerprint_of, key_text
 from dataserver.sources.base import Read, RecordBytes
-from dataserver.sources.files import FilesSource
+from dataserver.sources.index import IndexedSource
 from dataserver_client.common.schema import Array, Column, Columns, Field, Indices
 
 # Returns the labels of some records. It is pickled to every worker, so it must be small.
@@ -45,7 +45,7 @@ class ImageFilesDataset(Dataset):
     def __init__(
         self,
         format: str,
-        source: FilesSource,
+        source: IndexedSource,
         decoder: FilesDecoder,
         label: Field | None,
         facts: Mapping[str, Any],

@@ -23,6 +23,7 @@ from dataserver.engine.session import ReplySink, Session
 from dataserver.engine.settings import Settings
 from dataserver.engine.slots import Slots
 from dataserver.sources.base import Source
+from dataserver.sources.remote.fetcher import FETCHER, MOST_WINDOW_BYTES
 from dataserver_client.common import shm_pickle
 from dataserver_client.errors import DataServerError, LimitError, ReadError
 from dataserver_client.protocol.messages import Opened, Recipe
@@ -167,6 +168,7 @@ class Engine:
             session.slots.trim()
 
     def _tick(self) -> None:
+        FETCHER.window = min(self.budget.total // 4, MOST_WINDOW_BYTES)
         self.pool.tick()
         self.datasets.tick()
         self.readers.tick(self.datasets.sources())

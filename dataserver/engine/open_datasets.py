@@ -35,6 +35,7 @@ class DatasetHandle(Counted):
     ) -> None:
         self.dataset = dataset
         self.sources = tuple(dict.fromkeys(opener.sources))
+        self.remote = any(source.remote for source in self.sources)
         self.identity = identity_of(dataset, self.sources)
         self.holders = 1
         self._datasets = datasets

@@ -117,7 +117,7 @@ class Scheduler:
         user = self._users.get(loader.user)
         return 1 / len(self._users) / user.loaders if user else 0.0
 
-    def prefetch_advice(self, batch: Batch) -> int:
+    def prefetch_advice(self, batch: Batch, least: int = 0) -> int:
         """Return how many full batches keep the loader's part of the workers busy."""
         recipe, rows = batch.recipe, batch.loader.batch_rows
         workers = self._settings.workers / self._streams
@@ -125,6 +125,7 @@ class Scheduler:
         count = recipe.cost.batches_to_prefetch(rows, workers, not recipe.collated)
         if batch.loader.batches_made * rows > _LONG_RUN_ROWS:
             count = max(count, recipe.cost.batches_to_group(rows, size, workers))
+        count = max(count, least)
         return min(count, int(self._backend.memory * self.share(batch.loader) / (4 * size)))
 
     def slot_sizes(self, recipe: OpenRecipe, rows: int) -> tuple[int, int]:

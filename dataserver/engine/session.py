@@ -9,6 +9,7 @@ from dataserver.engine.batch import Batch, LoaderQueue, Outcome
 from dataserver.engine.cache import RecordCache
 from dataserver.engine.dedup import BatchDeduplicator
 from dataserver.engine.memory import SharedBuffer
+from dataserver.engine.read_ahead import OrderedReadAhead
 from dataserver.engine.reader import Readers, ReadRequest
 from dataserver.engine.scheduler import Scheduler
 from dataserver.engine.session_stats import SessionStats
@@ -18,6 +19,8 @@ from dataserver_client.common.schema import Indices
 from dataserver_client.errors import DataServerError, LimitError, ProtocolError
 from dataserver_client.protocol.messages import MAX_ROWS, MAX_SLOTS, Alive, Failed, Made, Want
 
+_REMOTE_PREFETCH = 16  # A batch spends most of its time waiting for the network.
+_SLOW_NETWORK_S = 15.0
 _SLOW_DISK_S = 2.0
 _MAX_ROWS_IN_FLIGHT = 16 * MAX_ROWS
 _VERIFIED_ROWS = 256
@@ -66,6 +69,9 @@ class Session:
         self._active: list[LoaderQueue] | None = None  # `_lanes` was worked out for these.
         self._lanes: dict[str, float] = {}
         self._prefetch = 0
+        self._read_ahead = (
+            OrderedReadAhead(self.recipe.dataset) if self.recipe.handle.remote else None
+        )
         scheduler.join(loader)
         dedup.join(loader)
 
@@ -83,8 +89,12 @@ class Session:
             return
         self._batches[want.slot] = batch, time.perf_counter()
         self._unverified = want.records
-        if want.soon is not None and len(want.soon):
-            self._announce(want.soon)
+        soon = want.soon
+        if soon is None and self._read_ahead:
+            with contextlib.suppress(DataServerError):  # A read will report it.
+                soon = self._read_ahead.after(want.records)
+        if soon is not None and len(soon):
+            self._announce(soon)
 
     def allocate(self, batch: Batch, size: int) -> SharedBuffer | None:
         return self.slots.take(batch.want.slot, size)
@@ -98,7 +108,8 @@ class Session:
         if self._active is not self._scheduler.active:  # That is about once a tick.
             self._active = self._scheduler.active
             self._lanes = self._share_of_stages(self._active)
-            self._prefetch = self._scheduler.prefetch_advice(batch)
+            least = _REMOTE_PREFETCH if self.recipe.handle.remote else 0
+            self._prefetch = self._scheduler.prefetch_advice(batch, least)
         self.stats.note_made(len(want.records), outcome.busy_s, self._lanes, len(outcome.bad))
         outcome.held_s = time.perf_counter() - arrived
         outcome.lanes, outcome.prefetch = self._lanes, self._prefetch
@@ -178,7 +189,8 @@ class Session:
         ):  # A read will meet the same error, and report it.
             for read in self.recipe.dataset.reads(records) if len(records) else ():
                 reader = self._readers[read.source]
-                if reader.silent_s() < _SLOW_DISK_S:  # Hints must not pile up on a stalled disk.
+                # Hints must not pile up on a stalled disk.
+                if reader.silent_s() < (_SLOW_NETWORK_S if read.source.remote else _SLOW_DISK_S):
                     reader.submit([ReadRequest(read.entries, self._on_hinted, verify=verify)])
                     self.recipe.hold()
 

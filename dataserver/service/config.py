@@ -15,6 +15,7 @@ from dataserver.service.access import Access
 from dataserver.service.local_sockets import is_private
 from dataserver.service.standalone import Config
 from dataserver_client.common.checks import byte_count
+from dataserver_client.common.paths import scheme_of, split_paths, title_of
 from dataserver_client.connection.endpoints import resolve, socket_path, tcp_parts
 from dataserver_client.connection.keys import public_key
 from dataserver_client.errors import UsageError, unknown_name
@@ -48,6 +49,7 @@ class _File(BaseModel):
     workers: int | None = Field(None, ge=1, le=1024)
     memory: _Bytes | None = Field(None, ge=1 << 20)
     pixel_cache: _Bytes | None = None
+    disk_cache: _Bytes | None = None  # It is the default of each dataset's own.
     max_clients: int | None = Field(None, ge=1)
     max_batch_bytes: _Bytes | None = Field(None, ge=1)
     max_record_bytes: _Bytes | None = Field(None, ge=1)
@@ -83,6 +85,8 @@ def load_config(arguments: Sequence[str], flags: Mapping[str, Any]) -> Config:
     access = Access(**{name: chosen.pop(name) for name in vars(Access()) if name in chosen})
     _check_together(listen, access)
     http = chosen.pop("http", None)
+    defaults = DatasetSpec(disk_cache=chosen.pop("disk_cache", None))
+    datasets = {name: spec._within(defaults) for name, spec in datasets.items()}
     return Config(datasets, listen, access, Settings(**chosen, python_paths=tuple(folders)), http)
 
 
@@ -126,6 +130,9 @@ def _datasets_of(argument: str) -> dict[str, DatasetSpec]:
     if _is_pair(argument):
         name, _, path = argument.partition("=")
         return {name: DatasetSpec(path)._anchored(os.getcwd())}
+    if scheme_of(argument):
+        name = title_of(split_paths(argument)[0]).rstrip("/").rpartition("/")[2]
+        return {name: DatasetSpec(argument)}
     from dataserver.datasets import prototxt
 
     file = Path(argument).expanduser().absolute()
@@ -159,7 +166,8 @@ def _read_toml(path: Path) -> dict[str, Any]:
         hint = "Text needs straight quotes around it, and a path with backslashes needs single ones"
         if "\xa0" in line:
             hint = "That line has a no-break space (\\xa0); type a plain one"
-        shown = f", in {line.strip()[:100]!r}" if line else ""
+        may_be_secret = re.search(r"(?i)://|key|secret|token|connection_string|storage_env", line)
+        shown = f", in {line.strip()[:100]!r}" if line and not may_be_secret else ""
         raise UsageError(f"{path} is not valid TOML: {error}{shown}. {hint}") from None
 
 
@@ -183,7 +191,7 @@ def _spec(name: str, table: Any, file: Path) -> DatasetSpec:
     try:
         if not isinstance(table, dict | str):
             raise UsageError(f'it must be a table of settings such as path = "...", not {table!r}')
-        for key in _File.model_fields.keys() & set(table):
+        for key in (_File.model_fields.keys() - {"disk_cache"}) & set(table):
             raise UsageError(_misplaced(key, "[datasets...]"))
         spec = DatasetSpec(table) if isinstance(table, str) else DatasetSpec(**table)
         for transform in spec.transforms:

@@ -25,6 +25,7 @@ from dataserver.service.listener import Listener
 from dataserver.service.rank_check import RankChecker
 from dataserver.service.server import Server
 from dataserver_client.common import shm_pickle
+from dataserver_client.common.storage_env import STORE_VARIABLES
 from dataserver_client.connection.embedded import remove_if_dead
 from dataserver_client.errors import UsageError
 from dataserver_client.launchers import find_launch
@@ -148,6 +149,9 @@ def _is_running(process: int) -> bool:
 def main() -> None:
     path, lock = sys.argv[1], int(sys.argv[2])
     os.set_inheritable(lock, False)
+    # Each dataset brings its trainer's credentials, which must not mix with the first trainer's.
+    for name in [name for name in os.environ if name.startswith(STORE_VARIABLES)]:
+        del os.environ[name]
     logging.basicConfig(format="dataserver: %(message)s")
     for other in Path(path).parent.glob("job-*.sock.lock"):  # left by jobs that were killed
         remove_if_dead(str(other.with_suffix("")))

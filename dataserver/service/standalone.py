@@ -24,6 +24,7 @@ from dataserver.service.connection import Connection
 from dataserver.service.listener import Listener
 from dataserver.service.server import Server
 from dataserver.service.supervision import Systemd, stop_on_signals
+from dataserver_client.common.paths import title_of
 from dataserver_client.connection import keys
 from dataserver_client.connection.connection_file import ConnectionFile
 from dataserver_client.connection.progress import ProgressLine
@@ -100,7 +101,8 @@ class _StandaloneMode:
 
     def datasets(self) -> dict[str, dict[str, object]]:
         return {
-            name: {"path": spec.path, **self._state(name)} for name, spec in self._specs.items()
+            name: {"path": spec.path and title_of(spec.path), **self._state(name)}
+            for name, spec in self._specs.items()
         }
 
     def _state(self, name: str) -> dict[str, object]:

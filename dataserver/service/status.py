@@ -10,6 +10,7 @@ from dataserver import native
 from dataserver.engine.engine import Engine
 from dataserver.engine.session_stats import SessionStats, combined
 from dataserver.service.connection import Connection
+from dataserver.sources.remote.fetcher import FETCHER
 
 _TOGETHER_S = 2.0  # Sessions that were last active within this of each other ran together.
 
@@ -65,6 +66,11 @@ class ServerStats:
                     "hits": shared["hits"],
                     "hit_rate": shared["hits"] / shared["lookups"] if shared["lookups"] else None,
                 },
+            },
+            "remote": {
+                "bytes_fetched": FETCHER.fetched,
+                "held": FETCHER.held,
+                "window": FETCHER.window,
             },
             "totals": dict(totals),
             **combined(lately),

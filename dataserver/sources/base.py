@@ -23,6 +23,7 @@ class Source(ABC):
 
     path: Path | str  # text for a pattern or a URL
     fingerprint: str  # the same for a copy of the data, different for other data
+    remote: bool = False  # whether a read waits for a network, so that many should be under way
     readers: int = 1  # threads that may call `read` at once
 
     @abstractmethod

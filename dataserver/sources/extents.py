@@ -169,7 +169,11 @@ class ExtentSource(Source):
     """The entries of several Extents, numbered one after another."""
 
     def __init__(
-        self, path: Path, extents: Sequence[Extents], fingerprint: str, stamps: Sequence[FileStamp]
+        self,
+        path: Path | str,
+        extents: Sequence[Extents],
+        fingerprint: str,
+        stamps: Sequence[FileStamp],
     ) -> None:
         self.path, self.fingerprint = path, fingerprint
         self._extents = extents

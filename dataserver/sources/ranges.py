@@ -64,7 +64,7 @@ class RangeSource(Source):
         progress: Progress,
     ) -> None:
         self.path, self.store, self.shards = title, store, shards
-        self.readers = store.readers
+        self.readers, self.remote = store.readers, store.remote
         self.index_name, self.index_stamp = name, stamp
         self._scanner = scanner
         self._owner = object()

@@ -28,7 +28,7 @@ def unpacked(
     `part` names what is unpacked. Copies of older versions of that part are removed.
     """
     original = stamps[0].path
-    prefix = _hash(os.fspath(original.resolve()), part)
+    prefix = _hash(str(original.resolve()), part)
     name = f"{prefix}-{_hash(*(stamp.version for stamp in stamps))}"
     folder = cache_folder() / "unpacked"
 

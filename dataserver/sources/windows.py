@@ -17,7 +17,7 @@ class WindowSource(Source):
         self, whole: RangeSource, offsets: Indices, lengths: Indices, size: int, stride: int
     ) -> None:
         self.path, self.fingerprint, self.readers = whole.path, whole.fingerprint, whole.readers
-        self.store, self.shards = whole.store, whole.shards
+        self.store, self.shards, self.remote = whole.store, whole.shards, whole.remote
         self._whole, self._size, self._stride = whole, size, stride
         self.counts = np.maximum((lengths - size) // stride + 1, 0)
         self._ends = np.cumsum(self.counts)

@@ -3,6 +3,8 @@
 import os
 import re
 
+from dataserver_client.common.text import without_secrets
+
 SEPARATOR = "::"
 SCHEMES = ("s3", "gs", "az", "http", "https")
 
@@ -34,4 +36,6 @@ def title_of(path: str) -> str:
     first, *others = split_paths(path)
     if scheme_of(first) in ("http", "https"):
         first = re.sub(r"(?<=://)[^/]*@", "", first.partition("?")[0], count=1)
+    elif scheme_of(first):
+        first = without_secrets(first)
     return f"{first} and {len(others):,} more" if others else first

@@ -2,6 +2,7 @@
 
 Every DataServerError and every record of the "dataserver" logger is escaped here, so code that
 builds a message puts names into it as they are. Escaping a second time changes nothing.
+A URL's password and query are removed in the same places.
 """
 
 import logging
@@ -11,6 +12,17 @@ _INDENT = "    "
 _TRACEBACK = re.compile(
     r"\n(?= *(?:Original |\+ Exception Group )?Traceback \(most recent call last\):\n)"
 )
+# In a daemon's endpoint, what stands before the @ is a public key.
+_USER = re.compile(r"(\w://)(?<!tcp://)(?<!ipc://)[^/\s]*@")
+# In a bucket's URL, a question mark with no `name=` after it belongs to a pattern.
+_QUERY = re.compile(
+    r"(https?://[^\s?]*|\w://[^\s?]*(?=\?[\w-]+=))\?\S*?(?=['\")\],.:;]*(\s|$))", re.IGNORECASE
+)
+
+
+def without_secrets(text: str) -> str:
+    """Remove the user, the password and the query from every URL in the text."""
+    return _QUERY.sub(r"\1", _USER.sub(r"\1", text)) if "://" in text else text
 
 
 def printable(text: str) -> str:
@@ -26,7 +38,7 @@ def message_lines(message: str) -> list[str]:
     A traceback can quote a name and a name can imitate a traceback, so those lines are all
     indented: no name can put text at the start of a line.
     """
-    head, *traceback = _TRACEBACK.split(message, maxsplit=1)
+    head, *traceback = _TRACEBACK.split(without_secrets(message), maxsplit=1)
     return [printable(head), *(_indented(traceback[0]) if traceback else ())]
 
 
@@ -46,7 +58,9 @@ def _escape_record(record: logging.LogRecord) -> bool:
     if (safe := escaped(message)) != message:
         record.msg, record.args = safe, ()
     if record.exc_info:
-        record.exc_text = "\n".join(_indented(logging.Formatter().formatException(record.exc_info)))
+        record.exc_text = "\n".join(
+            _indented(without_secrets(logging.Formatter().formatException(record.exc_info)))
+        )
     return True
 
 

@@ -15,6 +15,7 @@ from dataserver.datasets.arrays.stored import MemoryArray
 from dataserver.datasets.base import Dataset
 from dataserver.datasets.context import Format, OpenContext
 from dataserver.sources.changes import FileStamp
+from dataserver.sources.remote.array_file import RemotePath
 from dataserver_client.errors import DatasetError
 
 _SETTINGS = ("readers", "select", "axis")
@@ -25,6 +26,8 @@ def _open(
     format: str, gather: Callable[[OpenContext], FieldTable], context: OpenContext
 ) -> Dataset:
     spec = context.spec
+    if context.remote:
+        return ArrayDataset(format, _remote_source(format, gather, context))
     source = context.opener.open(
         context.path,
         lambda: ArraySource(context.path, gather(context), context.opener.progress),
@@ -34,6 +37,30 @@ def _open(
         tuple(hdf5_list.listed_files(context)) if format == "hdf5-list" else (),
     )
     return ArrayDataset(format, source)
+
+
+def _remote_source(
+    format: str, gather: Callable[[OpenContext], FieldTable], context: OpenContext
+) -> ArraySource:
+    files, remote = context.files, _at_url(context)
+    if remote is None:
+        raise DatasetError(f"{files.title} is not one file; give several as `sources`")
+
+    def build() -> ArraySource:
+        source = ArraySource(files.title, gather(remote), context.opener.progress)
+        source.remote, source.readers = True, files.store.readers
+        return source
+
+    settings = format, tuple(selected(context.spec).items()), context.spec.axis
+    return context.opener.open_keyed((files.objects[0], files.store.identity, settings), build)
+
+
+def _at_url(context: OpenContext) -> OpenContext | None:
+    """If the URL names one file, return a context whose path stands for that file."""
+    files = context.files
+    if files.folder is not None or len(files.objects) != 1:
+        return None
+    return replace(context, path=RemotePath(files.store, files.objects[0]).as_path())
 
 
 def _is_numpy(kind: str, context: OpenContext) -> bool:
@@ -105,7 +132,12 @@ def _file_format(
     recognises: Callable[[OpenContext], bool],
     gather: Callable[[OpenContext], FieldTable],
 ) -> dict[str, Format]:
-    return {name: Format(recognises, partial(_open, name, gather), settings=_FILE_SETTINGS)}
+    def anywhere(context: OpenContext) -> bool:
+        located = _at_url(context) if context.remote else context
+        return located is not None and recognises(located)
+
+    opener = partial(_open, name, gather)
+    return {name: Format(anywhere, opener, settings=_FILE_SETTINGS, remote=True)}
 
 
 FORMATS = {

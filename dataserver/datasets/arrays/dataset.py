@@ -182,7 +182,7 @@ def _field(name: str, array: StoredArray, axis: int) -> Field:
 class ArraySource(ExtentSource):
     """One source for all of a dataset's arrays and files, so that they share one reader."""
 
-    def __init__(self, path: Path, table: FieldTable, progress: Progress) -> None:
+    def __init__(self, path: Path | str, table: FieldTable, progress: Progress) -> None:
         pieces = [piece for each in table.pieces.values() for piece in each]
         extents: list[Extents] = list({id(x.extents): x.extents for x in pieces}.values())
         budget = max(_HASHED_BYTES // len(extents), _LEAST_HASHED_BYTES)
@@ -236,11 +236,12 @@ class ArrayDataset(Dataset):
         self.constants = table.constants
         self._file_starts = np.cumsum([0, *table.lengths[:-1]])
         self._files = [Path(name).name for name in table.names] if len(table.names) > 1 else []
+        local = set() if source.remote else {stamp.path for stamp in table.stamps}
         warnings = [
             f"process {process} has {path} mapped for writing. On a file system in memory only a "
             "sample of it can be watched, so a change may go unnoticed and mix old and new "
             "records. Finish writing first, or move the file to a disk"
-            for path, process in unwatched_writers({stamp.path for stamp in table.stamps}).items()
+            for path, process in unwatched_writers(local).items()
         ]
         facts = {"files": len(self._files), "left out": table.left_out, "warnings": warnings}
         self.facts = {name: value for name, value in facts.items() if value}

@@ -16,7 +16,8 @@ from dataserver.datasets.arrays.hdf5_chunks import chunk_piece
 from dataserver.datasets.arrays.stored import MemoryArray, Piece, StoredArray, flaw_of
 from dataserver.sources.base import Progress
 from dataserver.sources.changes import FileStamp
-from dataserver.sources.extents import Extents, FileStore
+from dataserver.sources.extents import Extents
+from dataserver.sources.remote.array_file import bytes_of, is_remote, stamp_of
 from dataserver_client.common.schema import Column
 from dataserver_client.errors import DataServerError, DatasetError
 
@@ -31,7 +32,7 @@ def is_hdf5(path: Path) -> bool:
         return False
     with path.open("rb", buffering=0) as file:
         offset = 0
-        while head := os.pread(file.fileno(), len(_SIGNATURE), offset):
+        while file.seek(offset) == offset and (head := file.read(len(_SIGNATURE))):
             if head == _SIGNATURE:
                 return True
             offset = offset * 2 or 512
@@ -69,13 +70,27 @@ class Hdf5File:
 
     def __init__(self, h5py: Any, path: Path, progress: Progress, stack: ExitStack) -> None:
         self.h5py, self.path, self.progress, self._stack = h5py, path, progress, stack
-        self.stamp = FileStamp(path)
+        self.stamp = stamp_of(path)
+        if is_remote(path):
+            self.root = stack.enter_context(h5py.File(stack.enter_context(path.open("rb")), "r"))
+            if name := self.root.visititems_links(self._name_if_external):
+                raise self.needs_other_files(name)
+            return
         try:
             self.root = stack.enter_context(h5py.File(path, "r", locking=False))
         except OSError as error:
             if "locking" not in str(error):
                 raise
             self.root = stack.enter_context(h5py.File(path, "r"))  # match this process's locking
+
+    def _name_if_external(self, name: str, link: Any) -> str | None:
+        return name if isinstance(link, self.h5py.ExternalLink) else None
+
+    def needs_other_files(self, name: str) -> DatasetError:
+        return DatasetError(
+            f"{name} in {self.path} lies in another file, and a remote HDF5 file must be complete "
+            "in itself. Copy the files to a local disk"
+        )
 
     def open_other(self, path: Path) -> "Hdf5File":
         """Open another file, which is closed together with this one."""
@@ -139,7 +154,9 @@ class Hdf5Array(StoredArray):
     def __init__(self, file: Hdf5File, array: Any, nesting: int = 0) -> None:
         self.file, self.array, self._nesting = file, array, nesting
         self.progress = file.progress
-        self.real_path = Path(os.fsdecode(array.file.filename)).absolute()  # links cross files
+        self.real_path = file.path
+        if not is_remote(file.path):  # Links cross files.
+            self.real_path = Path(os.fsdecode(array.file.filename)).absolute()
         self.label = f"{array.name} in {self.real_path}"
         self.stamps = (
             [file.stamp] if self.real_path == file.path else [FileStamp(self.real_path), file.stamp]
@@ -162,6 +179,8 @@ class Hdf5Array(StoredArray):
         if self._sources is None:
             if self._nesting > _MAX_NESTING:
                 raise DatasetError(f"{self.label} is a virtual array that is made of itself")
+            if is_remote(self.real_path) and (self.array.external or self.array.is_virtual):
+                raise self.file.needs_other_files(self.array.name)
             sources = [
                 (mapping, Hdf5Array(file, array, self._nesting + 1))
                 for mapping, file, array in _virtual_sources(self)
@@ -193,7 +212,7 @@ class Hdf5Array(StoredArray):
             return self.array[index]
 
     def _in_place(self, axis: int) -> list[Piece]:
-        array, store = self.array, FileStore(self.stamps)
+        array, store = self.array, bytes_of(self.stamps)
         if array.id.get_type() != self.file.h5py.h5t.py_create(self.dtype, logical=True):
             return []  # such as 12-bit integers: the stored bytes are not NumPy's
         if array.chunks:

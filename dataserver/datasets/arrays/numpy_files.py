@@ -17,8 +17,8 @@ import numpy as np
 
 from dataserver.datasets.arrays.stored import BLOCK_BYTES, Piece, StoredArray, flaw_of
 from dataserver.sources.base import Progress
-from dataserver.sources.changes import FileStamp
-from dataserver.sources.extents import ByteStore, CopyStore, Extents, FileStore
+from dataserver.sources.extents import ByteStore, CopyStore, Extents
+from dataserver.sources.remote.array_file import bytes_of, is_remote, stamp_of
 from dataserver.sources.unpack_cache import unpacked
 from dataserver_client.common.schema import Array
 from dataserver_client.errors import DataServerError, DatasetError
@@ -55,7 +55,7 @@ def numpy_arrays(path: Path, progress: Progress) -> Iterator[dict[str, StoredArr
     """Yield a file's arrays by name. The array of a .npy file is called `data`."""
     import zipfile
 
-    store: ByteStore = FileStore([FileStamp(path)])
+    store: ByteStore = bytes_of([stamp_of(path)])
     with path.open("rb") as file:
         wrapper = _WRAPPERS.get(file.read(3))
     if wrapper:
@@ -63,7 +63,7 @@ def numpy_arrays(path: Path, progress: Progress) -> Iterator[dict[str, StoredArr
         store = unpacked(store.stamps, "", blocks, progress)
     with _file_of(store) as file:
         if file.read(2) != b"PK":
-            size = os.fstat(file.fileno()).st_size
+            size = file.seek(0, os.SEEK_END)
             yield {"data": _Npy("data", partial(_file_of, store), size, store, 0, progress)}
             return
         with _reading(path):
@@ -77,7 +77,8 @@ def numpy_arrays(path: Path, progress: Progress) -> Iterator[dict[str, StoredArr
 
 
 def _unwrap(wrapper: str, path: Path) -> IO[bytes]:
-    file: IO[bytes] = importlib.import_module(wrapper).open(path, "rb")
+    packed = path.open("rb") if is_remote(path) else path
+    file: IO[bytes] = importlib.import_module(wrapper).open(packed, "rb")
     return file
 
 
@@ -167,6 +168,9 @@ class _Npy(StoredArray):
         in_c_order = self._order == "C" or sum(side > 1 for side in self.shape) < 2
         if not self.nbytes or (in_c_order and math.prod(self.shape[:axis]) == 1):
             return self._rows(axis, partial(Extents.even, store, offset))
+        if is_remote(self._path) and not isinstance(store, CopyStore):  # Only a copy can be mapped.
+            blocks = partial(_blocks, partial(_file_of, store), self._path)
+            store = unpacked(self.stamps, "", blocks, self._progress)
         with _file_of(store) as file:
             array = np.memmap(file, self.dtype, "r", offset, self.shape, self._order)
         return self._copied(self._name, axis, array, self._progress)

@@ -11,6 +11,7 @@ import numpy as np
 from dataserver.datasets.base import Dataset, Decoder
 from dataserver.datasets.context import OpenContext
 from dataserver.sources.base import Read, RecordBytes
+from dataserver_client.common.paths import title_of
 from dataserver_client.common.schema import Columns, Indices
 from dataserver_client.errors import BadRecordError, DatasetError, UsageError
 from dataserver_client.spec import DatasetSpec
@@ -113,10 +114,10 @@ def open_part(context: OpenContext, place: str, spec: DatasetSpec) -> Part:
     if spec.transforms:
         raise UsageError(f"{place} has transforms; give them to the dataset that it is part of")
     try:
-        dataset = context.open(spec, context.opener)
+        dataset = context.open(spec._within(context.spec), context.opener)
     except (UsageError, DatasetError) as error:
         raise type(error)(f"in {place}: {error}") from error
-    name = f"{place} ({spec.path})" if spec.path else place
+    name = f"{place} ({title_of(spec.path)})" if spec.path else place
     if "mix" in dataset.defaults:
         raise UsageError(
             f'{name} has mix = "{dataset.defaults["mix"]}", which works only for the outermost '
