@@ -7,6 +7,7 @@ import itertools
 import os
 import shutil
 import sys
+import tarfile
 
 import lmdb
 import numpy as np
@@ -70,6 +71,15 @@ def _write_lmdb(path, count, fields):
             )
             with database.begin(write=True) as transaction:
                 transaction.cursor().putmulti(items, append=True)
+
+
+def _write_tar(path, members):
+    """As WebDataset's writer does it, with a pax header before each file."""
+    with tarfile.open(path, "w") as tar:
+        for name, content in members:
+            info = tarfile.TarInfo(name)
+            info.size, info.mtime = len(content), 0.5
+            tar.addfile(info, io.BytesIO(content))
 
 
 def _kept(make):
@@ -172,6 +182,32 @@ class Data:
     def tokens(self, path):
         count = self._count(200_000_000, 20_000_000)
         np.random.default_rng(0).integers(0, 50_257, count, np.uint16).tofile(path / "train.bin")
+
+    @_kept
+    def photo_shards(self, path):
+        """The files of photo_folder in eight tars, each with DALI's index."""
+        for shard in range(8):
+            records = range(shard, self._count(6400, 1280), 8)
+            samples = (
+                ((f"{n}.cls", b"%d" % (n % CLASSES)), (f"{n}.jpg", self._photo(n))) for n in records
+            )
+            _write_tar(path / f"{shard}.tar", itertools.chain.from_iterable(samples))
+            with tarfile.open(path / f"{shard}.tar") as tar:
+                files = [f"{x.name[-3:]} {x.offset_data} {x.size} {x.name}" for x in tar]
+            lines = [
+                f"v1.2 {len(records)}",
+                *map(" ".join, zip(files[::2], files[1::2], strict=True)),
+            ]
+            (path / f"{shard}.idx").write_text("\n".join(lines) + "\n")
+
+    @_kept
+    def small_shard(self, path):
+        """One tar of labels alone, of which a trial makes many shards by linking to it."""
+        with tarfile.open(path / "shard.tar", "w") as tar:
+            for record in range(self._count(10_000, 100)):
+                info, label = tarfile.TarInfo(f"{record:09}.cls"), b"%d" % record
+                info.size = len(label)
+                tar.addfile(info, io.BytesIO(label))
 
     @_kept
     def photo_lmdb(self, path):

@@ -18,7 +18,7 @@ CHECKOUT = Path(__file__).resolve().parent.parent
 _TRIAL_TIMEOUT_S = 600
 # The environment of each peer, as install_peers.sh names it.
 _HOMES = {
-    **dict.fromkeys(("torchvision", "timm", "nvidia.dali", "datasets"), "torch"),
+    **dict.fromkeys(("torchvision", "timm", "nvidia.dali", "datasets", "webdataset"), "torch"),
     "caffe": "caffe",
     "ffcv": "ffcv",
 }

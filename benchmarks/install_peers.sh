@@ -14,7 +14,7 @@ torch() {
     "$python" -c 'import sys, tomllib
 print(*tomllib.load(open(sys.argv[1], "rb"))["project"]["dependencies"], sep="\n")' \
         "$checkout/pyproject.toml" >"$peers/torch/requirements.txt"
-    "$peers/torch/bin/pip" install -q $torch_pins datasets nvidia-dali-cuda130 timm \
+    "$peers/torch/bin/pip" install -q $torch_pins datasets nvidia-dali-cuda130 timm webdataset \
         -r "$peers/torch/requirements.txt"
 }
 

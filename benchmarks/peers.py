@@ -11,12 +11,19 @@ from benchmarks.timing import BATCH, WORKERS, endless, rate
 TORCH_TUNING = {"num_workers": WORKERS, "persistent_workers": True, "prefetch_factor": 4}
 
 
-def dali(seconds, folder):
+def dali(seconds, folder, shards=False):
+    """With `shards`, the folder holds tars, each with DALI's index beside it."""
     from nvidia.dali import fn, pipeline_def, types
 
     @pipeline_def(batch_size=BATCH, num_threads=WORKERS, device_id=None, prefetch_queue_depth=4)
     def photos():
-        files, labels = fn.readers.file(file_root=folder, shuffle_after_epoch=True)
+        if shards:
+            tars, indexes = (sorted(map(str, Path(folder).glob(x))) for x in ("*.tar", "*.idx"))
+            files, labels = fn.readers.webdataset(
+                paths=tars, index_paths=indexes, ext=["jpg", "cls"], random_shuffle=True
+            )
+        else:
+            files, labels = fn.readers.file(file_root=folder, shuffle_after_epoch=True)
         images = fn.decoders.image_random_crop(
             files, device="cpu", random_area=[0.08, 1.0], random_aspect_ratio=[3 / 4, 4 / 3]
         )
@@ -43,6 +50,20 @@ def pillow(seconds, folder):
     steps = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip()]
     recipe = transforms.Compose([*steps, transforms.PILToTensor()])
     return torch_rate(datasets.ImageFolder(folder, recipe), seconds)
+
+
+def webdataset(seconds, folder):
+    """Each worker reads its own shards without end, and makes whole batches."""
+    import webdataset as wds
+    from torch.utils.data import DataLoader
+    from torchvision import transforms
+
+    steps = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip()]
+    recipe = transforms.Compose([*steps, transforms.PILToTensor()])
+    tars = sorted(map(str, Path(folder).glob("*.tar")))
+    samples = wds.WebDataset(tars, shardshuffle=len(tars)).repeat().shuffle(1000).decode("pil")
+    batches = samples.to_tuple("jpg", "cls").map_tuple(recipe, int).batched(BATCH)
+    return {"rate": rate(DataLoader(batches, None, **TORCH_TUNING), seconds)}
 
 
 def torchvision_decoder(seconds, folder):

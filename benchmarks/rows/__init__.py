@@ -11,6 +11,7 @@ from benchmarks.rows import (
     photos,
     recipes,
     scale,
+    shards,
     trainer,
 )
 
@@ -20,6 +21,7 @@ GROUPS = {
     "recipes": recipes.ROWS,
     "gpu-route": gpu_route.ROWS,
     "columns": columns.ROWS,
+    "shards": shards.ROWS,
     "datums": datums.ROWS,
     "scale": scale.ROWS,
     "trainer": trainer.ROWS,

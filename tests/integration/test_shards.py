@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 
 import dataserver_client.transforms as T
+from dataserver import native
 from dataserver_client import BadRecordError, DataChangedError, DatasetSpec, Loader
 from support import shards
-from support.daemon import command
-from support.routes import assert_same, assert_same_batches, needs_compiler
+from support.daemon import Daemon, command, digests
+from support.routes import assert_same_batches, needs_compiler
 from support.shards import picture, samples, write_shards, write_tar
 
 LENGTHS = [9, 1, 14, 3, 6, 2, 8, 4]
@@ -54,18 +55,20 @@ def flat(batches):
     return [label for batch in batches for label in batch]
 
 
-@pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize("cache", [False, True])
-def test_shuffled_crops_are_the_folders(root, name, cache):
-    """Without a pixel cache, later epochs decode only the crops."""
-    settings = {"shuffle": True, "transforms": CROP, "fields": ("image", "label"), "workers": 1}
-    steps = {"transforms": [T.Resize(24), *CROP]} if cache else {}
-    with (
-        Loader(root / name, 8, **settings | steps) as ours,
-        Loader(root / "folder", 8, **settings | steps) as theirs,
-    ):
-        for _ in range(3):
-            assert_same(list(ours), list(theirs))
+@pytest.mark.parametrize(("cache", "size"), [("marks", "0"), ("pixels", "64MB")])
+def test_shuffled_crops_are_the_folders_through_each_cache(root, cache, size):
+    settings = {"shuffle": True, "transforms": CROP, "fields": ("image", "label")}
+    served = [f"{name.replace('.', '_')}={root / name}" for name in ("folder", *FORMATS)]
+    with Daemon(*served, "--workers=1", f"--pixel-cache={size}") as daemon:
+        with daemon.loader("folder", 16, **settings) as loader:
+            expected = digests(loader, 3)
+        for name in FORMATS:
+            before = daemon.status()["caches"][cache]["hits"]
+            with daemon.loader(name.replace(".", "_"), 16, **settings) as loader:
+                assert digests(loader, 3) == expected, name
+            assert daemon.status()["caches"][cache]["hits"] > before or native.MODE == "python", (
+                name
+            )
 
 
 @needs_compiler

@@ -12,7 +12,11 @@ def opened(length, weights=None, record_bytes=1000):
     parts = length if isinstance(length, list) else [length]
     defaults = {"mix": "weighted", "weights": weights} if weights else {}
     return SimpleNamespace(
-        length=sum(parts), part_lengths=parts, defaults=defaults, record_bytes=record_bytes
+        length=sum(parts),
+        part_lengths=parts,
+        defaults=defaults,
+        record_bytes=record_bytes,
+        spans=(),
     )
 
 

@@ -1,6 +1,7 @@
 """Groups the files of a tar into records: WebDataset's samples, or one for each picture."""
 
 import os
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -25,6 +26,7 @@ TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 # A part starts this much before its file, so that an empty file differs from a missing one.
 LEAD = 1
 _MOST_EXTENSIONS = 256
+_PLAIN_NAMES = re.compile(rb"(?:(?!__)[^./\0]++\.[^./\0]++\0?)++")
 
 
 def is_picture(extension: str) -> bool:
@@ -79,6 +81,12 @@ def _text(extension: bytes) -> str:
 
 def _split(names: Sequence[bytes]) -> tuple[list[int], list[bytes], list[bytes]]:
     """The members that count, with their keys and extensions. A key ends at the first dot."""
+    # Most shards have only names like 000123.jpg, which can be split all at once.
+    joined = b"\0".join(names)
+    if _PLAIN_NAMES.fullmatch(joined):
+        halves = joined.replace(b".", b"\0").split(b"\0")
+        if len(halves) == 2 * len(names):
+            return list(range(len(names))), halves[::2], halves[1::2]
     kept, keys, extensions = [], [], []
     for number, name in enumerate(names):
         base = name.rfind(b"/") + 1

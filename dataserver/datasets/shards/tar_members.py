@@ -100,6 +100,12 @@ def walk_tar(file: BinaryIO, name: str) -> TarMembers:
             start, end = at, at + len(window)
             if len(window) < BLOCK:
                 raise damaged()
+            if small > 8 and next_name is None and next_size is None:
+                run, passed = _plain_run(window)
+                names += run.names
+                offsets.frombytes((run.offsets + at).tobytes())
+                sizes.frombytes(run.sizes.tobytes())
+                at += passed
         header = window[at - start : at - start + BLOCK]
         if header == _EMPTY:
             check()
@@ -160,6 +166,33 @@ def walk_tar(file: BinaryIO, name: str) -> TarMembers:
             size, next_name, next_size = 0, None, None
         small = small + 1 if size < _SMALL_MEMBER else 0
         at += size + -size % BLOCK
+
+
+def _plain_run(window: bytes) -> tuple[TarMembers, int]:
+    """Take the ordinary members that a window starts with all at once, and say where they end.
+
+    The run ends at a header in the window, before whatever needs a closer look.
+    """
+    blocks = np.frombuffer(window, np.uint8, len(window) // BLOCK * BLOCK).reshape(-1, BLOCK)
+    places = np.flatnonzero((blocks[:, 257] == ord("u")) & (blocks[:, 258] == ord("s")))
+    headers = blocks[places[:-1]]
+    digits = headers[:, 124:135] - np.uint8(ord("0"))
+    sizes = digits @ 8 ** np.arange(10, -1, -1)
+    filled = headers[:, :100] != 0
+    files = (headers[:, 156] == ord("0")) & (headers[:, 345] == 0)
+    files &= (filled[:, 1:] <= filled[:, :-1]).all(1)
+    # WebDataset's writer puts a pax header with only a time before every file.
+    line = blocks[places[:-1] + 1, :9].astype(np.int64)
+    times = (headers[:, 156] == _PAX) & (line[:, 2:] == list(b" mtime=")).all(1)
+    times &= (line[:, :2] - ord("0")) @ [10, 1] == sizes
+    plain = (files | times) & (digits < 8).all(1) & (headers[:, 135] <= ord(" "))
+    plain &= places[:-1] + 1 - (-sizes // BLOCK) == places[1:]
+    count = int(np.append(plain, False).argmin())
+    if not count or places[0] or not _are_sound(headers[:count]):
+        return TarMembers([], places[:0], sizes[:0]), 0
+    rows = np.flatnonzero(files[:count])
+    names = headers[rows, :100].view("S100")[:, 0].tolist()
+    return TarMembers(names, (places[rows] + 1) * BLOCK, sizes[rows]), int(places[count]) * BLOCK
 
 
 def _sparse(name: str) -> DatasetError:

@@ -55,6 +55,20 @@ def test_members_are_found_where_tarfile_finds_them(tmp_path_factory, members, f
     assert list(zip(names, offsets, sizes, strict=True)) == expected
 
 
+@pytest.mark.parametrize("mtime", [0, 1.5])
+def test_runs_of_small_members_are_found_too(tmp_path, mtime):
+    inner = write_tar(tmp_path / "inner", samples([1])).read_bytes()
+    members = [(f"{n}.a", b"\1" * (n * 37 % 1100)) for n in range(2400)]
+    members[700], members[1500] = ("inner.tar", inner), ("é" * 80 + ".a", b"long")
+    path = write_tar(tmp_path / "a", members, mtime=mtime)
+    content = path.read_bytes()
+    names, offsets, sizes = walk_tar(io.BytesIO(content), "")[:3]
+    found = zip(names, offsets, offsets + sizes, strict=True)
+    assert [(name.decode(), content[start:stop]) for name, start, stop in found] == members
+    with pytest.raises(DatasetError, match="damaged header"):
+        walk_tar(io.BytesIO(content.replace(b"\x00100.a", b"\x00109.a")), "")
+
+
 def test_a_long_ustar_name_and_joined_tars(tmp_path):
     key = "folder/" * 16 + "a"
     first = write_tar(tmp_path / "a", [(f"{key}.cls", b"1")], format=tarfile.USTAR_FORMAT)
