@@ -29,7 +29,8 @@ from dataserver_client.output import BatchBuilder
 from dataserver_client.prefetch.chain import Stage, build_chain
 from dataserver_client.prefetch.error_policy import LEAVE_IT_OUT, ErrorPolicy, OnError
 from dataserver_client.prefetch.fetcher import Fetcher, HostBatch
-from dataserver_client.prefetch.prefetcher import DEFAULT_DEPTH, BatchSource
+from dataserver_client.prefetch.joined import JoinedSampler, SplitStage, steps_to_join
+from dataserver_client.prefetch.prefetcher import DEFAULT_DEPTH, BatchSource, DefaultDepth
 from dataserver_client.prefetch.preload import HostShardMemory, PreloadedShard, ShardContents
 from dataserver_client.protocol.messages import Join, Measure, Member, Opened, Recipe
 from dataserver_client.protocol.serialization import pack
@@ -485,7 +486,13 @@ class Loader:
         if isinstance(order, ShardedBatchSampler):
             # A queue's loader keeps few claims, because others must redo them if it is slow.
             depth = int(options.prefetch) if options.queue else options.prefetch
-            return build_chain(fetcher, self._request_order(order, servers), depth, stages)
+            requests = self._request_order(order, servers)
+            is_plain = not (options.transforms or options.ragged or options.device)
+            count = steps_to_join(opened, order.batch_size)
+            if requests is order and is_plain and count > 1 and isinstance(depth, DefaultDepth):
+                requests = JoinedSampler(order, count)
+                stages.append(functools.partial(SplitStage, sampler=order))
+            return build_chain(fetcher, requests, depth, stages)
         assert contents is not None
         plan = order.first_epoch() if options.resident else order
         shard = (fetcher, plan, contents, memory, options.resident, options.wants_range)

@@ -49,12 +49,13 @@ class ShardedBatchSampler:
             )
         return steps
 
-    def step(self, state: SamplerState) -> tuple[BatchIndices, SamplerState]:
+    def step(self, state: SamplerState, count: int = 1) -> tuple[BatchIndices, SamplerState]:
+        """A `count` above 1 makes one step of so many, which must all be full."""
         length, wraps = self.order.length, self.last == "wrap"
         epoch, start, carry = state
         if not wraps and not start:
             carry = 0  # saved under "wrap"; keeping it would straddle two shuffles for good
-        base, stop = epoch * length + carry, start + self._taken(length - start)
+        base, stop = epoch * length + carry, start + count * self._taken(length - start)
         offsets = np.arange(start + self.rank, stop, self.world_size)
         repeats = 0
         if self.last == "pad" and stop > length:

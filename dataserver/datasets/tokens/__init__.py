@@ -49,6 +49,7 @@ class TokenDataset(Dataset):
         if spec.window and stride:
             self._source = windows = self._windows(context, whole, spec.window, stride)
             self.spans = tuple((count, False) for count in windows.counts.tolist() if count)
+            self.defaults = {"join_steps": True}
         elif layouts != "Megatron":
             raise UsageError(
                 f"{files.title} is one long run of tokens. Say how many make a record, as in "
