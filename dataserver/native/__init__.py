@@ -13,7 +13,7 @@ from dataserver.native.interpreter import affine, affine_instructions, run_instr
 from dataserver.native.jpeg import jpeg_marks, jpeg_pack, jpeg_packed_size, jpeg_splice
 from dataserver.native.levels import lookup, subtract_scale
 from dataserver.native.noise import erase, normal_of
-from dataserver.native.reads import gather, read_files, stat_files
+from dataserver.native.reads import gather, gather_files, read_files, stat_files
 from dataserver.native.resampler import resize, resize_batch
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "cut",
     "erase",
     "gather",
+    "gather_files",
     "jpeg_marks",
     "jpeg_pack",
     "jpeg_packed_size",

@@ -4,6 +4,7 @@ import errno
 import os
 import stat
 from contextlib import suppress
+from itertools import pairwise
 
 import numpy as np
 
@@ -33,6 +34,43 @@ def gather(fd: int, offsets: Indices, sizes: Indices, into: Bytes, starts: Indic
     for offset, size, start in entries:
         if not _fill(fd, view[start : start + size], offset):
             raise EOFError(f"the file ends before byte {offset + size}")
+
+
+def gather_files(
+    names: Bytes, files: Indices, offsets: Indices, sizes: Indices, into: Bytes, starts: Indices
+) -> int:
+    """Like `gather`, from many files, of which one is open at a time.
+
+    `files[i]` is where the path of entry i's file starts in `names`, and then that file's
+    `identity_of`. Returns -1, or an i whose file is missing, differs from that, or is too short.
+    """
+    offsets, sizes, starts = _columns(offsets, sizes, starts)
+    if files.shape != (len(sizes), 4):
+        raise ValueError("each entry needs its file's four numbers")
+    order = np.argsort(files[:, 0], kind="stable")
+    files, offsets, sizes, starts = files[order], offsets[order], sizes[order], starts[order]
+    # An editable install keeps its old extension until it is built again.
+    if compiled := getattr(extension.compiled, "gather_files", None):
+        wrong = compiled(names, files, offsets, sizes, into, starts)
+        return -1 if wrong < 0 else int(order[wrong])
+    for first, end in pairwise([*np.flatnonzero(np.diff(files[:, 0], prepend=-1)), len(files)]):
+        name, *identity = files[first].tolist()
+        try:
+            fd = os.open(_path_at(names, name), os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+            try:
+                gather(fd, offsets[first:end], sizes[first:end], into, starts[first:end])
+                if identity_of(os.fstat(fd)) != tuple(identity):
+                    return int(order[first])
+            finally:
+                os.close(fd)
+        except (EOFError, FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return int(order[first])
+    return -1
+
+
+def identity_of(status: os.stat_result) -> tuple[int, int, int]:
+    """Return a file's inode, size and mtime, which a chmod or a new link leaves as they are."""
+    return _wrapped(status.st_ino), status.st_size, modified_at(status)
 
 
 def read_files(

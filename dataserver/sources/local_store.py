@@ -6,19 +6,27 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import BinaryIO
 
+import numpy as np
+
 from dataserver import native
+from dataserver.native.reads import identity_of
 from dataserver.sources.changes import changed_error, opened, outlast_tick
 from dataserver.sources.extents import grouped
+from dataserver.sources.index import Strings
 from dataserver.sources.readahead import will_need_ranges
 from dataserver.sources.store import Ranges, Store, StoredObject
 from dataserver_client.common.schema import Bytes, Indices
 
 # Without O_NONBLOCK, a FIFO put in a file's place would wait for a writer.
 _FLAGS = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY
+_MOST_TABLES = 256
 _MISSING = (FileNotFoundError, NotADirectoryError)
 
 
 class LocalStore(Store):
+    def __init__(self) -> None:
+        self._tables: dict[int, tuple[Sequence[StoredObject], Bytes, Indices]] = {}
+
     def find(self, names: Sequence[str]) -> list[StoredObject | None]:
         found: list[StoredObject | None] = []
         for name in names:
@@ -67,19 +75,24 @@ class LocalStore(Store):
         return file
 
     def read(self, ranges: Ranges, into: Bytes, starts: Indices) -> None:
-        for number, rows in grouped(ranges.numbers):
-            stored = ranges.objects[number]
-            try:
-                fd = os.open(stored.name, _FLAGS)
-                try:
-                    native.gather(fd, ranges.offsets[rows], ranges.sizes[rows], into, starts[rows])
-                    status = os.fstat(fd)  # after the read, so that a write during it shows too
-                finally:
-                    os.close(fd)
-            except (EOFError, IsADirectoryError, *_MISSING):
-                raise changed_error(stored.name) from None
-            if not _is_same(stored, status):
-                raise changed_error(stored.name)
+        names, files = self._table(ranges.objects)
+        wrong = native.gather_files(
+            names, files[ranges.numbers], ranges.offsets, ranges.sizes, into, starts
+        )
+        if wrong >= 0:
+            raise changed_error(ranges.objects[ranges.numbers[wrong]].name)
+
+    def _table(self, objects: Sequence[StoredObject]) -> tuple[Bytes, Indices]:
+        """Describe the files to `gather_files`. A source passes the same sequence at every read."""
+        if (known := self._tables.get(id(objects))) is None:
+            names = Strings.of([os.fsencode(stored.name) for stored in objects])
+            identities = np.array(list(map(_identity, objects)), np.int64).reshape(-1, 3)
+            files = np.column_stack([np.cumsum(names.lengths) - names.lengths, identities])
+            known = objects, names.text, files  # Holding the sequence keeps its id its own.
+            if len(objects) > 1:
+                kept = self._tables if len(self._tables) < _MOST_TABLES else {}
+                self._tables = kept | {id(objects): known}
+        return known[1:]
 
     def advise(self, ranges: Ranges) -> None:
         for number, rows in grouped(ranges.numbers):
@@ -97,13 +110,14 @@ class LocalStore(Store):
 def _object(name: str, status: os.stat_result) -> StoredObject:
     outlast_tick(status.st_mtime_ns)
     # The ctime shows an edit that restored the mtime.
-    return StoredObject(name, status.st_size, f"{_state(status)}{status.st_ctime_ns}")
+    version = " ".join(map(str, (*identity_of(status), status.st_ctime_ns)))
+    return StoredObject(name, status.st_size, version)
 
 
-def _state(status: os.stat_result) -> str:
-    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} "
+def _identity(stored: StoredObject) -> tuple[int, ...]:
+    """Reads leave out the ctime, so that a chmod or a new link does not end an epoch."""
+    return tuple(map(int, stored.version.split()[:3])) or (0, 0, 0)
 
 
 def _is_same(stored: StoredObject, status: os.stat_result) -> bool:
-    """Leave out the ctime, so that a chmod or a new link does not end an epoch."""
-    return stored.version.startswith(_state(status))
+    return _identity(stored) == identity_of(status)

@@ -37,6 +37,9 @@ class PackedColumns:
         self._index = index
         self._table = index.whole(name).reshape(-1, 4)
 
+    def varies(self, columns: Indices) -> Array:
+        return np.asarray(self._table[columns, 1] > 0)
+
     def take(self, columns: Indices, rows: Indices) -> Indices:
         start, width, least, shift = self._table[columns].T
         words = self._index.words("packed", start + rows * width) & _MASKS[width]

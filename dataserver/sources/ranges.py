@@ -110,6 +110,13 @@ class RangeSource(Source):
     def shards_of(self, records: Indices) -> Indices:
         return self.firsts.searchsorted(records, "right") - 1
 
+    def telling_records(self, part: str) -> Indices:
+        """Each shard's first record, and all those of one shard in which the part's size varies."""
+        columns = self.entries(np.arange(len(self.shards)), part)
+        varying = np.flatnonzero(self._sizes.varies(columns))[:1]
+        firsts = self.firsts[self.firsts < self.count]
+        return np.concatenate([firsts, *(np.arange(*self.firsts[n : n + 2]) for n in varying)])
+
     def spans(self) -> tuple[tuple[int, bool], ...]:
         """What `Dataset.spans` is, for a dataset of these records in this order."""
         packed = (self._places.reshape(len(self.shards), -1) == IN_UNIT).any(axis=1)

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dataserver.native import gather, read_files, stat_files
+from dataserver.native import gather, gather_files, read_files, stat_files
+from dataserver.native.reads import identity_of
 
 CONTENT = np.random.default_rng(0).integers(0, 256, 3_000_000, np.uint8)
 
@@ -173,6 +174,41 @@ def test_a_name_must_end_within_the_names(any_mode, directory, start):
     with pytest.raises(ValueError):
         names = np.frombuffer(b"a\0b", np.uint8)
         read_files(directory, names, [start], [1], np.empty(1, np.uint8), [0])
+
+
+@pytest.mark.parametrize("cold", [False, True])
+def test_gather_files(any_mode, tmp_path, cold):
+    rng, paths = np.random.default_rng(1), [tmp_path / str(n) for n in range(5)]
+    contents = CONTENT.reshape(5, -1)
+    for path, content in zip(paths, contents, strict=True):
+        with path.open("wb") as file:
+            file.write(content)
+            file.flush()
+            if cold:
+                evict(file.fileno())
+    names = np.frombuffer(b"".join(bytes(path) + b"\0" for path in paths), np.uint8)
+    table = np.array([(n * len(names) // 5, *identity_of(x.stat())) for n, x in enumerate(paths)])
+    numbers, offsets = rng.integers(0, 5, 200), rng.integers(0, 500_000, 200)
+    sizes = rng.integers(0, 4, 200) * rng.integers(1, 9000, 200)
+    into, starts = np.zeros(sizes.sum(), np.uint8), np.cumsum(sizes) - sizes
+    expected = [
+        contents[n, at:][:size] for n, at, size in zip(numbers, offsets, sizes, strict=True)
+    ]
+
+    def read():
+        return gather_files(names, table[numbers], offsets, sizes, into, starts)
+
+    assert read() == -1 and np.array_equal(into, np.concatenate(expected))
+    os.utime(paths[3], (0, 0))
+    assert numbers[read()] == 3
+    os.truncate(paths[2], 10)
+    assert numbers[read()] == 2
+    paths[1].unlink()
+    assert numbers[read()] == 1
+    table[0, 0] = len(names)
+    numbers[:] = 0
+    with pytest.raises(ValueError, match="a name lies outside"):
+        read()
 
 
 def test_stat_files(any_mode, tmp_path):

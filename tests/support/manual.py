@@ -11,6 +11,7 @@ from support.arrays import write_hdf5
 from support.data import picture, write_datums, write_folder
 from support.prototxt import layer, write_net
 from support.scans import make_scan, write_cxi
+from support.shards import write_shards
 from support.tables import write_photos
 
 ROOT = Path(__file__).parents[2]
@@ -49,6 +50,7 @@ def write_files(folder):
     write_cxi(folder / "scan.cxi", make_scan())
     for split in ("train", "test"):
         write_photos(folder / "pets", [3, 2], split=split)
+    write_shards(folder / "shards", [2, 1, 3, 2])
     for name in ("web.bin", "code.bin"):
         np.arange(5000, dtype=np.uint16).tofile(folder / name)
 

@@ -5,8 +5,9 @@ import keyword
 import re
 from abc import ABC
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import pairwise
 from typing import Any, Self
+
+import numpy as np
 
 from dataserver.datasets.base import Dataset
 from dataserver.datasets.context import fingerprint_of, key_text
@@ -17,7 +18,7 @@ from dataserver_client.errors import UsageError, unknown_name
 from dataserver_client.spec import DatasetSpec
 
 SHARD_SETTINGS = ("path", "readers", "select", "exif_orientation", "stored_color")
-_COMPARED_SIZES = 1 << 18
+_COMPARED_SIZES = 1 << 16
 _SAMPLED_BYTES = 4 << 20
 _LEAST_SAMPLED, _MOST_SAMPLED = 16, 256
 
@@ -53,19 +54,21 @@ class ShardDataset(Dataset, ABC):
 def sample_of(source: RangeSource, part: str) -> list[Bytes]:
     """Evenly spaced values of a part, with a short and a long one, to learn a field's form from.
 
-    If shards must be unpacked, the values all come from the first that has any.
+    If the values differ in size at all, so do those of the sample.
     """
-    whole = any(whole for _, whole in source.spans())
-    for first, stop in pairwise(source.firsts.tolist() if whole else [0, source.count]):
-        entries = source.entries(evenly_spaced(stop - first, _COMPARED_SIZES) + first, part)
-        sizes = source.sizes(entries)
-        if sizes.any():
-            entries, sizes = entries[sizes > 0], sizes[sizes > 0]
-            count = min(max(_SAMPLED_BYTES // int(sizes.mean()), _LEAST_SAMPLED), _MOST_SAMPLED)
-            chosen = {*evenly_spaced(len(sizes), count).tolist(), sizes.argmin(), sizes.argmax()}
-            raw = fetch(source, entries[sorted(chosen)])
-            return [raw[row] for row in range(len(raw))]
-    return []
+    records = np.union1d(evenly_spaced(source.count, _COMPARED_SIZES), source.telling_records(part))
+    sizes = source.sizes(source.entries(records, part))
+    records, sizes = records[sizes > 0], sizes[sizes > 0]
+    if not len(records):
+        return []
+    among = len(records)
+    if any(whole for _, whole in source.spans()):  # Each shard that is looked at is unpacked.
+        shards = source.shards_of(records)
+        among = int(shards.searchsorted(shards[:_LEAST_SAMPLED][-1], "right"))
+    count = min(max(_SAMPLED_BYTES // int(sizes.mean()), _LEAST_SAMPLED), _MOST_SAMPLED)
+    chosen = np.union1d(evenly_spaced(among, count), [sizes.argmin(), sizes.argmax()])
+    raw = fetch(source, source.entries(records[chosen], part))
+    return [raw[row] for row in range(len(raw))]
 
 
 def field_names(stored_names: Iterable[str], taken: Iterable[str] = ()) -> dict[str, str]:

@@ -98,6 +98,40 @@ static PyObject *py_read_files(PyObject *module, PyObject *arguments) {
     return call.failed ? NULL : PyLong_FromSsize_t(fault ? culprit : -1);
 }
 
+static PyObject *py_gather_files(PyObject *module, PyObject *arguments) {
+    PyObject *names_object, *files_object, *objects[4];
+    int fault = 0;
+    if (!PyArg_ParseTuple(arguments, "OOOOOO", &names_object, &files_object, objects, objects + 1,
+                          objects + 2, objects + 3))
+        return NULL;
+    Call call = {0};
+    Scratch scratch;
+    scratch_open(&scratch);
+    Size count, culprit = 0;
+    Span names = hold_bytes(&call, names_object, false);
+    Span given = hold_bytes(&call, files_object, false);
+    Entry *entries = hold_entries(&call, objects, &count, &scratch);
+    FileState *files = scratch_take(&scratch, count, sizeof *files);
+    require_memory(&call, files);
+    require(&call, holds(given, count, sizeof *files), "each entry needs its file's four numbers");
+    for (Size i = 0; !call.failed && i < count; i++) {
+        memcpy(files + i, given.at + i * sizeof *files, sizeof *files);
+        uint64_t at = files[i].name;
+        require(&call, at < (uint64_t)names.size && memchr(names.at + at, 0, names.size - at),
+                "a name lies outside the names or lacks its NUL");
+    }
+    if (!call.failed) {
+        Py_BEGIN_ALLOW_THREADS
+        fault = gather_from_files((const char *)names.at, files, entries, count, &culprit);
+        Py_END_ALLOW_THREADS
+    }
+    if (fault && fault != DIFFERENT)
+        raise_errno(&call, fault, (const char *)names.at + files[culprit].name);
+    scratch_close(&scratch);
+    release(&call);
+    return call.failed ? NULL : PyLong_FromSsize_t(fault ? culprit : -1);
+}
+
 static PyObject *py_stat_files(PyObject *module, PyObject *arguments) {
     PyObject *objects[3];
     int directory;
@@ -456,6 +490,7 @@ static PyObject *py_use_avx2(PyObject *module, PyObject *wanted) {
 static PyMethodDef functions[] = {
     {"gather", py_gather, METH_VARARGS, NULL},
     {"read_files", py_read_files, METH_VARARGS, NULL},
+    {"gather_files", py_gather_files, METH_VARARGS, NULL},
     {"stat_files", py_stat_files, METH_VARARGS, NULL},
     {"resize", py_resize, METH_VARARGS, NULL},
     {"resize_batch", py_resize_batch, METH_VARARGS, NULL},

@@ -131,7 +131,7 @@ typedef enum { NEAREST, BILINEAR, BICUBIC } Kernel;
 bool resize_window(Image source, Image target, Size width, Size height, Size x, Size y,
                    Kernel kernel);
 
-/* reading.c: both return 0, an errno or DIFFERENT, and leave the entry at fault in `culprit`. */
+/* reading.c: each returns 0, an errno or DIFFERENT, and leaves the entry at fault in `culprit`. */
 typedef struct {
     int64_t place; /* the offset in the file, or that of the file's name in `names` */
     int64_t size;
@@ -142,6 +142,13 @@ typedef struct {
 int gather_entries(int fd, Entry *entries, Size count, Size *culprit);
 int read_whole_files(int directory, const char *names, const Entry *entries,
                      const int64_t *times, Size count, Size *culprit);
+typedef struct {
+    uint64_t name; /* its offset in `names` */
+    uint64_t inode, size, modified;
+} FileState;
+/* Each entry has a FileState, and those of one file come together. Overwrites the entries. */
+int gather_from_files(const char *names, const FileState *files, Entry *entries, Size count,
+                      Size *culprit);
 /* Fills three numbers for each file, which are all -1 if it cannot be found. */
 void stat_files(int directory, const char *names, const int64_t *starts, Size count, uint8_t *into);
 

@@ -115,24 +115,31 @@ static bool one_stretch(const Entry *entries, Size count) {
     return true;
 }
 
+/* Reads what the page cache holds of the sorted entries. Announces the others, moves them to the
+ * front, and returns how many they are. */
+static Size gather_cached(int fd, Entry *entries, Size count) {
+    uint8_t discard[WIDEST_GAP];
+    Run run;
+    Size missed = 0;
+    bool supported = true;
+    for (Size i = 0, taken; i < count; i += taken) {
+        taken = plan_run(&run, entries + i, count - i, discard);
+        if (read_cached(fd, &run, &supported))
+            continue;
+        announce(fd, run.start, run.end);
+        memmove(entries + missed, entries + i, taken * sizeof *entries);
+        missed += taken;
+    }
+    return missed;
+}
+
 int gather_entries(int fd, Entry *entries, Size count, Size *culprit) {
     uint8_t discard[WIDEST_GAP];
     Run run;
     count = sort_entries(entries, count);
     /* One stretch is best left to the kernel's read-ahead, which also runs on between calls. */
-    if (!one_stretch(entries, count)) {
-        Size missed = 0;
-        bool supported = true;
-        for (Size i = 0, taken; i < count; i += taken) {
-            taken = plan_run(&run, entries + i, count - i, discard);
-            if (read_cached(fd, &run, &supported))
-                continue;
-            announce(fd, run.start, run.end);
-            memmove(entries + missed, entries + i, taken * sizeof *entries);
-            missed += taken;
-        }
-        count = missed;
-    }
+    if (!one_stretch(entries, count))
+        count = gather_cached(fd, entries, count);
     for (Size i = 0, taken; i < count; i += taken) {
         taken = plan_run(&run, entries + i, count - i, discard);
         int fault = read_waiting(fd, &run);
@@ -234,6 +241,51 @@ int read_whole_files(int directory, const char *names, const Entry *entries,
         finish_oldest(&waiting);
     *culprit = waiting.culprit;
     return waiting.fault;
+}
+
+/* Empties the entries that it has read. Unless it `waits`, those are only the cached ones. */
+static int gather_file(const char *name, const FileState *file, Entry *entries, Size count,
+                       bool waits) {
+    Size left = sort_entries(entries, count), culprit;
+    int fd = -1, fault = 0;
+    if (left) {
+        do
+            fd = open(name, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+        while (fd < 0 && errno == EINTR);
+        if (fd < 0)
+            return errno == ENOENT || errno == ENOTDIR ? DIFFERENT : errno;
+        if (waits)
+            fault = gather_entries(fd, entries, left, &culprit);
+        left = waits ? 0 : gather_cached(fd, entries, left);
+        struct stat status; /* after the read, so that a write in the middle of it shows too */
+        if (fstat(fd, &status))
+            fault = errno;
+        else if ((uint64_t)status.st_ino != file->inode || (uint64_t)status.st_size != file->size ||
+                 nanoseconds(status.st_mtim) != file->modified)
+            fault = DIFFERENT;
+        close(fd);
+    }
+    while (left < count)
+        entries[left++].size = 0;
+    return fault;
+}
+
+int gather_from_files(const char *names, const FileState *files, Entry *entries, Size count,
+                      Size *culprit) {
+    /* One file is best left to the kernel's read-ahead. Several are all announced first. */
+    for (int waits = !count || files[0].name == files[count - 1].name; waits < 2; waits++) {
+        for (Size first = 0, end = 0; first < count; first = end) {
+            while (end < count && files[end].name == files[first].name)
+                end++;
+            int fault = gather_file(names + files[first].name, files + first, entries + first,
+                                    end - first, waits);
+            if (fault) {
+                *culprit = first;
+                return fault;
+            }
+        }
+    }
+    return 0;
 }
 
 void stat_files(int directory, const char *names, const int64_t *starts, Size count, uint8_t *into) {

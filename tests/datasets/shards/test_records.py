@@ -178,6 +178,13 @@ def test_the_columns_of_mds_are_fields(tmp_path, pixels, compression):
     assert load(tmp_path / "shard.00001.*", select={"y": "class"})["y"].tolist() == [-2]
 
 
+def test_a_shape_that_differs_only_in_a_late_compressed_shard_varies(tmp_path):
+    rows = [[bytes([4, count]) + bytes(count)] for count in [1] * 59 + [2]]
+    columns = {"x": ("ndarray:uint8", None)}
+    write_mds(tmp_path, columns, [rows[:20], rows[20:40], rows[40:]], "gz", gzip.compress)
+    assert [len(x) for x in load(tmp_path)["x"][-2:]] == [1, 2]
+
+
 @pytest.mark.parametrize("name", ["../a/shard.00000.mds", "/a/shard.00000.mds", "s3://b/a.mds"])
 def test_an_mds_index_never_leads_outside(tmp_path, name):
     write_mds(tmp_path / "a", COLUMNS, [ROWS])
