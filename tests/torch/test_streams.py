@@ -149,7 +149,8 @@ def test_a_datasets_own_state_spares_the_skipping_also_in_a_second_resume(worker
     assert [plain(batch) for batch in loader] == rest[1:]
 
 
-def test_a_slow_state_is_taken_less_often_and_the_rest_is_skipped():
+def test_a_slow_state_is_taken_less_often_and_the_rest_is_skipped(monkeypatch):
+    monkeypatch.setattr("dataserver_client.torch.stream_reader._STATES_S", 0)
     state, rest = state_after(DataLoader(Stateful(state_s=0.2), 2, num_workers=2), 7)
     assert any(0 < x["restart"] < x["batches"] for x in state["stream"]["readers"])
     loader = DataLoader(Stateful(floor=2), 2, num_workers=2)
@@ -263,3 +264,35 @@ def test_a_worker_init_fn_finds_the_users_dataset():
         data.get_worker_info().dataset.count = 6
 
     assert len(list(DataLoader(Shuffled(), 1, num_workers=2, worker_init_fn=shorten))) == 6
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("kind", [Shuffled, Stateful])
+def test_lightning_loses_no_batch_though_it_reads_ahead(tmp_path, kind, workers):
+    lightning = pytest.importorskip("lightning")
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), []
+
+        def training_step(self, batch, _):
+            self.seen.append(plain(batch))
+            return self.weight.sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    def fit(step=None):
+        seed(step or 0)
+        saving = {"filename": "{step}", "every_n_train_steps": 1, "save_top_k": -1}
+        saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path / str(step), **saving)
+        quiet = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary"), False)
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=2, callbacks=[saver], **quiet)
+        path = step and tmp_path / f"None/step={step}.ckpt"
+        trainer.fit(model := Model(), DataLoader(kind(), 4, num_workers=workers), ckpt_path=path)
+        return model.seen
+
+    whole = fit()
+    for step in (1, 5, 6, 8):  # A pass has six batches.
+        assert fit(step) == whole[step:], step

@@ -20,9 +20,9 @@ from torch.utils import data
 import torch
 from dataserver_client.torch.generators import GLOBAL, get_states, rewound, set_states
 
-# A state that takes longer than this is taken less often, for at most a tenth of the time.
-_QUICK_STATE_S = 0.005
-_SLOW_STATE_SPACING = 10
+# Slow states are taken less often. They may take this long in a pass, this long more for each
+# batch, and this share of the time.
+_STATES_S, _STATE_S, _STATES_SHARE = 1.0, 0.005, 0.1
 _CHECKED_LEAVES, _CHECKED_VALUES = 16, 64
 
 
@@ -101,7 +101,7 @@ class ReaderPass(Iterator[tuple[Any, ReaderReport]]):
         self._in_trainer, self._outlives_pass = reader.in_trainer, reader.outlives_pass
         self._number, self._idle_turns, self._goal = number, idle_turns, start or ReaderPosition()
         self._has_state = has_own_state(self._dataset)
-        self._next_state_at = 0.0
+        self._began_at, self._states_s = time.monotonic(), 0.0
         self._samples: Any = None  # the dataset's iterator, once it has been opened
         self._has_ended = self._has_said_so = False
         restart = self._goal.restart
@@ -137,7 +137,9 @@ class ReaderPass(Iterator[tuple[Any, ReaderReport]]):
             self._failed += (self._count,)
             raise
         # In the trainer the dataset is at hand, so its state is taken only when it is wanted.
-        is_due = not self._in_trainer and time.monotonic() >= self._next_state_at
+        allowed_s = _STATES_S + _STATE_S * (self._count - self._goal.count)
+        allowed_s += _STATES_SHARE * (time.monotonic() - self._began_at)
+        is_due = not self._in_trainer and self._states_s <= allowed_s
         restart = self.restart_point() if is_due else None
         position = ReaderPosition(self._count, checksum=checksum_of(batch), failed=self._failed)
         return batch, ReaderReport(self._number, True, position, restart)
@@ -148,8 +150,7 @@ class ReaderPass(Iterator[tuple[Any, ReaderReport]]):
             return None
         began = time.monotonic()
         point = replace(self._point(self._count, True), has_ended=self._has_ended)
-        if (taken_s := time.monotonic() - began) > _QUICK_STATE_S:
-            self._next_state_at = began + taken_s * _SLOW_STATE_SPACING
+        self._states_s += time.monotonic() - began
         if point.states is None:
             return None
         self._failed = ()

@@ -4,10 +4,12 @@ Every later release must read the states that this one writes.
 """
 
 import base64
+import inspect
 import json
 import logging
 import pickle
 import warnings
+import weakref
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -36,6 +38,7 @@ from dataserver_client.usercode.pickles import label_of
 log = logging.getLogger("dataserver")
 
 _WAY_OUT = "or begin a pass without the state"
+_CALLERS = 8
 
 
 @dataclass
@@ -64,9 +67,11 @@ class StreamProgress:
         self._peeks = 0
         self._reader: StreamReader | None = None  # of the latest pass, if it is in the trainer
         self._persistent: Any = None  # torch's loader, with its workers
+        # A wrapper that holds the latest batch back, with the position and generators before it.
+        self._held_back: tuple[weakref.ref[Any], StreamPosition, dict[str, Any]] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_reader": None, "_persistent": None}
+        return {**vars(self), "_reader": None, "_persistent": None, "_held_back": None}
 
     def close(self) -> None:
         self._persistent = None
@@ -82,7 +87,7 @@ class StreamProgress:
             position = replace(loaded) if loaded else StreamPosition()
             batches = self._start_readers(loader, position)
         position.readers = [*position.readers] or [ReaderPosition()] * (loader.num_workers or 1)
-        position.dataset_epochs, self._position = epochs, position
+        position.dataset_epochs, self._position, self._held_back = epochs, position, None
         return _StreamIterator(self, loader.dataset, batches, position)
 
     def _start_readers(self, loader: Any, position: StreamPosition) -> Iterator[Any]:
@@ -126,22 +131,34 @@ class StreamProgress:
         if position is self._position:
             seeding = position.seeding if self._persistent is not None else None
             self._position = StreamPosition(following, seeding=seeding)
-            self._loaded = self._reader = None
+            self._loaded = self._reader = self._held_back = None
+
+    def hold_back(self, wrapper: "weakref.ref[Any]") -> None:
+        """Call before each batch that `wrapper` takes ahead of the trainer."""
+        self._held_back = wrapper, self._reached(), get_states(GLOBAL) if self._reader else {}
+
+    def _reached(self) -> StreamPosition:
+        position, running = self._position, self._reader and self._reader.latest
+        if running and (restart := running.restart_point()):
+            position.readers = [ReaderPosition(restart.count, restart)]
+        return replace(position, readers=list(position.readers))
 
     def save(self, loader: Any) -> dict[str, Any]:
-        position, running = self._position, self._reader and self._reader.latest
-        readers = position.readers
-        if running and (restart := running.restart_point()):
-            position.readers = readers = [ReaderPosition(restart.count, restart)]
+        position, now = self._reached(), get_states(_generators_of(loader))
+        if self._held_back and getattr(self._held_back[0](), "batches", None):
+            _, position, earlier = self._held_back
+            now |= earlier | (
+                {"seed": earlier["torch"]} if earlier and not loader.generator else {}
+            )
         stream = {
             **_settings_of(loader),
             "rank": find_ranks(None, None).rank,
             "torch_seed": str(seed_generator(loader).initial_seed()),
             "dataset_epochs": list(position.dataset_epochs),
             "next_reader": position.next_reader,
-            "readers": [_saved_reader(reader) for reader in readers],
+            "readers": [_saved_reader(reader) for reader in position.readers],
             "seeding": _packed(position.seeding),
-            "generators": _packed(get_states(_generators_of(loader))),
+            "generators": _packed(now),
         }
         return {"version": VERSION, "stream": stream}
 
@@ -187,7 +204,7 @@ class StreamProgress:
             loader.dataset.set_epoch(position.dataset_epochs[0])
         set_states(_generators_of(loader), now)
         self._position, self._loaded, self._peeks = replace(position), position, 0
-        self._reader = self._persistent = None
+        self._reader = self._persistent = self._held_back = None
 
 
 class _StreamIterator(Iterator[Any]):
@@ -200,11 +217,15 @@ class _StreamIterator(Iterator[Any]):
         self._position = position
         self._following: dict[int, ReaderPosition] = {}
         self._taken, self._has_warned = 0, False
+        self._wrapper: weakref.ref[Any] | None = None
 
     def __next__(self) -> Any:
         position = self._position
         if not self._taken:  # Lightning names the epoch after it has begun the pass
             position.dataset_epochs[1:] = _epochs_of(self._dataset)
+            self._wrapper = _prefetching_caller()
+        if self._wrapper:
+            self._progress.hold_back(self._wrapper)
         for batch, report in self._items:
             self._note(report)
             if report.has_batch:
@@ -236,6 +257,18 @@ class _StreamIterator(Iterator[Any]):
                 "load_state_dict()",
                 stacklevel=3,
             )
+
+
+def _prefetching_caller() -> "weakref.ref[Any] | None":
+    """Lightning takes a batch ahead from a loader without a length, and does not tell it so."""
+    frame = inspect.currentframe()
+    for _ in range(_CALLERS):
+        if (frame := frame and frame.f_back) is None:
+            break
+        if frame.f_globals.get("__name__", "").endswith("loops.fetchers"):
+            caller = frame.f_locals.get("self")
+            return weakref.ref(caller) if hasattr(caller, "prefetch_batches") else None
+    return None
 
 
 def _epochs_of(dataset: data.IterableDataset[Any]) -> list[int]:

@@ -121,7 +121,12 @@ def _token_files(context: OpenContext) -> tuple[list[StoredObject], dict[str, St
     shards = [known.get(name) or _data_file(files, name) for name in names]
     shards = files_of_split(files, shards, context.spec.split)
     paired = [stored.name for stored in shards if stored.name.endswith(".bin")]
-    found = files.store.find([name[:-4] + ".idx" for name in paired])
+    try:
+        found = files.store.find([name[:-4] + ".idx" for name in paired])
+    except PermissionError:  # A bucket that may not be listed refuses the names that it lacks.
+        if not files.store.remote:
+            raise
+        return shards, {}
     return shards, {name: index for name, index in zip(paired, found, strict=True) if index}
 
 
