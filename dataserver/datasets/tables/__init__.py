@@ -13,6 +13,8 @@ from dataserver.sources.store import StoredObject
 from dataserver_client.errors import DatasetError
 
 _SUFFIXES = {"parquet": (".parquet", ".pq"), "arrow": (".arrow", ".arrows", ".feather")}
+# Beside the data lie what `datasets.map` has made, and the summaries that Spark and Dask write.
+_NO_DATA = "cache-", "_metadata", "_common_metadata", "_SUCCESS", "_started_", "_committed_"
 
 
 def _is_arrow(head: bytes) -> bool:
@@ -50,8 +52,8 @@ def _open(format: str, context: OpenContext) -> Dataset:
     if hugging_face.is_saved(files):
         return TableDataset(format, context, hugging_face.saved_files(files, split))
     tables = files.shards(_test(format, files), _SUFFIXES[format])
-    if files.folder is not None:  # `datasets` keeps what `map` has made beside the data.
-        tables = [x for x in tables if not x.name.rpartition("/")[2].startswith("cache-")]
+    if files.folder is not None:
+        tables = [x for x in tables if not x.name.rpartition("/")[2].startswith(_NO_DATA)]
     return TableDataset(format, context, hugging_face.repository_files(files, tables, split))
 
 

@@ -65,6 +65,12 @@ def test_a_readme_overrides_the_names(tmp_path):
         numbers(tmp_path)
 
 
+def test_summaries_beside_the_data_are_no_part_of_it(tmp_path):
+    write(tmp_path, ["part.0.parquet", "part.1.parquet", "_metadata", "_common_metadata"])
+    (tmp_path / "_SUCCESS").touch()
+    assert numbers(tmp_path) == [0, 1]
+
+
 def test_an_unfinished_download_is_refused(tmp_path):
     write(tmp_path, ["train-00000-of-00002.parquet"])
     with pytest.raises(DatasetError, match="only 1 of the 2"):
