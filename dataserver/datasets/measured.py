@@ -16,6 +16,7 @@ from dataserver.ops.coordinates import values_of
 from dataserver.ops.images import image_arrays
 from dataserver.sources.base import Read, RecordBytes, Source
 from dataserver.sources.index import IndexedSource
+from dataserver.sources.ranges import RangeSource
 from dataserver.usercode.columns import Cells
 from dataserver_client.common.folders import cache_folder
 from dataserver_client.common.hashing import hashed
@@ -106,7 +107,9 @@ class SizeFile:
     @classmethod
     def of(cls, sources: Sequence[Source], fingerprint: str, field: str) -> "SizeFile | None":
         """A source's index is written anew whenever its data has changed."""
-        files = [x.index.file if isinstance(x, IndexedSource) else None for x in sources]
+        files = [
+            x.index.file if isinstance(x, IndexedSource | RangeSource) else None for x in sources
+        ]
         try:
             stamps = [file.stat().st_ctime_ns for file in files if file]
         except OSError:

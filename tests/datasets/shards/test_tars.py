@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dataserver.datasets.measured import SizeFile
 from dataserver.datasets.shards import tar
 from dataserver.datasets.shards.tar_members import walk_tar
 from dataserver.sources import unit_cache
@@ -210,6 +211,18 @@ def test_the_index_takes_under_40_bytes_a_sample_besides_keys(tmp_path):
     with opened(write_tar(tmp_path / "a.tar", members, format=tarfile.USTAR_FORMAT)) as dataset:
         assert dataset.source.index.count("packed") < 20 * count
         assert [len(x) for x in decode(dataset)["c"]] == sizes[2::4]
+
+
+def test_measured_sizes_are_kept_until_a_shard_changes(tmp_path):
+    def size_file():
+        with opened(tmp_path) as dataset:
+            return SizeFile.of([dataset.source], "", "image")
+
+    (path,) = write_shards(tmp_path, [2])
+    before = size_file()
+    assert before is not None and size_file() == before
+    write_tar(path, samples([3, 4]))
+    assert size_file() != before
 
 
 def write_dali_index(path, skipped=0):
