@@ -1,6 +1,7 @@
 """Every row, by group. A group's trials take turns, round after round."""
 
 from benchmarks.rows import (
+    cloud,
     cold,
     columns,
     datums,
@@ -22,6 +23,7 @@ GROUPS = {
     "gpu-route": gpu_route.ROWS,
     "columns": columns.ROWS,
     "shards": shards.ROWS,
+    "cloud": cloud.ROWS,
     "datums": datums.ROWS,
     "scale": scale.ROWS,
     "trainer": trainer.ROWS,

@@ -15,7 +15,7 @@ import numpy as np
 from dataserver_client.common.checks import byte_count, check_int, choice
 from dataserver_client.common.paths import SCHEMES, SEPARATOR, anchored, scheme_of, split_paths
 from dataserver_client.common.schema import Role
-from dataserver_client.common.storage_env import storage_variables
+from dataserver_client.common.storage_env import overridden
 from dataserver_client.errors import UsageError, unknown_name
 
 _Path = str | os.PathLike[str]
@@ -96,30 +96,26 @@ class DatasetSpec:
         ]
 
     def _anchored(self, folder: str) -> "DatasetSpec":
-        """Return a copy that another process can open.
-
-        Its relative paths, and those of its parts, start at `folder`. If it names a URL, it carries
-        this process's credentials and endpoints.
-        """
+        """Return a copy whose relative paths, and those of its parts, start at `folder`."""
         changes: dict[str, Any] = {}
         for name in ("path", "root", "zip", "sources"):
             value = getattr(self, name)
             if isinstance(value, str):
                 changes[name] = anchored(value, folder)
             elif isinstance(value, Mapping):
-                changes[name] = {
-                    key: part._within(self)._anchored(folder) for key, part in value.items()
-                }
+                changes[name] = {field: part._anchored(folder) for field, part in value.items()}
             elif value is not None:
-                changes[name] = [part._within(self)._anchored(folder) for part in value]
-        if scheme_of(self.path or ""):
-            changes["storage_env"] = storage_variables(self.storage_env)
+                changes[name] = [part._anchored(folder) for part in value]
         return replace(self, **changes)
+
+    def _names_url(self) -> bool:
+        parts = self.zip.values() if isinstance(self.zip, Mapping) else self.zip or self.sources
+        return bool(scheme_of(self.path or "")) or any(x._names_url() for x in parts or ())
 
     def _within(self, whole: "DatasetSpec") -> "DatasetSpec":
         """Return a copy of this part with the storage settings that it leaves to the whole."""
         cache = whole.disk_cache if self.disk_cache is None else self.disk_cache
-        variables = {**(whole.storage_env or {}), **(self.storage_env or {})}
+        variables = overridden(whole.storage_env or {}, self.storage_env)
         return replace(self, disk_cache=cache, storage_env=variables or None)
 
     def _check_together(self) -> None:

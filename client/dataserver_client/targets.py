@@ -1,5 +1,6 @@
 """Where a loader's batches come from: a name on some servers, or data for the embedded daemon."""
 
+import copy
 import dataclasses
 import functools
 import os
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from dataserver_client.common import shm_pickle
 from dataserver_client.common.paths import title_of
+from dataserver_client.common.storage_env import StorageVariables, overridden
 from dataserver_client.connection import endpoints
 from dataserver_client.connection.embedded import DaemonLauncher, job_endpoint
 from dataserver_client.connection.server_pool import ServerPool
@@ -50,12 +52,16 @@ class EmbeddedTarget:
     spec: DatasetSpec
     frozen: shm_pickle.Frozen | None = None  # of a spec with Python, whose arrays must not change
     held: KeepAlive | None = None
+    variables: StorageVariables = dataclasses.field(default_factory=StorageVariables, repr=False)
 
     def connect(self, recipe: Recipe, member: Member, timeout_s: float | None) -> ServerPool:
         endpoint = job_endpoint()
         launcher = DaemonLauncher(endpoints.socket_path(endpoint) or "")
         opening = Open(self.name, recipe, member=member)
         spec = with_process_group(self.spec)
+        if spec._names_url():  # The daemon has no credentials of its own.
+            spec = copy.copy(spec)
+            vars(spec)["storage_env"] = overridden(self.variables, spec.storage_env)
         unchanged = self.frozen if spec is self.spec else None
         attachment = unchanged.descriptor() if unchanged else shm_pickle.dump(spec)
         return ServerPool([endpoint], opening, timeout_s, launcher, attachment)

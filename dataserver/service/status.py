@@ -69,6 +69,7 @@ class ServerStats:
             },
             "remote": {
                 "bytes_fetched": FETCHER.fetched,
+                "bytes_ahead": FETCHER.ahead,
                 "held": FETCHER.held,
                 "window": FETCHER.window,
             },

@@ -2,16 +2,19 @@
 
 import gzip
 import os
+import pickle
 import random
 from concurrent.futures import ThreadPoolExecutor
 
 import h5py
 import numpy as np
+import pyarrow.parquet
 import pytest
 
 from dataserver_client import DatasetError, DatasetSpec, Loader, ReadError
+from dataserver_client import transforms as T
 from support.daemon import Daemon, digests, eventually
-from support.object_server import ObjectServer
+from support.object_server import SECRET, ObjectServer
 from support.remote import noise, served
 from support.shards import write_shards, write_tar
 
@@ -126,3 +129,27 @@ def test_a_silent_store_holds_up_nobody_else_and_ends_in_an_error(server, bucket
                 waiting.result(60)
         server.fault = lambda request: None
         assert digests(daemon.loader("remote", 8)) == expected
+
+
+def test_a_pickled_loader_holds_no_key_and_python_steps_keep_the_trainers_variables(bucket):
+    np.save(bucket / "a.npy", VALUES)
+    step = T.Python(
+        lambda row: {"data": row["data"] * ("AWS_ACCESS_KEY_ID" in os.environ)}, "sample"
+    )
+    with Loader(DatasetSpec(zip=["s3://data/a.npy"]), 40, transforms=[step]) as loader:
+        assert np.array_equal(next(iter(loader)).data, VALUES)
+    pickled = pickle.dumps(Loader("s3://data/a.npy", 40))
+    assert SECRET.encode() not in pickled
+    with pickle.loads(pickled) as loader:
+        assert np.array_equal(next(iter(loader)).data, VALUES)
+
+
+def test_tables_and_tokens_are_served_as_from_a_disk(bucket):
+    table = pyarrow.table({"n": range(50), "text": [f"row {n}" for n in range(50)]})
+    pyarrow.parquet.write_table(table, bucket / "a.parquet", row_group_size=20)
+    VALUES.tofile(bucket / "tokens.bin")
+    tokens = {"dtype": "uint16", "window": 65, "stride": 64}
+    for name, settings in (("a.parquet", {}), ("tokens.bin", tokens)):
+        for shuffle in (True, "blocks", False):
+            options = {**settings, "shuffle": shuffle}
+            assert served(f"s3://data/{name}", **options) == served(bucket / name, **options)

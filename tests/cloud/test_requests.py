@@ -11,7 +11,8 @@ import time
 import pytest
 
 from dataserver.sources.remote.credentials import find_login
-from dataserver_client import DataChangedError, DatasetError, ReadError, UsageError
+from dataserver.sources.remote.store import RemoteStore
+from dataserver_client import DataChangedError, DatasetError, DatasetSpec, ReadError, UsageError
 from dataserver_client.common.text import without_secrets
 from support.daemon import eventually
 from support.object_server import AZURE_KEY, KEY, ObjectServer
@@ -226,3 +227,13 @@ def test_https_needs_a_trusted_certificate(server, bucket, tmp_path):
             f"{secure.url}/data/x.bin", storage_env={"SSL_CERT_FILE": str(certificate)}
         )
         assert stored.name.startswith("https://") and store.content(stored) == CONTENT
+
+
+def test_a_side_file_gets_the_patterns_password_but_a_listed_url_only_its_own(server, bucket):
+    (bucket / "0.idx").write_bytes(CONTENT)
+    side, secret = f"{server.url}/data/0.idx", server.url.replace("://", "://ann:hush@")
+    pattern = f"{secret}/data/{{0..9}}.tar?sig=1"
+    for path, expected in ((pattern, True), (f"{pattern}::{side}", False)):
+        assert RemoteStore(path, DatasetSpec(path)).find([side])[0]
+        request = server.requests[-1]
+        assert ("sig" in request.query) == ("authorization" in request.headers) == expected

@@ -395,8 +395,13 @@ def split_url(url: str) -> tuple[str, str]:
         if without_secrets(url) != url:
             return url, ""  # BucketClient refuses it.
         return f"{scheme.lower()}://{host}", key.rstrip("/")
-    path, mark, query = key.partition("#")[0].partition("?")
+    path = re.split("[?#]", key)[0]
     # obstore would spell these paths differently, so each is a store of its own.
     if not re.fullmatch(r"([\w.~=+,@-]+/)*[\w.~=+,@-]+", path) or "./" in path:
         return url, ""
-    return f"{scheme.lower()}://{host}{mark}{query}", path
+    return web_origin(url), path
+
+
+def web_origin(url: str) -> str:
+    """Return the URL without its path."""
+    return urlsplit(url)._replace(path="", fragment="").geturl()

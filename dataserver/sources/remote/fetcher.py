@@ -80,6 +80,12 @@ class RangeFetcher:
         self._used_up_bytes = 0
         self._threads = self._idle = self._running_ahead = 0
 
+    @property
+    def ahead(self) -> int:
+        """About how many of the bytes held no read has asked for yet."""
+        with self._changed:
+            return int(sum(span.wanted for span in self._awaited))
+
     def read(self, reads: Iterable[ObjectRanges], into: Bytes, keep: bool = False) -> None:
         """With `keep`, what is fetched stays for as long as the window has no other use."""
         copies: list[tuple[_Span, int, int, int]] = []

@@ -17,14 +17,14 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
-from dataserver.sources.remote.bucket import BucketClient, RemoteObject, split_url
+from dataserver.sources.remote.bucket import BucketClient, RemoteObject, split_url, web_origin
 from dataserver.sources.remote.disk_cache import DiskCache
 from dataserver.sources.remote.fetcher import FETCHER, ObjectRanges
 from dataserver.sources.store import Ranges, Store, StoredObject
 from dataserver_client.common.folders import cache_folder
 from dataserver_client.common.paths import split_paths, title_of
 from dataserver_client.common.schema import Bytes, Indices
-from dataserver_client.common.storage_env import storage_variables
+from dataserver_client.common.storage_env import StorageVariables, overridden
 from dataserver_client.errors import DatasetError
 from dataserver_client.spec import DatasetSpec
 
@@ -46,7 +46,7 @@ class RemoteStore(Store):
     readers = 16
 
     def __init__(self, path: str, spec: DatasetSpec) -> None:
-        self._variables = storage_variables(spec.storage_env)
+        self._variables = overridden(StorageVariables(), spec.storage_env)
         self._cache = (
             DiskCache(cache_folder() / "objects", spec.disk_cache) if spec.disk_cache else None
         )
@@ -58,8 +58,9 @@ class RemoteStore(Store):
         self._watched_at = time.monotonic()
         self._replaced: list[RemoteObject] = []
         roots = [split_url(url)[0] for url in split_paths(path)]
-        # A file beside a shard is named after the shard's name, which lacks the password.
-        self._usual_roots = {title_of(root): root for root in roots[:1]}
+        # A file beside a shard is named after the shard's name, which lacks password and query.
+        origins = dict.fromkeys(map(web_origin, split_paths(path)))
+        self._usual_roots = {title_of(x): x for x in origins if title_of(x) not in origins}
         first = self._bucket(roots[0])
         settings = sorted(self._variables.items()), spec.disk_cache, roots, first.access
         self.identity = hashlib.sha256(ascii(settings).encode()).digest()
