@@ -1,7 +1,9 @@
 """Every row, by group. A group's trials take turns, round after round."""
 
 from benchmarks.rows import (
+    cloud,
     cold,
+    columns,
     datums,
     disks,
     drop_in,
@@ -10,6 +12,7 @@ from benchmarks.rows import (
     photos,
     recipes,
     scale,
+    shards,
     trainer,
 )
 
@@ -18,6 +21,9 @@ GROUPS = {
     "drop-in": drop_in.ROWS,
     "recipes": recipes.ROWS,
     "gpu-route": gpu_route.ROWS,
+    "columns": columns.ROWS,
+    "shards": shards.ROWS,
+    "cloud": cloud.ROWS,
     "datums": datums.ROWS,
     "scale": scale.ROWS,
     "trainer": trainer.ROWS,

@@ -1,21 +1,24 @@
 """Says where a dataset is and how to read it."""
 
+import dataclasses
 import math
 import numbers
 import os
-import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any, Literal, get_args
 
 import numpy as np
 
-from dataserver_client.common.checks import check_int, choice
+from dataserver_client.common.checks import byte_count, check_int, choice
+from dataserver_client.common.paths import SCHEMES, SEPARATOR, anchored, scheme_of, split_paths
 from dataserver_client.common.schema import Role
+from dataserver_client.common.storage_env import overridden
 from dataserver_client.errors import UsageError, unknown_name
 
+_Path = str | os.PathLike[str]
 _LOADER_ARGUMENTS = ("batch_size", "shuffle", "seed", "color", "layout", "device", "records")
 
 
@@ -23,7 +26,7 @@ _LOADER_ARGUMENTS = ("batch_size", "shuffle", "seed", "color", "layout", "device
 class DatasetSpec:
     """A dataset's settings: the same keys as a `[datasets.NAME]` table of a config file."""
 
-    path: str | None = None
+    path: str | None = None  # a file, folder, pattern or URL; a list is joined with "::"
     format: str | None = None  # detected from the content unless it is given
     root: str | None = None  # where a list file's relative paths start
     stored_color: Literal["rgb", "bgr"] = "bgr"  # of raw three-channel Datums
@@ -34,12 +37,23 @@ class DatasetSpec:
     kinds: Mapping[str, Literal["image", "mask", "array"] | Role] | None = None  # by field
     size: int | None = None  # which resolution of a StyleGAN2 database
     classes: tuple[str, ...] | None = None  # their names, in the order of their labels
+    split: str | None = None  # of a folder that holds several, such as "train"
+
+    # Object storage.
+    disk_cache: int | None = None  # bytes of remote data to keep on this host's disk
+    # Variables such as AWS_PROFILE, in place of the environment's. They may hold secrets.
+    storage_env: Mapping[str, str] | None = dataclasses.field(default=None, repr=False)
 
     # Arrays, in a file or in memory.
     arrays: Mapping[str, Any] | None = None  # in place of a path
     select: tuple[str, ...] | Mapping[str, str] | None = None  # stored names, or field: stored name
     axis: int | None = None  # along which the records run
     channels: Literal["first", "last"] | None = None  # of arrays that `kinds` calls images
+
+    # Token files.
+    dtype: str | None = None  # of tokens in a file without a header
+    window: int | None = None  # the tokens in a record
+    stride: int | None = None  # from one window's start to the next; None stands for the window
 
     # Datasets side by side, in place of a path. Each is a path, a table of settings or a spec.
     zip: "tuple[DatasetSpec, ...] | Mapping[str, DatasetSpec] | None" = None
@@ -59,7 +73,7 @@ class DatasetSpec:
     collate_fn: Any = None
     decoder: Any = None  # turns a database's (key, value) into a sample
 
-    def __init__(self, path: str | os.PathLike[str] | None = None, **settings: Any) -> None:
+    def __init__(self, path: _Path | Sequence[_Path] | None = None, **settings: Any) -> None:
         known = [field.name for field in fields(self)]
         for name, value in {"path": path, **settings}.items():
             if name not in known:
@@ -87,12 +101,22 @@ class DatasetSpec:
         for name in ("path", "root", "zip", "sources"):
             value = getattr(self, name)
             if isinstance(value, str):
-                changes[name] = os.path.join(folder, os.path.expanduser(value))
+                changes[name] = anchored(value, folder)
             elif isinstance(value, Mapping):
                 changes[name] = {field: part._anchored(folder) for field, part in value.items()}
             elif value is not None:
                 changes[name] = [part._anchored(folder) for part in value]
         return replace(self, **changes)
+
+    def _names_url(self) -> bool:
+        parts = self.zip.values() if isinstance(self.zip, Mapping) else self.zip or self.sources
+        return bool(scheme_of(self.path or "")) or any(x._names_url() for x in parts or ())
+
+    def _within(self, whole: "DatasetSpec") -> "DatasetSpec":
+        """Return a copy of this part with the storage settings that it leaves to the whole."""
+        cache = whole.disk_cache if self.disk_cache is None else self.disk_cache
+        variables = overridden(whole.storage_env or {}, self.storage_env)
+        return replace(self, disk_cache=cache, storage_env=variables or None)
 
     def _check_together(self) -> None:
         given = self._given()
@@ -105,6 +129,8 @@ class DatasetSpec:
         for name, needed in (("mix", "sources"), ("weights", "sources"), ("pair_by", "zip")):
             if name in given and needed not in given:
                 raise UsageError(f"{name} applies only to a dataset with `{needed}`")
+        if self.stride and not (self.window or self.sources):
+            raise UsageError("stride applies only to token files with a `window`")
         if self.channels and not (self.kinds or self.sources):
             raise UsageError("channels applies only to arrays that `kinds` makes images or masks")
         if self.weights is None:
@@ -124,18 +150,32 @@ def _text(name: str, value: object) -> str:
     return value
 
 
-def _path(name: str, value: object) -> str:
+def _path(name: str, value: object, schemes: Sequence[str] = ()) -> str:
     if isinstance(value, os.PathLike | bytes):
         value = os.fsdecode(value)
     if not isinstance(value, str) or not value or "\0" in value:
-        hint = "; give several as `sources` or `zip`" if isinstance(value, list | tuple) else ""
-        raise UsageError(f"{name} must name a file or folder, not {value!r}{hint}")
-    if re.match(r"\w{2,}://", value):
+        raise UsageError(f"{name} must name a file or folder, not {value!r}")
+    if value.startswith("pipe:") and not os.path.lexists(value):
+        raise UsageError(
+            f"{name} is a `pipe:` command, and those are never run; give a path or URL"
+        )
+    if scheme_of(value) not in (None, *schemes):
         raise UsageError(
             f"{name} must name a file or folder, not the URL {value}. Copy or mount the data "
             "first. A daemon's endpoint goes in `server`"
         )
     return value
+
+
+def _paths(name: str, value: object) -> str:
+    each = partial(_path, schemes=SCHEMES)
+    listed = isinstance(value, list | tuple)
+    joined = SEPARATOR.join(_series(name, value, each)) if listed else each(name, value)
+    if len({scheme_of(each(name, path)) for path in split_paths(joined)}) > 1:
+        raise UsageError(
+            f"{name} names files in different kinds of storage; give them as `sources`"
+        )
+    return joined
 
 
 def _orientation(name: str, value: object) -> bool | str:
@@ -172,6 +212,18 @@ def _select(name: str, value: object) -> tuple[str, ...] | dict[str, str]:
     if isinstance(value, Mapping):
         return _table(name, value, _text)
     return _series(name, [value] if isinstance(value, str) else value, _text)
+
+
+def _token_dtype(name: str, value: Any) -> str:
+    try:
+        dtype = np.dtype(value if isinstance(value, type) else str(value).removeprefix("torch."))
+    except (TypeError, ValueError, SyntaxError):
+        dtype = np.dtype(object)
+    if dtype.kind not in "iu" or dtype.byteorder == ">":
+        raise UsageError(
+            f'{name} is the integer type of stored tokens, such as "uint16", not {value!r}'
+        )
+    return dtype.name
 
 
 def _classes(name: str, value: Any) -> tuple[str, ...]:
@@ -258,13 +310,21 @@ def _kinds(name: str, value: object) -> dict[str, str]:
     return _table(name, value, _one_of("image", "mask", "array", *get_args(Role)))
 
 
+def _variables(name: str, value: object) -> dict[str, str]:
+    """The error does not quote the value, which may hold secrets."""
+    if isinstance(value, Mapping) and all(isinstance(x, str) for x in (*value, *value.values())):
+        return dict(value)
+    raise UsageError(f'{name} must be a table (a dict) of text, such as {{"AWS_PROFILE": "data"}}')
+
+
 def _one_of(*choices: str) -> Callable[[str, Any], str]:
     return partial(choice, choices=choices)
 
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "path": _path,
+    "path": _paths,
     "format": _text,
+    "split": _text,
     "root": _path,
     "stored_color": _one_of("rgb", "bgr"),
     "exif_orientation": _orientation,
@@ -274,9 +334,14 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "kinds": _kinds,
     "size": partial(check_int, least=1),
     "classes": _classes,
+    "disk_cache": byte_count,
+    "storage_env": _variables,
     "arrays": partial(_table, each=_array),
     "select": _select,
     "axis": check_int,
+    "dtype": _token_dtype,
+    "window": partial(check_int, least=1),
+    "stride": partial(check_int, least=1),
     "channels": _one_of("first", "last"),
     "zip": _zip,
     "pair_by": _one_of("key", "order"),

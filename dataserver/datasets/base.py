@@ -35,6 +35,9 @@ class Dataset(ABC):
     reads_by_row: bool = False
     # Lengths of the datasets that were joined end to end to make this one, if any were.
     part_lengths: tuple[int, ...] = ()
+    # The shards or units that the records lie in, if they do, for `shuffle="blocks"` to follow:
+    # each one's length, and whether it must be unpacked whole.
+    spans: tuple[tuple[int, bool], ...] = ()
     # Plain data that a Loader uses for the arguments that its caller leaves out.
     defaults: Mapping[str, Any] = MappingProxyType({})
     # Arrays that belong to the dataset as a whole, such as a detector's mask.
@@ -63,6 +66,9 @@ class Dataset(ABC):
     def only(self, fields: Sequence[str]) -> "Dataset":
         """Return these records with at least these fields, without others if that saves reading."""
         return self
+
+    def prepare(self) -> None:  # noqa: B027
+        """Do the indexing that had to wait for `only`. The engine calls this before it serves."""
 
     def lengths(self, field: str) -> Array | None:
         """Every record's length in this field, as floats, if an index tells it."""

@@ -35,6 +35,7 @@ class DatasetHandle(Counted):
     ) -> None:
         self.dataset = dataset
         self.sources = tuple(dict.fromkeys(opener.sources))
+        self.remote = any(source.remote for source in self.sources)
         self.identity = identity_of(dataset, self.sources)
         self.holders = 1
         self._datasets = datasets
@@ -91,6 +92,7 @@ class DatasetRegistry:
                 opener.snapshot = SnapshotFile(snapshot) if snapshot else None
                 handle = DatasetHandle(self, open_dataset(settled, opener), opener)
                 outcome = functools.partial(succeed, handle, then(handle, settled))
+                handle.sources = tuple(dict.fromkeys(opener.sources))  # `prepare` may open more.
             except Exception as error:
                 opener.close()
                 outcome = functools.partial(on_error, _as_ours(name, error))

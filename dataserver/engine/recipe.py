@@ -91,6 +91,7 @@ def compile_recipe(
             "images, say so in the dataset's `kinds`"
         )
     record_bytes = _record_bytes(dataset)
+    reduced.prepare()
     route = choose_route(recipe, ops, reduced, schema, record_bytes)
     if route.limits:
         ops = CompiledOps(transforms, dataset.schema, dataset.leading)
@@ -134,6 +135,8 @@ def compile_recipe(
         draws=ops.is_random or bool(mixers),
         padding=recipe.padding,
         classes=classes_of(dataset),
+        spans=tuple(length for length, _ in dataset.spans),
+        whole_spans=tuple(whole for _, whole in dataset.spans),
     )
     sends_keys = "key" not in own and any(field.name == "key" for field in fields)
     cacheable = dataset.compressed and not dataset.leading and any(map(_is_spatial, schema))
@@ -221,7 +224,7 @@ def _known_forms(schema: Sequence[Field]) -> RowSpecs | None:
 def _record_bytes(dataset: Dataset) -> int:
     records = evenly_spaced(dataset.length, _SAMPLED_RECORDS)
     reads = dataset.reads(records)
-    return sum(int(read.source.sizes(read.entries).sum()) for read in reads) // len(records)
+    return sum(read.source.rough_bytes(read.entries) for read in reads) // len(records)
 
 
 def _notes(name: str, schema: Sequence[Field], recipe: Recipe, dataset: Dataset) -> tuple[str, ...]:

@@ -21,8 +21,9 @@ class Source(ABC):
     answer from the index and never touch the database. Every method is thread-safe.
     """
 
-    path: Path
+    path: Path | str  # text for a pattern or a URL
     fingerprint: str  # the same for a copy of the data, different for other data
+    remote: bool = False  # whether a read waits for a network, so that many should be under way
     readers: int = 1  # threads that may call `read` at once
 
     @abstractmethod
@@ -31,6 +32,10 @@ class Source(ABC):
     @abstractmethod
     def sizes(self, entries: Indices) -> Indices:
         """Each entry's exact length in bytes."""
+
+    def rough_bytes(self, entries: Indices) -> int:
+        """About their total size, from a source that may not have indexed them yet."""
+        return int(self.sizes(entries).sum())
 
     @abstractmethod
     def keys(self, entries: Indices) -> list[bytes]: ...

@@ -57,6 +57,8 @@ class ConcatDataset(Dataset):
         self.part_lengths = tuple(dataset.length for dataset in datasets)
         self._starts = np.cumsum([0, *self.part_lengths[:-1]])
         self.length = sum(self.part_lengths)
+        if any(dataset.spans for dataset in datasets):
+            self.spans = tuple(span for x in datasets for span in x.spans or [(x.length, False)])
         self.schema = _joint_schema(parts)
         self.fingerprint = fingerprint_of("mix", [x.fingerprint for x in datasets], weights)
         self.compressed = any(dataset.compressed for dataset in datasets)
@@ -97,6 +99,10 @@ class ConcatDataset(Dataset):
         narrowed.schema = tuple(field for field in self.schema if field.name in fields)
         narrowed.compressed = any(part.dataset.compressed for part in narrowed._parts)
         return narrowed
+
+    def prepare(self) -> None:
+        for part in self._parts:
+            part.dataset.prepare()
 
     def chunks(self, records: Indices) -> Indices | None:
         numbers, any_shared = np.empty_like(records), False

@@ -1,0 +1,27 @@
+"""Records in archives and shards, on any store."""
+
+from collections.abc import Callable
+
+from dataserver.datasets.base import Dataset
+from dataserver.datasets.context import Format, OpenContext
+from dataserver.datasets.shards import mds, recordio, tar_formats, tfrecord, zip_archive
+from dataserver.datasets.shards.dataset import SHARD_SETTINGS
+
+
+def _format(
+    recognises: Callable[[OpenContext], bool] | None,
+    open: Callable[[OpenContext], Dataset],
+    *settings: str,
+) -> Format:
+    return Format(recognises, open, settings=(*SHARD_SETTINGS, *settings), any_path=True)
+
+
+# Which kind a tar is shows only once it has been indexed, so one entry recognises both.
+FORMATS = {
+    "mds": _format(mds.recognises, mds.open_mds, "split"),
+    "webdataset": _format(tar_formats.recognises, tar_formats.open_tars),
+    "tar": _format(None, tar_formats.open_tars),
+    "tfrecord": _format(tfrecord.recognises, tfrecord.open_tfrecords, "split"),
+    "recordio": _format(recordio.recognises, recordio.open_recordio),
+    "zip-archive": _format(zip_archive.recognises, zip_archive.open_archive),
+}
