@@ -153,3 +153,11 @@ def test_tables_and_tokens_are_served_as_from_a_disk(bucket):
         for shuffle in (True, "blocks", False):
             options = {**settings, "shuffle": shuffle}
             assert served(f"s3://data/{name}", **options) == served(bucket / name, **options)
+
+
+@pytest.mark.parametrize("size", [0, 20_000_000])
+def test_telling_a_files_format_fetches_little_of_it(size, server, bucket):
+    (bucket / "x.dat").write_bytes(noise(size))
+    with pytest.raises(DatasetError, match="no shards of a known format"):
+        served("s3://data/x.dat")
+    assert sum(server.sent) < 500_000

@@ -30,9 +30,15 @@ def is_hdf5(path: Path) -> bool:
     """The signature is at the start, or after a user block of 512 bytes times a power of two."""
     if not path.is_file():
         return False
+    if is_remote(path):  # All places are fetched at once, and nothing between them.
+        stamp, width = stamp_of(path), len(_SIGNATURE)
+        places = np.append(0, 512 << np.arange(40))
+        places = places[places + width <= stamp.size]
+        heads = bytes_of([stamp]).read(places, np.full(len(places), width))
+        return any(head.tobytes() == _SIGNATURE for head in heads.reshape(-1, width))
     with path.open("rb", buffering=0) as file:
         offset = 0
-        while file.seek(offset) == offset and (head := file.read(len(_SIGNATURE))):
+        while head := os.pread(file.fileno(), len(_SIGNATURE), offset):
             if head == _SIGNATURE:
                 return True
             offset = offset * 2 or 512

@@ -33,7 +33,7 @@ class RemotePath:
     def is_file(self) -> bool:
         return True
 
-    def open(self, mode: str, buffering: int = -1) -> BinaryIO:
+    def open(self, mode: str) -> BinaryIO:
         return self.store.open(self.stored)
 
 
