@@ -30,6 +30,8 @@ class Switch:
         self.accelerator = Accelerator()
         self._seen = StepsSeen()
         self._pipelines: list[Any] = []
+        # Examining these at each call would only slow them down. The list keeps them alive.
+        self._gaining_nothing: set[int] = set()
 
     def __enter__(self) -> None:
         this_thread.switches = (*this_thread.switches, self)
@@ -45,6 +47,8 @@ class Switch:
         return seen if seen.routes or seen.decoders else None
 
     def compose(self, original: Callable[..., Any], compose: Any, inputs: tuple[Any, ...]) -> Any:
+        if id(compose) in self._gaining_nothing and type(inputs[0]) is not LazyImage:
+            return original(compose, *inputs)
         taken = self.accelerator.takes(compose, inputs)
         if len(self._pipelines) < _MOST_PIPELINES and not any(
             x is compose for x in self._pipelines
@@ -55,9 +59,12 @@ class Switch:
     def _note(self, compose: Any, inputs: tuple[Any, ...], taken: bool) -> None:
         self._pipelines.append(compose)
         if taken:
+            routes = self.accelerator.routes(compose)
+            if all(x["route"] == "python" or x["name"] == "PILToTensor" for x in routes):
+                self._gaining_nothing.add(id(compose))
             if mode_of(inputs[0]) != "RGB":
                 return
-            self._seen.routes.append(self.accelerator.routes(compose))
+            self._seen.routes.append(routes)
             self._seen.decoders.add(_decoder_of(inputs[0]))
         elif reason := self.accelerator.why_not(compose, inputs):
             self._seen.routes.append(
@@ -83,7 +90,7 @@ def _decoder_of(image: Any) -> str:
 
 def _compose_detour(original: Callable[..., Any]) -> Callable[..., Any]:
     def call(compose: Any, *inputs: Any, **keywords: Any) -> Any:
-        if keywords or not this_thread.switches:
+        if keywords or not inputs or not this_thread.switches:
             return original(compose, *inputs, **keywords)
         return this_thread.switches[-1].compose(original, compose, inputs)
 

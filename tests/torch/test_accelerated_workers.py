@@ -17,6 +17,7 @@ from torchvision.transforms import v2
 
 import torch
 from dataserver import accelerate, native, open_image
+from dataserver.inprocess.compose import Accelerator
 from dataserver_client import Loader, UsageError
 from dataserver_client import transforms as T
 from dataserver_client.torch import DataLoader
@@ -123,6 +124,15 @@ def test_an_iterable_dataset_is_accelerated_in_its_workers(root, accelerates, mo
 
     ((image, count),) = DataLoader(Stream(), None, num_workers=1, accelerate=accelerates)
     assert (image.shape, count) == ((3, 16, 16), accelerates)
+
+
+def test_a_compose_with_nothing_to_gain_is_examined_only_once(monkeypatch):
+    calls, takes = [], Accelerator.takes
+    monkeypatch.setattr(Accelerator, "takes", lambda *given: calls.append(1) or takes(*given))
+    compose = v1.Compose([v1.Lambda(lambda image: image.rotate(90)), v1.PILToTensor()])
+    dataset = Made(6, lambda index: compose(Image.fromarray(picture(index, 9, 9))))
+    assert plain(list(DataLoader(dataset, 3))) == plain(list(data.DataLoader(dataset, 3)))
+    assert len(calls) == 1
 
 
 def test_nothing_of_the_trainers_changes(root):

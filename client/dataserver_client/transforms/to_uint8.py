@@ -7,7 +7,7 @@ from dataserver_client.transforms.descriptions import _SameSize
 
 @dataclass(frozen=True)
 class ToUint8(_SameSize):
-    """v2's `ToDtype(torch.uint8)`, which its recipes put after `ToImage` in case of other dtypes."""
+    """v2's `ToDtype(torch.uint8)`, which its recipes put after `ToImage` for other dtypes."""
 
     scale: bool = False
 
