@@ -44,6 +44,10 @@ class TokenDataset(Dataset):
         self._width, self._window = np.dtype(dtype).itemsize, spec.window
         layouts = ", ".join(sorted({facts["layout"] for facts in whole.facts}))
         self.facts = {"bytes": whole.stored_bytes, "shards": len(shards), "layout": layouts}
+        for stored, facts in zip(whole.shards, whole.facts, strict=True):
+            if other := facts["looks like"]:
+                warning = f"{stored.name} looks like {other} tokens, not {dtype}; check `dtype`"
+                self.facts = {"warnings": [warning], **self.facts}
         stride = spec.stride or spec.window
         self._source: Source = whole
         if spec.window and stride:
@@ -114,6 +118,11 @@ def _token_files(context: OpenContext) -> tuple[list[StoredObject], dict[str, St
     named = files.shards(lambda stored: _has_header(context, stored), (".bin",))
     if not named and files.folder is None:  # A pattern names bare files with any suffix.
         named = files.objects
+    if not named and files.objects:
+        raise DatasetError(
+            f"{files.title} holds no .bin files, and no others with a header. Name bare token "
+            f"files by a pattern, such as {files.title.rstrip('/')}/*.npy"
+        )
     names = [x.name[:-4] + ".bin" if x.name.endswith(".idx") else x.name for x in named]
     if any(stored.name.endswith(".idx") for stored in named):
         names = list(dict.fromkeys(names))

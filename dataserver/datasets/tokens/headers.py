@@ -1,6 +1,7 @@
 """Finds the tokens in a file: bare, after llm.c's or NumPy's header, or by Megatron's index."""
 
 import io
+import re
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,6 +22,13 @@ _LLMC_EVALUATION = 20240522
 _LLMC_HEADER_BYTES = 1024
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 _MEGATRON_DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
+# These are gzip, Zstandard, LZ4, xz, bzip2 and zip, which `torch.save` writes too.
+_COMPRESSED = re.compile(
+    rb"\x1f\x8b\x08[\0-\x1f]|\x28\xb5\x2f\xfd|\x04\x22\x4d\x18|\xfd7zXZ\0|BZh.1AY&SY|PK\x03\x04.\0",
+    re.DOTALL,
+)
+_LEAST_JUDGED_BYTES = 1024
+_LARGEST_VOCABULARY = 1 << 20
 
 
 def has_llmc_header(head: bytes) -> bool:
@@ -38,9 +46,10 @@ class TokenScanner(Scanner):
 
     @property
     def identity(self) -> tuple[object, ...]:
-        return "tokens", 1, self.dtype, self.by_sequence, *self.indexes.values()
+        return "tokens", 2, self.dtype, self.by_sequence, *self.indexes.values()
 
     def scan(self, shard: Shard) -> ShardIndex:
+        doubt = None
         if shard.name in self.indexes:
             dtype, offsets, sizes = _sequences(shard, self.indexes[shard.name])
             layout = "Megatron"
@@ -52,17 +61,20 @@ class TokenScanner(Scanner):
                     )
                 offsets, sizes = np.array([0]), np.array([shard.stored.size])
         else:
-            layout, dtype, start = self._header(shard)
+            head = shard.store.content(shard.stored, 0, 1 << 16)
+            layout, dtype, start = self._header(shard, head)
+            doubt = _other_width(head, dtype) if layout == "bare" else None
             offsets, sizes = np.array([start]), np.array([shard.stored.size - start])
         facts = {
             "layout": layout,
             "dtype": dtype,
+            "looks like": doubt,
             "range": [int(offsets[:1].sum()), int(sizes.sum())],
         }
         return ShardIndex(len(sizes), {PART: (offsets, sizes)}, facts=facts)
 
-    def _header(self, shard: Shard) -> tuple[str, str, int]:
-        head, size = shard.store.content(shard.stored, 0, 1 << 16), shard.stored.size
+    def _header(self, shard: Shard, head: bytes) -> tuple[str, str, int]:
+        size = shard.stored.size
         if has_llmc_header(head) and len(head) >= 12:
             magic, version, count = struct.unpack_from("<iiI", head)
             if (dtype := _LLMC_DTYPES.get((magic, version))) is None:
@@ -73,6 +85,11 @@ class TokenScanner(Scanner):
             layout, (dtype, start, count) = "NumPy", _numpy_header(head, shard.name)
         elif head.startswith(b"version https://git-lfs"):
             raise DatasetError(f"{shard.name} only points to Git LFS; run `git lfs pull`")
+        elif _COMPRESSED.match(head):
+            raise DatasetError(
+                f"{shard.name} is compressed or an archive, not bare tokens; unpack it, or leave "
+                "it out"
+            )
         elif self.dtype is None:
             raise UsageError(
                 f"{shard.name} has no header or .idx file that says what it holds. If that is "
@@ -87,6 +104,19 @@ class TokenScanner(Scanner):
             return "bare", self.dtype, 0
         _require_size(shard, start + count * np.dtype(dtype).itemsize, "header")
         return layout, dtype, start
+
+
+def _other_width(head: bytes, dtype: str) -> str | None:
+    """The type that a bare file's first tokens suggest, if they speak against `dtype`."""
+    if len(head) < _LEAST_JUDGED_BYTES:
+        return None
+    pairs = np.frombuffer(head, "<u4", len(head) // 4)
+    halves = pairs.view("<u2")
+    if dtype in ("uint16", "int16") and pairs.max() < _LARGEST_VOCABULARY:
+        return "uint32" if halves[::2].max() > 8 * max(int(halves[1::2].max()), 1) else None
+    if dtype in ("uint32", "int32") and (pairs >= _LARGEST_VOCABULARY).mean() > 0.5:
+        return "uint16"
+    return None
 
 
 def _numpy_header(head: bytes, name: str) -> tuple[str, int, int]:

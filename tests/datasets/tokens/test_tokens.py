@@ -1,5 +1,9 @@
 """Token files give the slices that NumPy takes of them."""
 
+import bz2
+import gzip
+import lzma
+
 import numpy as np
 import pytest
 
@@ -117,3 +121,30 @@ def test_real_files(real_data):
     sequences = load(root / "megatron")["tokens"]
     assert len(sequences) == 1000 and sum(map(len, sequences)) == 7600
     assert sequences[0].tolist() == [128000, 1820, 4062, 14198, 39935, 35308, 927, 128001]
+
+
+@pytest.mark.parametrize(
+    "compress", [gzip.compress, bz2.compress, lzma.compress, b"\x28\xb5\x2f\xfd".__add__]
+)
+def test_compressed_bytes_are_never_served_as_tokens(tmp_path, compress):
+    content = compress(TOKENS.tobytes())
+    (tmp_path / "train.bin.z").write_bytes(content + bytes(len(content) % 2))
+    with pytest.raises(DatasetError, match=r"train\.bin\.z is compressed"):
+        load(tmp_path / "train.bin.z", dtype="uint16", window=4)
+
+
+@pytest.mark.parametrize("vocabulary", [65, 50_257])
+@pytest.mark.parametrize("stored", ["uint16", "uint32"])
+@pytest.mark.parametrize("asked", ["uint16", "uint32"])
+def test_a_dtype_of_the_wrong_width_is_warned_of(tmp_path, vocabulary, stored, asked):
+    np.random.default_rng(0).integers(0, vocabulary, 2000).astype(stored).tofile(tmp_path / "a.bin")
+    with opened(tmp_path / "a.bin", dtype=asked, window=4) as dataset:
+        warnings = dataset.facts.get("warnings", [])
+    assert [f"looks like {stored}" in x for x in warnings] == [True] * (stored != asked)
+
+
+def test_a_folder_of_bare_files_with_another_suffix_needs_a_pattern(tmp_path):
+    TOKENS.tofile(tmp_path / "part-0.npy")
+    with pytest.raises(DatasetError, match=r"by a pattern, such as .*/\*\.npy"):
+        load(tmp_path, dtype="uint16", window=103)
+    assert load(tmp_path / "*.npy", dtype="uint16", window=103)["tokens"].shape == (1, 103)
