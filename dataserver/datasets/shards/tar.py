@@ -22,7 +22,9 @@ from dataserver.sources.scanner import Scanner, Shard, ShardIndex
 from dataserver_client.common.schema import Indices
 from dataserver_client.errors import DatasetError
 
-TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+# These cannot be read. They count as shards, so that a folder's are refused and not left out.
+_UNREAD_SUFFIXES = (".tar.zst", ".tar.zstd", ".tar.lz4")
+TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", *_UNREAD_SUFFIXES)
 # A part starts this much before its file, so that an empty file differs from a missing one.
 LEAD = 1
 _MOST_EXTENSIONS = 256
@@ -50,6 +52,11 @@ class TarScanner(Scanner):
     def scan(self, shard: Shard) -> ShardIndex:
         head = shard.store.content(shard.stored, 0, BLOCK)
         packed = is_compressed(head) and not is_tar(head)
+        if shard.name.lower().endswith(_UNREAD_SUFFIXES) and not (packed or is_tar(head)):
+            raise DatasetError(
+                f"{shard.name} is not compressed with gzip, zlib, bzip2 or xz; unpack it, or "
+                "leave it out"
+            )
         if packed or (members := listed_members(shard)) is None:
             with shard.open_unpacked() if packed else shard.open() as file:
                 members = walk_tar(file, shard.name)

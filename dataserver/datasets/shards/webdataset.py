@@ -102,10 +102,16 @@ def _usual_fields(source: RangeSource, groups: dict[str, tuple[str, ...]]) -> di
     usual, counts = {}, source.parts
     common = [part for part in counts if 2 * counts[part] >= source.count]
     pictures = sorted(filter(is_picture, counts), key=lambda part: -counts[part])
+    # A longer extension, such as seg.png, is another picture and not another format of the same.
+    plain = [part for part in pictures if "." not in part]
+    if 2 * sum(counts[part] for part in plain) >= source.count and (
+        len(plain) > 1 or not any("." in part for part in pictures if part in common)
+    ):
+        pictures = plain
     total = sum(counts[part] for part in pictures)
     if total > source.count:  # Some samples have several, such as a photograph and its mask.
-        pictures = [part for part in pictures if part in common]
-        pictures = pictures if len(pictures) == 1 else []
+        others = total - counts[pictures[0]]
+        pictures = pictures[:1] if pictures[0] in common and 2 * others < source.count else []
     if pictures and 2 * total >= source.count:
         # No extension has a slash, so this stands for no stored part.
         groups["/image"], usual["image"] = tuple(pictures), "/image"

@@ -256,3 +256,28 @@ def test_real_shards(real_data):
     assert (len(columns["image"]), columns["label"].sum(), columns["key"][0]) == (90, 392, "10")
     assert load(folder / "clip-retrieval/image{1..4}.tar")["key"][0] == "123_456"
     assert list(load(folder / "pax-dali-idx")) == ["image", "text", "json", "key"]
+
+
+def test_a_mask_is_never_served_as_the_image(tmp_path):
+    photos = [(f"{n}.{x}", picture(n)) for n, x in enumerate(["jpg", "jpeg", "webp"])]
+    mask = picture(9, "PNG", (5, 4))
+
+    def with_masks(extension):
+        members = [x for n in range(3) for x in (photos[n], (f"{n}.{extension}", mask))]
+        return write_tar(tmp_path / f"{extension}.tar", members)
+
+    columns = load(with_masks("seg.png"))
+    assert list(columns) == ["image", "seg_png", "key"]
+    assert [x.shape[1] for x in columns["image"]] == [40] * 3
+    assert list(load(with_masks("png"))) == ["png", "key"]
+    members = [("0.jpg", picture(0)), ("0.cls", b"0"), ("1.jpg", picture(1)), ("1.cls", b"1")]
+    path = write_tar(tmp_path / "a.tar", [*members, ("2.seg.png", mask), ("2.cls", b"2")])
+    with opened(path) as dataset, pytest.raises(BadRecordError, match=r"has no \.jpg file"):
+        decode(dataset, [2])
+
+
+def test_a_shard_with_an_unknown_compression_is_not_left_out(tmp_path):
+    write_shards(tmp_path, [2])
+    (tmp_path / "train-001.tar.zst").write_bytes(b"\x28\xb5\x2f\xfd" + bytes(600))
+    with pytest.raises(DatasetError, match=r"train-001\.tar\.zst is not compressed with gzip"):
+        load(tmp_path)
