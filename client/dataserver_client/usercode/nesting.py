@@ -7,7 +7,9 @@ names that contradict each other, however the rows were split between workers.
 import collections
 import functools
 import json
+import operator
 import pickle
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -135,8 +137,34 @@ def _named_tuple(key: str, fields: tuple[str, ...], trusted: bool) -> Any:
 def batch_type(names: tuple[str, ...]) -> Any:
     """Return a named tuple class that can be pickled, though no module defines it."""
     kind = collections.namedtuple("Batch", names, rename=True)  # type: ignore[misc]
-    members = {"__slots__": (), "__reduce__": lambda batch: (_rebuild, (names, tuple(batch)))}
+    members: dict[str, Any] = {
+        "__slots__": (),
+        "__reduce__": lambda batch: (_rebuild, (names, tuple(batch))),
+    }
+    # namedtuple calls a field such as `_id` by its position, so `_1` would be Spark's column `_2`.
+    own = {
+        name: number
+        for number, name in enumerate(names)
+        if re.fullmatch(r"[_\d]\w*", name) and (name in kind._fields or not hasattr(kind, name))
+    }
+    if own:
+        members |= {name: property(operator.itemgetter(n)) for name, n in own.items()}
+        fields = tuple(x if x in own else kind._fields[n] for n, x in enumerate(names))
+        members |= {"_fields": fields, "_replace": _replace, "__replace__": _replace}
+        members["__repr__"] = _repr
     return type("Batch", (kind,), members)
+
+
+def _replace(batch: Any, /, **changes: Any) -> Any:
+    replaced = batch._make(map(changes.pop, batch._fields, batch))
+    if changes:
+        raise ValueError(f"the batch has no fields {list(changes)}")
+    return replaced
+
+
+def _repr(batch: Any) -> str:
+    pairs = zip(batch._fields, batch, strict=True)
+    return f"Batch({', '.join(f'{name}={value!r}' for name, value in pairs)})"
 
 
 def _rebuild(names: tuple[str, ...], values: tuple[Any, ...]) -> Any:

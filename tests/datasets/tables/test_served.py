@@ -1,6 +1,7 @@
 """All that a Loader does for a folder, it does for tables and token files."""
 
 import json
+import pickle
 import subprocess
 import sys
 
@@ -169,3 +170,13 @@ def test_inspect(tmp_path):
     assert "image: image" in shown and "class 0, class 1" in shown and "test-00000" in shown
     shown = inspect(tmp_path / "tokens", "--set", "dtype=uint16", "--set", "window=4")
     assert "tokens: uint16, shape (4,)" in shown
+
+
+def test_columns_that_start_with_an_underscore_or_a_digit_keep_their_names(tmp_path):
+    columns = {"_1": [1], "_2": [2], "_id": [3], "1x1": [4], "x": [5]}
+    with Loader(write_table(tmp_path / "t", columns), 1, workers=1) as loader:
+        (batch,) = loader
+    for one in (batch, pickle.loads(pickle.dumps(batch))):
+        assert {name: getattr(one, name).tolist() for name in columns} == columns
+        assert {name: x.tolist() for name, x in one._asdict().items()} == columns
+    assert repr(batch._replace(_1=7)).startswith("Batch(_1=7, _2=array([2]), _id=")
