@@ -120,7 +120,10 @@ def pack(
 def _labels(dataset: Dataset, order: Indices, spec: DatasetSpec) -> list[int]:
     decoder = dataset.decoder()
     if not isinstance(decoder, FilesDecoder):
-        raise UsageError(f"{spec.path} is a database already; name a folder or a list of images")
+        raise UsageError(
+            f"only a folder or a list of images can be packed, and {spec.path} has the format "
+            f"{dataset.format!r}. A loader reads it as it is"
+        )
     if decoder.labels is None or dataset.schema[1:] != (CLASS_LABEL,):
         raise DatasetError(
             f"a Datum holds one image and one whole number, which is not what each line of "

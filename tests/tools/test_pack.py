@@ -16,6 +16,7 @@ from dataserver_client.errors import BadRecordError, DatasetError, UsageError
 from dataserver_client.spec import DatasetSpec
 from support.data import datum_class, image_file, picture, write_folder
 from support.reading import load
+from support.shards import write_shards
 
 
 @pytest.fixture
@@ -146,3 +147,9 @@ def test_labels_that_a_datum_cannot_hold(folder, out, label):
 def test_nobody_is_told_to_remove_a_folder_that_is_no_database(tmp_path):
     with pytest.raises(UsageError, match=r"name a new folder, such as .*train_lmdb"):
         run(tmp_path / "pictures", tmp_path)
+
+
+def test_an_archive_is_refused_as_what_it_is(tmp_path, out):
+    (path,) = write_shards(tmp_path / "shards", [2])
+    with pytest.raises(UsageError, match=r"only a folder or a list .* format 'webdataset'"):
+        run(path, out)
