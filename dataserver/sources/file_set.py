@@ -143,7 +143,7 @@ class FileSet:
             below = self.walk(folder, None if "**" in pattern else len(pattern))
             return [x for x in below if glob_matches(pattern, x.name[len(folder) + 1 :].split("/"))]
 
-        return matching(pattern or ["**"]) or matching([*pattern, "*"])
+        return (matching(pattern) or matching([*pattern, "*"])) if pattern else matching(["**"])
 
 
 def _kind(stored: StoredObject) -> str:

@@ -161,3 +161,9 @@ def test_telling_a_files_format_fetches_little_of_it(size, server, bucket):
     with pytest.raises(DatasetError, match="no shards of a known format"):
         served("s3://data/x.dat")
     assert sum(server.sent) < 500_000
+
+
+def test_a_shard_that_a_web_server_lacks_is_named_as_missing(server, bucket):
+    write_shards(bucket, [2, 2])
+    with pytest.raises(DatasetError, match=r"train-002\.tar does not exist"):
+        served(f"{server.url}/data/train-{{000..002}}.tar")
