@@ -34,7 +34,7 @@ def test_what_it_adds_to_torchs_class_is_pinned():
 
 def test_signature_and_attributes_are_torchs():
     added = ["device", "server", "on_error", "max_bad_records", "pixel_cache", "memory"]
-    added.append("accelerate")
+    added += ["decode", "decode_memory", "accelerate"]
     torchs = inspect.signature(data.DataLoader).parameters
     assert list(inspect.signature(DataLoader).parameters) == [*torchs, *added]
     arguments = {"num_workers": 2, "pin_memory": True, "persistent_workers": True, "timeout": 60}

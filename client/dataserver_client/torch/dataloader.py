@@ -42,13 +42,13 @@ _Sample_co = TypeVar("_Sample_co", covariant=True)
 _SIGNATURE = inspect.signature(data.DataLoader.__init__)
 _ADDED_KEYWORDS = (
     "device",
-    "decode",
-    "decode_memory",
     "server",
     "on_error",
     "max_bad_records",
     "pixel_cache",
     "memory",
+    "decode",
+    "decode_memory",
 )
 _ITERABLE = "it is an IterableDataset"
 
