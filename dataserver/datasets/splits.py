@@ -26,6 +26,21 @@ def files_of_split(
     """A pattern or a list names its files itself, so only `split` leaves any of those out."""
     if not shards or (split is None and files.folder is None):
         return list(shards)
+    return choose_split(_by_split(files, shards), split, files.title)
+
+
+def archives_of_split(
+    files: FileSet, shards: Sequence[StoredObject], split: str | None
+) -> list[StoredObject]:
+    """Archives are named freely, so only those for training beside those for testing are splits."""
+    if split is None:
+        found = {_SPELLINGS.get(name) for name in _by_split(files, shards)} - {None}
+        if "train" not in found or len(found) == 1:
+            return list(shards)
+    return files_of_split(files, shards, split)
+
+
+def _by_split(files: FileSet, shards: Sequence[StoredObject]) -> dict[str, list[StoredObject]]:
     if files.folder is None:
         names = ["/".join(stored.name.split("/")[-2:]) for stored in shards]
     else:
@@ -36,7 +51,7 @@ def files_of_split(
     if list(found) == [_UNNAMED]:
         own = _keyword((files.folder or "").rpartition("/")[2])
         found = {own or "train": list(shards)}
-    return choose_split(found, split, files.title)
+    return found
 
 
 def choose_split(splits: Mapping[str, T], split: str | None, where: str) -> T:

@@ -9,19 +9,17 @@ from dataserver.datasets.shards.dataset import SHARD_SETTINGS
 
 
 def _format(
-    recognises: Callable[[OpenContext], bool] | None,
-    open: Callable[[OpenContext], Dataset],
-    *settings: str,
+    recognises: Callable[[OpenContext], bool] | None, open: Callable[[OpenContext], Dataset]
 ) -> Format:
-    return Format(recognises, open, settings=(*SHARD_SETTINGS, *settings), any_path=True)
+    return Format(recognises, open, settings=(*SHARD_SETTINGS, "split"), any_path=True)
 
 
 # Which kind a tar is shows only once it has been indexed, so one entry recognises both.
 FORMATS = {
-    "mds": _format(mds.recognises, mds.open_mds, "split"),
+    "mds": _format(mds.recognises, mds.open_mds),
     "webdataset": _format(tar_formats.recognises, tar_formats.open_tars),
     "tar": _format(None, tar_formats.open_tars),
-    "tfrecord": _format(tfrecord.recognises, tfrecord.open_tfrecords, "split"),
+    "tfrecord": _format(tfrecord.recognises, tfrecord.open_tfrecords),
     "recordio": _format(recordio.recognises, recordio.open_recordio),
     "zip-archive": _format(zip_archive.recognises, zip_archive.open_archive),
 }

@@ -15,6 +15,7 @@ from dataserver.datasets.shards import values
 from dataserver.datasets.shards.dataset import ShardDataset, chosen_fields, sample_of
 from dataserver.datasets.shards.detection import by_head
 from dataserver.datasets.shards.framing import HeaderReader
+from dataserver.datasets.splits import archives_of_split
 from dataserver.sources.base import Read, RecordBytes, evenly_spaced
 from dataserver.sources.ranges import RangeSource, open_ranges
 from dataserver.sources.scanner import Scanner, Shard, ShardIndex
@@ -42,6 +43,7 @@ def recognises(context: OpenContext) -> bool:
 def open_recordio(context: OpenContext) -> Dataset:
     files = context.files
     shards = files.shards(by_head(files, _is_recordio), _SUFFIXES)
+    shards = archives_of_split(files, shards, context.spec.split)
     source = open_ranges(files, shards, _RecordIOScanner(), context.opener)
     return RecordIODataset(source, context.spec)
 

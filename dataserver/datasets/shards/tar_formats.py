@@ -7,6 +7,7 @@ from dataserver.datasets.shards.pictures import PictureArchive
 from dataserver.datasets.shards.tar import LEAD, TAR_SUFFIXES, TarScanner
 from dataserver.datasets.shards.tar_members import is_tar
 from dataserver.datasets.shards.webdataset import WebDataset, entries_of_any
+from dataserver.datasets.splits import archives_of_split
 from dataserver.sources.base import Read
 from dataserver.sources.ranges import RangeSource, open_ranges
 from dataserver_client.common.schema import Bytes, Indices
@@ -19,6 +20,7 @@ def recognises(context: OpenContext) -> bool:
 def open_tars(context: OpenContext) -> Dataset:
     files, spec = context.files, context.spec
     shards = files.shards(by_content(files, is_tar), TAR_SUFFIXES)
+    shards = archives_of_split(files, shards, spec.split)
     source = open_ranges(files, shards, TarScanner(spec.format), context.opener)
     if spec.format != "tar" and not _has_class_folders(source, bool(spec.classes)):
         return WebDataset(source, spec)

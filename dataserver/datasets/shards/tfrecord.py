@@ -18,6 +18,7 @@ from dataserver.datasets.shards import values
 from dataserver.datasets.shards.dataset import ShardDataset, chosen_fields, field_names, sample_of
 from dataserver.datasets.shards.detection import by_content
 from dataserver.datasets.shards.framing import HeaderReader
+from dataserver.datasets.splits import archives_of_split
 from dataserver.sources.base import Read, RecordBytes, evenly_spaced
 from dataserver.sources.compression import is_compressed
 from dataserver.sources.file_set import FileSet
@@ -65,6 +66,8 @@ def _of_split(files: FileSet, shards: list[StoredObject], split: str | None) -> 
         match = _SPLIT.search(shard.name) or re.search(r"/(\w+)-\d+-of-\d+[^/]*$", shard.name)
         splits.setdefault(match[1] if match else "", []).append(shard)
     named = [name for name in splits if name]
+    if not named:
+        return archives_of_split(files, shards, split)
     if split is not None and split not in named:
         raise UsageError(f"in {files.title}: {unknown_name('split', split, named)}")
     if split is None and files.folder is not None and "train" in named and len(named) > 1:

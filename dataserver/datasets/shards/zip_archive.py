@@ -13,6 +13,7 @@ from dataserver.datasets.context import OpenContext
 from dataserver.datasets.shards.detection import by_head
 from dataserver.datasets.shards.pictures import PictureArchive, folders_without_pictures
 from dataserver.datasets.shards.values import inflated
+from dataserver.datasets.splits import archives_of_split
 from dataserver.sources.base import Read
 from dataserver.sources.index import Strings
 from dataserver.sources.ranges import open_ranges
@@ -42,6 +43,7 @@ def recognises(context: OpenContext) -> bool:
 def open_archive(context: OpenContext) -> Dataset:
     files = context.files
     shards = files.shards(by_head(files, _is_zip), _SUFFIXES)
+    shards = archives_of_split(files, shards, context.spec.split)
     source = open_ranges(files, shards, _ZipScanner(), context.opener)
 
     def reads(records: Indices) -> list[Read]:

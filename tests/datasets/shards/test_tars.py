@@ -281,3 +281,16 @@ def test_a_shard_with_an_unknown_compression_is_not_left_out(tmp_path):
     (tmp_path / "train-001.tar.zst").write_bytes(b"\x28\xb5\x2f\xfd" + bytes(600))
     with pytest.raises(DatasetError, match=r"train-001\.tar\.zst is not compressed with gzip"):
         load(tmp_path)
+
+
+def test_the_splits_of_a_folder_are_not_joined(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pets")
+    write_tar(folder / "pets-train-0.tar", samples([0, 1]))
+    write_tar(folder / "extra.tar", samples([2]))
+    assert load(folder)["label"].tolist() == [2, 0, 1]
+    write_tar(folder / "pets-validation-0.tar", samples([3]))
+    with pytest.raises(UsageError, match="Choose one"):
+        load(folder)
+    assert load(folder, split="train")["label"].tolist() == [0, 1]
+    assert load(folder, split="val")["label"].tolist() == [3]
+    assert load(folder / "*.tar")["label"].tolist() == [2, 0, 1, 3]
