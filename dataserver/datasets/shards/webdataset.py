@@ -72,15 +72,29 @@ class WebDataset(ShardDataset):
         schema = [member.field for member in self._members.values()]
         parts = [(name, member.parts) for name, member in self._members.items()]
         super().__init__("webdataset", source, schema, parts, spec.exif_orientation)
+        warnings = []
         if links := sum(facts.get("links", 0) for facts in source.facts):
             self.facts["links left out"] = links
+            warnings.append(
+                f"the links in {source.path} are left out: {links:,} of them. Make the shards with "
+                "`tar --dereference --hard-dereference`"
+            )
+        numbered = [x for x in source.parts if x[:1].isdigit() and is_picture(x)]
+        if not spec.select and "image" not in usual and numbered:
+            warnings.append(
+                f"a key ends at the first dot, so {source.path} has only {source.count:,} samples, "
+                f"with extensions such as .{numbered[0]}. If each picture is a record, set "
+                'format = "tar"'
+            )
         served = {part for _, own in parts for part in own}
         if not spec.select and (rare := [part for part in source.parts if part not in served]):
-            self.facts["warnings"] = [
+            warnings.append(
                 f"fewer than half of the samples of {source.path} have a .{' or .'.join(rare[:5])} "
                 "file, so that is left out unless `select` names it. The files of a sample must "
                 "lie side by side, as `tar --sort=name` puts them"
-            ]
+            )
+        if warnings:
+            self.facts["warnings"] = warnings
 
     def reads(self, records: Indices) -> list[Read]:
         members = (self._members[field.name] for field in self.schema)

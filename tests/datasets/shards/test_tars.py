@@ -294,3 +294,18 @@ def test_the_splits_of_a_folder_are_not_joined(tmp_path_factory):
     assert load(folder, split="train")["label"].tolist() == [0, 1]
     assert load(folder, split="val")["label"].tolist() == [3]
     assert load(folder / "*.tar")["label"].tolist() == [2, 0, 1, 3]
+
+
+def test_records_lost_to_links_or_to_dots_in_names_are_warned_of(tmp_path):
+    path = write_tar(tmp_path / "links.tar", [("a.txt", b"a")])
+    with tarfile.open(path, "a") as archive:
+        link = tarfile.TarInfo("b.txt")
+        link.type, link.linkname = tarfile.LNKTYPE, "a.txt"
+        archive.addfile(link)
+    with opened(path) as dataset:
+        assert "are left out: 1 of them" in dataset.facts["warnings"][0]
+    members = [(f"{x}/img.{n}.jpg", picture(n)) for x in "ab" for n in range(3)]
+    path = write_tar(tmp_path / "dots.tar", members)
+    with opened(path) as dataset:
+        assert "has only 2 samples" in dataset.facts["warnings"][0]
+    assert load(path, format="tar")["label"].tolist() == [0, 0, 0, 1, 1, 1]
