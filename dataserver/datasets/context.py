@@ -53,7 +53,9 @@ class OpenContext:
     @cached_property
     def files(self) -> FileSet:
         """The files that the path names, on whichever store."""
-        path = anchored(self.spec.path or "", os.getcwd())
+        given = self.spec.path or ""
+        # The working folder may have been removed, which matters only to a relative path.
+        path = anchored(given, "" if os.path.isabs(given) or scheme_of(given) else os.getcwd())
         return FileSet(path, store_for(path, self.spec))
 
     @cached_property
