@@ -326,6 +326,10 @@ def from_dict(description: object) -> Transform:
         return kind(**arguments)
     except RecursionError:
         raise UsageError("the transforms are nested too deeply") from None
+    except UsageError:
+        raise
+    except (ArithmeticError, TypeError, ValueError) as error:  # such as an array for a name
+        raise UsageError(f"{name} cannot take these arguments: {error}") from None
 
 
 def is_sequence(value: object) -> bool:
