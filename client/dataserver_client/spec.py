@@ -38,6 +38,8 @@ class DatasetSpec:
     size: int | None = None  # which resolution of a StyleGAN2 database
     classes: tuple[str, ...] | None = None  # their names, in the order of their labels
     split: str | None = None  # of a folder that holds several, such as "train"
+    encoding: str | None = None  # of text files and keys; detected unless it is given
+    depth: Literal["stored"] | None = None  # keeps an image file's sample type and bands
 
     # Object storage.
     disk_cache: int | None = None  # bytes of remote data to keep on this host's disk
@@ -53,7 +55,11 @@ class DatasetSpec:
     # Token files.
     dtype: str | None = None  # of tokens in a file without a header
     window: int | None = None  # the tokens in a record
-    stride: int | None = None  # from one window's start to the next; None stands for the window
+    stride: int | None = None  # from one window's start, or one frame of a clip, to the next
+
+    # Video.
+    frames: int | None = None  # in a clip
+    start: Literal["random", "center"] | int | None = None  # the clip's first frame
 
     # Datasets side by side, in place of a path. Each is a path, a table of settings or a spec.
     zip: "tuple[DatasetSpec, ...] | Mapping[str, DatasetSpec] | None" = None
@@ -129,8 +135,8 @@ class DatasetSpec:
         for name, needed in (("mix", "sources"), ("weights", "sources"), ("pair_by", "zip")):
             if name in given and needed not in given:
                 raise UsageError(f"{name} applies only to a dataset with `{needed}`")
-        if self.stride and not (self.window or self.sources):
-            raise UsageError("stride applies only to token files with a `window`")
+        if self.stride and not (self.window or self.frames or self.sources):
+            raise UsageError("stride applies only to tokens with a `window` or video with `frames`")
         if self.channels and not (self.kinds or self.sources):
             raise UsageError("channels applies only to arrays that `kinds` makes images or masks")
         if self.weights is None:
@@ -184,6 +190,20 @@ def _orientation(name: str, value: object) -> bool | str:
     if not isinstance(value, bool | np.bool_):
         raise UsageError(f'{name} must be true or false, or "ignore", not {value!r}')
     return bool(value)
+
+
+def _encoding(name: str, value: object) -> str:
+    try:
+        "a".encode(text := _text(name, value))
+    except (LookupError, UnicodeError):
+        raise UsageError(f'{name} must be one such as "utf-8" or "gbk", not {value!r}') from None
+    return text
+
+
+def _start(name: str, value: object) -> str | int:
+    if isinstance(value, str):
+        return choice(name, value, choices=("random", "center"))
+    return check_int(name, value, least=0)
 
 
 def _series(name: str, value: object, each: Callable[[str, Any], Any]) -> tuple[Any, ...]:
@@ -325,6 +345,10 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "path": _paths,
     "format": _text,
     "split": _text,
+    "encoding": _encoding,
+    "depth": _one_of("stored"),
+    "frames": partial(check_int, least=1),
+    "start": _start,
     "root": _path,
     "stored_color": _one_of("rgb", "bgr"),
     "exif_orientation": _orientation,

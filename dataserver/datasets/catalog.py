@@ -42,9 +42,8 @@ FORMATS = {
     **shards.FORMATS,
     **tables.FORMATS,
     **tokens.BARE_FORMATS,
-    "folder": Format(folder.recognises, folder.open_folder, remote=True),
-    "list": Format(image_list.recognises, image_list.open_list),
-    "text-list": Format(None, image_list.open_list),
+    **folder.FORMATS,
+    **image_list.FORMATS,
 }
 _ALWAYS_ALLOWED = ("format", "transforms", "classes", "disk_cache", "storage_env")
 _HINTS = {

@@ -28,7 +28,7 @@ _SNIFFED_FILES = 40
 # mix passes its settings on to sources of different formats.
 USUAL_SETTINGS = (
     *("path", "readers", "root", "stored_color", "exif_orientation"),
-    *("phase", "stage", "collate_fn"),
+    *("phase", "stage", "collate_fn", "encoding"),
 )
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from dataserver.codecs.signatures import has_image_suffix, image_format
 from dataserver.datasets.base import Dataset
 from dataserver.datasets.classes import numbers_of_folders
-from dataserver.datasets.context import OpenContext, fingerprint_of, key_text
+from dataserver.datasets.context import Format, OpenContext, fingerprint_of, key_text
 from dataserver.datasets.image_files import (
     CLASS_LABEL,
     ClassLabels,
@@ -84,6 +84,8 @@ def open_folder(context: OpenContext) -> Dataset:
         dataset.fingerprint = fingerprint_of(dataset.fingerprint, numbers.tolist())
     return dataset
 
+
+FORMATS = {"folder": Format(recognises, open_folder, remote=True)}
 
 _Images = list[tuple[str, Any]]  # Each name has what the listing needs to know of its file.
 _Ancestors = frozenset[tuple[int, int]]

@@ -10,7 +10,7 @@ import numpy as np
 
 from dataserver.datasets import image_files
 from dataserver.datasets.base import Dataset
-from dataserver.datasets.context import OpenContext
+from dataserver.datasets.context import Format, OpenContext
 from dataserver.datasets.image_files import CLASS_LABEL, FilesDecoder, ImageFilesDataset, Labels
 from dataserver.datasets.list_file import ListFile
 from dataserver.sources.base import Progress
@@ -58,6 +58,9 @@ def open_list(context: OpenContext) -> Dataset:
         log.warning("%s: %s", context.path, warning)
         facts["warnings"] = [warning]
     return ImageFilesDataset(format, source, decoder, label, facts)
+
+
+FORMATS = {"list": Format(recognises, open_list), "text-list": Format(None, open_list)}
 
 
 def _own_folders(path: Path) -> list[Path]:

@@ -18,7 +18,7 @@ Kind: TypeAlias = Literal["image", "mask", "array", "text"]
 # The kinds that have a height and a width, and that geometric transforms move.
 SPATIAL_KINDS: tuple[Kind, ...] = ("image", "mask")
 # What a dataset's `kinds` can say beyond a Kind, to which older clients accept no additions.
-Role: TypeAlias = Literal["boxes", "keypoints", "class_mask"]
+Role: TypeAlias = Literal["boxes", "keypoints", "class_mask", "audio", "video"]
 COORDINATE_ROLES: tuple[Role, ...] = ("boxes", "keypoints")
 Color: TypeAlias = Literal["rgb", "bgr", "gray"]
 
