@@ -1,5 +1,7 @@
 """Runs the manual's Python examples as they are printed, on generated data and with no GPU."""
 
+import importlib
+import pkgutil
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -7,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dataserver_client import DatasetSpec, Loader
+from support import samples
 from support.arrays import write_hdf5
 from support.data import picture, write_datums, write_folder
 from support.prototxt import layer, write_net
@@ -15,7 +18,9 @@ from support.shards import write_shards
 from support.tables import write_photos
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+GUIDES = ROOT / "docs/guides"  # Each is a whole program, which tests/guides runs.
 
 
 class Example(NamedTuple):
@@ -36,6 +41,7 @@ def examples():
     return [
         Example(f"{page.stem}-{number}", source)
         for page in PAGES
+        if page.parent != GUIDES
         for number, source in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
     ]
 
@@ -53,6 +59,8 @@ def write_files(folder):
     write_shards(folder / "shards", [2, 1, 3, 2])
     for name in ("web.bin", "code.bin"):
         np.arange(5000, dtype=np.uint16).tofile(folder / name)
+    for module in pkgutil.iter_modules(samples.__path__, f"{samples.__name__}."):
+        importlib.import_module(module.name).write(folder)
 
 
 def run(example, folder, **names):
