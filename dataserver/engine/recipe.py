@@ -78,7 +78,9 @@ def compile_recipe(
     fields = _fields(name, dataset, recipe.fields, runs_python)
     own = {field.name for field in dataset.schema}
     reads_all = runs_python or dataset.leading or ops.reads_all_fields
-    needed = own if reads_all else own & {field.name for field in fields}
+    needed = own & {field.name for field in fields}
+    if reads_all:
+        needed |= {field.name for field in dataset.schema if not field.on_request}
     if transforms and any(field.role in COORDINATE_ROLES for field in fields):
         # Coordinates move as their image does, even if the batch leaves that out.
         canvases = [f.name for kind in SPATIAL_KINDS for f in dataset.schema if f.kind == kind]
@@ -90,7 +92,8 @@ def compile_recipe(
             f"{name} has no image for {type(transforms[0]).__name__} to work on. If an array holds "
             "images, say so in the dataset's `kinds`"
         )
-    record_bytes = _record_bytes(dataset)
+    usual = [field.name for field in dataset.schema if not field.on_request]
+    record_bytes = _record_bytes(dataset.only(usual) if 0 < len(usual) < len(own) else dataset)
     reduced.prepare()
     route = choose_route(recipe, ops, reduced, schema, record_bytes)
     if route.limits:
@@ -191,7 +194,7 @@ def _fields(
     name: str, dataset: Dataset, asked: tuple[str, ...] | None, open_ended: bool
 ) -> tuple[Field, ...]:
     if asked is None:
-        return dataset.schema
+        return tuple(field for field in dataset.schema if not field.on_request)
     known = {field.name: field for field in (*dataset.schema, *_ALWAYS_THERE)}
     known |= {field.name: field for field in dataset.schema}
     if dataset.collated:

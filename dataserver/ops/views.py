@@ -25,7 +25,7 @@ from dataserver.ops.coordinates import find_coordinates, is_series
 from dataserver.ops.deferred import DeviceImages
 from dataserver.ops.sanitize import default_labels, named_labels, refuse_listed_masks
 from dataserver_client import transforms as T
-from dataserver_client.common.schema import SPATIAL_KINDS, Array, Column, Field, Indices
+from dataserver_client.common.schema import PER_BOX, SPATIAL_KINDS, Array, Column, Field, Indices
 from dataserver_client.errors import UsageError
 from dataserver_client.usercode.nesting import VIEWS, LeafPath, PathEntry, name_of, place_of
 from dataserver_client.usercode.provenance import every_transform
@@ -131,6 +131,7 @@ def _labels(rows: RowBatch, told: set[str]) -> list[str]:
         if "label" in str(place_of(name).keys[-1]).lower()
         or place_of(name).keys == (1,)
         or told.intersection(spellings_of(name))
+        or rows.role_of(name) == PER_BOX
         if is_series(rows, name)
     ]
 

@@ -20,6 +20,8 @@ SPATIAL_KINDS: tuple[Kind, ...] = ("image", "mask")
 # What a dataset's `kinds` can say beyond a Kind, to which older clients accept no additions.
 Role: TypeAlias = Literal["boxes", "keypoints", "class_mask", "audio", "video"]
 COORDINATE_ROLES: tuple[Role, ...] = ("boxes", "keypoints")
+# The role of a field that has one entry for each box, which is dropped with that box.
+PER_BOX = "per_box"
 Color: TypeAlias = Literal["rgb", "bgr", "gray"]
 
 
@@ -38,3 +40,4 @@ class Field:
     color: Color | None = None  # the channel order that an image's decoder gives, if it has one
     # A Role. Fingerprints hash the `repr` of fields, so it stays out of that.
     role: str | None = field(default=None, repr=False)
+    on_request: bool = field(default=False, repr=False)  # served only if `fields` names it

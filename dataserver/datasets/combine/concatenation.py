@@ -146,22 +146,30 @@ def _classes(parts: Sequence[Part]) -> object:
 
 
 def _joint_schema(parts: Sequence[Part]) -> tuple[Field, ...]:
-    joint = {field.name: field for field in parts[0].dataset.schema}
-    for part in parts[1:]:
-        own = {field.name: field for field in part.dataset.schema}
+    shared = set.intersection(*({field.name for field in x.dataset.schema} for x in parts))
+    joint, *others = (
+        {x.name: x for x in part.dataset.schema if x.name in shared or not x.on_request}
+        for part in parts
+    )
+    unlike = set()  # A field that nobody has asked for must not stop the mix.
+    for part, own in zip(parts[1:], others, strict=True):
         if own.keys() != joint.keys():
             raise DatasetError(
                 f"{part.name} has the fields {list(own)}, but {parts[0].name} has {list(joint)}. "
                 "Sources need the same fields; `select` and `zip` choose and rename them"
             )
         for name, field in own.items():
-            if (both := _joint_field(joint[name], field)) is None:
+            both = _joint_field(joint[name], field)
+            if both is None and field.on_request and joint[name].on_request:
+                unlike.add(name)
+                continue
+            if both is None:
                 raise DatasetError(
                     f"{name} is {_described(field)} in {part.name}, but {_described(joint[name])} "
                     "in the sources before it, so they cannot share a batch. Serve them apart"
                 )
             joint[name] = both
-    return tuple(joint.values())
+    return tuple(field for name, field in joint.items() if name not in unlike)
 
 
 def _described(field: Field) -> str:
@@ -191,7 +199,8 @@ def _joint_field(one: Field, other: Field) -> Field | None:
     elif len(set(shapes)) > 1 and not one.role:
         return None
     shape = shapes[0] if len(shapes) == 2 and shapes[0] == shapes[1] else None
-    return Field(one.name, one.kind, dtype, shape, color, one.role)
+    on_request = one.on_request and other.on_request
+    return Field(one.name, one.kind, dtype, shape, color, one.role, on_request)
 
 
 def _joint_dtype(one: Field, other: Field) -> str | None:
