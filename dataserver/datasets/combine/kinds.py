@@ -28,9 +28,12 @@ from dataserver_client.errors import BadRecordError, DatasetError, UsageError, u
 _SAMPLED_MASKS = 16
 _MAX_USUAL_CHANNELS = 4
 _COLORS: dict[int, Color] = {1: "gray", 3: "rgb"}
+_MEDIA = ("audio", "video")
 # The kinds that a field of each kind can become.
 _CONVERSIONS = {
-    "array": ("image", "mask", "class_mask", *COORDINATE_ROLES),
+    "array": ("image", "mask", "class_mask", *COORDINATE_ROLES, *_MEDIA),
+    "bytes": _MEDIA,
+    **dict.fromkeys(_MEDIA, _MEDIA),
     "image": ("mask", "class_mask", "array"),
     "mask": ("class_mask",),
 }
@@ -105,13 +108,15 @@ def with_kinds(dataset: Dataset, kinds: Mapping[str, str], channels: str | None)
         if name not in fields:
             raise UsageError(f"in kinds: {unknown_name('field', name, fields)}")
         field = fields[name]
-        now = field.role or field.kind
+        now = field.role or ("bytes" if field.dtype == "bytes" else field.kind)
         if kind == now:
             continue
         if dataset.leading or kind not in _CONVERSIONS.get(now, ()):
             cause = "its own Python or transforms" if dataset.leading else f"its kind, {now}"
             raise UsageError(f"{name} cannot be made of kind {kind!r}, because of {cause}")
-        if kind in COORDINATE_ROLES:
+        if kind in _MEDIA:  # The catalog decodes such fields.
+            fields[name] = replace(field, role=kind)
+        elif kind in COORDINATE_ROLES:
             fields[name], changes[name] = _as_coordinates(field, kind)
         elif now == "mask":
             pass
@@ -128,7 +133,8 @@ def with_kinds(dataset: Dataset, kinds: Mapping[str, str], channels: str | None)
             changes[name] = _ToArrays(field.shape)
         if kind == "class_mask":
             fields[name] = replace(fields[name], role=kind)
-    if channels and not any(isinstance(change, _ToPictures) for change in changes.values()):
+    has_pictures = any(isinstance(change, _ToPictures) for change in changes.values())
+    if channels and not has_pictures and not set(_MEDIA) & set(kinds.values()):
         raise UsageError("`channels` applies only to arrays that `kinds` makes images or masks")
     schema = tuple(fields.values())
     return CastDataset(dataset, schema, changes) if schema != dataset.schema else dataset
