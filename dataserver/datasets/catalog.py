@@ -24,6 +24,7 @@ from dataserver.datasets.classes import with_classes
 from dataserver.datasets.combine.image_limits import ImageLimitDataset
 from dataserver.datasets.context import Format, OpenContext
 from dataserver.datasets.kv.diagnosis import describe, explain
+from dataserver.datasets.media import with_media, without_clip_settings
 from dataserver.sources.patterns import expand_braces, is_glob
 from dataserver.sources.registry import Opener
 from dataserver_client.common.paths import scheme_of, split_paths, title_of
@@ -57,15 +58,26 @@ def open_dataset(spec: DatasetSpec, opener: Opener) -> Dataset:
 
     Raises UsageError for a wrong setting, and DatasetError for data that cannot be served.
     """
+    return with_media(_open_stored(spec, opener), spec)
+
+
+def _open_part(spec: DatasetSpec, opener: Opener) -> Dataset:
+    return with_media(_open_stored(spec, opener), spec, is_part=True)
+
+
+def _open_stored(spec: DatasetSpec, opener: Opener) -> Dataset:
+    """Open the dataset with its audio and video as they are stored."""
+    if spec.sources is None:  # A mix passes these on to its sources.
+        spec = without_clip_settings(spec)
     settings = ImageSettings(spec.max_pixels, spec.exif_orientation == "ignore")
     # A user's Python opens its own images, so its formats refuse these settings.
     if any(settings) and spec.python is None and spec.decoder is None:
         plain = replace(spec, max_pixels=None, exif_orientation=spec.exif_orientation is True)
         with using_image_settings(settings):
-            return ImageLimitDataset(open_dataset(plain, opener), settings)
+            return ImageLimitDataset(_open_stored(plain, opener), settings)
     for name, candidate in FORMATS.items():
         if candidate.setting and getattr(spec, candidate.setting) is not None:
-            return _open(OpenContext(Path(), spec, opener, open_dataset), name)
+            return _open(OpenContext(Path(), spec, opener, _open_part), name)
     path = _checked_path(spec)
     # Megatron names its two files by what their names share.
     if not os.path.lexists(path) and all(os.path.isfile(f"{path}.{x}") for x in ("bin", "idx")):
@@ -74,9 +86,9 @@ def open_dataset(spec: DatasetSpec, opener: Opener) -> Dataset:
         if not path.is_dir() and not path.is_file() and not _is_pattern_or_url(spec):
             raise DatasetError(_absent(path))
         try:
-            dataset = _open(OpenContext(path, spec, opener, open_dataset))
+            dataset = _open(OpenContext(path, spec, opener, _open_part))
         except DataChangedError:  # a stale or damaged index has just been removed
-            dataset = _open(OpenContext(path, spec, opener, open_dataset))
+            dataset = _open(OpenContext(path, spec, opener, _open_part))
     except OSError as error:
         culprit = title_of(spec.path or "") if scheme_of(spec.path or "") else path
         if isinstance(error.filename, str | bytes):
