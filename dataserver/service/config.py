@@ -1,6 +1,6 @@
 """Reads what `dataserver serve` is given: NAME=PATH pairs, TOML files and prototxt files."""
 
-import codecs
+import logging
 import os
 import re
 import tomllib
@@ -16,11 +16,14 @@ from dataserver.service.local_sockets import is_private
 from dataserver.service.standalone import Config
 from dataserver_client.common.checks import byte_count
 from dataserver_client.common.paths import scheme_of, split_paths, title_of
+from dataserver_client.common.text_files import read_text
 from dataserver_client.connection.endpoints import resolve, socket_path, tcp_parts
 from dataserver_client.connection.keys import public_key
 from dataserver_client.errors import UsageError, unknown_name
 from dataserver_client.spec import DatasetSpec
 from dataserver_client.transforms import from_dict
+
+log = logging.getLogger("dataserver")
 
 _Bytes = Annotated[int, BeforeValidator(lambda value: byte_count("it", value))]
 _Endpoints = Annotated[list[str], BeforeValidator(lambda x: [x] if isinstance(x, str) else x)]
@@ -149,15 +152,16 @@ def _anchored(endpoint: str, folder: Path) -> str:
 
 def _read_toml(path: Path) -> dict[str, Any]:
     try:
-        content = path.read_bytes()
+        decoded = read_text(path)
     except OSError as error:
         raise UsageError(f"cannot read the config file {path}: {error.strerror}") from None
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", "replace")
-    text = re.sub(r"\r\n?", "\n", text)
+    text = decoded.text
+    if decoded.warnings:  # A config has no `encoding` of its own, so the advice differs.
+        log.warning(
+            "%s is read in the encoding %s. If its text looks wrong, save it as UTF-8",
+            path,
+            decoded.encoding.name,
+        )
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:

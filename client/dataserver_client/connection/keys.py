@@ -1,7 +1,6 @@
 """A user's CURVE key pair, kept as a ZeroMQ certificate, and public keys as text."""
 
 import base64
-import codecs
 import os
 import re
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from pathlib import Path
 import zmq
 from zmq.utils import z85
 
+from dataserver_client.common.text_files import read_text
 from dataserver_client.errors import AccessError, UsageError
 
 _TEXT = re.compile(r"[a-z2-7]{51}[aq]")
@@ -73,16 +73,13 @@ def create(path: Path) -> bool:
 
 def load(path: Path) -> KeyPair:
     try:
-        with open(path, "rb") as file:
-            content = file.read(_MOST_BYTES)
+        text = read_text(path, size=_MOST_BYTES).text
     except OSError as error:
         raise AccessError(
             f"cannot read your key file {path}: {error.strerror}. Make one with `dataserver keys` "
             "and give what it prints to the daemon's owner, or name yours in DATASERVER_KEY"
         ) from None
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = content.decode("utf-16" if wide else "utf-8-sig", "replace")
-    entries = {kind: key.encode() for kind, key in _ENTRY.findall(text.replace("\r", "\n"))}
+    entries = {kind: key.encode() for kind, key in _ENTRY.findall(text)}
     secret = entries.get("secret", b"")
     try:
         public = zmq.curve_public(secret) if len(secret) == 40 else None

@@ -13,7 +13,8 @@ from dataserver.datasets.prototxt.layer import read_layer
 from dataserver.datasets.prototxt.net import Net
 from dataserver.datasets.prototxt.paths import find_base, locate
 from dataserver.datasets.prototxt.tables import open_hdf5_layer
-from dataserver.datasets.prototxt.text import read_text
+from dataserver.datasets.prototxt.text import read_head
+from dataserver_client.common.text_files import read_text
 from dataserver_client.errors import DatasetError, UsageError
 from dataserver_client.spec import DatasetSpec
 
@@ -32,7 +33,7 @@ def is_prototxt(path: str | os.PathLike[str]) -> bool:
     try:
         if not path.is_file():
             return False
-        head = _COMMENT.sub("", read_text(path, head_only=True))
+        head = _COMMENT.sub("", read_head(path).text)
     except OSError:
         return False
     if "\0" in head:
@@ -79,6 +80,7 @@ def _open(context: OpenContext) -> Dataset:
         raise DatasetError(f"{context.path} is not a prototxt file; leave out `format`")
     layer = read_layer(context.path, context.spec)
     base, notes = find_base(layer, context.spec.root), list(layer.notes)
+    warnings = read_text(context.path, context.spec.encoding).warnings
     dataset: Dataset
     if layer.type == "HDF5Data":
         dataset = open_hdf5_layer(layer, base, context)
@@ -98,7 +100,10 @@ def _open(context: OpenContext) -> Dataset:
         "source": os.fspath(locate(base, layer.source)),
         "root": os.fspath(base),
         **({"notes": notes} if notes else {}),
+        **({"warnings": warnings} if warnings else {}),
     }
+    for warning in warnings:
+        log.warning("%s", warning)
     for note in notes:
         log.warning("%s, %s: %s", layer.path, layer.title, note)
     return dataset

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from dataserver.datasets.list_file import first_file
-from dataserver.datasets.prototxt.text import read_text
 from dataserver.sources.base import Progress
 from dataserver.sources.files import FilesSource, Listing
 from dataserver.sources.registry import Opener
+from dataserver_client.common.text_files import DecodedText, read_text
 from dataserver_client.errors import DatasetError
 
 _ATOI = re.compile(r"\s*([-+]?\d+)", re.ASCII)
@@ -29,33 +29,39 @@ class ImageDataLine(NamedTuple):
     label: str
 
 
-def lines(path: Path, root_folder: str, head_only: bool = False) -> Iterator[ImageDataLine]:
+def lines(decoded: DecodedText, root_folder: str) -> Iterator[ImageDataLine]:
     """Yield the lines, ignoring blank ones and extra spaces, at which Caffe would abort."""
-    for number, line in enumerate(read_text(path, head_only).split("\n"), 1):
+    for number, line in enumerate(decoded.text.split("\n"), 1):
         if line.strip():
             padded = _PADDED.fullmatch(line.rstrip())
             name, space, label = padded.groups() if padded else line.rpartition(" ")
-            written = (name if space else line).encode("utf-8", "surrogateescape")
-            yield ImageDataLine(number, root_folder + os.fsdecode(written), label)
+            written = decoded.encoding.file_name(name if space else line)
+            yield ImageDataLine(number, root_folder + written, label)
 
 
-def open_listed(path: Path, root_folder: str, base: Path, opener: Opener) -> FilesSource:
+def open_listed(
+    path: Path, root_folder: str, base: Path, encoding: str | None, opener: Opener
+) -> FilesSource:
     """Index the list, with a `labels` column and the first odd label as `odd_labels` metadata."""
-    variant = "ImageData", root_folder
+    variant = "ImageData", root_folder, encoding
 
     def build() -> FilesSource:
         def fill(listing: Listing) -> None:
-            _fill(listing, path, root_folder, opener.progress)
+            _fill(listing, path, root_folder, encoding, opener.progress)
 
         return FilesSource(path, base, fill, opener.progress, variant)
 
     return opener.open(path, build, base, *variant)
 
 
-def _fill(listing: Listing, path: Path, root_folder: str, progress: Progress) -> None:
+def _fill(
+    listing: Listing, path: Path, root_folder: str, encoding: str | None, progress: Progress
+) -> None:
     listing.watch(path)
     labels: list[int] = []
-    for line in lines(path, root_folder):
+    decoded = read_text(path, encoding)
+    listing.metadata["warnings"] = decoded.warnings
+    for line in lines(decoded, root_folder):
         if not len(labels) % 1000:
             progress("checking listed files", len(labels), None)
         listing.add(*_file(listing.base, line, path))

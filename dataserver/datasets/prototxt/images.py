@@ -91,7 +91,10 @@ class ImageLayerDataset(OneSourceDataset):
     def _open_list(self, context: OpenContext) -> Source:
         layer = self._layer
         path = locate(self._base, layer.source)
-        source = open_listed(path, layer.root_folder, self._base, context.opener)
+        source = open_listed(
+            path, layer.root_folder, self._base, context.spec.encoding, context.opener
+        )
+        self.notes += source.index.metadata["warnings"]
         if odd := source.index.metadata.get("odd_labels"):
             self.notes.append(
                 "line {} of its list ends in {}, which gives the label {}, as in Caffe".format(*odd)

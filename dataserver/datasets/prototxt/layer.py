@@ -52,7 +52,7 @@ class DataLayer:
 
 
 def read_layer(path: Path, spec: DatasetSpec) -> DataLayer:
-    chosen, state, others = Net(path).choose(spec.phase, spec.stage)
+    chosen, state, others = Net(path, spec.encoding).choose(spec.phase, spec.stage)
     block = chosen.block
     block.allow("data layer", _LAYER)
     name, known = _PARAMETERS[chosen.type]

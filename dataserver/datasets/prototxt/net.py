@@ -68,8 +68,8 @@ def _matches(rule: TextMessage, state: NetState, level: int) -> bool:
 class Net:
     """A net or solver file. Raises DatasetError unless it has a layer that can be served."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self._file = path, parse(path)
+    def __init__(self, path: Path, encoding: str | None = None) -> None:
+        self.path, self._file = path, parse(path, encoding)
         self._nets = {phase: self._nets_for(phase) for phase in PHASES}
         nets = {id(net): net for nets in self._nets.values() for net in nets}.values()
         inputs = [layer for net in nets for layer in _inputs(net)]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from dataserver.datasets.prototxt.image_list import RULES, lines
 from dataserver.datasets.prototxt.layer import DataLayer
-from dataserver.datasets.prototxt.text import read_text
+from dataserver.datasets.prototxt.text import read_head
 from dataserver_client.errors import DatasetError
 
 
@@ -68,12 +68,12 @@ def _required_paths(layer: DataLayer, base: Path) -> Iterator[_RequiredPath]:
     if not listed.is_file():
         raise DatasetError(f"in {layer.path}, {layer.title} needs a list file, not {listed}")
     if layer.type == "ImageData":
-        for line in islice(lines(listed, layer.root_folder, head_only=True), 1):
+        for line in islice(lines(read_head(listed), layer.root_folder), 1):
             yield _RequiredPath(
                 line.name, f"the path on line {line.number} of {listed}", f". {RULES}"
             )
     else:
-        for name in read_text(listed, head_only=True).split()[:1]:
+        for name in read_head(listed).text.split()[:1]:
             yield _RequiredPath(name, f"the first file in {listed}")
 
 

@@ -4,7 +4,6 @@ Every fork of Caffe has its own schema. The protobuf library can skip the fields
 lacks, but then it would skip a misspelt `mirror` too.
 """
 
-import codecs
 import os
 import re
 from collections.abc import Collection, Iterator
@@ -12,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from dataserver_client.common.text_files import DecodedText, read_text
 from dataserver_client.errors import DatasetError, unknown_name
 
 _TOKEN = re.compile(
@@ -130,21 +130,14 @@ class TextMessage:
         return values
 
 
-def read_text(path: Path, head_only: bool = False) -> str:
-    """Read text with plain line ends. Bytes that are not UTF-8 are kept, for file names."""
-    with path.open("rb") as file:
-        content = file.read(_HEAD_BYTES if head_only else -1)
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = content.decode("utf-16", "replace")
-    else:
-        text = content.decode("utf-8-sig", "surrogateescape")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+def read_head(path: Path) -> DecodedText:
+    return read_text(path, size=_HEAD_BYTES)
 
 
-def parse(path: Path) -> TextMessage:
+def parse(path: Path, encoding: str | None = None) -> TextMessage:
     if path.stat().st_size > _MAX_BYTES:
         raise DatasetError(f"{path} is too large for a prototxt; copy its data layers to a new one")
-    return _Parser(path, read_text(path)).block(1, None, 0)
+    return _Parser(path, read_text(path, encoding)).block(1, None, 0)
 
 
 def _error(path: Path, line: int, problem: str) -> DatasetError:
@@ -169,8 +162,8 @@ def _unescape(match: re.Match[bytes]) -> bytes:
 
 
 class _Parser:
-    def __init__(self, path: Path, text: str) -> None:
-        self._path, self._tokens = path, _tokens(text)
+    def __init__(self, path: Path, decoded: DecodedText) -> None:
+        self._path, self._tokens, self._encoding = path, _tokens(decoded.text), decoded.encoding
         self._next = next(self._tokens)
 
     def block(self, line: int, closer: str | None, depth: int) -> TextMessage:
@@ -209,7 +202,7 @@ class _Parser:
             raise self._expected(f'a value for {name} (text goes on one line, between plain ")')
         content = b""
         while self._next.kind == "text":
-            written = self._take().value[1:-1].encode("utf-8", "surrogateescape")
+            written = os.fsencode(self._encoding.file_name(self._take().value[1:-1]))
             content += _ESCAPE.sub(_unescape, written)
         return Token("text", os.fsdecode(content), first.line)
 

@@ -9,6 +9,7 @@ from dataserver.datasets.splits import choose_split, files_of_split
 from dataserver.sources.file_set import FileSet
 from dataserver.sources.patterns import glob_matches
 from dataserver.sources.store import StoredObject
+from dataserver_client.common.text_files import decode_text
 from dataserver_client.errors import DatasetError, UsageError
 
 _MOST_METADATA_BYTES = 64 << 20
@@ -79,7 +80,7 @@ def repository_files(
 def _configs(files: FileSet) -> Any:
     readme = files.child("README.md")
     content = files.store.content(readme, 0, _MOST_METADATA_BYTES) if readme else b""
-    header = _HEADER.match(content.decode("utf-8-sig", "replace"))
+    header = _HEADER.match(decode_text(content, "README.md", whole=False).text)
     if not header or not re.search("^configs:", header[1], re.MULTILINE):
         return None
     import yaml
