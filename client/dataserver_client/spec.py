@@ -60,6 +60,7 @@ class DatasetSpec:
     # Video.
     frames: int | None = None  # in a clip
     start: Literal["random", "center"] | int | None = None  # the clip's first frame
+    short_videos: Literal["error", "repeat"] | None = None  # what one shorter than the clip gives
 
     # Datasets side by side, in place of a path. Each is a path, a table of settings or a spec.
     zip: "tuple[DatasetSpec, ...] | Mapping[str, DatasetSpec] | None" = None
@@ -349,6 +350,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "depth": _one_of("stored"),
     "frames": partial(check_int, least=1),
     "start": _start,
+    "short_videos": _one_of("error", "repeat"),
     "root": _path,
     "stored_color": _one_of("rgb", "bgr"),
     "exif_orientation": _orientation,
