@@ -17,9 +17,9 @@ def _format(
 # Which kind a tar is shows only once it has been indexed, so one entry recognises both.
 FORMATS = {
     "mds": _format(mds.recognises, mds.open_mds),
-    "webdataset": _format(tar_formats.recognises, tar_formats.open_tars),
+    "webdataset": _format(tar_formats.FINDER.recognises, tar_formats.open_tars),
     "tar": _format(None, tar_formats.open_tars),
-    "tfrecord": _format(tfrecord.recognises, tfrecord.open_tfrecords),
-    "recordio": _format(recordio.recognises, recordio.open_recordio),
-    "zip-archive": _format(zip_archive.recognises, zip_archive.open_archive),
+    "tfrecord": _format(tfrecord.FINDER.recognises, tfrecord.open_tfrecords),
+    "recordio": _format(recordio.FINDER.recognises, recordio.open_recordio),
+    "zip-archive": _format(zip_archive.FINDER.recognises, zip_archive.open_archive),
 }

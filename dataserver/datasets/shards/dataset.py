@@ -1,21 +1,20 @@
-"""What the formats of shards share: a dataset over a RangeSource, and the naming of its fields."""
+"""What the formats of shards share: a dataset over a RangeSource."""
 
 import copy
-import keyword
-import re
 from abc import ABC
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from dataserver.datasets.base import Dataset
 from dataserver.datasets.context import fingerprint_of, key_text
+from dataserver.datasets.field_names import chosen_fields as chosen_fields
+from dataserver.datasets.field_names import field_names as field_names
+from dataserver.datasets.media import SUFFIXES as MEDIA_SUFFIXES
 from dataserver.sources.base import evenly_spaced, fetch
 from dataserver.sources.ranges import RangeSource
 from dataserver_client.common.schema import SPATIAL_KINDS, Bytes, Field, Indices
-from dataserver_client.errors import UsageError, unknown_name
-from dataserver_client.spec import DatasetSpec
 
 SHARD_SETTINGS = ("path", "readers", "select", "exif_orientation", "stored_color")
 _COMPARED_SIZES = 1 << 16
@@ -40,7 +39,7 @@ class ShardDataset(Dataset, ABC):
 
     def _use(self, schema: tuple[Field, ...]) -> None:
         self.schema = schema
-        self.compressed = any(field.kind in SPATIAL_KINDS for field in schema)
+        self.compressed = any(x.kind in SPATIAL_KINDS or x.role in MEDIA_SUFFIXES for x in schema)
 
     def keys(self, records: Indices) -> list[str]:
         return [key_text(key) for key in self.source.record_keys(records)]
@@ -69,34 +68,3 @@ def sample_of(source: RangeSource, part: str) -> list[Bytes]:
     chosen = np.union1d(evenly_spaced(among, count), [sizes.argmin(), sizes.argmax()])
     raw = fetch(source, source.entries(records[chosen], part))
     return [raw[row] for row in range(len(raw))]
-
-
-def field_names(stored_names: Iterable[str], taken: Iterable[str] = ()) -> dict[str, str]:
-    """Give each stored name a field's name, with `_` for what an attribute cannot hold."""
-    names = dict.fromkeys(stored_names, "")
-    used = set(taken)
-    for stored in sorted(names, key=lambda name: not name.isidentifier()):
-        name = re.sub(r"\W", "_", stored) or "_"
-        name += "_" * keyword.iskeyword(name)
-        while name in used:
-            name += "_"
-        used.add(name)
-        names[stored] = name
-    return names
-
-
-def chosen_fields(
-    spec: DatasetSpec, usual: Mapping[str, str], stored_names: Iterable[str], where: str
-) -> dict[str, str]:
-    """Return each field's stored name. `select` may give a stored name or a field's usual one."""
-    if not spec.select:
-        return dict(usual)
-    plain = field_names(stored_names)
-    known = {name: stored for stored, name in plain.items()} | {x: x for x in plain} | dict(usual)
-    asked = spec.select.values() if isinstance(spec.select, Mapping) else spec.select
-    for name in asked:
-        if name not in known:
-            raise UsageError(f"in {where}: {unknown_name('field', name, known)}"[:2000])
-    if isinstance(spec.select, Mapping):
-        return {name: known[stored] for name, stored in spec.select.items()}
-    return {name: known[stored] for stored, name in field_names(asked).items()}

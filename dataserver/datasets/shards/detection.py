@@ -1,25 +1,40 @@
-"""Tells a shard's format by its content."""
+"""Finds the shards of one format among the files that a path names, by their content."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 
+from dataserver.datasets.context import OpenContext
+from dataserver.datasets.splits import archives_of_split
 from dataserver.sources.compression import decompressed_head, is_compressed
 from dataserver.sources.file_set import HEAD_BYTES, FileSet
+from dataserver.sources.ranges import RangeSource, open_ranges
+from dataserver.sources.scanner import Scanner
 from dataserver.sources.store import StoredObject
 
 
-def by_content(files: FileSet, test: Callable[[bytes], bool]) -> Callable[[StoredObject], bool]:
-    """Apply `test` to a file's first bytes, and to its content's if it is compressed."""
+@dataclass(frozen=True)
+class ShardFinder:
+    test: Callable[[bytes], bool]  # It is given a file's first bytes.
+    suffixes: tuple[str, ...]  # A file with one of these is a shard, even if it is damaged.
+    may_be_compressed: bool = False  # as a whole
 
-    def passes(stored: StoredObject) -> bool:
-        if test(head := files.head(stored)):
+    def recognises(self, context: OpenContext) -> bool:
+        return context.holds_shards(partial(self._passes, context.files), self.suffixes)
+
+    def shards(self, files: FileSet) -> list[StoredObject]:
+        """The shards of all splits."""
+        return files.shards(partial(self._passes, files), self.suffixes)
+
+    def open(self, context: OpenContext, scanner: Scanner) -> RangeSource:
+        """Index the shards of the split that the settings ask for."""
+        shards = archives_of_split(context.files, self.shards(context.files), context.spec.split)
+        return open_ranges(context.files, shards, scanner, context.opener)
+
+    def _passes(self, files: FileSet, stored: StoredObject) -> bool:
+        if self.test(head := files.head(stored)):
             return True
-        if not is_compressed(head):
+        if not self.may_be_compressed or not is_compressed(head):
             return False
         with files.store.open(stored) as file:
-            return test(decompressed_head(file, HEAD_BYTES))
-
-    return passes
-
-
-def by_head(files: FileSet, test: Callable[[bytes], bool]) -> Callable[[StoredObject], bool]:
-    return lambda stored: test(files.head(stored))
+            return self.test(decompressed_head(file, HEAD_BYTES))

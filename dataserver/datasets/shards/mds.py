@@ -12,8 +12,9 @@ import numpy as np
 
 from dataserver.datasets.base import Dataset, Decoder
 from dataserver.datasets.context import OpenContext
+from dataserver.datasets.field_names import chosen_fields, field_names
 from dataserver.datasets.shards import values
-from dataserver.datasets.shards.dataset import ShardDataset, chosen_fields, field_names, sample_of
+from dataserver.datasets.shards.dataset import ShardDataset, sample_of
 from dataserver.datasets.shards.framing import HeaderReader
 from dataserver.datasets.shards.mds_encodings import field_of
 from dataserver.sources.base import Read, RecordBytes

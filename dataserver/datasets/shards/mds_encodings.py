@@ -70,8 +70,11 @@ def field_of(
 ) -> tuple[Field, values.Parser]:
     """Whatever is unknown comes as bytes, and so do pickles."""
     kind, *details = encoding.split(":")
-    if kind in ("jpeg", "png") or (kind == "bytes" and values.are_pictures(sample())):
+    files = sample() if kind == "bytes" else []
+    if kind in ("jpeg", "png") or values.are_pictures(files):
         return values.picture_field(name), values.PictureParser(exif_orientation)
+    if media := values.media_field_of(name, files):
+        return media, values.as_view
     if kind == "pil":
         return values.picture_field(name), _raw_picture
     if kind in ("str", "json", "str_decimal"):

@@ -12,9 +12,10 @@ from dataserver.codecs.images import open_image
 from dataserver.datasets.base import Decoder
 from dataserver.datasets.classes import numbers_of_folders
 from dataserver.datasets.context import key_text
+from dataserver.datasets.field_names import chosen_fields
 from dataserver.datasets.folder import IGNORED_FOLDERS
 from dataserver.datasets.image_files import CLASS_LABEL, ClassLabels
-from dataserver.datasets.shards.dataset import ShardDataset, chosen_fields
+from dataserver.datasets.shards.dataset import ShardDataset
 from dataserver.datasets.shards.values import picture_field
 from dataserver.sources.base import Read, RecordBytes
 from dataserver.sources.index import Chunk, Metadata, build_index, load_index

@@ -11,19 +11,18 @@ import numpy as np
 from dataserver.codecs.images import open_image
 from dataserver.datasets.base import Dataset, Decoder
 from dataserver.datasets.context import OpenContext
+from dataserver.datasets.field_names import chosen_fields
 from dataserver.datasets.shards import values
-from dataserver.datasets.shards.dataset import ShardDataset, chosen_fields, sample_of
-from dataserver.datasets.shards.detection import by_head
+from dataserver.datasets.shards.dataset import ShardDataset, sample_of
+from dataserver.datasets.shards.detection import ShardFinder
 from dataserver.datasets.shards.framing import HeaderReader
-from dataserver.datasets.splits import archives_of_split
 from dataserver.sources.base import Read, RecordBytes, evenly_spaced
-from dataserver.sources.ranges import RangeSource, open_ranges
+from dataserver.sources.ranges import RangeSource
 from dataserver.sources.scanner import Scanner, Shard, ShardIndex
 from dataserver_client.common.schema import Array, Bytes, Columns, Field, Indices
 from dataserver_client.errors import BadRecordError, DatasetError
 from dataserver_client.spec import DatasetSpec
 
-_SUFFIXES = (".rec",)
 _MAGIC = struct.pack("<I", 0xCED7230A)
 _FRAME = struct.Struct("<4sI")
 _HEADER = struct.Struct("<If16x")  # how many labels follow, or else the one label
@@ -32,20 +31,11 @@ _WHOLE, _LAST = 0, 3  # The writer splits a record wherever the magic occurs in 
 _LONGEST_WITHOUT_PICTURE = 64
 
 
-def _is_recordio(head: bytes) -> bool:
-    return head.startswith(_MAGIC)
-
-
-def recognises(context: OpenContext) -> bool:
-    return context.holds_shards(by_head(context.files, _is_recordio), _SUFFIXES)
+FINDER = ShardFinder(lambda head: head.startswith(_MAGIC), (".rec",))
 
 
 def open_recordio(context: OpenContext) -> Dataset:
-    files = context.files
-    shards = files.shards(by_head(files, _is_recordio), _SUFFIXES)
-    shards = archives_of_split(files, shards, context.spec.split)
-    source = open_ranges(files, shards, _RecordIOScanner(), context.opener)
-    return RecordIODataset(source, context.spec)
+    return RecordIODataset(FINDER.open(context, _RecordIOScanner()), context.spec)
 
 
 class _RecordIOScanner(Scanner):

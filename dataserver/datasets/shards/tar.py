@@ -8,6 +8,7 @@ import numpy as np
 
 from dataserver.codecs.signatures import SUFFIXES
 from dataserver.datasets.context import key_text
+from dataserver.datasets.media import media_role
 from dataserver.datasets.shards.pictures import folders_without_pictures
 from dataserver.datasets.shards.tar_members import (
     BLOCK,
@@ -33,6 +34,11 @@ _PLAIN_NAMES = re.compile(rb"(?:(?!__)[^./\0]++\.[^./\0]++\0?)++")
 
 def is_picture(extension: str) -> bool:
     return f".{extension}".endswith(SUFFIXES)
+
+
+def role_of(extension: str) -> str | None:
+    """Whether a file with this extension is an "image", "audio" or "video"."""
+    return "image" if is_picture(extension) else media_role(f".{extension}")
 
 
 class TarScanner(Scanner):

@@ -2,26 +2,21 @@
 
 from dataserver.datasets.base import Dataset
 from dataserver.datasets.context import OpenContext
-from dataserver.datasets.shards.detection import by_content
+from dataserver.datasets.shards.detection import ShardFinder
 from dataserver.datasets.shards.pictures import PictureArchive
 from dataserver.datasets.shards.tar import LEAD, TAR_SUFFIXES, TarScanner
 from dataserver.datasets.shards.tar_members import is_tar
 from dataserver.datasets.shards.webdataset import WebDataset, entries_of_any
-from dataserver.datasets.splits import archives_of_split
 from dataserver.sources.base import Read
-from dataserver.sources.ranges import RangeSource, open_ranges
+from dataserver.sources.ranges import RangeSource
 from dataserver_client.common.schema import Bytes, Indices
 
-
-def recognises(context: OpenContext) -> bool:
-    return context.holds_shards(by_content(context.files, is_tar), TAR_SUFFIXES)
+FINDER = ShardFinder(is_tar, TAR_SUFFIXES, may_be_compressed=True)
 
 
 def open_tars(context: OpenContext) -> Dataset:
-    files, spec = context.files, context.spec
-    shards = files.shards(by_content(files, is_tar), TAR_SUFFIXES)
-    shards = archives_of_split(files, shards, spec.split)
-    source = open_ranges(files, shards, TarScanner(spec.format), context.opener)
+    spec = context.spec
+    source = FINDER.open(context, TarScanner(spec.format))
     if spec.format != "tar" and not _has_class_folders(source, bool(spec.classes)):
         return WebDataset(source, spec)
 

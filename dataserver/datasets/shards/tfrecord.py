@@ -14,9 +14,10 @@ from dataserver.codecs.images import open_image
 from dataserver.codecs.tf_example import Feature, features_of
 from dataserver.datasets.base import Dataset, Decoder
 from dataserver.datasets.context import OpenContext
+from dataserver.datasets.field_names import chosen_fields, field_names
 from dataserver.datasets.shards import values
-from dataserver.datasets.shards.dataset import ShardDataset, chosen_fields, field_names, sample_of
-from dataserver.datasets.shards.detection import by_content
+from dataserver.datasets.shards.dataset import ShardDataset, sample_of
+from dataserver.datasets.shards.detection import ShardFinder
 from dataserver.datasets.shards.framing import HeaderReader
 from dataserver.datasets.splits import archives_of_split
 from dataserver.sources.base import Read, RecordBytes, evenly_spaced
@@ -46,14 +47,12 @@ def _is_tfrecord(head: bytes) -> bool:
     return head[4:8] == bytes(4) and head[8:_HEADER] == _checksum(head[:8])
 
 
-def recognises(context: OpenContext) -> bool:
-    return context.holds_shards(by_content(context.files, _is_tfrecord), _SUFFIXES)
+FINDER = ShardFinder(_is_tfrecord, _SUFFIXES, may_be_compressed=True)
 
 
 def open_tfrecords(context: OpenContext) -> Dataset:
     files = context.files
-    shards = files.shards(by_content(files, _is_tfrecord), _SUFFIXES)
-    shards = _of_split(files, shards, context.spec.split)
+    shards = _of_split(files, FINDER.shards(files), context.spec.split)
     return ExampleDataset(
         open_ranges(files, shards, _TFRecordScanner(), context.opener), context.spec
     )
@@ -140,6 +139,8 @@ class _FeatureColumn:
             )
         if self.field.kind == "image":
             return open_image(np.frombuffer(items[0], np.uint8), exif_orientation)
+        if self.field.role:
+            return np.frombuffer(items[0], np.uint8)
         if self.kind == "bytes":
             return bytes(items[0]) if self.is_single else [bytes(item) for item in items]
         return items[0] if self.is_single else np.asarray(items, self.kind)
@@ -205,6 +206,8 @@ def _column(name: str, stored: str, sample: Sequence[dict[str, Feature]]) -> _Fe
     files = [np.frombuffer(items[0], np.uint8) for items in singles] if kind == "bytes" else []
     if len(singles) == len(lists) and values.are_pictures(files):
         return _FeatureColumn(values.picture_field(name), stored, kind, True)
+    if len(singles) == len(lists) and (media := values.media_field_of(name, files)):
+        return _FeatureColumn(media, stored, kind, True)
     # By convention these hold a value for each object, even if the sample shows only one.
     may_vary = len(lists) < len(sample) or bool(re.search(r"(^|/)objects?/", stored))
     is_single = not may_vary and len(singles) == len(lists)

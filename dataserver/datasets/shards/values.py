@@ -13,6 +13,7 @@ import numpy as np
 from dataserver.codecs.images import open_image
 from dataserver.codecs.plain import NUMBER_KINDS
 from dataserver.codecs.signatures import image_format
+from dataserver.datasets.media import HEAD_BYTES, common_media_role, media_field
 from dataserver_client.common.checks import byte_text
 from dataserver_client.common.schema import Array, Bytes, Column, Field
 from dataserver_client.errors import BadRecordError
@@ -26,6 +27,11 @@ Parser: TypeAlias = Callable[[Bytes], Any]
 
 def as_bytes(content: Bytes) -> bytes:
     return content.tobytes()
+
+
+def as_view(content: Bytes) -> Bytes:
+    """An audio or video file is decoded where it was read to."""
+    return content
 
 
 def as_text(content: Bytes) -> str:
@@ -97,6 +103,12 @@ def are_pictures(sample: Sequence[Bytes]) -> bool:
     filled = [content for content in sample if len(content)]
     found = sum(len(x) > 32 and image_format(x[:32].tobytes()) is not None for x in filled)
     return 2 * found > len(filled)
+
+
+def media_field_of(name: str, sample: Sequence[Bytes]) -> Field | None:
+    """The field for values that are audio or video files, if most of the sample are."""
+    role = common_media_role([content[:HEAD_BYTES].tobytes() for content in sample])
+    return media_field(name, role) if role else None
 
 
 def array_field(name: str, parser: Parser, contents: Sequence[Bytes]) -> Field:

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from dataserver.datasets.base import Decoder
+from dataserver.datasets.field_names import chosen_fields, field_names
+from dataserver.datasets.media import media_field, media_role
 from dataserver.datasets.shards import values
-from dataserver.datasets.shards.dataset import ShardDataset, chosen_fields, field_names, sample_of
-from dataserver.datasets.shards.tar import LEAD, is_picture
+from dataserver.datasets.shards.dataset import ShardDataset, sample_of
+from dataserver.datasets.shards.tar import LEAD, is_picture, role_of
 from dataserver.sources.base import Read, RecordBytes
 from dataserver.sources.ranges import RangeSource
 from dataserver_client.common.schema import Columns, Field, Indices
@@ -112,29 +114,39 @@ class WebDataset(ShardDataset):
 
 
 def _usual_fields(source: RangeSource, groups: dict[str, tuple[str, ...]]) -> dict[str, str]:
-    """Name the parts that at least half of the samples have. Adds the pictures to `groups`."""
-    usual, counts = {}, source.parts
-    common = [part for part in counts if 2 * counts[part] >= source.count]
-    pictures = sorted(filter(is_picture, counts), key=lambda part: -counts[part])
-    # A longer extension, such as seg.png, is another picture and not another format of the same.
-    plain = [part for part in pictures if "." not in part]
-    if 2 * sum(counts[part] for part in plain) >= source.count and (
-        len(plain) > 1 or not any("." in part for part in pictures if part in common)
-    ):
-        pictures = plain
-    total = sum(counts[part] for part in pictures)
-    if total > source.count:  # Some samples have several, such as a photograph and its mask.
-        others = total - counts[pictures[0]]
-        pictures = pictures[:1] if pictures[0] in common and 2 * others < source.count else []
-    if pictures and 2 * total >= source.count:
-        # No extension has a slash, so this stands for no stored part.
-        groups["/image"], usual["image"] = tuple(pictures), "/image"
-        common = [part for part in common if part not in pictures]
+    """Name the parts that at least half of the samples have.
+
+    A sample's one picture, sound or video may come in any format, and those are added to `groups`.
+    """
+    usual = {}
+    common = [part for part, count in source.parts.items() if 2 * count >= source.count]
+    for role in ("image", "audio", "video"):
+        if formats := _formats_of_one_file(source, role, common):
+            # No extension has a slash, so this stands for no stored part.
+            groups[f"/{role}"], usual[role] = formats, f"/{role}"
+            common = [part for part in common if part not in formats]
     for part, name in _USUAL_NAMES.items():
         if stored := next((x for x in (part, f"{part}.gz") if x in common), None):
             usual[name] = stored
             common.remove(stored)
     return usual | {name: part for part, name in field_names(sorted(common), usual).items()}
+
+
+def _formats_of_one_file(source: RangeSource, role: str, common: list[str]) -> tuple[str, ...]:
+    """The extensions of the file of this role, if most samples have just one such file."""
+    counts = source.parts
+    parts = sorted((x for x in counts if role_of(x) == role), key=lambda part: -counts[part])
+    # A longer extension, such as seg.png, is another picture and not another format of the same.
+    plain = [part for part in parts if "." not in part]
+    if 2 * sum(counts[part] for part in plain) >= source.count and (
+        len(plain) > 1 or not any("." in part for part in parts if part in common)
+    ):
+        parts = plain
+    total = sum(counts[part] for part in parts)
+    if total > source.count:  # Some samples have several, such as a photograph and its mask.
+        others = total - counts[parts[0]]
+        parts = parts[:1] if parts[0] in common and 2 * others < source.count else []
+    return tuple(parts) if 2 * total >= source.count else ()
 
 
 def _member(source: RangeSource, name: str, parts: tuple[str, ...], exif: bool) -> _SampleFile:
@@ -143,6 +155,8 @@ def _member(source: RangeSource, name: str, parts: tuple[str, ...], exif: bool) 
     parser: values.Parser
     if is_picture(extension):
         field, parser = values.picture_field(name), values.PictureParser(exif)
+    elif role := media_role(f".{extension}"):
+        field, parser = media_field(name, role), values.as_view
     elif extension in _INTEGERS:
         field, parser = Field(name, "array", "int64", ()), values.as_integer
     elif extension in _TEXTS:

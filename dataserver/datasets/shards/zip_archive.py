@@ -10,18 +10,15 @@ import numpy as np
 from dataserver.codecs.signatures import has_image_suffix
 from dataserver.datasets.base import Dataset
 from dataserver.datasets.context import OpenContext
-from dataserver.datasets.shards.detection import by_head
+from dataserver.datasets.shards.detection import ShardFinder
 from dataserver.datasets.shards.pictures import PictureArchive, folders_without_pictures
 from dataserver.datasets.shards.values import inflated
-from dataserver.datasets.splits import archives_of_split
 from dataserver.sources.base import Read
 from dataserver.sources.index import Strings
-from dataserver.sources.ranges import open_ranges
 from dataserver.sources.scanner import Scanner, Shard, ShardIndex
 from dataserver_client.common.schema import Bytes, Indices
 from dataserver_client.errors import BadRecordError, DatasetError
 
-_SUFFIXES = (".zip",)
 _MAGIC = b"PK\x03\x04"
 _HEADER = struct.Struct("<4s4xH16xHH")  # magic, method, and the lengths of the name and extras
 _LONGEST_HEADER = _HEADER.size + 2 * 0xFFFF
@@ -36,15 +33,11 @@ def _is_zip(head: bytes) -> bool:
     return not head[_HEADER.size :][: _HEADER.unpack_from(head)[2]].endswith(b".npy")
 
 
-def recognises(context: OpenContext) -> bool:
-    return context.holds_shards(by_head(context.files, _is_zip), _SUFFIXES)
+FINDER = ShardFinder(_is_zip, (".zip",))
 
 
 def open_archive(context: OpenContext) -> Dataset:
-    files = context.files
-    shards = files.shards(by_head(files, _is_zip), _SUFFIXES)
-    shards = archives_of_split(files, shards, context.spec.split)
-    source = open_ranges(files, shards, _ZipScanner(), context.opener)
+    source = FINDER.open(context, _ZipScanner())
 
     def reads(records: Indices) -> list[Read]:
         return [source.read_of(records, "member"), source.read_of(records, "check")]
