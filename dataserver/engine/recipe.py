@@ -11,6 +11,7 @@ import numpy as np
 from dataserver import native
 from dataserver.datasets.base import Dataset
 from dataserver.datasets.classes import classes_of
+from dataserver.datasets.notes import notes_of
 from dataserver.engine.cache import CacheKey
 from dataserver.engine.decode_route import choose_route
 from dataserver.engine.worker.finish import Finisher
@@ -231,7 +232,7 @@ def _record_bytes(dataset: Dataset) -> int:
 
 
 def _notes(name: str, schema: Sequence[Field], recipe: Recipe, dataset: Dataset) -> tuple[str, ...]:
-    own = [*dataset.facts.get("notes", ()), *dataset.facts.get("warnings", ())]
+    own = notes_of(dataset, [field.name for field in schema])
     if recipe.color or dataset.format != "caffe" or all(f.color != "bgr" for f in schema):
         return tuple(own)
     return (

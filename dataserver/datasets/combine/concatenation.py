@@ -18,6 +18,7 @@ from dataserver.datasets.combine.parts import (
     shared_defaults,
 )
 from dataserver.datasets.context import OpenContext, fingerprint_of
+from dataserver.datasets.notes import warnings_within
 from dataserver.ops.base import images_of
 from dataserver.ops.color import recolor_column
 from dataserver.sources.base import Read, RecordBytes
@@ -75,6 +76,8 @@ class ConcatDataset(Dataset):
         self.facts = {"mix": mix, "sources": {part.name: part.dataset.length for part in parts}}
         if classes := _classes(parts):
             self.facts = {**self.facts, "classes": classes}
+        if warnings := [text for x in parts for text in warnings_within(x.dataset, x.name)]:
+            self.facts = {**self.facts, "warnings": warnings}
 
     def reads(self, records: Indices) -> list[Read]:
         pieces = split_runs(self._starts, records)
