@@ -8,6 +8,16 @@ from dataserver_client.common.schema import Array, Bytes, Color
 from dataserver_client.errors import BadRecordError
 
 EXIF_ORIENTATION = 0x112
+# For each EXIF orientation: swap the axes, then step through rows and columns this way.
+_ORIENTATIONS = {
+    2: (False, 1, -1),
+    3: (False, -1, -1),
+    4: (False, -1, 1),
+    5: (True, 1, 1),
+    6: (True, 1, -1),
+    7: (True, -1, -1),
+    8: (True, -1, 1),
+}
 
 
 class Box(NamedTuple):
@@ -49,6 +59,12 @@ def recolored_jpeg(image: Image, stored: Color, wanted: Color) -> StoredJpeg | N
     if file is None or file.order != stored or stored == "gray" != wanted:
         return None
     return StoredJpeg(file.data, wanted, file.orientation, file.size)
+
+
+def turned(pixels: Array, orientation: int) -> Array:
+    """A view of stored pixels, upright as the EXIF orientation says."""
+    swap, row_step, column_step = _ORIENTATIONS.get(orientation, (False, 1, 1))
+    return (pixels.swapaxes(0, 1) if swap else pixels)[::row_step, ::column_step]
 
 
 class ArrayImage:

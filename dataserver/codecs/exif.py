@@ -14,7 +14,7 @@ _PNG_CHUNK = re.compile(b"eXIf")
 
 def tags_of(image: Image) -> dict[str, Any]:
     """Return the tags as in a PIL image's `info`, or none if they are applied or ignored."""
-    from dataserver.codecs.pillow import opened
+    from dataserver.codecs.pillow import UPRIGHT_FORMATS, opened
 
     file: Any = image
     while hasattr(file, "inner"):  # such a wrapper changes only the values of the pixels
@@ -23,7 +23,7 @@ def tags_of(image: Image) -> dict[str, Any]:
         return {}
     try:
         with opened(file.data) as found:
-            if found.format == "TIFF":  # Pillow turns it upright itself
+            if found.format in UPRIGHT_FORMATS:
                 return {}
             if found.format == "PNG" and _PNG_CHUNK.search(file.data.data):
                 found.getexif()  # this finds a chunk that follows the pixels too

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from dataserver.codecs.base import ArrayImage, Box, Image, StoredJpeg, stored_jpeg
+from dataserver.codecs.base import ArrayImage, Box, Image, StoredJpeg, stored_jpeg, turned
 from dataserver.codecs.jpeg import open_jpeg
 from dataserver_client.common.checks import byte_text
 from dataserver_client.common.schema import Array, Bytes
@@ -15,19 +15,9 @@ MAX_PIXELS = 1 << 28  # 16,384 square; the largest camera sensors have 200 milli
 
 _PILLOW_MAX_PIXELS = 1 << 30  # beyond which Pillow opens no file
 
-# For each EXIF orientation: swap the axes, then step through rows and columns this way.
-_ORIENTATIONS = {
-    2: (False, 1, -1),
-    3: (False, -1, -1),
-    4: (False, -1, 1),
-    5: (True, 1, 1),
-    6: (True, 1, -1),
-    7: (True, -1, -1),
-    8: (True, -1, 1),
-}
 # An image that needs no more than an idle worker does is never refused for lack of memory.
 SMALL_BYTES = 64 << 20
-# No decoder takes more bytes a pixel than this, so smaller images need no estimate.
+# No decoder of Pillow's takes more bytes a pixel than this, so smaller images need no estimate.
 SMALL_PIXELS = SMALL_BYTES // 32
 
 
@@ -40,9 +30,9 @@ def open_image(data: Bytes, exif_orientation: bool = False) -> Image:
     image: Any = open_jpeg(data) if data[:2].tobytes() == b"\xff\xd8" else None
     orientation = 1
     if image is None or exif_orientation:
-        from dataserver.codecs.pillow import PillowImage
+        from dataserver.codecs.unusual import open_general
 
-        general = PillowImage(data)
+        general = open_general(data)
         image = image or general
     width, height = image.size
     most = MAX_PIXELS
@@ -54,7 +44,7 @@ def open_image(data: Bytes, exif_orientation: bool = False) -> Image:
         raise BadRecordError(
             f"the image is {width}x{height}, and the limit is 1 to {most:,} pixels{advice}"
         )
-    if width * height > SMALL_PIXELS:
+    if width * height > SMALL_PIXELS or getattr(image, "format", None) == "TIFF":
         check_memory(image.size, image.pixel_bytes())
     if exif_orientation:
         orientation = general.orientation()
@@ -76,13 +66,10 @@ class OrientedImage:
 
     def __init__(self, stored: Image, orientation: int) -> None:
         self.stored, self.orientation = stored, orientation
-        self._swap, self._row_step, self._column_step = _ORIENTATIONS[orientation]
-        self.size = stored.size[::-1] if self._swap else stored.size
+        self.size = stored.size[::-1] if orientation > 4 else stored.size
 
     def pixels(self, box: Box) -> Array:
-        whole = all_pixels(self.stored)
-        whole = whole.swapaxes(0, 1) if self._swap else whole
-        return ArrayImage(whole[:: self._row_step, :: self._column_step]).pixels(box)
+        return ArrayImage(turned(all_pixels(self.stored), self.orientation)).pixels(box)
 
     def stored_jpeg(self) -> StoredJpeg | None:
         file = stored_jpeg(self.stored)

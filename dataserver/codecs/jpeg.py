@@ -38,17 +38,17 @@ class JpegImage:
 
     def pixel_bytes(self) -> int:
         """Return Pillow's memory estimate, because Pillow takes over if the file has a flaw."""
-        from dataserver.codecs.pillow import PillowImage
+        from dataserver.codecs.unusual import open_general
 
-        return PillowImage(self.data).pixel_bytes()
+        return open_general(self.data).pixel_bytes()
 
     def pixels(self, box: Box) -> Array:
         try:
             whole = self.decode(self.data)
         except ValueError:  # Pillow decides: it accepts some flaws, and says what the others are
-            from dataserver.codecs.pillow import PillowImage
+            from dataserver.codecs.unusual import open_general
 
-            return PillowImage(self.data, self.size).pixels(box)
+            return open_general(self.data, self.size).pixels(box)
         left, top, width, height = box
         return whole[top : top + height, left : left + width]
 

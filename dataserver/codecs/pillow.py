@@ -8,16 +8,29 @@ from contextlib import AbstractContextManager, contextmanager
 import numpy as np
 import PIL.Image
 
+from dataserver.codecs import notes
 from dataserver.codecs.base import EXIF_ORIENTATION, Box, StoredJpeg
+from dataserver.codecs.headers import BITS_PER_SAMPLE, sample_bits
+from dataserver.codecs.heif import is_heif, register_heif
+from dataserver.codecs.pillow_tiff import has_all_bands, note_pages
 from dataserver.codecs.signatures import SIGNATURES, image_format
+from dataserver.codecs.tiff import no_range
 from dataserver_client.common.schema import Array, Bytes
 from dataserver_client.errors import BadRecordError
 
-_BITS_PER_SAMPLE = 0x102
-_JPEG_FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+UPRIGHT_FORMATS = ("TIFF", "HEIF")  # Their decoders always apply the orientation.
 _STRIP_PIXELS = 1 << 20
 # What these decoders hold besides Pillow's image, in bytes for each channel of a pixel.
-_DECODER_BYTES = {"WEBP": 4, "AVIF": 4, "JPEG2000": 6, "PPM": 2, "TIFF": 2, "GIF": 2, "BMP": 1}
+_DECODER_BYTES = {
+    "WEBP": 4,
+    "HEIF": 4,
+    "AVIF": 4,
+    "JPEG2000": 6,
+    "PPM": 2,
+    "TIFF": 2,
+    "GIF": 2,
+    "BMP": 1,
+}
 _COEFFICIENT_BYTES = 2  # a progressive JPEG keeps all coefficients until its last scan
 
 # Pillow refuses images of twice this size. So open_image's own limit decides about real images,
@@ -33,9 +46,10 @@ class PillowImage:
 
     def __init__(self, data: Bytes, size: tuple[int, int] | None = None) -> None:
         self.data = data
-        self.format = image_format(data[:32].tobytes())
+        self.format = format_of(data)
         with self.opened() as image:
-            self.size = image.size
+            self.size, self.bands = image.size, len(image.getbands())
+            self.bits = sample_bits(data, image)
         if size not in (None, self.size):
             raise BadRecordError(f"the {self.format} image is damaged: it gives two sizes")
 
@@ -46,7 +60,7 @@ class PillowImage:
 
     def orientation(self) -> int:
         """The EXIF orientation that is still to be applied, from 1 to 8."""
-        if self.format == "TIFF":  # Pillow has applied it
+        if self.format in UPRIGHT_FORMATS:  # Pillow has applied it
             return 1
         try:
             with self.opened() as image:
@@ -58,6 +72,11 @@ class PillowImage:
     def pixels(self, box: Box) -> Array:
         with self.opened() as image:
             pixels = self.converted(image, box, _as_rgb if self.clips else _eight_bit(image))
+            if self.bits > 8:
+                notes.pending.add(notes.CUT_TO_8_BITS)
+            if self.format == "TIFF" and not has_all_bands(image):
+                notes.pending.add(notes.DROPPED_BANDS)
+            note_pages(self.data, image)
         if pixels.ndim == 2:
             pixels = np.broadcast_to(pixels[..., None], (*pixels.shape, 3))
         return pixels
@@ -89,9 +108,16 @@ class PillowImage:
         return opened(self.data)
 
 
+def format_of(data: Bytes) -> str | None:
+    head = data[:32].tobytes()
+    return "HEIF" if is_heif(head) else image_format(head)
+
+
 @contextmanager
 def opened(data: Bytes) -> Iterator[PIL.Image.Image]:
-    format = image_format(data[:32].tobytes())
+    format = format_of(data)
+    if format == "HEIF":
+        register_heif()
     if not len(data):
         raise BadRecordError("the image file is empty")
     if format is None:
@@ -107,10 +133,6 @@ def opened(data: Bytes) -> Iterator[PIL.Image.Image]:
     except (BadRecordError, MemoryError):
         raise
     except PIL.UnidentifiedImageError:
-        if format == "JPEG" and (bits := _jpeg_precision(data)) in (12, 16):
-            raise BadRecordError(
-                f"the JPEG image has {bits}-bit samples; save it with 8 bits, or as a PNG"
-            ) from None
         raise BadRecordError(
             f"the {format} image has a damaged header, or is of an unusual kind"
         ) from None
@@ -127,16 +149,6 @@ def decoding_bytes(image: PIL.Image.Image) -> int:
     return stored + working * max(channels, stored) + max(stored if channels != 3 else 0, 3)
 
 
-def _jpeg_precision(data: Bytes) -> int | None:
-    """The bits a sample, if whole segments lead up to a frame header."""
-    content, at = data.data, 2
-    while at + 4 < len(content) and content[at] == 0xFF:
-        if content[at + 1] in _JPEG_FRAMES:
-            return content[at + 4]
-        at += 2 + int.from_bytes(content[at + 2 : at + 4])
-    return None
-
-
 def _as_rgb(part: PIL.Image.Image) -> Array:
     return np.asarray(part if part.mode in ("L", "RGB") else part.convert("RGB"))
 
@@ -144,12 +156,9 @@ def _as_rgb(part: PIL.Image.Image) -> Array:
 def _eight_bit(image: PIL.Image.Image) -> Callable[[PIL.Image.Image], Array]:
     """Makes a part of this image (height, width) for grey, or else (height, width, 3)."""
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format != "TIFF"):
-        bits = getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE, (16,))[0]
+        bits = getattr(image, "tag_v2", {}).get(BITS_PER_SAMPLE, (16,))[0]
         return lambda part: (np.asarray(part) >> (bits - 8)).astype(np.uint8)
     if image.mode in ("I", "F"):
-        raise BadRecordError(
-            "the image holds floats or signed or 32-bit integers, which have no set range "
-            "to scale from; save it with 8 or 16 bits"
-        )
+        raise no_range("floats" if image.mode == "F" else "signed integers")
     mode = "L" if image.mode in ("1", "L") else "RGB"
     return lambda part: np.asarray(part if part.mode == mode else part.convert(mode))

@@ -37,6 +37,8 @@ class DatasetHandle(Counted):
         self.sources = tuple(dict.fromkeys(opener.sources))
         self.remote = any(source.remote for source in self.sources)
         self.identity = identity_of(dataset, self.sources)
+        # What workers have met in its files. A later loader is told too, as it may hit the cache.
+        self.notes: set[str] = set()
         self.holders = 1
         self._datasets = datasets
         self._opener = opener
@@ -78,6 +80,8 @@ class DatasetRegistry:
         opener = _ReportingOpener(self, name)
 
         def succeed(handle: DatasetHandle, result: T) -> None:
+            same = (x.notes for x in self.handles if x.identity == handle.identity)
+            handle.notes = next(same, handle.notes)
             self.handles.add(handle)
             on_done(handle, result)
             handle.release()

@@ -1,18 +1,19 @@
 """The ops that turn levels into floating-point values."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from dataserver import native
-from dataserver.ops.base import BFLOAT16_LAST, Path, PixelOp, RowBatch
+from dataserver.ops.base import BFLOAT16_LAST, Op, Path, PixelOp, RowBatch
 from dataserver.ops.deferred import DeviceImages, NeedsHost
 from dataserver_client import transforms as T
 from dataserver_client.common import normalize
 from dataserver_client.common.instructions import Opcode
-from dataserver_client.common.schema import Array
+from dataserver_client.common.schema import Array, Field
 from dataserver_client.errors import UsageError
 from dataserver_client.usercode.nesting import BFLOAT16, OPENING, name_of, place_of
 
@@ -84,6 +85,23 @@ class NormalizeOp(NormalizeTableOp, runs=T.Normalize):
         pairs = np.empty((images.channels, 2), np.float32)
         pairs[:, 0], pairs[:, 1] = step.mean, step.std
         return images.then(Opcode.SUBTRACT_DIVIDE, dtype=step.dtype, constant=pairs).rounded()
+
+
+def unscaled_notes(ops: Sequence[Op], schema: Sequence[Field]) -> list[str]:
+    """A warning where Normalize's numbers look meant for 0 to 1, but the samples are not scaled."""
+    images = [field for field in schema if field.kind == "image"]
+    for op in itertools.takewhile(lambda op: op.keeps_columns, ops):
+        step = op.transform
+        is_ours = isinstance(op, NormalizeOp) and not op.source
+        for field in images if is_ours and np.abs([*step.mean, *step.std]).max() <= 1 else ():
+            if field.dtype != "uint8" and field.dtype.startswith(("uint", "int")):
+                return [
+                    f"Normalize divides only uint8 by 255, but {field.name} is {field.dtype}, so "
+                    "its mean and std are taken in stored units. If they are meant for values "
+                    "from 0 to 1, multiply both by the largest level, such as 65535"
+                ]
+        images = list(map(op.output_field, images))
+    return []
 
 
 def _as_torchvision(values: Array, step: T.Normalize, source: Sequence[str], mode: str) -> Array:

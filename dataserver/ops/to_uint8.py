@@ -48,7 +48,7 @@ class ToUint8Op(Op, runs=ToUint8):
 
 
 def has_bytes(image: object) -> bool:
-    """Whether its pixels are uint8. Nothing is decoded for this, as image files give no other."""
-    while hasattr(image, "inner"):  # such a wrapper changes only the order of the channels
+    """Whether its pixels are uint8. Nothing is decoded: a file gives no other unless it says so."""
+    while hasattr(image, "inner") and not hasattr(image, "dtype"):  # It only orders the channels.
         image = image.inner
-    return not hasattr(image, "array") or bool(image.array.dtype == np.uint8)
+    return bool(getattr(getattr(image, "array", image), "dtype", "uint8") == "uint8")

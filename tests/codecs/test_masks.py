@@ -8,7 +8,6 @@ import pytest
 
 from dataserver.codecs.images import all_pixels, open_image
 from dataserver.codecs.masks import as_stored
-from dataserver_client.errors import BadRecordError
 from support.arrays import assert_same, noise, with_palette
 from support.reading import as_array
 
@@ -74,9 +73,9 @@ def test_narrow_samples_are_not_stretched(content, values):
     assert stored(content).ravel().tolist() == values
 
 
-def test_what_would_lose_bits_is_refused():
-    with pytest.raises(BadRecordError, match="several channels of 16 bits"):
-        stored(png(bytes(6), 1, 16, color_type=2))
+def test_several_channels_of_16_bits_are_kept():
+    values = stored(png(bytes(range(1, 7)), 1, 16, color_type=2))
+    assert_same(values, np.array([[[0x102, 0x304, 0x506]]], np.uint16))
 
 
 def test_a_mask_turns_as_its_image_would():

@@ -17,6 +17,7 @@ from dataserver.datasets.combine.parts import (
     open_part,
     shared_defaults,
 )
+from dataserver.datasets.combine.stored_depth import usual_form
 from dataserver.datasets.context import OpenContext, fingerprint_of
 from dataserver.datasets.notes import warnings_within
 from dataserver.ops.base import images_of
@@ -61,6 +62,7 @@ class ConcatDataset(Dataset):
         if any(dataset.spans for dataset in datasets):
             self.spans = tuple(span for x in datasets for span in x.spans or [(x.length, False)])
         self.schema = _joint_schema(parts)
+        _require_same_bands(parts, self.schema)
         self.fingerprint = fingerprint_of("mix", [x.fingerprint for x in datasets], weights)
         self.compressed = any(dataset.compressed for dataset in datasets)
         self.leading, self.transforms = first.leading, first.transforms
@@ -173,6 +175,19 @@ def _joint_schema(parts: Sequence[Part]) -> tuple[Field, ...]:
                 )
             joint[name] = both
     return tuple(field for name, field in joint.items() if name not in unlike)
+
+
+def _require_same_bands(parts: Sequence[Part], schema: Sequence[Field]) -> None:
+    """A field with neither a shape nor a colour order does not tell its bands, so records must."""
+    names = [x.name for x in schema if x.kind == "image" and not (x.shape or x.color)]
+    for name in names if parts[1:] and not parts[0].dataset.leading else ():
+        first, *others = (usual_form(part.dataset, name) for part in parts)
+        for part, form in zip(parts[1:], others, strict=True):
+            if form.bands != first.bands:
+                raise DatasetError(
+                    f"{name} has {form} in {part.name}, but {first} in {parts[0].name}, so they "
+                    "cannot share a batch. Serve them apart"
+                )
 
 
 def _described(field: Field) -> str:

@@ -27,7 +27,7 @@ def through_cache(
         if not place:
             images = [value for value, is_image in zip(values, spatial, strict=True) if is_image]
             # An image that finds no room stays undecoded, so that only its crop will be.
-            if cache.has_room(sum(3 * image.size[0] * image.size[1] for image in images)):
+            if cache.has_room(sum(map(_rough_bytes, images))):
                 values = [
                     whole_pixels(value, clock) if is_image else value
                     for value, is_image in zip(values, spatial, strict=True)
@@ -38,6 +38,11 @@ def through_cache(
         name: _column(list(values), kind)
         for (name, kind), values in zip(kinds.items(), zip(*rows, strict=True), strict=True)
     }
+
+
+def _rough_bytes(image: Any) -> int:
+    pixel = image.channels * image.dtype.itemsize if hasattr(image, "dtype") else 3
+    return int(pixel * image.size[0] * image.size[1])
 
 
 def _rows(column: Column, kind: Kind) -> Any:

@@ -1,0 +1,26 @@
+"""What decoding has left out of some file. The loader logs each note once, as a warning."""
+
+CUT_TO_8_BITS = (
+    "some images have 16-bit samples, or others of more than 8 bits, and only their highest 8 "
+    'bits are served. Set depth="stored" to keep them all'
+)
+DROPPED_BANDS = (
+    "some TIFF images have more bands than grey or RGB needs, and those are left out. Set "
+    'depth="stored" to keep them'
+)
+DROPPED_PAGES = (
+    'some TIFF files have several pages, and only the first is served. Set depth="stored" to get '
+    "an image's pages as its bands, or save each page as a file"
+)
+UNLIKE_PAGES = (
+    "some TIFF files have pages that cannot be bands of their first page, and those are left "
+    "out. Save each page as a file to serve it"
+)
+BANDS_LAST = (
+    "some TIFF files hold an array with a short last axis, which tifffile wrote as many narrow "
+    "pages. It is served as (height, width, bands). To settle that, save them with "
+    'planarconfig="contig"'
+)
+
+# A worker runs one task at a time. It empties this before each, and reports it afterwards.
+pending: set[str] = set()
