@@ -45,7 +45,7 @@ def read_sizes(servers: ServerPool, dataset: str, fingerprint: str, records: Ind
         _require_same(servers, dataset, fingerprint)
         if [field.name for field in servers.open().schema] not in ([], ["size"]):
             raise UsageError("this daemon is too old to find sizes. Upgrade it, or give an array")
-        fetcher = Fetcher(servers, Meter(), policy, 0)
+        fetcher = Fetcher(servers, Meter(), policy, 0, warns=False)
         for start in range(0, len(records), _PIECE_ROWS):
             piece = records[start : start + _PIECE_ROWS]
             batch = fetcher.fetch(BatchIndices(piece, piece))
@@ -94,7 +94,10 @@ def _read_positions(servers: ServerPool, dataset: str, records: Indices) -> Arra
     )
     if field.kind != "array" or len(field.shape or ()) > 1:
         raise unusable
-    fetcher, build = Fetcher(servers, Meter(), policy, 0), BatchBuilder(opened, "numpy")
+    fetcher, build = (
+        Fetcher(servers, Meter(), policy, 0, warns=False),
+        BatchBuilder(opened, "numpy"),
+    )
     pieces = []
     for start in range(0, len(records), _PIECE_ROWS):
         piece = records[start : start + _PIECE_ROWS]
@@ -125,7 +128,7 @@ def has_field(servers: ServerPool, dataset: str, records: Indices | range) -> bo
             if servers.open().schema[0].dtype:
                 return True
             # The fields of a Python dataset's samples show only once a record has been made.
-            fetcher = Fetcher(servers, Meter(), policy, 0)
+            fetcher = Fetcher(servers, Meter(), policy, 0, warns=False)
             for record in records[:: -(-len(records) // _MOST_TRIED)]:
                 rows = np.array([record], np.int64)
                 if not (bad := fetcher.fetch(BatchIndices(rows, rows)).bad):

@@ -22,6 +22,7 @@ from dataserver.datasets import (
 from dataserver.datasets.base import Dataset
 from dataserver.datasets.classes import with_classes
 from dataserver.datasets.combine.image_limits import ImageLimitDataset
+from dataserver.datasets.combine.stored_depth import with_stored_depth
 from dataserver.datasets.context import Format, OpenContext
 from dataserver.datasets.kv.diagnosis import describe, explain
 from dataserver.datasets.media import with_media, without_clip_settings
@@ -75,6 +76,9 @@ def _open_stored(spec: DatasetSpec, opener: Opener) -> Dataset:
         plain = replace(spec, max_pixels=None, exif_orientation=spec.exif_orientation is True)
         with using_image_settings(settings):
             return ImageLimitDataset(_open_stored(plain, opener), settings)
+    # A mix passes `depth` on to its sources, whose dtypes it then compares.
+    if spec.depth and spec.sources is None and spec.python is None and spec.decoder is None:
+        return with_stored_depth(_open_stored(replace(spec, depth=None), opener))
     for name, candidate in FORMATS.items():
         if candidate.setting and getattr(spec, candidate.setting) is not None:
             return _open(OpenContext(Path(), spec, opener, _open_part), name)

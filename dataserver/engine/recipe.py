@@ -20,6 +20,7 @@ from dataserver.engine.worker.pipeline import Program
 from dataserver.ops.compiler import CompiledOps
 from dataserver.ops.gpu_probes import probes
 from dataserver.ops.mixing import BatchMixing
+from dataserver.ops.normalize import unscaled_notes
 from dataserver.ops.row_padding import BatchPadding
 from dataserver.sources.base import Source, evenly_spaced
 from dataserver_client.common.schema import COORDINATE_ROLES, SPATIAL_KINDS, Field
@@ -132,7 +133,11 @@ def compile_recipe(
         constants=dict(dataset.constants),
         closing=closing,
         collated=dataset.collated,
-        notes=(*_notes(name, schema, recipe, dataset), *route.notes),
+        notes=(
+            *_notes(name, schema, recipe, dataset),
+            *unscaled_notes(ops.host, schema),
+            *route.notes,
+        ),
         packets=route.limits is not None,
         cpu_reason=route.cpu_reason,
         probes=probes() if route.limits else b"",

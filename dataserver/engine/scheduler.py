@@ -375,6 +375,8 @@ class Scheduler:
     def _on_result(self, task: Task, result: TaskResult, warm: bool) -> None:
         batch, recipe, rows = task.batch, task.batch.recipe, len(task.rows)
         recipe.layout.note_task(result.specs, rows, result.heap_bytes)
+        if result.notes:
+            recipe.handle.notes.update(result.notes)
         if task.probe:
             batch.move("probed")
             self._admit_later(batch)

@@ -69,6 +69,7 @@ class Session:
         self._active: list[LoaderQueue] | None = None  # `_lanes` was worked out for these.
         self._lanes: dict[str, float] = {}
         self._prefetch = 0
+        self._sent_notes: set[str] = set()
         self._read_ahead = (
             OrderedReadAhead(self.recipe.dataset) if self.recipe.handle.remote else None
         )
@@ -113,9 +114,18 @@ class Session:
         self.stats.note_made(len(want.records), outcome.busy_s, self._lanes, len(outcome.bad))
         outcome.held_s = time.perf_counter() - arrived
         outcome.lanes, outcome.prefetch = self._lanes, self._prefetch
+        outcome.notes = self._new_notes() if self.recipe.handle.notes else ()
         buffer = batch.buffer if outcome.blocks or outcome.heap else None
         persistent = buffer is not None and self.slots.keeps(want.slot, buffer)
         self._sink.send_made(outcome, want.slot, buffer, batch.size, persistent)
+
+    def _new_notes(self) -> tuple[str, ...]:
+        """The drop-in gets none, because its pixels are those of torch's own loader."""
+        if self.recipe.compiled.program.like_pillow:
+            return ()
+        new = self.recipe.handle.notes - self._sent_notes
+        self._sent_notes |= new
+        return tuple(sorted(new))
 
     def doing(self) -> Alive:
         for source in self.recipe.handle.sources if self._batches else ():

@@ -1,6 +1,7 @@
 """Turns indices into batches: names their slots, sends their Wants and collects the answers."""
 
 import dataclasses
+import logging
 import operator
 import os
 import time
@@ -30,6 +31,8 @@ from dataserver_client.stats import Meter
 MAX_HELD = 4
 _REPORTED_WAIT_S = 0.005  # a shorter wait is reported to the daemon only now and then
 _ANSWER = operator.attrgetter("answer")
+
+log = logging.getLogger("dataserver")
 
 Lease: TypeAlias = "weakref.ref[PickleBuffer]"
 
@@ -142,6 +145,7 @@ class Fetcher:
         marks_padding: bool = False,
         adds_record: bool = True,
         ragged: RaggedFields | None = None,
+        warns: bool = True,
     ) -> None:
         self.servers = servers
         self._meter = meter
@@ -151,6 +155,7 @@ class Fetcher:
         self._marks_padding = marks_padding
         self._adds_record = adds_record and "record" in self._fields
         self._ragged = ragged
+        self._warned: set[str] | None = set() if warns else None
         self._slots = SlotLeases()
         self._blocks: tuple[Block, ...] = ()
         self._rows = 0
@@ -270,10 +275,14 @@ class Fetcher:
 
     def _note(self, answer: Answer, waiting_since: float) -> float:
         """Give an answer to its request. Returns the time up to which the wait has been metered."""
+        made, now = answer.reply, time.perf_counter()
+        if isinstance(made, Made) and made.notes and self._warned is not None:
+            for note in sorted(set(made.notes) - self._warned):  # Each daemon sends it once.
+                log.warning("dataserver: %s", note)
+            self._warned.update(made.notes)
         pending = self._pending.pop(answer.want.id, None)
         if pending is None:
             return waiting_since
-        made, now = answer.reply, time.perf_counter()
         if isinstance(made, Made):
             self._meter.made(len(answer.want.records), made.busy_s, made.lanes)
             # The part of the wait that came after the daemon had finished was spent in transit.

@@ -217,6 +217,7 @@ class Made:
     lanes: dict[str, float] = field(default_factory=dict)  # Its share of each stage's threads.
     heap: bool = False  # Some rows lie in the slot's heap.
     prefetch: int = 0  # This many Wants in flight would keep the client's workers busy.
+    notes: tuple[str, ...] = ()  # Warnings about the dataset's files, which this loader lacks.
 
 
 @dataclass(frozen=True)

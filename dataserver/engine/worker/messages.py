@@ -85,6 +85,7 @@ class TaskResult(NamedTuple):
     heap_bytes: int  # The rows outside fixed blocks take this much, in the heap or not.
     heap_end: int  # The task's part of the heap ends here, or this is 0.
     to_finish: ToFinish = ()
+    notes: tuple[str, ...] = ()  # Decoding left something out of a file, as these say.
 
 
 class FinishRequest(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dataserver.codecs import notes
 from dataserver.codecs.exif import tags_of
 from dataserver.codecs.images import clip_deep_samples
 from dataserver.codecs.jpeg import IndexedJpeg, JpegImage
@@ -95,6 +96,7 @@ class Pipeline:
 
     def run(self, work: TaskRequest, memories: Mapping[int, MappedBuffer]) -> TaskResult:
         began = time.perf_counter()
+        notes.pending.clear()
         program, steps = self._program, self._steps
         pixels = work.pixels and SegmentView(work.pixels, memories[work.pixels.memory])
         marks = work.marks and SegmentView(work.marks, memories[work.marks.memory])
@@ -149,6 +151,7 @@ class Pipeline:
             cacheable_bytes,
             *written,
             to_finish,
+            tuple(notes.pending),
         )
 
     def finish(self, work: FinishRequest, memories: Mapping[int, MappedBuffer]) -> FinishResult:
