@@ -55,10 +55,10 @@ class Buckets(ABC):
 
 @dataclass(frozen=True, eq=False)
 class AspectBuckets(Buckets):
-    """For `Loader(batches=)`: each batch holds images of about one aspect ratio.
+    """Puts images of about one aspect ratio in each batch. Pass it as `Loader(batches=...)`.
 
-    `boundaries` are the ratios of width to height at which the next bucket begins. Without `by`,
-    the ratios come from the images' headers.
+    `boundaries` are the ratios of width to height at which the next bucket begins. The ratios come
+    from the images' headers, unless `by` is a field's name or an array that gives them.
     """
 
     _measures = "aspect"
@@ -86,10 +86,11 @@ class AspectBuckets(Buckets):
 
 @dataclass(frozen=True, eq=False)
 class LengthBuckets(Buckets):
-    """For `Loader(batches=)`: a batch's rows times its longest row is at most `max_tokens`.
+    """Puts records of about one length in each batch. Pass it as `Loader(batches=...)`.
 
-    `by` names the field whose length counts, or one that holds that length. `batch_size`, here or
-    in the Loader, also limits the rows.
+    A batch's number of rows times its longest row is at most `max_tokens`. `by` names the field
+    whose length counts, or a field that holds that length. `batch_size`, here or in the Loader,
+    also limits the rows.
     """
 
     _measures = "length"

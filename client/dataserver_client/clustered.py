@@ -8,9 +8,10 @@ from dataserver_client.errors import UsageError
 
 @dataclass(frozen=True)
 class Clustered:
-    """For `Loader(batches=)`: one stripe a rank, in `count` batches, as `plan_batches` makes them.
+    """Groups records by their scan positions. Pass it as `Loader(batches=...)`.
 
-    `by` names the field that holds each record's position.
+    Each rank gets one stripe of the scan, in `count` batches, as `plan_batches` makes them. `by`
+    names the field that holds each record's position.
     """
 
     by: str = "position"

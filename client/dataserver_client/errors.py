@@ -6,7 +6,7 @@ from dataserver_client.common.text import escaped, without_secrets
 
 
 class DataServerError(Exception):
-    """The base of all errors. A message names the cause and the way out."""
+    """The base class of all errors. Each message names the cause and the way out."""
 
     def __init__(self, *args: object) -> None:
         super().__init__(*(without_secrets(x) if isinstance(x, str) else x for x in args))

@@ -1,19 +1,15 @@
 """The trainer's view of a dataset: an iterable of batches."""
 
 import dataclasses
-import functools
 import hashlib
 import logging
-import math
 import os
 import threading
 import time
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from dataserver_client import checkpoint, probes
 from dataserver_client.buckets import Buckets
@@ -26,13 +22,11 @@ from dataserver_client.errors import BadRecordError, UsageError
 from dataserver_client.launchers import find_launch
 from dataserver_client.options import Options, split_settings
 from dataserver_client.output import BatchBuilder
-from dataserver_client.prefetch.chain import Stage, build_chain
 from dataserver_client.prefetch.error_policy import LEAVE_IT_OUT, ErrorPolicy, OnError
 from dataserver_client.prefetch.fetcher import Fetcher, HostBatch
-from dataserver_client.prefetch.joined import JoinedSampler, SplitStage, steps_to_join
-from dataserver_client.prefetch.prefetcher import DEFAULT_DEPTH, BatchSource, DefaultDepth
-from dataserver_client.prefetch.preload import HostShardMemory, PreloadedShard, ShardContents
-from dataserver_client.protocol.messages import Join, Measure, Member, Opened, Recipe
+from dataserver_client.prefetch.prefetcher import DEFAULT_DEPTH, BatchSource
+from dataserver_client.prefetch.preload import ShardContents
+from dataserver_client.protocol.messages import Join, Member, Opened, Recipe
 from dataserver_client.protocol.serialization import pack
 from dataserver_client.ranks import (
     Ranks,
@@ -42,14 +36,16 @@ from dataserver_client.ranks import (
     local_size,
     program_name,
 )
+from dataserver_client.record_order import EpochOrder, describe_order, new_sampler, read_scan
 from dataserver_client.sampling.base import BatchSampler, EpochEnded, RequestSampler, SamplerState
-from dataserver_client.sampling.buckets import BucketSampler, fill_buckets
+from dataserver_client.sampling.buckets import BucketSampler
 from dataserver_client.sampling.clustered import ClusteredSampler
-from dataserver_client.sampling.factory import Shuffle, choose_order, source_samplers, subset
+from dataserver_client.sampling.factory import Shuffle, source_samplers, subset
 from dataserver_client.sampling.interleaved import InterleavedSampler
 from dataserver_client.sampling.sharded import Last, ShardedBatchSampler
 from dataserver_client.sampling.work_queue import QueueClient, QueueSampler
 from dataserver_client.spec import DatasetSpec
+from dataserver_client.stages import new_shard, preloaded_chain, streaming_chain
 from dataserver_client.stats import LoaderSetup, Meter
 from dataserver_client.targets import find_target
 from dataserver_client.usercode.from_torchvision import image_routes, routes
@@ -59,8 +55,6 @@ if TYPE_CHECKING:
     from dataserver_client.planning import Plan
 
 log = logging.getLogger("dataserver")
-
-_EpochOrder: TypeAlias = ShardedBatchSampler | ClusteredSampler | BucketSampler
 
 _LOADERS: "weakref.WeakSet[Loader]" = weakref.WeakSet()
 
@@ -91,17 +85,62 @@ class _LoaderConnection:
 
 
 class Loader:
-    """Iterates over batches that a daemon makes. docs/loader.md describes every argument.
+    """Iterates over the batches that a daemon makes from a dataset.
 
-    A batch is a named tuple. It stays valid and writable for as long as any view of it is held.
-    The same data, arguments and seed give the same bytes, whatever else changes or crashes.
+    A batch is a named tuple of fields, such as `(image, label)`. It stays valid and writable for as
+    long as any view of it is held. The same data, arguments and seed give the same bytes, whatever
+    the number of workers and whatever crashes on the way.
+
+    Args:
+        data: A path or URL, a `DatasetSpec`, a dict of arrays or a map-style Python dataset. With
+            `server`, it is the name of one of that daemon's datasets.
+        batch_size: The number of records for each rank and step. The default is 1.
+        server: A standalone daemon's endpoint, a list of them, or `"local"`. Without it, the loader
+            starts an embedded daemon.
+        batches: `AspectBuckets`, `LengthBuckets` or `Clustered`, which choose the records that
+            share a batch.
+        resident: Whether clustered batches are made once and then kept in memory or on the device.
+        shuffle: `True` for a full shuffle, or `"blocks"` for one that suits slow storage.
+        seed: Decides the order and every random draw. Give all ranks the same. The default is 0, or
+            the seed of a loaded state.
+        records: The records to use, as a slice, indices or a boolean mask.
+        transforms: A list of transforms, or a torchvision `Compose`.
+        fields: The names of the fields to deliver, in order. `"record"` and `"key"` can always be
+            asked for.
+        ragged: What becomes of rows of unequal size: `"list"`, `"pad"`, the names of the fields to
+            list, or a dict that gives each field one of the two.
+        pad_value: The fill for padding: one number, one for each channel, or a dict by field.
+        color: `"rgb"`, `"bgr"` or `"gray"`, to which images are converted.
+        layout: Whether the channels come before or after the height and width.
+        rank: This trainer's rank. The default comes from `torch.distributed` or torchrun.
+        world_size: The number of ranks, found in the same way. With 1, this loader reads every
+            record.
+        last: How an epoch ends: `"even"` (the default), `"drop"`, `"pad"` or `"wrap"`.
+        queue: A name. Loaders that share it take an epoch's batches in turn, whichever is free
+            first.
+        prefetch: How many batches are requested ahead. By default the daemon raises it as far as
+            its workers need.
+        device: `"cuda"` or `"cuda:N"`, onto which batches are copied ahead of need.
+        decode: Where JPEGs are decoded and transformed. `"auto"` uses the GPU if it can.
+        decode_memory: The most device memory for decoding there. The default is 2 GiB.
+        output: The library whose arrays are delivered. The default is NumPy, or CuPy with `device`.
+        on_error: What a bad record does: `"raise"`, `"skip"` or `"replace"`.
+        max_bad_records: How many bad records may be skipped or replaced. The default is 5% of the
+            dataset, and at least 1,000.
+        workers: The most worker processes of the embedded daemon. The default is one for each core.
+        memory: The embedded daemon's budget for batches and caches, such as `"8GB"`. The default is
+            half of the available memory.
+        pixel_cache: The bytes of decoded images that the embedded daemon keeps. By default it keeps
+            a dataset only if all of it fits.
+        timeout: The seconds to wait for a daemon that has gone away. The default is 120.
+        **settings: Any setting of `DatasetSpec`, such as `root` or `split`.
     """
 
     batch_sampler = None  # Lightning reads this of any evaluation loader that has a `sampler`
 
     # A pickled loader begins without the following. The first two are kept with the ranks and the
     # seed that they were made for.
-    _sampler: tuple[object, _EpochOrder] | None = None
+    _sampler: tuple[object, EpochOrder] | None = None
     _shard: tuple[object, ShardContents] | None = None
     _connection: _LoaderConnection | None = None
     _chain: BatchSource | None = None  # the connection's, while that is known to be up to date
@@ -166,17 +205,18 @@ class Loader:
         return _LoaderIterator(self)
 
     def __len__(self) -> int:
-        """The steps in a whole epoch."""
+        """Return the number of batches in a whole epoch."""
         return self._batch_sampler().steps(SamplerState(0))
 
     @property
     def plan(self) -> "Plan | None":
-        """With clustered `batches`, this rank's records and their ranges."""
+        """This rank's records and the ranges of its batches, if `batches` is `Clustered`."""
         sampler = self._batch_sampler() if self._options.clustered else None
         return sampler.plan if isinstance(sampler, ClusteredSampler) else None
 
     @property
     def batch_size(self) -> int:
+        """The number of records in a full batch."""
         if plan := self.plan:
             return len(plan.ranges[0])
         sampler = self._batch_sampler() if self._options.buckets else None
@@ -186,7 +226,7 @@ class Loader:
 
     @property
     def sampler(self) -> "_EpochSetter":
-        """For trainers that announce an epoch through `loader.sampler.set_epoch`."""
+        """An object whose `set_epoch` is this loader's, for code that calls it on the sampler."""
         return _EpochSetter(self)
 
     @property
@@ -205,11 +245,11 @@ class Loader:
         return len(subset(self._options.records, self._describe().length))
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass that epoch. Naming that of a state just loaded keeps its position."""
+        """Make the next pass this epoch. A loaded state of the same epoch keeps its position."""
         self._epochs.set_epoch(check_int("epoch", epoch, 0, 1 << 31))
 
     def state_dict(self) -> dict[str, Any]:
-        """The position that the trainer has reached, as small plain JSON data."""
+        """Return the position that the trainer has reached, as small plain JSON data."""
         opened = self._describe()
         position = self._epochs.position(self._batch_sampler())
         return checkpoint.save(position, self._seed, opened.fingerprint, self._order())
@@ -232,7 +272,7 @@ class Loader:
         self._chain = None
 
     def stats(self) -> dict[str, Any]:
-        """Each stage's rate and load, the trainer's wait, the bottleneck and the bad records."""
+        """Return each stage's rate and load, the trainer's wait, the bottleneck and bad records."""
         steps = routes(self._options.transforms or ())
         setup = LoaderSetup(
             is_remote=self._options.server is not None,
@@ -244,7 +284,7 @@ class Loader:
         return {**self._meter.report(setup), **self._policy.report(), "transforms": steps}
 
     def close(self) -> None:
-        """Let go of the daemon. Batches that are still held stay valid."""
+        """Disconnect from the daemon. Batches that are still held stay valid."""
         self._closed = True
         self._meter.pause()
         self._disconnect()
@@ -286,78 +326,21 @@ class Loader:
     def _resolved(self, name: str) -> Any:
         return self._options.resolved(name, self._describe())
 
-    def _batch_sampler(self) -> _EpochOrder:
+    def _batch_sampler(self) -> EpochOrder:
         if self._opened is None:
             self._describe()
         key = (ranks, seed) = self._ranks(), self._seed
         if self._sampler is None or self._sampler[0] != key:
-            self._sampler = key, self._new_sampler(ranks, seed)
+            opened, scan = self._describe(), self._read_scan()
+            self._sampler = key, new_sampler(self._options, opened, scan, ranks, seed)
         return self._sampler[1]
 
-    def _new_sampler(self, ranks: Ranks, seed: int) -> _EpochOrder:
-        options, opened, shuffle = self._options, self._describe(), self._resolved("shuffle")
-        if buckets := options.buckets:
-            records, sizes, _ = self._read_scan(buckets)
-            filled = fill_buckets(buckets, sizes, options.batch_size, records)
-            drop = options.last == "drop"
-            return BucketSampler(filled, records, *ranks, seed if shuffle else None, drop)
-        if batches := options.clustered:
-            from dataserver_client.planning import plan_rank
-
-            records, positions, _ = self._read_scan(batches)
-            plan = plan_rank(positions, *ranks, batches.count, batches.method, batches.axis, seed)
-            return ClusteredSampler(plan, records, opened.length, seed if shuffle else None)
-        chosen = subset(self._options.records, opened.length)
-        order, chosen = choose_order(opened, chosen, shuffle, seed)
-        batch_size, last = self._resolved("batch_size"), self._resolved("last")
-        return ShardedBatchSampler(order, chosen, batch_size, *ranks, last)
-
-    def _read_scan(self, batches: Clustered | Buckets) -> probes.Scan:
-        if self._scan is not None:
-            return self._scan
-        options, opened = self._options, self._describe()
-        if opened.collated:
-            raise UsageError("batches= needs a batch's rows apart, so leave out collate_fn")
-        if mix := opened.defaults.get("mix"):
-            raise UsageError(f'batches= serves each record once, so use mix="concat", not "{mix}"')
-        records = np.sort(np.asarray(subset(options.records, opened.length), np.int64))
-        member = Member(
-            workers=options.workers, pixel_cache=options.pixel_cache, memory=options.memory
-        )
-        if isinstance(batches.by, np.ndarray):
-            self._scan = probes.given_sizes(batches.by, opened.length, records)
-            return self._scan
-        if isinstance(batches, Clustered):
-            read, recipe = probes.read_scan, Recipe((batches.by,), ())
-        else:
-            measure = Measure(batches._measures, batches.by)
-            read, recipe = probes.read_sizes, Recipe(None, (), measure=measure)
-        servers = self._target.connect(recipe, member, options.timeout)
-        self._scan = read(servers, self._target.name, opened.fingerprint, records)
+    def _read_scan(self) -> probes.Scan | None:
+        self._scan = self._scan or read_scan(self._options, self._describe(), self._target)
         return self._scan
 
     def _order(self) -> dict[str, Any]:
-        """What, besides the data and the seed, decides which record stands at a position."""
-        opened, shuffle = self._describe(), self._resolved("shuffle")
-        if buckets := self._options.buckets:
-            return {
-                **buckets._settings(),
-                "batch_size": self._options.batch_size,
-                "last": self._options.last or "even",
-                "shuffle": bool(shuffle),
-                **self._read_scan(buckets).digests,
-            }
-        if batches := self._options.clustered:
-            return {
-                "batches": dataclasses.asdict(batches),
-                "world_size": self._ranks().world_size,
-                "shuffle": bool(shuffle),
-                **self._read_scan(batches).digests,
-            }
-        records = checkpoint.digest(subset(self._options.records, opened.length))
-        order = {"shuffle": shuffle, "records": records}
-        weights = opened.defaults.get("weights")
-        return order | {"weights": list(weights)} if weights else order
+        return describe_order(self._options, self._describe(), self._read_scan(), self._ranks())
 
     def _connect(self) -> _LoaderConnection:
         if self._closed:
@@ -450,7 +433,6 @@ class Loader:
         return connection.chain
 
     def _new_chain(self, servers: ServerPool) -> BatchSource:
-        """Choose the sampler and the stages that the arguments ask for."""
         options, opened, order = self._options, self._describe(), self._batch_sampler()
         trusted, clustered = options.server is None, options.clustered is not None
         self._builder = BatchBuilder(opened, options.output, trusted, clustered, options.ragged)
@@ -464,40 +446,12 @@ class Loader:
             adds_record,
             options.ragged,
         )
-        contents = self._shard_contents(len(order.candidates())) if clustered else None
-        memory = HostShardMemory(len(order.candidates()))
-        stages: list[Stage] = []
-        if options.device:
-            from dataserver_client import device
-            from dataserver_client.device.decode_work import DecodeWork
-            from dataserver_client.device.resident import DeviceShardMemory
-            from dataserver_client.device.stage import BackgroundStage, UploadWork
-
-            gpu = device.open_device(options.device, options.output)
-            memory = DeviceShardMemory(len(order.candidates()), gpu, opened, self._meter)
-            if not options.resident:
-                common = (gpu, opened, options.layout, self._meter)
-                work = UploadWork(*common)
-                if opened.packets:
-                    work = DecodeWork(*common, fetcher, options.decode_memory, options.ragged)
-                stages.append(functools.partial(BackgroundStage, work=work))
+        common = (options, opened, fetcher, self._meter)
+        if isinstance(order, ClusteredSampler):
+            return preloaded_chain(*common, order, self._shard_contents(len(order.candidates())))
         if isinstance(order, BucketSampler):
-            return build_chain(fetcher, order, options.prefetch, stages)
-        if isinstance(order, ShardedBatchSampler):
-            # A queue's loader keeps few claims, because others must redo them if it is slow.
-            depth = int(options.prefetch) if options.queue else options.prefetch
-            requests = self._request_order(order, servers)
-            is_plain = not (options.transforms or options.ragged or options.device)
-            count = steps_to_join(opened, order.batch_size)
-            if requests is order and is_plain and count > 1 and isinstance(depth, DefaultDepth):
-                requests = JoinedSampler(order, count)
-                stages.append(functools.partial(SplitStage, sampler=order))
-            return build_chain(fetcher, requests, depth, stages)
-        assert contents is not None
-        plan = order.first_epoch() if options.resident else order
-        shard = (fetcher, plan, contents, memory, options.resident, options.wants_range)
-        stages.insert(0, lambda source: PreloadedShard(source, *shard))
-        return build_chain(fetcher, plan, options.prefetch, stages)
+            return streaming_chain(*common, order)
+        return streaming_chain(*common, self._request_order(order, servers))
 
     def _request_order(
         self, order: ShardedBatchSampler, servers: ServerPool
@@ -524,15 +478,8 @@ class Loader:
     def _shard_contents(self, rows: int) -> ShardContents:
         opened, key = self._describe(), (os.getpid(), self._ranks(), self._seed)
         if self._shard is None or self._shard[0] != key:
-            if opened.draws and self._options.resident:
-                raise UsageError(
-                    "resident=True makes each batch once, but a random transform or Python may "
-                    "give other values in each epoch. Leave out resident, or do that work in "
-                    "the trainer"
-                )
             host_rows = rows * local_size(self._ranks().world_size)
-            is_one_block = not opened.draws and not self._options.row_padding
-            self._shard = key, ShardContents(is_one_block and _fits_the_host(opened, host_rows))
+            self._shard = key, new_shard(self._options, opened, host_rows)
         return self._shard[1]
 
     def _count_bad(self, batch: HostBatch) -> None:
@@ -541,17 +488,6 @@ class Loader:
                 raise self._policy.error(record, bad, LEAVE_IT_OUT)
             assert self._opened is not None
             self._policy.charge(record, bad, self._opened.length)
-
-
-def _fits_the_host(opened: Opened, rows: int) -> bool:
-    """A daemon counts only its own memory, and a shard that came as a frame is not in that."""
-    row_bytes = sum(
-        math.prod(field.shape) * np.dtype(field.dtype).itemsize
-        for field in opened.schema
-        if field.kind == "array" and field.shape is not None
-    )
-    size = rows * max(row_bytes, opened.record_bytes)
-    return size <= os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 
 
 class _LoaderIterator(Iterator[Any]):

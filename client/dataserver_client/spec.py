@@ -24,61 +24,93 @@ _LOADER_ARGUMENTS = ("batch_size", "shuffle", "seed", "color", "layout", "device
 
 @dataclass(frozen=True, init=False)
 class DatasetSpec:
-    """A dataset's settings: the same keys as a `[datasets.NAME]` table of a config file."""
+    """Says where a dataset is and how to read it.
 
-    path: str | None = None  # a file, folder, pattern or URL; a list is joined with "::"
-    format: str | None = None  # detected from the content unless it is given
-    root: str | None = None  # where a list file's relative paths start
-    stored_color: Literal["rgb", "bgr"] = "bgr"  # of raw three-channel Datums
-    exif_orientation: Any = False  # or True; "ignore" is False even where a mask leaves doubt
-    max_pixels: int | None = None  # of one image file; None stands for 16,384 squared
+    Each setting is a keyword here, a keyword of `Loader`, a key of a config file's
+    `[datasets.NAME]` table, and a `--set` of the commands.
+    """
+
+    path: str | None = None
+    """A file, folder, pattern or URL, or a list of them."""
+    format: str | None = None
+    """The format's name. It is detected from the content unless it is given."""
+    root: str | None = None
+    """The folder at which the relative paths in a list or an annotation file start."""
+    stored_color: Literal["rgb", "bgr"] = "bgr"
+    """The channel order of raw three-channel Datums."""
+    exif_orientation: Any = False
+    """`True` turns images upright. `"ignore"` says that masks were drawn on the stored pixels."""
+    max_pixels: int | None = None
+    """The most pixels that one image file may have. The default is 16,384 squared."""
     readers: int = 1
-    transforms: tuple[Any, ...] = ()  # for loaders that name none
-    kinds: Mapping[str, Literal["image", "mask", "array"] | Role] | None = None  # by field
-    size: int | None = None  # which resolution of a StyleGAN2 database
-    classes: tuple[str, ...] | None = None  # their names, in the order of their labels
-    split: str | None = None  # of a folder that holds several, such as "train"
-    encoding: str | None = None  # of text files and keys; detected unless it is given
-    depth: Literal["stored"] | None = None  # keeps an image file's sample type and bands
+    """The least number of threads that read at once. Raise it for network storage."""
+    transforms: tuple[Any, ...] = ()
+    """The transforms of those loaders that name none."""
+    kinds: Mapping[str, Literal["image", "mask", "array"] | Role] | None = None
+    """What each field holds, such as `{"boxes": "boxes"}`, so that transforms can act on it."""
+    size: int | None = None
+    """Which resolution of a StyleGAN2 database to serve."""
+    classes: tuple[str, ...] | None = None
+    """The names of the classes, in the order of their labels."""
+    split: str | None = None
+    """Which split to serve of a dataset that has several, such as `"train"`."""
+    encoding: str | None = None
+    """The encoding of text files and keys. It is detected unless it is given."""
+    depth: Literal["stored"] | None = None
+    """`"stored"` keeps an image file's sample type and bands, in place of 8-bit RGB."""
 
-    # Object storage.
-    disk_cache: int | None = None  # bytes of remote data to keep on this host's disk
-    # Variables such as AWS_PROFILE, in place of the environment's. They may hold secrets.
+    disk_cache: int | None = None
+    """The bytes of remote data to keep on this host's disk."""
+    # These may hold secrets, so they stay out of the repr.
     storage_env: Mapping[str, str] | None = dataclasses.field(default=None, repr=False)
+    """Variables such as AWS_PROFILE that override the environment's for this dataset."""
 
-    # Arrays, in a file or in memory.
-    arrays: Mapping[str, Any] | None = None  # in place of a path
-    select: tuple[str, ...] | Mapping[str, str] | None = None  # stored names, or field: stored name
-    axis: int | None = None  # along which the records run
-    channels: Literal["first", "last"] | None = None  # of arrays that `kinds` calls images
+    arrays: Mapping[str, Any] | None = None
+    """A dict of arrays in memory, in place of a path."""
+    select: tuple[str, ...] | Mapping[str, str] | None = None
+    """The stored arrays or columns to serve: a list, or a dict such as `{"label": "grade"}`."""
+    axis: int | None = None
+    """The axis of the stored arrays along which the records run."""
+    channels: Literal["first", "last"] | None = None
+    """Where the channel axis is in arrays that `kinds` calls images."""
 
-    # Token files.
-    dtype: str | None = None  # of tokens in a file without a header
-    window: int | None = None  # the tokens in a record
-    stride: int | None = None  # from one window's start, or one frame of a clip, to the next
+    dtype: str | None = None
+    """The integer type of the tokens in a file that has no header."""
+    window: int | None = None
+    """The number of tokens in a record."""
+    stride: int | None = None
+    """The step from one token window's start, or from one frame of a clip, to the next."""
 
-    # Video.
-    frames: int | None = None  # in a clip
-    start: Literal["random", "center"] | int | None = None  # the clip's first frame
-    short_videos: Literal["error", "repeat"] | None = None  # what one shorter than the clip gives
+    frames: int | None = None
+    """The number of frames in a video clip."""
+    start: Literal["random", "center"] | int | None = None
+    """Where a clip starts: `"random"`, `"center"` or a frame's number."""
+    short_videos: Literal["error", "repeat"] | None = None
+    """What becomes of a video that is shorter than its clip. By default it is a bad record."""
 
-    # Datasets side by side, in place of a path. Each is a path, a table of settings or a spec.
     zip: "tuple[DatasetSpec, ...] | Mapping[str, DatasetSpec] | None" = None
+    """Datasets to serve side by side, in place of a path. Each is a path, a dict or a spec."""
     pair_by: Literal["key", "order"] | None = None
+    """Whether the parts of a `zip` are paired by their records' names or by their order."""
 
-    # Datasets end to end, in place of a path.
     sources: "tuple[DatasetSpec, ...] | None" = None
+    """Datasets to serve end to end, in place of a path."""
     mix: Literal["concat", "weighted", "ready"] | None = None
+    """How records are drawn from the `sources`."""
     weights: tuple[float, ...] | None = None
+    """Each source's share of an epoch."""
 
-    # A Caffe prototxt.
     phase: Literal["train", "test"] | None = None
+    """Which phase's data layer of a Caffe net to serve."""
     stage: str | tuple[str, ...] | None = None
+    """The stage or stages that choose among a Caffe net's data layers."""
 
-    # Python that the workers run: the object itself, or in a config file "module:name".
-    python: Any = None  # a map-style dataset, or a function that builds one
+    python: Any = None
+    """A map-style dataset or a function that builds one. In a config it is `"module:name"`."""
     collate_fn: Any = None
-    decoder: Any = None  # turns a database's (key, value) into a sample
+    """A function that makes a batch from the samples of `python` or `decoder`."""
+    decoder: Any = None
+    """A function that turns a database's key and value into a sample."""
 
     def __init__(self, path: _Path | Sequence[_Path] | None = None, **settings: Any) -> None:
         known = [field.name for field in fields(self)]

@@ -69,10 +69,21 @@ class _Resources:
 
 
 class DataLoader(data.DataLoader[_Sample_co]):  # type: ignore[misc]
-    """Takes torch's arguments and a few of Loader's, and yields what torch's would.
+    """A subclass of torch's DataLoader that is faster on images and can resume within an epoch.
 
-    docs/torch.md describes it. It is a subclass because Lightning and Accelerate shard nothing
-    else. It shards only as its sampler says.
+    It takes all of torch's arguments, with their meanings, and yields batches of the same kind. As
+    with torch, it gives each rank a share only if its sampler does.
+
+    Keyword Args:
+        device (str): A GPU onto which batches are copied ahead of need.
+        decode (str): `"gpu"` or `"auto"` decodes an `ImageFolder` on that GPU.
+        decode_memory (int | str): The most device memory for decoding there.
+        on_error (str): What a bad record does: `"raise"`, `"skip"` or `"replace"`.
+        max_bad_records (int): How many bad records may be skipped or replaced.
+        server (str): The endpoint of a standalone daemon that serves the same folder.
+        pixel_cache (int | str): The bytes of decoded images that the embedded daemon keeps.
+        memory (int | str): The embedded daemon's budget for batches and caches.
+        accelerate (bool): `False` runs your transforms exactly as they are, with no native steps.
     """
 
     _accelerates = True
@@ -115,7 +126,7 @@ class DataLoader(data.DataLoader[_Sample_co]):  # type: ignore[misc]
         return map(copier.finish, batches) if copier else batches
 
     def state_dict(self) -> dict[str, Any]:
-        """The position that the trainer has reached, as plain JSON data."""
+        """Return the position that the trainer has reached, as plain JSON data."""
         if self._is_iterable:
             return dict(checkpoint.NO_POSITION) if self._is_data_pipe else self._stream.save(self)
         position = self._progress.position(self)
@@ -147,7 +158,7 @@ class DataLoader(data.DataLoader[_Sample_co]):  # type: ignore[misc]
         self._resources.identity = None
 
     def stats(self) -> dict[str, Any]:
-        """Loader's statistics, and the routes of the dataset, the sampler and each transform."""
+        """Return Loader's statistics, and where the dataset, sampler and transforms run."""
         dataset: dict[str, Any] = {"name": label_of(self.dataset)}
         sampler = {"name": label_of(samplers.sampler_of(self)), "route": "torch"}
         if self._is_iterable:

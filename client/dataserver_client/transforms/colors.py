@@ -14,7 +14,10 @@ _LARGEST_FACTOR = 1e6
 
 @dataclass(frozen=True)
 class ColorJitter(_SameSize):
-    """Each argument is (least, most), or one number that says how far to go either way."""
+    """Changes brightness, contrast, saturation and hue by random amounts.
+
+    Each argument is (least, most), or one number that says how far to go either way.
+    """
 
     brightness: float | Sequence[float] | None = 0
     contrast: float | Sequence[float] | None = 0
@@ -45,6 +48,8 @@ class ColorJitter(_SameSize):
 
 @dataclass(frozen=True)
 class Grayscale(_SameSize):
+    """Converts an image to grey, with one channel or three equal ones."""
+
     num_output_channels: int = 1
 
     def __post_init__(self) -> None:
@@ -56,7 +61,7 @@ class Grayscale(_SameSize):
 
 @dataclass(frozen=True)
 class RandomGrayscale(_SameSize):
-    """The image keeps its number of channels."""
+    """Makes an image grey with probability `p`. It keeps its number of channels."""
 
     p: float = 0.1
 
@@ -66,7 +71,11 @@ class RandomGrayscale(_SameSize):
 
 @dataclass(frozen=True)
 class GaussianBlur(_SameSize):
-    """`kernel_size` is one odd number or (width, height). `sigma` is one or (least, most)."""
+    """Blurs an image.
+
+    `kernel_size` is one odd number or (width, height). `sigma` is one number, or the (least, most)
+    between which it is drawn.
+    """
 
     kernel_size: int | Sequence[int]
     sigma: float | Sequence[float] = (0.1, 2.0)
@@ -88,7 +97,7 @@ class GaussianBlur(_SameSize):
 
 @dataclass(frozen=True)
 class RandomSolarize(_SameSize):
-    """Inverts the levels from `threshold` up. Levels run from 0 to 255."""
+    """Inverts the levels from `threshold` up, with probability `p`. Levels run from 0 to 255."""
 
     threshold: float
     p: float = 0.5
@@ -99,6 +108,8 @@ class RandomSolarize(_SameSize):
 
 @dataclass(frozen=True)
 class RandomPosterize(_SameSize):
+    """Keeps only the highest `bits` of each level, with probability `p`."""
+
     bits: int
     p: float = 0.5
 
@@ -108,6 +119,8 @@ class RandomPosterize(_SameSize):
 
 @dataclass(frozen=True)
 class RandomAdjustSharpness(_SameSize):
+    """Sharpens an image with probability `p`. A factor of 1 changes nothing, and 0 blurs."""
+
     sharpness_factor: float
     p: float = 0.5
 
@@ -117,12 +130,12 @@ class RandomAdjustSharpness(_SameSize):
 
 
 class RandomAutocontrast(_Sometimes):
-    pass
+    """Stretches each channel to the full range of levels, with probability `p`."""
 
 
 class RandomEqualize(_Sometimes):
-    pass
+    """Equalises each channel's histogram, with probability `p`."""
 
 
 class RandomInvert(_Sometimes):
-    pass
+    """Inverts an image's levels, with probability `p`."""

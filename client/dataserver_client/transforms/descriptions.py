@@ -141,7 +141,11 @@ class _Sometimes(_SameSize):
 
 @dataclass(frozen=True)
 class Resize(Transform):
-    """To (height, width), or with one number so that the shorter side has that length."""
+    """Resizes an image to `size`.
+
+    `size` is (height, width), or one number for the shorter side. `max_size` then limits the longer
+    side. The result is always antialiased.
+    """
 
     size: int | Sequence[int]
     interpolation: Any = "bilinear"
@@ -174,7 +178,7 @@ class _Crop(Transform):
 
 @dataclass(frozen=True)
 class CenterCrop(_Crop):
-    """An image that is smaller than the crop is padded evenly."""
+    """Cuts the middle out of an image. An image that is too small is padded evenly."""
 
     fill: float | Sequence[float] = 0
     padding_mode: str = "constant"
@@ -194,7 +198,11 @@ class CenterCrop(_Crop):
 
 @dataclass(frozen=True)
 class RandomCrop(_Crop):
-    """`padding` is one number, (sides, top and bottom), or (left, top, right, bottom)."""
+    """Cuts out a crop of `size` at a random place.
+
+    The image first gets `padding`, which is one number, (sides, top and bottom), or (left, top,
+    right, bottom). Images are padded with `fill`, and masks with `mask_fill`.
+    """
 
     padding: int | Sequence[int] | None = None
     pad_if_needed: bool = False
@@ -215,6 +223,11 @@ class RandomCrop(_Crop):
 
 @dataclass(frozen=True)
 class RandomResizedCrop(_Crop):
+    """Cuts out a random crop, and resizes it to `size`.
+
+    `scale` bounds the crop's share of the image's area, and `ratio` its width over its height.
+    """
+
     scale: Sequence[float] = (0.08, 1.0)
     ratio: Sequence[float] = (3 / 4, 4 / 3)
     interpolation: Any = "bilinear"
@@ -233,16 +246,19 @@ class RandomResizedCrop(_Crop):
 
 
 class RandomHorizontalFlip(_Sometimes):
-    pass
+    """Mirrors an image left to right, with probability `p`."""
 
 
 class RandomVerticalFlip(_Sometimes):
-    pass
+    """Mirrors an image top to bottom, with probability `p`."""
 
 
 @dataclass(frozen=True)
 class Normalize(_SameSize):
-    """(x - mean) / std for each channel, where uint8 is first divided by 255."""
+    """Gives (x - mean) / std for each channel, where uint8 is first divided by 255.
+
+    `dtype` is "float32", "float16" or "bfloat16". With `device`, the GPU does this step.
+    """
 
     mean: float | Sequence[float] = 0.0
     std: float | Sequence[float] = 1.0
@@ -263,9 +279,10 @@ class Normalize(_SameSize):
 
 @dataclass(frozen=True)
 class Python(Transform):
-    """Calls `fn` in the workers, on each image or with input="sample" on each whole record.
+    """Calls your function `fn` in the workers.
 
-    `fn` is copied as it is now. In a config file it is "module:name".
+    `input` says what it gets: each image as "pil", "numpy" or "tensor", or the whole record as
+    "sample". `fn` is copied as it is now. In a config file it is "module:name".
     """
 
     fn: Any

@@ -14,7 +14,10 @@ _ASPECTS = (1e-6, 1e6)
 
 @dataclass(frozen=True)
 class RandomErasing(_SameSize):
-    """`value` is one number, one for each channel, or "random" for normal noise."""
+    """Overwrites a random rectangle of an image, with probability `p`.
+
+    `value` is one number, one for each channel, or "random" for normal noise.
+    """
 
     p: float = 0.5
     scale: Sequence[float] = (0.02, 0.33)
@@ -40,7 +43,10 @@ class RandomErasing(_SameSize):
 
 @dataclass(frozen=True)
 class TimmRandomErasing(_SameSize):
-    """timm's RandomErasing. `mode` is "const" for 0, "rand" for one colour, "pixel" for noise."""
+    """Overwrites random rectangles as timm's RandomErasing does.
+
+    `mode` is "const" for zeros, "rand" for one random colour, or "pixel" for noise.
+    """
 
     probability: float = 0.5
     min_area: float = 0.02

@@ -14,9 +14,10 @@ _LARGEST = 1e9  # of any angle, scale or coordinate, so that every matrix is fin
 
 @dataclass(frozen=True)
 class Pad(Transform):
-    """`padding` is one number, (sides, top and bottom), or (left, top, right, bottom).
+    """Adds a border to an image.
 
-    A negative number cuts that many pixels off.
+    `padding` is one number, (sides, top and bottom), or (left, top, right, bottom). A negative
+    number cuts that many pixels off.
     """
 
     padding: int | Sequence[int]

@@ -47,6 +47,8 @@ class _Policy(_SameSize):
 
 @dataclass(frozen=True)
 class RandAugment(_Policy):
+    """Applies `num_ops` random operations, each with the strength `magnitude`."""
+
     num_ops: int = 2
     magnitude: int = 9
     num_magnitude_bins: int = 31
@@ -66,6 +68,8 @@ class RandAugment(_Policy):
 
 @dataclass(frozen=True)
 class TrivialAugmentWide(_Policy):
+    """Applies one random operation with a random strength."""
+
     num_magnitude_bins: int = 31
     interpolation: Any = "nearest"
     fill: float | Sequence[float] | None = None
@@ -80,7 +84,10 @@ class TrivialAugmentWide(_Policy):
 
 @dataclass(frozen=True)
 class AutoAugment(_Policy):
-    """`policy` is "imagenet", "cifar10" or "svhn", or one of torchvision's AutoAugmentPolicy."""
+    """Applies a random pair of operations from a learnt policy.
+
+    `policy` is "imagenet", "cifar10" or "svhn", or one of torchvision's AutoAugmentPolicy.
+    """
 
     policy: Any = "imagenet"
     interpolation: Any = "nearest"
@@ -141,7 +148,7 @@ class _TimmPolicy(_Policy):
 
 @dataclass(frozen=True)
 class TimmRandAugment(_TimmPolicy):
-    """timm's RandAugment. With `choice_weights`, no operation is drawn twice for one image."""
+    """Applies timm's RandAugment. With `choice_weights`, no image gets an operation twice."""
 
     ops: Sequence[Sequence[Any]]
     num_layers: int = 2
@@ -167,7 +174,7 @@ class TimmRandAugment(_TimmPolicy):
 
 @dataclass(frozen=True)
 class TimmAutoAugment(_TimmPolicy):
-    """timm's AutoAugment. `policy` holds lists of operations, of which each image gets one."""
+    """Applies timm's AutoAugment. Each image gets one of the lists of operations in `policy`."""
 
     policy: Sequence[Sequence[Sequence[Any]]]
 
