@@ -17,7 +17,7 @@ define environment
 endef
 
 .PHONY: demo test lint test-faults test-torch test-gpu test-container test-cluster
-.PHONY: test-cloud fuzz soak bench bench-peers clean
+.PHONY: test-cloud docs fuzz soak bench bench-peers clean
 
 demo: .venv/ready
 	.venv/bin/python examples/demo.py $(if $(DATA),"$(DATA)")
@@ -30,6 +30,14 @@ lint: .venv/lint-ready
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+# The pages keep their places in the tree, so each link works both there and on the site.
+docs: .venv/docs-ready
+	rm -rf build/manual && mkdir -p build/manual
+	cp -r README.md CONTRIBUTING.md docs configs deploy examples build/manual
+	.venv/bin/typer dataserver.cli utils docs --name dataserver --output build/manual/docs/reference/commands.md
+	.venv/bin/mkdocs build
+	@echo "Open build/site/index.html"
 
 test-faults: .venv/ready
 	.venv/bin/python -m pytest -q tests/faults
@@ -78,6 +86,9 @@ clean:
 
 .venv/lint-ready: .venv/ready
 	$(call environment,.venv,lint)
+
+.venv/docs-ready: .venv/ready
+	$(call environment,.venv,docs)
 
 .venv/deploy-ready: .venv/ready tests/container/requirements.txt
 	$(call environment,.venv,ray,-r tests/container/requirements.txt)
