@@ -140,7 +140,7 @@ class BatchBuilder:
     def _without_rows(self, name: str) -> Any:
         """Every record was skipped, so only the schema can tell the field's form."""
         field = self._fields[name]
-        shape = (0, 0, 0) if field.kind in SPATIAL_KINDS else field.shape
+        shape = (0,) * (3 + (field.role == "video")) if field.kind in SPATIAL_KINDS else field.shape
         listed = shape and self._ragged and self._ragged.includes(name, field)
         if field.kind == "text" or shape is None or not field.dtype or listed:
             return []

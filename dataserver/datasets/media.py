@@ -11,6 +11,7 @@ from typing import Literal, Protocol, Self, TypeAlias
 from dataserver.datasets.base import Dataset, Decoder
 from dataserver.datasets.combine.parts import WrappedDataset, WrappedDecoder
 from dataserver.datasets.context import fingerprint_of
+from dataserver.datasets.video import open_video
 from dataserver.sources.base import RecordBytes
 from dataserver_client.common.schema import Columns, Field, Indices
 from dataserver_client.errors import UsageError
@@ -84,13 +85,13 @@ class MediaDecoder(Protocol):
 MediaOpener: TypeAlias = Callable[[Dataset, Sequence[Field], DatasetSpec], MediaDecoder]
 
 _OPENERS: dict[MediaRole, MediaOpener] = {
-    # "video": open_video,
+    "video": open_video,
 }
 
 
 def clip_settings(spec: DatasetSpec) -> list[str]:
     """The settings for video that are given. Without `frames`, `stride` is for tokens."""
-    names = ("frames", "start", "stride") if spec.frames else ("start",)
+    names = ("frames", "start", "short_videos", *["stride"] * bool(spec.frames))
     return [name for name in names if getattr(spec, name) is not None]
 
 

@@ -188,9 +188,12 @@ class Executor:
         most = min(self._settings.max_record_bytes, self._budget.total // 2)
         if task.input_bytes > most + ALIGNMENT:
             key = task.batch.recipe.dataset.keys(task.records[:1])[0]
+            is_video = any(x.role == "video" for x in task.batch.recipe.dataset.schema)
             raise LimitError(
                 f"record {task.records[0]} (key {key!r}) takes {byte_text(task.input_bytes)} to "
                 f"read, and the limit is {byte_text(most)}. Raise `max_record_bytes` or `memory`"
+                + ", or cut the video into shorter files, since each is read whole"
+                * is_video
             )
         needs: dict[Reader, int] = {}
         readers = [self._readers[read.source] for read in plan.reads]

@@ -38,7 +38,8 @@ class OpenRecipe(Counted):
         finisher = compiled.program.finisher
         pads = bool(finisher and finisher.padding)
         self.layout = SlotLayout(compiled.forms, self.collated, ragged, pads)
-        slow = self.dataset.compressed or compiled.runs_python
+        has_clips = any(field.role == "video" for field in compiled.program.schema)
+        slow = self.dataset.compressed or compiled.runs_python or has_clips
         self.cost = CostEstimate(compiled.opened.record_bytes, slow)
         self.quarantined: dict[int, str] = {}  # Workers do not survive these records.
         self._pool = pool

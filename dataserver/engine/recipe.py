@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import pickle
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,7 +28,7 @@ from dataserver_client.errors import AccessError, UsageError, unknown_name
 from dataserver_client.protocol.messages import Opened, Recipe
 from dataserver_client.protocol.serialization import pack
 from dataserver_client.spec import DatasetSpec
-from dataserver_client.transforms import Transform, from_dict, to_dict
+from dataserver_client.transforms import Python, Transform, Views, from_dict, to_dict
 from dataserver_client.transforms.mixing import split_off_mixing
 from dataserver_client.usercode.nesting import BFLOAT16
 from dataserver_client.usercode.provenance import restore_sources
@@ -77,6 +77,8 @@ def compile_recipe(
     on_device = recipe.on_device and (recipe.finishes or not (mixers or recipe.padding))
     ops = CompiledOps(transforms, dataset.schema, dataset.leading, on_device)
     runs_python = ops.runs_python
+    if ops.has_clips:
+        _refuse_samples_in_views(transforms)
     fields = _fields(name, dataset, recipe.fields, runs_python)
     own = {field.name for field in dataset.schema}
     reads_all = runs_python or dataset.leading or ops.reads_all_fields
@@ -141,7 +143,7 @@ def compile_recipe(
         packets=route.limits is not None,
         cpu_reason=route.cpu_reason,
         probes=probes() if route.limits else b"",
-        draws=ops.is_random or bool(mixers),
+        draws=ops.is_random or bool(mixers) or (ops.has_clips and not _has_fixed_start(spec)),
         padding=recipe.padding,
         classes=classes_of(dataset),
         spans=tuple(length for length, _ in dataset.spans),
@@ -149,7 +151,7 @@ def compile_recipe(
     )
     sends_keys = "key" not in own and any(field.name == "key" for field in fields)
     cacheable = dataset.compressed and not dataset.leading and any(map(_is_spatial, schema))
-    cacheable = cacheable and not route.limits
+    cacheable = cacheable and not route.limits and not ops.has_clips
     prefix = pack([schema, recipe.color, recipe.like_pillow, ops.cache_key()])
     can_crop = cacheable and bool(transforms) and native.MODE != "python"
     return CompiledRecipe(
@@ -190,6 +192,25 @@ def _finisher(
     normalized = {x.name: x.dtype for x in fields if ops.device and x.kind == "image"}
     channels_first = recipe.layout == "NCHW"
     return Finisher(padding, mixing, recipe.seed, channels_first, bfloat16, normalized), fields
+
+
+def _has_fixed_start(spec: DatasetSpec) -> bool:
+    """Whether the settings alone show that no clip starts at random."""
+    parts = spec.zip.values() if isinstance(spec.zip, Mapping) else spec.zip or spec.sources or ()
+    if spec.start in (None, "random"):
+        return bool(parts) and all(map(_has_fixed_start, parts))
+    return all(_has_fixed_start(x) for x in parts if x.start is not None or x.frames)
+
+
+def _refuse_samples_in_views(transforms: Sequence[Transform], inside: bool = False) -> None:
+    for each in transforms:
+        if inside and isinstance(each, Python) and each.input == "sample":
+            raise UsageError(
+                'inside Views, T.Python(fn, input="sample") cannot take video. Put it before or '
+                "after Views"
+            )
+        for nested in each._nested:
+            _refuse_samples_in_views(nested, inside or isinstance(each, Views))
 
 
 def _is_spatial(field: Field) -> bool:

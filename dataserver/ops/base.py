@@ -27,22 +27,35 @@ from dataserver_client.common.schema import (
 )
 from dataserver_client.errors import UsageError
 from dataserver_client.transforms import Transform
-from dataserver_client.usercode.nesting import ALONE, BFLOAT16, VIEWS, place_of
+from dataserver_client.usercode.nesting import ALONE, BFLOAT16, LIST, VIEWS, place_of
 from dataserver_client.usercode.provenance import source_of
 
 # A transform's place in its list, after the places of any lists around that one.
 Path: TypeAlias = tuple[int, ...]
-# Both return an array of (rows, height, width, channels) and a dtype, with any strides.
+# Both return an array of (rows, height, width, channels) and a dtype, with any strides. A clip's
+# has its frames after the rows.
 Allocator: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 ColumnAllocator: TypeAlias = Callable[[str, tuple[int, ...], np.dtype[Any]], Array]
 
+FRAMES = LIST + "frames"  # It starts the form of a clip whose frames have a column each.
 BFLOAT16_LAST = "no transform can read bfloat16 images. If one makes them, put it last"
 
 
 def scratch(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """Allocate a column for one task. It is planar, as most batches are in the end."""
-    rows, height, width, channels = shape
-    return np.empty((rows, channels, height, width), dtype).transpose(0, 2, 3, 1)
+    return from_planar(np.empty(planar_shape(shape), dtype))
+
+
+def planar_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (*shape[:-3], shape[-1], shape[-3], shape[-2])
+
+
+def from_planar(pixels: Array) -> Array:
+    return pixels.swapaxes(-3, -2).swapaxes(-2, -1)
+
+
+def to_planar(pixels: Array) -> Array:
+    return pixels.swapaxes(-2, -1).swapaxes(-3, -2)
 
 
 @dataclass
@@ -308,7 +321,7 @@ def sizes_of(column: Column) -> Indices:
         return column.sizes
     if isinstance(column, np.ndarray):
         sizes = zero_columns(len(column), 2)
-        sizes[:] = column.shape[2], column.shape[1]
+        sizes[:] = column.shape[-2], column.shape[-3]
         return sizes
     return np.array([image.size for image in column], np.int64)
 
@@ -346,14 +359,16 @@ def views_of(name: str) -> tuple[int, ...]:
 @functools.lru_cache(1024)
 def spellings_of(name: str) -> tuple[str, ...]:
     """How a setting may name a column: by its path, such as "1.boxes", or by its last key."""
-    keys = [link.key for link in place_of(name).links if not link.form.startswith(VIEWS)]
+    keys = [link.key for link in place_of(name).links if not link.form.startswith((VIEWS, FRAMES))]
     last = [key for key in keys if isinstance(key, str)][-1:]
     return ".".join(map(str, keys)), *last
 
 
 def title_of(name: str) -> str:
     """A column as a message names it: 'mask', or sample[1]['boxes']."""
-    links = [link for link in place_of(name).links if not link.form.startswith((ALONE, VIEWS))]
+    links = [
+        link for link in place_of(name).links if not link.form.startswith((ALONE, VIEWS, FRAMES))
+    ]
     if len(links) == 1 and isinstance(links[0].key, str):
         return repr(links[0].key)
     return "sample" + "".join(f"[{link.key!r}]" for link in links)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from dataserver.codecs.clips import FRAME_NUMBERS
 from dataserver.ops.base import Draws, Op, Path, PixelOp, RowBatch, Step, refuse_bfloat16
 from dataserver.ops.fused_geometry import FusedGeometry
 from dataserver.ops.instruction_op import ErasingInPlace, FusedInstructions
@@ -55,6 +56,11 @@ class CompiledOps:
         self.cached = [] if leading else list(cacheable)
         self.is_random = any(op.is_random for op in (*self.leading, *ops))
         self.runs_python = any(op.runs_python for op in (*self.leading, *ops))
+        roles = [field.role for field in schema]
+        roles += [
+            role for step in leading for role in (getattr(step, "kinds", None) or {}).values()
+        ]
+        self.has_clips = "video" in roles or FRAME_NUMBERS in roles
         self.reads_tags = any(op.reads_tags for op in ops) and not leading
         self.reads_all_fields = any(op.reads_all_fields for op in ops)
         # If so, the sizes of masks are checked after the first op instead of before it.
@@ -62,6 +68,8 @@ class CompiledOps:
 
     def needs_host(self) -> str:
         """Why a GPU that decodes cannot run all these ops, which is empty if it can."""
+        if self.has_clips:
+            return "video is decoded and transformed on the CPU"
         # A Python dataset runs in the worker, and its images reach the GPU after that.
         leading = [op for op in self.leading if not op.runs_python]
         reasons = (op.host_reason for op in (*leading, *self.host, *self.device))

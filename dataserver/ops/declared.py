@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from dataserver.ops.base import RowBatch, spellings_of, title_of
+from dataserver.ops.clips import split_clips, stacked_frames
 from dataserver.ops.coordinates import as_coordinates, is_typed, like
 from dataserver.ops.images import put_values
 from dataserver.ops.pairs import prepare_images
@@ -22,15 +23,16 @@ def put_declared(rows: RowBatch, samples: Sequence[Any], kinds: Mapping[str, str
     """Add a column for each leaf of the samples, of the kind that `kinds` gives it."""
     rows.roles = kinds
 
-    def holds_coordinates(links: Links) -> bool:
-        return rows.role_of(name_of(LeafPath(links))) in COORDINATE_ROLES
+    def is_one_value(links: Links) -> bool:
+        return rows.role_of(name_of(LeafPath(links))) in (*COORDINATE_ROLES, "video")
 
-    found = leaves(samples, is_leaf=holds_coordinates)
+    found = leaves(samples, is_leaf=is_one_value)
     put_values(rows, [(links, _converted(rows, links, values)) for links, values in found], {})
     known = dict.fromkeys(key for name in rows.columns for key in reversed(spellings_of(name)))
     for key in kinds:
         if key not in known:
             raise UsageError(f"in kinds: {unknown_name('field', key, known)}")
+    split_clips(rows)
     if any(rows.role_of(name) in _PICTURES for name in rows.named("array")):
         prepare_images(rows, "`kinds`")
     for name in rows.named("array"):
@@ -47,6 +49,9 @@ def _converted(rows: RowBatch, links: Links, values: Sequence[Any]) -> Sequence[
     if role in COORDINATE_ROLES and not is_typed(values[0]):
         title = title_of(name)
         return [like(as_coordinates(value, role, title), value) for value in values]
+    if role == "video":
+        with blaming_record():
+            return list(map(stacked_frames, values))
     if role == "array":
         with blaming_record():  # Pillow decodes a file only now.
             return [np.asarray(value) if is_pil(value) else value for value in values]

@@ -245,7 +245,8 @@ def mix_images(rows: Sequence[Array], mix: Mix, channels_first: bool) -> None:
         return
     left, top, right, bottom = mix.box
     boxes = [
-        x[:, top:bottom, left:right] if channels_first else x[top:bottom, left:right] for x in rows
+        x[..., top:bottom, left:right] if channels_first else x[..., top:bottom, left:right, :]
+        for x in rows
     ]
     for box, before in zip(boxes[::-1], [*boxes[-2::-1], boxes[-1].copy()], strict=True):
         box[...] = before

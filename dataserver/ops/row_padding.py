@@ -88,11 +88,11 @@ def as_arrays(cells: Sequence[Any], name: str, kind: str) -> list[Array] | None:
 def sizes_of_rows(shapes: Array, name: str, kind: str, channels_first: bool) -> Array:
     if kind not in SPATIAL_KINDS:
         return shapes[:, 0] if kind == "objects" or shapes.shape[1] == 1 else shapes
-    if kind == "image" and len(set(shapes[:, 0 if channels_first else 2].tolist())) > 1:
+    if kind == "image" and len(set(shapes[:, -3 if channels_first else -1].tolist())) > 1:
         raise UsageError(
             f'the images of {title_of(name)} differ in their channels. Set color="rgb"'
         )
-    return shapes[:, 1:] if channels_first else shapes[:, :2]
+    return shapes[:, -2:] if channels_first else shapes[:, -3:-1]
 
 
 def pad_row(target: Array, row: Array, fill: Array) -> None:

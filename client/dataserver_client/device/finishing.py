@@ -1,5 +1,6 @@
 """Plans the kernels that pad and mix a batch's images on a device. A worker has done the rest."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -54,21 +55,22 @@ class DeviceFinishing:
         """`shape` is that of the whole column."""
         if not self.mixes and not self.pads(name):
             return ()
-        if len(shape) != 4:
+        if len(shape) not in (4, 5):
             raise ProtocolError(f"{name!r} was left to the device, but holds no images")
-        rows, *image = shape
+        rows, frames, image = shape[0], math.prod(shape[1:-3]), shape[-3:]
         height, width, channels = (*image[1:], image[0]) if self._channels_first else image
-        form = dtype, rows, height, width, channels
+        form = dtype, rows, frames, height, width, channels
         if self.pads(name):
             return (self._margins(name, *form),)
         return tuple(each for mix in self.mixes for each in self._mixing(mix, *form))
 
     def _margins(
-        self, name: str, dtype: str, rows: int, height: int, width: int, channels: int
+        self, name: str, dtype: str, rows: int, frames: int, height: int, width: int, channels: int
     ) -> ImageKernel:
         sizes = np.array(self._columns[SIZES + name], np.int64)
         if self._padding is None or sizes.shape != (rows, 2) or sizes.min() < 0:
             raise ProtocolError(f"the sizes of {name!r} make no sense")
+        sizes, rows = sizes.repeat(frames, 0), rows * frames
         fill = np.resize(self._padding.fill(place_of(name).keys, dtype, channels), channels)
         arguments = DTYPES.index(dtype), self._send(sizes), self._send(fill), rows, height, width
         return ImageKernel(
@@ -76,12 +78,12 @@ class DeviceFinishing:
         )
 
     def _mixing(
-        self, mix: Mix, dtype: str, rows: int, height: int, width: int, channels: int
+        self, mix: Mix, dtype: str, rows: int, frames: int, height: int, width: int, channels: int
     ) -> Iterator[ImageKernel]:
         left, top, right, bottom = mix.box or (0, 0, width, height)
         if not (0 <= left <= right <= width and 0 <= top <= bottom <= height):
             raise ProtocolError("a box to mix is not inside its images")
-        planes, step = (channels, 1) if self._channels_first else (1, channels)
+        planes, step = (frames * channels, 1) if self._channels_first else (frames, channels)
         box = left * step, top, (right - left) * step, bottom - top
         weights = np.array([mix.weight, 1 - mix.weight], np.float32).view(np.uint32).tolist()
         image = DTYPES.index(dtype), rows, planes, height, width * step

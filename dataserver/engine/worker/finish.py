@@ -190,7 +190,7 @@ class Finisher:
             return
         sizes = sizes_of_rows(shapes, name, kind, self.channels_first)
         slot.move(SIZES + name, sizes, sizes.shape[1:])
-        channels = int(shapes[0, 0 if self.channels_first else 2]) if kind == "image" else 1
+        channels = int(shapes[0, -3 if self.channels_first else -1]) if kind == "image" else 1
         fill = self.padding.settings.fill(place_of(name).keys, dtype, channels)
         if rows and not slot.is_one_block(name):
             fill = fill[:, None, None] if kind == "image" and self.channels_first else fill
@@ -209,7 +209,7 @@ class Finisher:
             block = _gather(slot, name)
             shape, dtype = block.row_shape, self._dtype_name(name, np.dtype(block.dtype))
         self.mixing.check_images(name, "float" in dtype)
-        return shape[1:] if self.channels_first else shape[:2]
+        return shape[-2:] if self.channels_first else shape[-3:-1]
 
     def _mix(
         self, mixing: BatchMixing, work: FinishRequest, slot: _SlotRows, sizes: set[tuple[int, ...]]

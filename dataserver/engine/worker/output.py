@@ -15,7 +15,16 @@ from dataserver.engine.worker.messages import (
     indices,
     is_ragged,
 )
-from dataserver.ops.base import RowBatch, images_of, scratch, sizes_of, whole_pixels
+from dataserver.ops.base import (
+    RowBatch,
+    from_planar,
+    images_of,
+    planar_shape,
+    scratch,
+    sizes_of,
+    to_planar,
+    whole_pixels,
+)
 from dataserver.ops.geometry import Geometry
 from dataserver.ops.packets import PacketColumn
 from dataserver.ops.render import render
@@ -58,23 +67,24 @@ class SlotWriter:
 
     def room(self, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         """Return the slot itself if possible, so that the last step writes straight into it."""
-        _, height, width, channels = shape
-        row_shape = (channels, height, width) if self._channels_first else shape[1:]
+        row_shape = planar_shape(shape[1:]) if self._channels_first else shape[1:]
         block = self._block(name, (dtype.str, row_shape))
         if block is None or name in self._lent or not isinstance(self._rows, slice):
             return scratch(name, shape, dtype)
         block = block[self._rows]
-        self._lent[name] = block.transpose(0, 2, 3, 1) if self._channels_first else block
+        self._lent[name] = from_planar(block) if self._channels_first else block
         return self._lent[name]
 
-    def write(self, rows: RowBatch, always_ragged: Collection[str]) -> Written:
+    def write(
+        self, rows: RowBatch, always_ragged: Collection[str], clips: Collection[str] = ()
+    ) -> Written:
         blocks = self._work.blocks
         specs: RowSpecs = {}
         ragged: Columns = {}
         loose: Columns = {}
         for name, column in rows.columns.items():
             if rows.kinds.get(name) in SPATIAL_KINDS:
-                if column is not self._lent.get(name):
+                if column is not self._lent.get(name) and name not in clips:
                     column = self._pixels(name, column, rows)
                 if column is self._lent.get(name):
                     specs[name] = blocks[name][:2]
@@ -160,8 +170,8 @@ class SlotWriter:
         if not self._channels_first:
             return column
         if isinstance(column, np.ndarray):
-            return column.transpose(0, 3, 1, 2)
-        return [image.transpose(2, 0, 1) for image in column]
+            return to_planar(column)
+        return list(map(to_planar, column))
 
     def _numbers(self) -> Any:
         rows = self._rows

@@ -35,6 +35,7 @@ from dataserver.ops.base import (
     views_of,
 )
 from dataserver.ops.class_masks import finish_class_masks
+from dataserver.ops.clips import ClipJoiner, choose_clips
 from dataserver.ops.color import recolor_column
 from dataserver.ops.compiler import CompiledOps
 from dataserver.ops.fused_geometry import FusedGeometry
@@ -79,7 +80,7 @@ class Pipeline:
         inherit_limit()
         self._program = program
         self._kinds = {field.name: field.kind for field in program.schema}
-        self._images = [field.name for field in program.schema if field.kind == "image"]
+        self._images = [x.name for x in program.schema if x.kind == "image" and x.role != "video"]
         self._roles = {field.name: field.role for field in program.schema if field.role}
         self._has_masks = "mask" in self._kinds.values()
         self._ops = ops = CompiledOps(program.transforms, program.schema, program.leading)
@@ -109,7 +110,8 @@ class Pipeline:
         unindexed: list[tuple[int, list[Any]]] = []
         if not pixels or not all(pixels.places):
             uncached = np.flatnonzero(np.equal(pixels.places, 0)) if pixels else None
-            self._decode(rows, records if uncached is None else records[uncached], work, memories)
+            missing = records if uncached is None else records[uncached]
+            self._decode(rows, missing, draws, work, memories)
             if marks:
                 unindexed = self._attach_indexes(rows, marks, uncached)
         # This is set only now, because what is cached must have been checked for any loader.
@@ -118,28 +120,31 @@ class Pipeline:
         writer = SlotWriter(
             work, slot, 1 if program.collated else len(records), program.channels_first
         )
+        joiner = ClipJoiner(writer.room) if self._ops.has_clips else None
+        room = joiner.allocate if joiner else writer.room
         cacheable_bytes = 0
         if program.limits:
             self._leave_to_gpu(rows, draws, work, program.limits)
         else:
             if steps.leading:
                 is_last = not steps.whole and not program.color
-                self._run_leading(rows, draws, writer.room if is_last else scratch)
+                self._run_leading(rows, draws, room if is_last else scratch)
             if program.color:
                 self._recolor(rows, program.color)
             cacheable_bytes = self._cacheable_bytes(rows, draws) if work.measure else 0
             if pixels:
                 self._through_cache(rows, draws, pixels)
-            run_steps(steps.uncached if pixels else steps.whole, rows, draws, writer.room)
+            run_steps(steps.uncached if pixels else steps.whole, rows, draws, room)
         if rows.roles:
             finish_class_masks(rows)
         if program.fields is not None:
             rows.columns = _chosen(rows.columns, program.fields)
+        clips = joiner.join(rows) if joiner else ()
         to_finish = program.finisher.prepare(rows) if program.finisher else ()
         ragged = self._ragged_columns(rows)
         if program.finisher:
             ragged = ragged.union(program.finisher.ragged(to_finish))
-        written = writer.write(rows, ragged)
+        written = writer.write(rows, ragged, clips)
         if marks:
             _store_indexes(marks, unindexed)
         return TaskResult(
@@ -169,6 +174,7 @@ class Pipeline:
         self,
         rows: RowBatch,
         records: Array,
+        draws: Draws,
         work: TaskRequest,
         memories: Mapping[int, MappedBuffer],
     ) -> None:
@@ -189,6 +195,8 @@ class Pipeline:
             for image in (image for name in self._images for image in columns[name]):
                 clip_deep_samples(image)
         rows.columns = columns
+        if self._ops.has_clips:
+            choose_clips(rows, draws)
         for name in self._tagged:
             rows.traits[name] = [Traits(info=tags_of(image)) for image in images_of(columns[name])]
         if self._has_masks and not self._steps.leading:

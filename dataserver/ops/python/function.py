@@ -7,7 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dataserver.ops.base import Draws, Op, Path, RowBatch, sizes_of, title_of, views_of
+from dataserver.ops.base import (
+    Draws,
+    Op,
+    Path,
+    RowBatch,
+    refuse_bfloat16,
+    sizes_of,
+    title_of,
+    to_planar,
+    views_of,
+)
+from dataserver.ops.clips import ClipJoiner, split_clips
 from dataserver.ops.coordinates import cannot_move, find_coordinates, refuse_plain
 from dataserver.ops.images import collated_already, put_values
 from dataserver.ops.pairs import prepare_images
@@ -154,7 +165,13 @@ class PythonOp(Op, runs=T.Python):
     def _on_samples(self, rows: RowBatch, draws: Draws, fn: Callable[[Any], Any]) -> None:
         if any(isinstance(x, Cells) and not x.values for x in rows.columns.values()):
             raise collated_already(self._code.label)
+        clips = ClipJoiner().join(rows) if "video" in rows.roles.values() else []
+        rows.kinds |= dict.fromkeys(clips, "array")
         values = {name: column_values(rows, name) for name in rows.columns}
+        for name in clips:
+            refuse_bfloat16(name)
+            if torchvision_steps.is_v2(fn):
+                values[name] = list(map(_as_tv_video, values[name]))
         tree = tree_of(values)
 
         def sample(row: int) -> Any:
@@ -164,6 +181,14 @@ class PythonOp(Op, runs=T.Python):
         if any(result is None for result in results):
             raise UsageError(f"{self._code.label} returned None. It must return the sample")
         put_samples(rows, tree, results)
+        split_clips(rows)
+
+
+def _as_tv_video(clip: Array) -> Any:
+    """torchvision's v2 steps would pass over an array."""
+    from torchvision import tv_tensors
+
+    return tv_tensors.Video(to_planar(clip).copy())
 
 
 def _check_can_move(rows: RowBatch, step: Any, title: str) -> None:
