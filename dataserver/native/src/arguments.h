@@ -1,8 +1,14 @@
-/* Takes hold of a Python call's buffers, and checks them. Include it after Python.h. */
+/* Takes hold of a Python call's buffers, and checks them. Include it before any other header. */
 #ifndef DATASERVER_ARGUMENTS_H
 #define DATASERVER_ARGUMENTS_H
 
+#define PY_SSIZE_T_CLEAN
+#define Py_LIMITED_API 0x030B0000
+#include <Python.h>
+
 #include "native.h"
+
+extern PyMethodDef reading_functions[], pixel_functions[], jpeg_functions[];
 
 /* One call's buffers and memory. After a failure, with its exception set, the helpers below do
  * nothing, so a function asks for all that it needs and then looks at `failed` once. */
@@ -35,6 +41,11 @@ static inline void release(Call *call) {
 static inline PyObject *finish(Call *call) {
     release(call);
     return call->failed ? NULL : Py_NewRef(Py_None);
+}
+
+static inline PyObject *finish_with(Call *call, Size number) {
+    release(call);
+    return call->failed ? NULL : PyLong_FromSsize_t(number);
 }
 
 static inline const Py_buffer *hold(Call *call, PyObject *object, bool writable) {

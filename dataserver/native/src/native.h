@@ -1,4 +1,4 @@
-/* What the extension's parts share. Only module.c and arguments.h know Python, and they check
+/* What the extension's parts share. Only module*.c and arguments.h know Python, and they check
  * the arguments: the other parts rely on the conditions stated here. */
 #ifndef DATASERVER_NATIVE_H
 #define DATASERVER_NATIVE_H
