@@ -44,7 +44,7 @@ def open_image(data: Bytes, exif_orientation: bool = False) -> Image:
         raise BadRecordError(
             f"the image is {width}x{height}, and the limit is 1 to {most:,} pixels{advice}"
         )
-    if width * height > SMALL_PIXELS or getattr(image, "format", None) == "TIFF":
+    if width * height > SMALL_PIXELS or hasattr(image, "content"):  # That is an UnusualImage.
         check_memory(image.size, image.pixel_bytes())
     if exif_orientation:
         orientation = general.orientation()

@@ -17,8 +17,8 @@ _NARROW_GREY = re.compile(r"[1L];([24]?)(I?)R?")
 
 def as_stored(image: Image) -> Image:
     """The same image, as (height, width, stored channels) of the stored type."""
-    while hasattr(image, "file"):  # `depth` has wrapped it
-        image = image.file
+    while hasattr(image, "as_opened"):  # `depth` has wrapped it
+        image = image.as_opened
     return reopened(image, _stored_values)
 
 

@@ -3,7 +3,7 @@
 import io
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 import numpy as np
 import PIL.Image
@@ -12,9 +12,9 @@ from dataserver.codecs import notes
 from dataserver.codecs.base import EXIF_ORIENTATION, Box, StoredJpeg
 from dataserver.codecs.headers import BITS_PER_SAMPLE, sample_bits
 from dataserver.codecs.heif import is_heif, register_heif
-from dataserver.codecs.pillow_tiff import has_all_bands, note_pages
+from dataserver.codecs.pillow_tiff import tiff_facts
 from dataserver.codecs.signatures import SIGNATURES, image_format
-from dataserver.codecs.tiff import no_range
+from dataserver.codecs.tiff import TiffSamples, no_range
 from dataserver_client.common.schema import Array, Bytes
 from dataserver_client.errors import BadRecordError
 
@@ -50,6 +50,7 @@ class PillowImage:
         with self.opened() as image:
             self.size, self.bands = image.size, len(image.getbands())
             self.bits = sample_bits(data, image)
+            self.tiff = tiff_facts(image) if self.format == "TIFF" else None
         if size not in (None, self.size):
             raise BadRecordError(f"the {self.format} image is damaged: it gives two sizes")
 
@@ -72,14 +73,21 @@ class PillowImage:
     def pixels(self, box: Box) -> Array:
         with self.opened() as image:
             pixels = self.converted(image, box, _as_rgb if self.clips else _eight_bit(image))
-            if self.bits > 8:
-                notes.pending.add(notes.CUT_TO_8_BITS)
-            if self.format == "TIFF" and not has_all_bands(image):
-                notes.pending.add(notes.DROPPED_BANDS)
-            note_pages(self.data, image)
+        if self.bits > 8:
+            notes.pending.add(notes.CUT_TO_8_BITS)
+        if self.tiff and not self.tiff.has_all_bands:
+            notes.pending.add(notes.DROPPED_BANDS)
+        self.note_pages()
         if pixels.ndim == 2:
             pixels = np.broadcast_to(pixels[..., None], (*pixels.shape, 3))
         return pixels
+
+    def note_pages(self) -> None:
+        """Leave a note if it is a TIFF whose further pages are more than thumbnails."""
+        if self.tiff and self.tiff.may_have_pages:
+            with suppress(BadRecordError):  # Damage after the first page need not harm that one.
+                if note := TiffSamples(self.data).note:
+                    notes.pending.add(note)
 
     def stored_jpeg(self) -> StoredJpeg | None:
         return StoredJpeg(self.data, "rgb", 1, self.size) if self.format == "JPEG" else None

@@ -1,51 +1,41 @@
-"""What Pillow makes of a TIFF. Each function takes an image that Pillow has opened."""
+"""What Pillow would make of a TIFF, as its tags tell."""
 
-from contextlib import suppress
-from typing import Any
+import re
+from typing import Any, NamedTuple
 
-from dataserver.codecs import notes
 from dataserver.codecs.headers import BITS_PER_SAMPLE
-from dataserver.codecs.tiff import TiffSamples
-from dataserver_client.common.schema import Bytes
-from dataserver_client.errors import BadRecordError
 
-# These are TIFF's tags, and some of their values.
-_COMPRESSION, _DESCRIPTION, _SAMPLES_PER_PIXEL, _PLANAR = 259, 270, 277, 284
-_PHOTOMETRIC, _EXTRA_SAMPLES, _SAMPLE_FORMAT, _IMAGE_DEPTH, _SIGNED = 262, 338, 339, 32997, 2
+_COMPRESSION, _PHOTOMETRIC, _DESCRIPTION, _SAMPLES_PER_PIXEL, _PLANAR = 259, 262, 270, 277, 284
+_EXTRA_SAMPLES, _SAMPLE_FORMAT, _IMAGE_DEPTH = 338, 339, 32997
+_SIGNED = 2
 _USUAL_COMPRESSIONS = (*range(1, 9), 32771, 32773, 32809, 32946, 34925, 50000)
+_STACK = re.compile(r'\nimages=|"truncated"')  # as ImageJ and tifffile describe one
 
 
-def has_exact_samples(tiff: Any) -> bool:
-    """Whether Pillow decodes a TIFF's samples rightly. It also opens some that it misreads."""
-    tags = tiff.tag_v2
+class TiffFacts(NamedTuple):
+    is_exact: bool  # Pillow also opens some files that it misreads.
+    has_all_bands: bool
+    is_premultiplied: bool  # Pillow divides such colours by their alpha.
+    is_inverted: bool  # Zero is white.
+    may_have_pages: bool
+
+
+def tiff_facts(image: Any) -> TiffFacts:
+    """`image` is a TIFF that Pillow has opened."""
+    tags = image.tag_v2
     bits, is_signed = max(tags.get(BITS_PER_SAMPLE, (1,))), _SIGNED in tags.get(_SAMPLE_FORMAT, ())
     compression, bands = tags.get(_COMPRESSION, 1), tags.get(_SAMPLES_PER_PIXEL, 1)
+    has_all_bands = len(image.getbands()) >= bands
+    is_premultiplied, is_inverted = 1 in tags.get(_EXTRA_SAMPLES, ()), tags.get(_PHOTOMETRIC) == 0
     if compression not in _USUAL_COMPRESSIONS or tags.get(_IMAGE_DEPTH, 1) != 1:
-        return False
-    if tags.get(_PLANAR) == 2 and bands > 1:
-        is_right = tiff.mode in ("RGB", "RGBA", "CMYK") and len(tiff.getbands()) == bands
-        return is_right and (compression != 1 or (bits == 8 and not is_premultiplied(tiff)))
-    if tiff.mode in ("I", "F"):
+        is_exact = False
+    elif tags.get(_PLANAR) == 2 and bands > 1:
+        is_exact = image.mode in ("RGB", "RGBA", "CMYK") and has_all_bands
+        is_exact &= compression != 1 or (bits == 8 and not is_premultiplied)
+    elif image.mode in ("I", "F"):
         is_swapped = tags.prefix == b"MM" and compression != 1
-        return not is_swapped and (tiff.mode == "F" or is_signed)
-    return not is_signed and not (bits > 8 and is_inverted(tiff))
-
-
-def is_inverted(tiff: Any) -> bool:
-    return bool(tiff.tag_v2.get(_PHOTOMETRIC) == 0)
-
-
-def is_premultiplied(tiff: Any) -> bool:
-    return 1 in tiff.tag_v2.get(_EXTRA_SAMPLES, ())
-
-
-def has_all_bands(tiff: Any) -> bool:
-    return bool(len(tiff.getbands()) >= tiff.tag_v2.get(_SAMPLES_PER_PIXEL, 1))
-
-
-def note_pages(data: Bytes, image: Any) -> None:
-    """Leave a note if the image is a TIFF whose further pages are more than thumbnails."""
-    if image.format == "TIFF" and (image.is_animated or _DESCRIPTION in image.tag_v2):
-        with suppress(BadRecordError):  # Damage after the first page need not harm that one.
-            if note := TiffSamples(data).note:
-                notes.pending.add(note)
+        is_exact = not is_swapped and (image.mode == "F" or is_signed)
+    else:
+        is_exact = not is_signed and not (bits > 8 and is_inverted)
+    may_have_pages = image.is_animated or bool(_STACK.search(str(tags.get(_DESCRIPTION))))
+    return TiffFacts(is_exact, has_all_bands, is_premultiplied, is_inverted, may_have_pages)

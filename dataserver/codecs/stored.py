@@ -11,7 +11,7 @@ from dataserver.codecs.headers import BITS_PER_SAMPLE, jpeg2000_header, jpeg_hea
 from dataserver.codecs.images import OrientedImage, check_memory
 from dataserver.codecs.jpeg import JpegImage
 from dataserver.codecs.pillow import PillowImage
-from dataserver.codecs.pillow_tiff import has_all_bands, is_inverted, is_premultiplied, note_pages
+from dataserver.codecs.pillow_tiff import tiff_facts
 from dataserver.codecs.tiff import TiffSamples
 from dataserver.codecs.unusual import UnusualImage, open_general
 from dataserver_client.common.schema import Array
@@ -44,12 +44,13 @@ def reopened(image: Image, mask_values: Values | None = None) -> Image:
 
 def _by_tifffile(image: _File, is_mask: bool) -> TiffSamples | None:
     """None for other formats, and for a TIFF that Pillow should read."""
-    if isinstance(image, JpegImage) or image.format != "TIFF":
-        return None
     if isinstance(image, UnusualImage):
-        return TiffSamples(image.data, all_pages=not is_mask)
-    with image.opened() as file:
-        is_lossless = has_all_bands(file) and not is_premultiplied(file)
+        if not isinstance(first := image.content, TiffSamples):
+            return None
+        return TiffSamples(image.data, all_pages=True) if first.note and not is_mask else first
+    if isinstance(image, JpegImage) or not image.tiff:
+        return None
+    is_lossless = image.tiff.has_all_bands and not image.tiff.is_premultiplied
     is_lossless = is_lossless and (image.bits <= 8 or image.bands == 1)
     if is_mask:
         return None if is_lossless else TiffSamples(image.data)
@@ -82,8 +83,8 @@ class _StoredSamples:
             file = PillowImage(file.data, file.size)
         if isinstance(file, UnusualImage) or self._deep_bands:
             return ArrayImage(deep_samples(file.data, file.format or "", file.size)).pixels(box)
+        file.note_pages()
         with file.opened() as image:
-            note_pages(file.data, image)
             values = file.converted(image, box, (self._mask_values or _image_values)(image))
         values = values.reshape(*values.shape[:2], -1)
         return values.astype(values.dtype.newbyteorder("="), copy=False)
@@ -102,7 +103,8 @@ def _image_values(image: Any) -> Callable[[Any], Array]:
     if image.mode[0] in "IF":
         is_widened = image.mode == "I" and image.tag_v2.get(BITS_PER_SAMPLE) == (16,)
         return lambda part: np.asarray(part, np.int16 if is_widened else None)
-    if image.format == "TIFF" and is_inverted(image) and image.tag_v2.get(BITS_PER_SAMPLE) == (8,):
+    is_bytes = image.format == "TIFF" and image.tag_v2.get(BITS_PER_SAMPLE) == (8,)
+    if is_bytes and tiff_facts(image).is_inverted:
         return lambda part: ~np.asarray(part)
     is_bands = image.mode == "CMYK" and image.format == "TIFF"
     mode = image.mode if is_bands else _BAND_MODES.get(image.mode, "RGB")

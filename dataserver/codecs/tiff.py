@@ -19,11 +19,12 @@ INSTALL_CODECS = "install the extra `tiff`, as in `pip install '.[tiff]'` in dat
 
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE, _YCBCR = 0, 1, 2, 3, 6
 _JPEG_COMPRESSIONS = (6, 7)
+_BUILT_IN_COMPRESSIONS = (1, 8, 32773, 32946, 34925)  # none, Deflate, PackBits and LZMA
 _MOST_PAGES = 1 << 16
 _FEW_BANDS = 16
 
-# Both libraries log what is wrong with a file, which the error for its record says already.
-for _name in ("tifffile", "PIL.TiffImagePlugin"):
+# These libraries log what is wrong with a file, which the error for its record says already.
+for _name in ("tifffile", "imagecodecs", "PIL.TiffImagePlugin"):
     logging.getLogger(_name).setLevel(logging.CRITICAL)
 
 
@@ -38,7 +39,8 @@ def _as_bad_record() -> Iterator[None]:
     except (BadRecordError, MemoryError):
         raise
     except Exception as error:  # tifffile and each of its codecs fail in their own ways
-        advice = f"; {INSTALL_CODECS}" if "imagecodecs" in str(error) else ""
+        lacks_codec = isinstance(error, ImportError) or "imagecodecs" in str(error)
+        advice = f"; {INSTALL_CODECS}" if lacks_codec and not has_imagecodecs() else ""
         raise BadRecordError(f"the TIFF image cannot be decoded: {error}{advice}") from None
 
 
@@ -108,12 +110,10 @@ class TiffSamples:
 
     @property
     def has_codec(self) -> bool:
-        from tifffile import TIFF
-
         page = self.page
         is_whole_bytes = page.bitspersample == 8 * self.dtype.itemsize
-        needs_extra = not is_whole_bytes or page.predictor > 2
-        return page.compression in TIFF.DECOMPRESSORS and (not needs_extra or has_imagecodecs())
+        is_built_in = page.compression in _BUILT_IN_COMPRESSIONS and page.predictor <= 2
+        return bool(is_built_in and is_whole_bytes) or has_imagecodecs()
 
     def pixel_bytes(self) -> int:
         """A tile is decoded whole, however little of it lies in the image."""

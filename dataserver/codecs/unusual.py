@@ -3,7 +3,6 @@
 from dataserver.codecs.base import Box
 from dataserver.codecs.headers import jpeg2000_header, jpeg_header
 from dataserver.codecs.pillow import PillowImage, format_of
-from dataserver.codecs.pillow_tiff import has_exact_samples
 from dataserver.codecs.tiff import TiffSamples, UnsupportedSamples, tiff_as_rgb
 from dataserver_client.common.schema import Array, Bytes
 from dataserver_client.errors import BadRecordError
@@ -21,10 +20,8 @@ def open_general(data: Bytes, size: tuple[int, int] | None = None) -> "PillowIma
         if format and (unusual := _unusual(data, format)):
             return unusual
         raise
-    if format == "TIFF":
-        with image.opened() as file:
-            if not has_exact_samples(file):
-                return _unusual(data, format) or image
+    if image.tiff and not image.tiff.is_exact:
+        return _unusual(data, "TIFF") or image
     return image
 
 
@@ -60,10 +57,10 @@ class UnusualImage:
         content: TiffSamples | str,
     ) -> None:
         self.data, self.format, self.size, self.bands = data, format, size, bands
-        self._content = content
+        self.content = content
 
     def pixel_bytes(self) -> int:
-        return 0 if isinstance(self._content, str) else self._content.pixel_bytes() + _RGB_BYTES
+        return 0 if isinstance(self.content, str) else self.content.pixel_bytes() + _RGB_BYTES
 
     def orientation(self) -> int:
         return 1
@@ -73,8 +70,8 @@ class UnusualImage:
             image = PillowImage(self.data, self.size)
             image.clips = True
             return image.pixels(box)
-        if isinstance(self._content, str):
+        if isinstance(self.content, str):
             raise BadRecordError(
-                f'the {self.format} image has {self._content}; set depth="stored" to keep them'
+                f'the {self.format} image has {self.content}; set depth="stored" to keep them'
             )
-        return tiff_as_rgb(self._content, box)
+        return tiff_as_rgb(self.content, box)

@@ -92,8 +92,9 @@ def unscaled_notes(ops: Sequence[Op], schema: Sequence[Field]) -> list[str]:
     images = [field for field in schema if field.kind == "image"]
     for op in itertools.takewhile(lambda op: op.keeps_columns, ops):
         step = op.transform
-        is_ours = isinstance(op, NormalizeOp) and not op.source
-        for field in images if is_ours and np.abs([*step.mean, *step.std]).max() <= 1 else ():
+        scales = op.source and not any(name.endswith("ToTensor") for name in op.source)
+        is_unscaled = isinstance(op, NormalizeOp) and not scales
+        for field in images if is_unscaled and np.abs([*step.mean, *step.std]).max() <= 1 else ():
             if field.dtype != "uint8" and field.dtype.startswith(("uint", "int")):
                 return [
                     f"Normalize divides only uint8 by 255, but {field.name} is {field.dtype}, so "

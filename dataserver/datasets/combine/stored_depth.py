@@ -123,7 +123,7 @@ class _UniformImage:
     """Refuses samples of another form than the field's. Only grey among RGB loses nothing."""
 
     def __init__(self, file: Image, form: SampleForm) -> None:
-        self.file, self.inner, self._form = file, _as_stored(file), form
+        self.as_opened, self.inner, self._form = file, _as_stored(file), form
         self.size, self.dtype, self.channels = self.inner.size, np.dtype(form.dtype), form.bands
 
     def pixels(self, box: Box) -> Array:
