@@ -74,7 +74,7 @@ def test_the_client_reads_what_was_answered():
 
 
 def test_the_specification_names_every_message_and_field():
-    lines = (Path(__file__).parents[2] / "docs/protocol.md").read_text().splitlines()
+    sections = (Path(__file__).parents[2] / "docs/protocol.md").read_text().split("\n#")
     for kind in (*m.Request.__args__, *m.Reply.__args__, m.Recipe, m.Member, m.Block):
-        (row,) = (line for line in lines if line.startswith(f"| `{kind.__name__}` |"))
-        assert [name for name in kind.__dataclass_fields__ if f"`{name}`" not in row] == []
+        (text,) = (text for text in sections if text.startswith(f"## {kind.__name__}\n"))
+        assert [name for name in kind.__dataclass_fields__ if f"`{name}`" not in text] == []
