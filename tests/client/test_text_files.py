@@ -51,3 +51,11 @@ def test_a_given_encoding_is_used_or_refused():
 def test_a_head_may_end_inside_a_letter(tmp_path):
     (tmp_path / "a.txt").write_text("猫狗猫狗", "utf-8")
     assert read_text(tmp_path / "a.txt", size=10).text == "猫狗猫"
+
+
+@pytest.mark.parametrize(
+    "text", ["", "raccoon\n", "<annotation>\n\t<folder>images</folder>\n", "a\x1a"]
+)
+def test_ascii_is_utf_8(text):
+    decoded = decode_text(text.encode(), "a.txt")
+    assert (decoded.text, decoded.encoding.name, decoded.warnings) == (text, "utf-8", [])

@@ -100,11 +100,12 @@ def decode_text(
 
 
 def _sample(file: IO[bytes]) -> bytes:
-    """Return the bytes that tell most: a long file may have its first accent on its last line."""
+    """Return the bytes that tell most: a long file may have its first accent on its last line.
+
+    Plain ASCII tells nothing, and chardet takes an empty sample for UTF-8 at no cost.
+    """
     blocks = iter(partial(file.read, _BLOCK_BYTES), b"")
-    sample = next((block for block in blocks if not block.isascii()), b"")
+    sample = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
     sample += file.read(2 * _BLOCK_BYTES)
-    file.seek(0)
-    sample = sample or file.read(_BLOCK_BYTES)
     file.seek(0)
     return sample
