@@ -1,6 +1,5 @@
 """TIFF files through tifffile: those that Pillow cannot read or misreads, and stored samples."""
 
-import io
 import itertools
 import logging
 import math
@@ -12,6 +11,7 @@ import numpy as np
 
 from dataserver.codecs import notes
 from dataserver.codecs.base import EXIF_ORIENTATION, Box, turned
+from dataserver.codecs.buffer_file import BufferFile
 from dataserver_client.common.schema import Array, Bytes
 from dataserver_client.errors import BadRecordError
 
@@ -57,7 +57,7 @@ class TiffSamples:
         with _as_bad_record():
             # Without its flavours' rules, tifffile reads every page's own tags and no other file.
             flavours: Any = dict.fromkeys(("is_ome", "is_lsm", "is_ndpi", "is_scanimage"), False)
-            stream: Any = _MemoryFile(data)
+            stream: Any = BufferFile(data.data)
             self._file: Any = tifffile.TiffFile(stream, **flavours)
             self.page = page = self._file.pages.first
             if page.dtype is None or page.dtype.kind not in "biuf":
@@ -222,25 +222,3 @@ def has_imagecodecs() -> bool:
     except ImportError:
         return False
     return True
-
-
-class _MemoryFile(io.RawIOBase):
-    """Reads the bytes in place. A BytesIO would copy the whole file to read its tags."""
-
-    def __init__(self, data: Bytes) -> None:
-        self._data, self._at = data.data, 0
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = max(offset + (0, self._at, len(self._data))[whence], 0)
-        return self._at
-
-    def read(self, size: int = -1) -> bytes:
-        part = bytes(self._data[self._at : None if size < 0 else self._at + size])
-        self._at += len(part)
-        return part
-
-    def readinto(self, buffer: Any) -> int:
-        target = memoryview(buffer).cast("B")
-        part = self.read(len(target))
-        target[: len(part)] = part
-        return len(part)

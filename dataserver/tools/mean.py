@@ -1,12 +1,14 @@
 """The mean image of a dataset, as Caffe's compute_image_mean makes it but with exact sums."""
 
 import io
+import logging
 import os
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from dataserver.codecs import notes
 from dataserver.codecs.blob import mean_blob
 from dataserver.codecs.images import all_pixels
 from dataserver.datasets import prototxt
@@ -21,6 +23,8 @@ from dataserver.sources.scratch import new_output
 from dataserver_client.common.schema import Array, Field, Indices
 from dataserver_client.errors import BadRecordError, DatasetError, ReadError, UsageError
 from dataserver_client.spec import DatasetSpec
+
+log = logging.getLogger(__name__)
 
 _BYTES_AT_ONCE = 16 << 20
 _MAX_RECORDS_AT_ONCE = 1024
@@ -84,6 +88,7 @@ def _npy(mean: Array) -> bytes:
 
 def _mean_of(spec: DatasetSpec, progress: Progress | None) -> tuple[Array, int]:
     summed = _ImageSum()
+    notes.pending.clear()
     try:
         with Opener(progress=progress) as opener:
             dataset, decoder, field = _open(spec, opener)
@@ -99,6 +104,8 @@ def _mean_of(spec: DatasetSpec, progress: Progress | None) -> tuple[Array, int]:
         raise ReadError(f"cannot read {spec.path}: {error}") from error
     if summed.total is None:
         raise DatasetError(f"{spec.path} has no records; name a dataset of images")
+    for note in sorted(notes.pending):
+        log.warning("%s", note)
     return np.ascontiguousarray(summed.total.transpose(2, 0, 1)) / done, done
 
 

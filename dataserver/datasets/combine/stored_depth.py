@@ -37,8 +37,8 @@ def with_stored_depth(dataset: Dataset) -> Dataset:
             "its images in its own way; leave it out"
         )
     # A format gives every field of image files this description.
-    files = "image", "uint8", None, "rgb"
-    names = [x.name for x in dataset.schema if (x.kind, x.dtype, x.shape, x.color) == files]
+    files = "image", "uint8", None, "rgb", None
+    names = [x.name for x in dataset.schema if (x.kind, x.dtype, x.shape, x.color, x.role) == files]
     forms = {name: usual_form(dataset, name, _as_stored) for name in names if dataset.compressed}
     return StoredDepthDataset(dataset, forms) if forms else dataset
 

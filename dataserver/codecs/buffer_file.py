@@ -1,0 +1,36 @@
+"""Lets a library read a record's bytes as a file."""
+
+import io
+from typing import Any
+
+
+class BufferFile(io.RawIOBase):
+    """Reads a buffer in place, where BytesIO would copy the whole of it first."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._data, self._place = data, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        """Returns -1 for a place before the start, which is how FFmpeg wants to be told."""
+        place = offset + {io.SEEK_CUR: self._place, io.SEEK_END: len(self._data)}.get(whence, 0)
+        if place < 0:
+            return -1
+        self._place = place
+        return place
+
+    def read(self, size: int = -1) -> bytes:
+        part = self._data[self._place : None if size < 0 else self._place + size].tobytes()
+        self._place += len(part)
+        return part
+
+    def readinto(self, buffer: Any) -> int:
+        target = memoryview(buffer).cast("B")
+        part = self.read(len(target))
+        target[: len(part)] = part
+        return len(part)
