@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from dataserver.codecs import notes as decoding_notes
+from dataserver.codecs.base import Box
 from dataserver.datasets.base import Dataset
-from dataserver.ops.base import sizes_of
+from dataserver.ops.base import images_of, sizes_of
 from dataserver.sources.base import evenly_spaced, fetch
 from dataserver_client.common.checks import byte_text
 from dataserver_client.common.paths import title_of
@@ -24,7 +26,9 @@ _LISTED_ITEMS = 10
 def description_of(spec: DatasetSpec, dataset: Dataset) -> dict[str, Any]:
     facts = dict(dataset.facts)
     notes = [*facts.pop("notes", ()), *facts.pop("warnings", ())]
+    decoding_notes.pending.clear()
     sizes = _sampled_sizes(dataset)
+    notes += sorted(decoding_notes.pending)
     return {
         "path": spec.path and title_of(spec.path),
         "format": dataset.format,
@@ -59,6 +63,9 @@ def _sampled_sizes(dataset: Dataset) -> dict[str, dict[str, Any]]:
             columns = decoder(records, reads)
             for name, found in sizes.items():
                 found += sizes_of(columns[name]).tolist()
+            if not records[0]:  # Decoding notes what it leaves out, such as a sample's low bits.
+                for name in sizes:
+                    images_of(columns[name])[0].pixels(Box(0, 0, 1, 1))
     return {
         name: {
             "records": len(found),

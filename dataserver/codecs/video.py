@@ -6,13 +6,13 @@ checked against them. Where there is any doubt, the whole file is decoded and it
 
 import contextlib
 import itertools
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dataserver.codecs.base import ArrayImage, Box, Image
+from dataserver.codecs.buffer_file import BufferFile
 from dataserver.codecs.images import MAX_PIXELS, OrientedImage, check_memory
 from dataserver.codecs.video_colors import to_rgb
 from dataserver_client.common.schema import Array, Bytes, Indices
@@ -85,28 +85,6 @@ class _Frame:
             return ArrayImage(to_rgb(self._frame)).pixels(box)
         except av.FFmpegError as error:
             raise BadRecordError(f"FFmpeg cannot convert it to RGB: {error.strerror}") from None
-
-
-class _MemoryFile:
-    """Lets FFmpeg read a buffer, of which BytesIO would make a whole copy."""
-
-    def __init__(self, data: memoryview) -> None:
-        self._data, self._place = data, 0
-
-    def read(self, count: int) -> bytes:
-        part = self._data[self._place : self._place + count].tobytes()
-        self._place += len(part)
-        return part
-
-    def seek(self, offset: int, whence: int) -> int:
-        place = offset + {os.SEEK_CUR: self._place, os.SEEK_END: len(self._data)}.get(whence, 0)
-        if place < 0:
-            return -1
-        self._place = place
-        return place
-
-    def tell(self) -> int:
-        return self._place
 
 
 class _VideoReader:
@@ -211,7 +189,7 @@ class _VideoReader:
         self._errors.clear()
         limit = {"max_pixels": str(self._max_pixels)}
         with av.open(
-            _MemoryFile(self._data),
+            BufferFile(self._data),
             "r",
             options=limit,
             container_options=_OPENING if probes else _OPENING | _NO_PROBING,

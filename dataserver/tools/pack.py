@@ -1,6 +1,7 @@
 """Writes a folder or list of images as an LMDB that Caffe can read."""
 
 import io
+import logging
 import os
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ import lmdb
 import numpy as np
 import PIL.Image
 
+from dataserver.codecs import notes
 from dataserver.codecs.datum import encoded_datum, raw_datum
 from dataserver.codecs.images import MAX_PIXELS, all_pixels, open_image
 from dataserver.codecs.signatures import image_format
@@ -26,6 +28,8 @@ from dataserver_client.errors import BadRecordError, DatasetError, ReadError, Us
 from dataserver_client.spec import DatasetSpec
 
 _KEY_BYTES = 511
+log = logging.getLogger(__name__)
+
 _RECORDS_AT_ONCE = 32
 _TRANSACTION_BYTES = 32 << 20
 _MAX_THREADS = 16
@@ -101,6 +105,7 @@ def pack(
         raise UsageError(f"{out} exists already; name a new folder, such as {out / 'train_lmdb'}")
     refuse_existing(out)  # before the source is indexed
     skipped: list[str] = []
+    notes.pending.clear()
     with Opener(progress=progress) as opener:
         dataset = open_dataset(spec, opener)
         order = np.arange(dataset.length)
@@ -114,6 +119,11 @@ def pack(
             records = _write(draft, entries)
             if not records:
                 raise BadRecordError(f"no image could be decoded; the first was {skipped[0]}")
+    if notes.pending and (raw or resize is not None):
+        log.warning(
+            "some images have more than 8 bits, further bands or several pages, and were stored "
+            "as 8-bit RGB. To keep them whole, pack without --raw and --resize"
+        )
     return PackSummary(records, (out / "data.mdb").stat().st_size, skipped)
 
 

@@ -5,7 +5,10 @@ import numpy as np
 import PIL.Image
 import pytest
 
+from dataserver.cli.description import description_of
 from dataserver.codecs.images import all_pixels
+from dataserver.tools.mean import write_mean
+from dataserver.tools.pack import pack
 from dataserver_client import DatasetSpec, Loader
 from dataserver_client import transforms as T
 from dataserver_client.errors import BadRecordError, DatasetError, UsageError
@@ -163,3 +166,15 @@ def test_the_gpu_route_and_padding_give_the_same_bytes(dtype, bands, tmp_path):
         {"transforms": steps[:1], "ragged": "pad"},
     ):
         assert_same_batches(DatasetSpec(tmp_path, depth="stored"), 3, **settings)
+
+
+def test_the_tools_say_when_they_cut_samples(tmp_path, caplog):
+    spec = DatasetSpec(write_files(tmp_path / "in", [tiff(samples())]))
+    with opened(spec.path) as dataset:
+        assert any("16-bit" in note for note in description_of(spec, dataset)["notes"])
+    pack(spec, tmp_path / "whole")
+    assert not caplog.text
+    assert_same(load(tmp_path / "whole", depth="stored")["image"], [samples()])
+    pack(spec, tmp_path / "raw", raw=True)
+    write_mean(spec, tmp_path / "mean.npy")
+    assert "stored as 8-bit RGB" in caplog.text and "16-bit" in caplog.text
