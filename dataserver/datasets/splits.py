@@ -49,7 +49,7 @@ def _by_split(files: FileSet, shards: Sequence[StoredObject]) -> dict[str, list[
     for stored, name in zip(shards, names, strict=True):
         found.setdefault(_split_of(name), []).append(stored)
     if list(found) == [_UNNAMED]:
-        own = _keyword((files.folder or "").rpartition("/")[2])
+        own = split_in((files.folder or "").rpartition("/")[2])
         found = {own or "train": list(shards)}
     return found
 
@@ -73,10 +73,11 @@ def _split_of(name: str) -> str:
     folder, _, file = name.rpartition("/")
     numbered = _NUMBERED.search(name)
     own = numbered and numbered[1]
-    if own and (folder == "data" or not _keyword(folder)):
+    if own and (folder == "data" or not split_in(folder)):
         return own
-    return _keyword(folder) or _keyword(file) or _UNNAMED
+    return split_in(folder) or split_in(file) or _UNNAMED
 
 
-def _keyword(name: str) -> str | None:
+def split_in(name: str) -> str | None:
+    """Return the split that a word in this name or path stands for, if any does."""
     return next((_SPELLINGS[x] for x in _WORDS.split(name.lower()) if x in _SPELLINGS), None)

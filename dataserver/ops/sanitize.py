@@ -30,7 +30,7 @@ from dataserver.ops.coordinates import (
 from dataserver.usercode.columns import as_array, is_tensor
 from dataserver.usercode.traits import TENSOR
 from dataserver_client import transforms as T
-from dataserver_client.common.schema import COORDINATE_ROLES, Array, Field, Kind
+from dataserver_client.common.schema import COORDINATE_ROLES, PER_BOX, Array, Field, Kind
 from dataserver_client.errors import BadRecordError, UsageError, unknown_name
 from dataserver_client.usercode.nesting import LIST, TUPLE, place_of
 
@@ -73,6 +73,7 @@ class SanitizeOp(Op, runs=T.SanitizeBoundingBoxes):
         refuse_listed_masks(rows)
         valid, named = self._valid(rows, boxes), self._named(rows)
         labels = default_labels(rows) if self._guesses else []
+        named += [name for name in rows.columns if rows.role_of(name) == PER_BOX]
         points = [name for name in rows.named("array") if _holds(rows, name, "keypoints")]
         for name in dict.fromkeys([boxes, *labels, *named, *points]):
             if rows.kinds[name] != "mask":
@@ -143,7 +144,7 @@ def default_labels(rows: RowBatch) -> list[str]:
             f"SanitizeBoundingBoxes cannot drop labels from {key!r}, whose members are fields of "
             f"their own. Make it one array, or if it is not for the boxes, pass labels_getter=None"
         )
-    if series and not found:
+    if not found and any(rows.role_of(name) != PER_BOX for name in series):
         raise UsageError(
             "SanitizeBoundingBoxes cannot tell which field holds the labels. Name all that have a "
             f"value for each box, as in labels_getter={list(keys.values())}, or pass None"
