@@ -56,7 +56,7 @@ class RaggedFields:
         has_shape = field is not None and bool(field.dtype) and field.shape is not None
         if self._names is None:
             return not has_shape
-        always = field is not None and field.kind == "array" and field.shape is None
+        always = field is not None and field.is_ragged
         return always or not self._names.isdisjoint(map(str, place_of(name).keys))
 
     def pads(self, field: Field) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from dataserver.codecs.images import ImageSettings, using_image_settings
 from dataserver.datasets import (
+    annotations,
     arrays,
     caffe,
     combine,
@@ -42,6 +43,7 @@ FORMATS = {
     **tokens.FORMATS,
     **arrays.FORMATS,
     **shards.FORMATS,
+    **annotations.FORMATS,
     **tables.FORMATS,
     **tokens.BARE_FORMATS,
     **folder.FORMATS,

@@ -24,6 +24,7 @@ from dataserver.datasets.catalog import FORMATS, open_dataset
 from dataserver.sources.registry import Opener
 from dataserver_client import DatasetSpec
 from support import shards
+from support.annotations import voc_xml
 from support.arrays import write_hdf5
 from support.data import write_datums, write_entries
 from support.layouts import scene_text
@@ -79,6 +80,8 @@ CASES = {
     "list of floats": {"path": "floats.txt", "root": "folder"},
     "list of pairs": {"path": "pairs.txt", "root": "folder"},
     "text-list": {"path": "labels.txt", "root": "folder", "format": "text-list"},
+    "coco": {"path": "annotated/coco.json"},
+    **{name: {"path": "annotated", "format": name} for name in ("yolo", "voc")},
     "caffe": {"path": "lmdb"},
     "caffe, RGB": {"path": "lmdb", "stored_color": "rgb"},
     "caffe, LevelDB": {"path": "leveldb"},
@@ -123,6 +126,12 @@ CASES = {
 def write_files(folder):
     files = {f"folder/{name}": file for name, file in zip(LINES, FILES, strict=True)}
     files |= {f"masks/{n}.pgm": mask for n, mask in enumerate(MASKS)}
+    image = {"id": 5, "file_name": "a.ppm", "width": 8, "height": 6}
+    shapes = {"bbox": [1, 2, 3, 4], "segmentation": [[1, 2, 4, 2, 4, 6]], "keypoints": [2, 3, 1]}
+    coco = {"images": [image], "annotations": [{"image_id": 5, "category_id": 3, **shapes}]}
+    files["annotated/coco.json"], files["annotated/a.ppm"] = json.dumps(coco).encode(), FILES[0]
+    files["annotated/a.txt"] = b"1 0.5 0.5 0.25 0.75\n"
+    files["annotated/a.xml"] = voc_xml(("cat", (1, 2, 4, 6)), size=(8, 6)).encode()
     files["mean.binaryproto"] = blob(numbers(3, 6, 8) / 2)
     for name, ending in {"labels": "{0}", "floats": "0.5 {0}", "pairs": "{1}"}.items():
         lines = [f"{line} {ending.format(n, LINES[n - 1])}\n" for n, line in enumerate(LINES)]

@@ -41,3 +41,8 @@ class Field:
     # A Role. Fingerprints hash the `repr` of fields, so it stays out of that.
     role: str | None = field(default=None, repr=False)
     on_request: bool = field(default=False, repr=False)  # served only if `fields` names it
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether a batch has a list of its rows, even if they happen to be of one size."""
+        return self.shape is None and (self.kind == "array" or self.role == PER_BOX)

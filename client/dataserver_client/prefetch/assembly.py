@@ -184,7 +184,7 @@ def _rows(column: Column) -> list[Any]:
 
 def _joined(values: list[Any], records: Indices, field: Field | None) -> Column:
     """Return one array if the rows allow it. The result never depends on how rows were split."""
-    if field is not None and field.kind == "array" and field.shape is None:
+    if field is not None and field.is_ragged:
         return values
     forms = [(x.shape, x.dtype) if isinstance(x, np.ndarray) else None for x in values]
     odd = next((row for row, form in enumerate(forms) if form != forms[0]), None)

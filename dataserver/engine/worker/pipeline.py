@@ -86,7 +86,7 @@ class Pipeline:
         self._ops = ops = CompiledOps(program.transforms, program.schema, program.leading)
         self._steps = ops.host_steps()
         fields = map(ops.output_field, program.schema)
-        self._ragged = {f.name for f in fields if f.kind == "array" and f.shape is None}
+        self._ragged = {f.name for f in fields if f.is_ragged}
         self._tagged = self._images if ops.reads_tags else []
         self._wanted = None if ops.reads_all_fields else program.fields
         orders = {program.color or x.color or "rgb" for x in program.schema if x.kind == "image"}
