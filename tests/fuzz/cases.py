@@ -180,6 +180,7 @@ CASES += [functools.partial(kernel_cases.headers_packed, tally=tally)]
 def main(library, progress, seconds, seed, first):
     spec = importlib.util.spec_from_file_location("_native", library)
     extension.compiled = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(extension.compiled)
     del os.environ["LD_PRELOAD"]  # It would slow the compiler down.
     EmulatedDevice("numpy")  # This compiles the kernels, before the clock starts.
     deadline = time.monotonic() + float(seconds)
