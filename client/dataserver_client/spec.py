@@ -69,8 +69,8 @@ class DatasetSpec:
     """A dict of arrays in memory, in place of a path."""
     select: tuple[str, ...] | Mapping[str, str] | None = None
     """The stored arrays or columns to serve: a list, or a dict such as `{"label": "grade"}`."""
-    axis: int | None = None
-    """The axis of the stored arrays along which the records run."""
+    axis: int | Literal["new"] | None = None
+    """The axis along which the records run. `"new"` makes each file, group or array one record."""
     channels: Literal["first", "last"] | None = None
     """Where the channel axis is in arrays that `kinds` calls images."""
 
@@ -231,6 +231,14 @@ def _encoding(name: str, value: object) -> str:
     except (LookupError, UnicodeError):
         raise UsageError(f'{name} must be one such as "utf-8" or "gbk", not {value!r}') from None
     return text
+
+
+def _axis(name: str, value: object) -> str | int:
+    if not isinstance(value, str):
+        return check_int(name, value)
+    if value != "new":
+        raise UsageError(f'{name} must be a whole number or "new", not {value!r}')
+    return value
 
 
 def _start(name: str, value: object) -> str | int:
@@ -396,7 +404,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "storage_env": _variables,
     "arrays": partial(_table, each=_array),
     "select": _select,
-    "axis": check_int,
+    "axis": _axis,
     "dtype": _token_dtype,
     "window": partial(check_int, least=1),
     "stride": partial(check_int, least=1),
