@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dataserver_client.common.padding import SIZES
-from dataserver_client.common.schema import SPATIAL_KINDS, Columns
+from dataserver_client.common.schema import SPATIAL_KINDS, Columns, length_field_of
 from dataserver_client.common.shm import tensor_over
 from dataserver_client.errors import UsageError
 from dataserver_client.jax_arrays import JaxConverter
@@ -71,6 +71,8 @@ class BatchBuilder:
         if output not in ("torch", "jax") and BFLOAT16 in self._marks.values():
             raise UsageError(_NO_BFLOAT16)
         self._names = tuple(self._marks)
+        audio = (field.name for field in opened.schema if field.audio)
+        self._measured = {(name,) for name in audio if length_field_of(name) in self._fields}
         self._collated = opened.collated
         if ragged and self._collated:
             raise UsageError("with a collate_fn, a batch is what that returns; leave out `ragged`")
@@ -91,12 +93,13 @@ class BatchBuilder:
                 if self._torch is not None or self._to_jax is not None:
                     blocks = list(map(self._array, blocks, self._marks.values()))
                 return batch_type(self._names)._make(blocks)
+        columns = self._without_audio_sizes(columns)
         tree = _tree_of(tuple(name for name, column in columns.items() if _is_present(column)))
         has_rows = self._keeps_form or any(map(len, columns.values()))
         if self._ragged and has_rows:
             self._ragged.check_names(columns)
         if not has_rows:  # What is left of a nested form would depend on earlier batches.
-            columns = {**columns, **self._padded_without_rows()}
+            columns = self._without_audio_sizes({**columns, **self._padded_without_rows()})
             tree = _tree_of(tuple(name for name in columns if OPENING not in name))
 
         def build(node: TreeSpec) -> Any:
@@ -121,6 +124,17 @@ class BatchBuilder:
             build(members[name]) if name in members else self._without_rows(name) for name in names
         )
 
+    def _without_audio_sizes(self, columns: Columns) -> Columns:
+        """The sizes of padded audio are not served twice, if the batch has its lengths."""
+        if not self._measured or not self._ragged:
+            return columns
+        return {
+            name: column
+            for name, column in columns.items()
+            if not name.startswith(SIZES)
+            or place_of(name.removeprefix(SIZES)).keys not in self._measured
+        }
+
     def _sizes_among(self, members: dict[str, TreeSpec]) -> tuple[str, ...]:
         """The sizes of the padded fields, in the order of those fields."""
         added = members.keys() - self._names
@@ -134,6 +148,8 @@ class BatchBuilder:
                 is_picture = field.kind in SPATIAL_KINDS
                 dtype = np.uint16 if field.dtype == BFLOAT16 else field.dtype or None
                 columns[name] = np.empty((0, 0, 0, 0) if is_picture else (0, 0), dtype)
+                if field.audio:
+                    columns[name] = np.empty((0, field.audio.channels[0], 0), dtype)
                 columns[SIZES + name] = np.empty((0, 2) if is_picture else 0, np.int64)
         return columns
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from dataserver.codecs.waveform import Waveform
 from dataserver.datasets.base import Dataset, Decoder
 from dataserver.ops.base import Op, RowBatch, sizes_of
 from dataserver.ops.coordinates import values_of
@@ -20,7 +21,15 @@ from dataserver.sources.ranges import RangeSource
 from dataserver.usercode.columns import Cells
 from dataserver_client.common.folders import cache_folder
 from dataserver_client.common.hashing import hashed
-from dataserver_client.common.schema import SPATIAL_KINDS, Array, Column, Columns, Field, Indices
+from dataserver_client.common.schema import (
+    SPATIAL_KINDS,
+    Array,
+    Column,
+    Columns,
+    Field,
+    Indices,
+    length_field_of,
+)
 from dataserver_client.errors import BadRecordError, UsageError, unknown_name
 from dataserver_client.protocol.messages import Measure
 from dataserver_client.transforms import Transform
@@ -77,7 +86,7 @@ class _StoredSizes(_Sizes):
         field = _stored_field(dataset.schema, measure)
         super().__init__(dataset.only([field.name]))
         self._known = dataset.lengths(field.name) if measure.what == "length" else None
-        is_slow = self._known is None and field.kind in SPATIAL_KINDS
+        is_slow = self._known is None and (field.kind in SPATIAL_KINDS or field.role == "audio")
         file = SizeFile.of(sources, dataset.fingerprint, field.name) if is_slow else None
         if file:
             self._known = file.load(self.length)
@@ -169,12 +178,15 @@ class _SizeDecoder:
 
 def _stored_field(schema: Sequence[Field], measure: Measure) -> Field:
     fields = {field.name: field for field in schema}
+    audio = {length_field_of(field.name): field for field in schema if field.role == "audio"}
     if measure.by is not None:
         if measure.by not in fields:
             raise UsageError(f"by: {unknown_name('field', measure.by, fields)}")
-        return fields[measure.by]
+        return audio.get(measure.by) or fields[measure.by]
     if measure.what == "aspect":
         fitting = [field.name for field in schema if field.kind == "image"][:1]
+    elif audio:
+        return next(iter(audio.values()))
     else:
         arrays = [field for field in schema if field.kind == "array" and field.shape is None]
         texts = [field for field in schema if field.kind == "text" and field.name != "key"]
@@ -227,6 +239,8 @@ def _aspect_of(value: Any) -> float:
 
 
 def _length_of(value: Any) -> float:
+    if isinstance(value, Waveform):
+        return value.length
     return len(value) if _has_length(value) else float(value)
 
 

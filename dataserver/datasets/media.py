@@ -8,10 +8,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Protocol, Self, TypeAlias
 
+from dataserver.datasets.audio import audio_decoder
 from dataserver.datasets.base import Dataset, Decoder
 from dataserver.datasets.combine.parts import WrappedDataset, WrappedDecoder
 from dataserver.datasets.context import fingerprint_of
 from dataserver.datasets.video import open_video
+from dataserver.ops.audio import SAMPLE_RATE
 from dataserver.sources.base import RecordBytes
 from dataserver_client.common.schema import Columns, Field, Indices
 from dataserver_client.errors import UsageError
@@ -85,6 +87,7 @@ class MediaDecoder(Protocol):
 MediaOpener: TypeAlias = Callable[[Dataset, Sequence[Field], DatasetSpec], MediaDecoder]
 
 _OPENERS: dict[MediaRole, MediaOpener] = {
+    "audio": audio_decoder,
     "video": open_video,
 }
 
@@ -131,12 +134,25 @@ class MediaDataset(WrappedDataset):
             for made in media.fields.get(field.name, () if field.name in self._origins else [field])
         )
         self.fingerprint = fingerprint_of(dataset.fingerprint, "media", media.settings)
+        own = [field.name for field in dataset.schema if field.name not in media.fields]
+        self._replaced = [name for name in own if name in self._origins]
+        notes = [
+            f"the dataset's own field {name!r} is replaced by the one that describes "
+            f"{self._origins[name]!r}. To keep it, give it another name with `select`"
+            for name in self._replaced
+            if name != SAMPLE_RATE
+        ]
+        if notes:
+            self.facts = {**self.facts, "warnings": [*self.facts.get("warnings", ()), *notes]}
 
     def decoder(self) -> Decoder:
         return _MediaFieldsDecoder(self._part.decoder, self._media)
 
     def only(self, fields: Sequence[str]) -> Self:
-        narrowed = super().only(sorted({self._origins.get(name, name) for name in fields}))
+        stored = {self._origins.get(name, name) for name in fields}
+        if stored & self._media.fields.keys():  # An array's sample rate is in such a field.
+            stored.update(self._replaced)
+        narrowed = super().only(sorted(stored))
         narrowed.schema = tuple(field for field in self.schema if field.name in fields)
         return narrowed
 

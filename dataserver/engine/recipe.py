@@ -17,6 +17,7 @@ from dataserver.engine.decode_route import choose_route
 from dataserver.engine.worker.finish import Finisher
 from dataserver.engine.worker.messages import RowSpecs
 from dataserver.engine.worker.pipeline import Program
+from dataserver.ops.audio_checks import AudioCheck, described_audio, image_transforms
 from dataserver.ops.compiler import CompiledOps
 from dataserver.ops.gpu_probes import probes
 from dataserver.ops.mixing import BatchMixing
@@ -89,11 +90,13 @@ def compile_recipe(
         # Coordinates move as their image does, even if the batch leaves that out.
         canvases = [f.name for kind in SPATIAL_KINDS for f in dataset.schema if f.kind == kind]
         needed = needed | set(canvases[:1])
+    needed |= described_audio(dataset.schema, needed)
     reduced = dataset.only(sorted(needed)) if needed and needed != own else dataset
     schema = tuple(field for field in dataset.schema if field.name in needed)
-    if transforms and not runs_python and not any(_is_spatial(field) for field in dataset.schema):
+    for_images = image_transforms(transforms, dataset.schema)
+    if for_images and not runs_python and not any(_is_spatial(field) for field in dataset.schema):
         raise UsageError(
-            f"{name} has no image for {type(transforms[0]).__name__} to work on. If an array holds "
+            f"{name} has no image for {for_images[0]} to work on. If an array holds "
             "images, say so in the dataset's `kinds`"
         )
     usual = [field.name for field in dataset.schema if not field.on_request]
@@ -107,6 +110,7 @@ def compile_recipe(
     transforms = tuple(op.transform for op in ops.host)
     assert len(ops.device) <= 1, "Opened names only one op for the device"
     closing = to_dict(ops.device[0].transform) if ops.device else None
+    audio_check = AudioCheck.of(schema, ops.host, recipe.padding)
     program = Program(
         reduced.decoder(),
         schema,
@@ -121,6 +125,7 @@ def compile_recipe(
         finisher=finisher,
         on_gpu=route.fields,
         limits=route.limits,
+        audio_check=audio_check,
     )
     defaults = dict(dataset.defaults)
     settings = pack([defaults, [to_dict(transform, code=False) for transform in configured]])
@@ -139,6 +144,7 @@ def compile_recipe(
             *_notes(name, schema, recipe, dataset),
             *unscaled_notes(ops.host, schema),
             *route.notes,
+            *(audio_check.notes if audio_check else ()),
         ),
         packets=route.limits is not None,
         cpu_reason=route.cpu_reason,
@@ -151,7 +157,7 @@ def compile_recipe(
     )
     sends_keys = "key" not in own and any(field.name == "key" for field in fields)
     cacheable = dataset.compressed and not dataset.leading and any(map(_is_spatial, schema))
-    cacheable = cacheable and not route.limits and not ops.has_clips
+    cacheable = cacheable and not route.limits and not ops.has_clips and not audio_check
     prefix = pack([schema, recipe.color, recipe.like_pillow, ops.cache_key()])
     can_crop = cacheable and bool(transforms) and native.MODE != "python"
     return CompiledRecipe(

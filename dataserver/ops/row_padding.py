@@ -24,7 +24,8 @@ class BatchPadding:
         """Make arrays of a task's lists of numbers, and return each column to pad with its kind.
 
         That says what its sizes are: height and width for "image" and "mask", a count for
-        "objects", and the whole shape for "array". `rows` lacks the images that a device decodes.
+        "objects" and "audio", and the whole shape for "array".
+        `rows` lacks the images that a device decodes.
         """
         found = find_coordinates(rows)
         kinds = {x: "image" for x in decoded_later if self.settings.pads(place_of(x).keys, True)}
@@ -41,6 +42,8 @@ class BatchPadding:
             if column.ndim > 1 if isinstance(column, np.ndarray) else any(map(_may_pad, column)):
                 has_objects = name in found.typed or title_of(name) in found.plain
                 kinds[name] = "objects" if has_objects else "array"
+                if rows.role_of(name) == "audio":
+                    kinds[name] = "audio"
         return kinds
 
 
@@ -86,6 +89,10 @@ def as_arrays(cells: Sequence[Any], name: str, kind: str) -> list[Array] | None:
 
 
 def sizes_of_rows(shapes: Array, name: str, kind: str, channels_first: bool) -> Array:
+    if kind == "audio":
+        if (shapes[:, :-1] != shapes[0, :-1]).any():
+            raise UsageError(f"the rows of {title_of(name)} differ in their channels. Add T.Mono()")
+        return shapes[:, -1]
     if kind not in SPATIAL_KINDS:
         return shapes[:, 0] if kind == "objects" or shapes.shape[1] == 1 else shapes
     if kind == "image" and len(set(shapes[:, -3 if channels_first else -1].tolist())) > 1:

@@ -15,11 +15,12 @@ from dataserver_client.transforms.mixing import mixers_in
 NONSENSE = [None, "", "x", b"\xff", -1, 2**64 - 1, 1e308, float("nan"), True, [], [[]], [None], {}]
 NONSENSE += [{"a": 1}, ["x", "y"], [1, 2, 3, 4, 5], np.arange(4), np.zeros((2, 2)), np.zeros(0)]
 SOUND = [3, 0.5, (8, 8), ["RandomHorizontalFlip"], [["RandomHorizontalFlip"]], "math:sqrt"]
-SOUND += [[("Invert", 0.5, 3)], [[("Invert", 0.5, 3)]]]
+SOUND += [[("Invert", 0.5, 3)], [[("Invert", 0.5, 3)]], 16000]
 
 
 def sound_arguments(kind):
     needed = [x.name for x in dataclasses.fields(kind) if x.default is dataclasses.MISSING]
+    needed = needed or [x.name for x in dataclasses.fields(kind) if x.name == "seconds"]
     for value in SOUND:
         with contextlib.suppress(UsageError):
             arguments = {"name": kind.__name__, **dict.fromkeys(needed, value)}
@@ -40,4 +41,4 @@ def test_nonsense_is_a_usage_error(name):
                     CompiledOps([transform], [Field("image", "image", "uint8")]).cache_key()
             except UsageError:
                 refused += 1
-    assert refused
+    assert refused or not dataclasses.fields(kind)

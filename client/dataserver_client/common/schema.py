@@ -26,6 +26,16 @@ Color: TypeAlias = Literal["rgb", "bgr", "gray"]
 
 
 @dataclass(frozen=True)
+class AudioForm:
+    """The numbers of channels and the sample rates that a sample of a field's records has."""
+
+    channels: tuple[int, ...]
+    sample_rates: tuple[int, ...]  # none if nothing tells them
+    samples: int | None = None  # in every record, if the dataset or a window fixes that
+    seconds: float | None = None  # if a window fixes the length as a time instead
+
+
+@dataclass(frozen=True)
 class Field:
     """One named part of every record, as stored.
 
@@ -41,8 +51,14 @@ class Field:
     # A Role. Fingerprints hash the `repr` of fields, so it stays out of that.
     role: str | None = field(default=None, repr=False)
     on_request: bool = field(default=False, repr=False)  # served only if `fields` names it
+    audio: AudioForm | None = field(default=None, repr=False)  # if it is decoded audio
 
     @property
     def is_ragged(self) -> bool:
         """Whether a batch has a list of its rows, even if they happen to be of one size."""
         return self.shape is None and (self.kind == "array" or self.role == PER_BOX)
+
+
+def length_field_of(audio: str) -> str:
+    """The name of the field that counts the samples of this one that are not padding."""
+    return f"{audio}_length"

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from dataserver_client.transforms.audio import Mono, RandomWindow, Resample, Window
 from dataserver_client.transforms.branches import RandomApply, RandomChoice
 from dataserver_client.transforms.colors import (
     ColorJitter,
@@ -58,6 +59,7 @@ __all__ = [
     "Grayscale",
     "Letterbox",
     "MixUp",
+    "Mono",
     "Normalize",
     "Pad",
     "Python",
@@ -79,6 +81,8 @@ __all__ = [
     "RandomShortestSize",
     "RandomSolarize",
     "RandomVerticalFlip",
+    "RandomWindow",
+    "Resample",
     "Resize",
     "ResizeKeepRatio",
     "SanitizeBoundingBoxes",
@@ -88,6 +92,7 @@ __all__ = [
     "TimmRandomErasing",
     "TrivialAugmentWide",
     "Views",
+    "Window",
 ]
 
 # Advice for the names that people who know torchvision will try.

@@ -201,7 +201,9 @@ class CastDataset(WrappedDataset):
     ) -> None:
         super().__init__(dataset)
         self.schema, self._changes = schema, changes
-        self.fingerprint = fingerprint_of(dataset.fingerprint, schema, changes)
+        # Offering one more field on request must not change the fingerprint.
+        usual = tuple(field for field in schema if not field.on_request or field.name in changes)
+        self.fingerprint = fingerprint_of(dataset.fingerprint, usual, changes)
 
     def decoder(self) -> Decoder:
         return _KindsDecoder(self._part.decoder, self._changes)

@@ -25,6 +25,8 @@ from dataserver.engine.worker.messages import (
 )
 from dataserver.engine.worker.output import SlotWriter
 from dataserver.engine.worker.pixel_cache import through_cache
+from dataserver.ops.audio import finish_audio
+from dataserver.ops.audio_checks import AudioCheck
 from dataserver.ops.base import (
     ColumnAllocator,
     Draws,
@@ -71,6 +73,7 @@ class Program:
     finisher: Finisher | None = None
     on_gpu: tuple[str, ...] = ()  # The images of these fields are sent as packets.
     limits: PacketLimits | None = None
+    audio_check: AudioCheck | None = None
 
 
 class Pipeline:
@@ -140,6 +143,8 @@ class Pipeline:
         if program.fields is not None:
             rows.columns = _chosen(rows.columns, program.fields)
         clips = joiner.join(rows) if joiner else ()
+        if program.audio_check:
+            finish_audio(rows)
         to_finish = program.finisher.prepare(rows) if program.finisher else ()
         ragged = self._ragged_columns(rows)
         if program.finisher:
@@ -195,6 +200,8 @@ class Pipeline:
             for image in (image for name in self._images for image in columns[name]):
                 clip_deep_samples(image)
         rows.columns = columns
+        if self._program.audio_check:
+            self._program.audio_check.run(rows)
         if self._ops.has_clips:
             choose_clips(rows, draws)
         for name in self._tagged:

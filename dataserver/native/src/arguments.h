@@ -8,7 +8,7 @@
 
 #include "native.h"
 
-extern PyMethodDef reading_functions[], pixel_functions[], jpeg_functions[];
+extern PyMethodDef reading_functions[], pixel_functions[], jpeg_functions[], audio_functions[];
 
 /* One call's buffers and memory. After a failure, with its exception set, the helpers below do
  * nothing, so a function asks for all that it needs and then looks at `failed` once. */

@@ -24,7 +24,8 @@ static PyMethodDef functions[] = {
 static int add_functions(PyObject *module) {
     bool failed = PyModule_AddFunctions(module, reading_functions) ||
                   PyModule_AddFunctions(module, pixel_functions) ||
-                  PyModule_AddFunctions(module, jpeg_functions);
+                  PyModule_AddFunctions(module, jpeg_functions) ||
+                  PyModule_AddFunctions(module, audio_functions);
     return failed ? -1 : 0;
 }
 

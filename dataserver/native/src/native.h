@@ -124,6 +124,15 @@ typedef enum { BLEND_FLOAT, BLEND_HALF, BLEND_BFLOAT } BlendType;
 Size blend_row(uint8_t *target, const uint8_t *other, Size count, BlendType type, float own_weight,
                float other_weight);
 
+/* polyphase.c: all items are floats. `weights` has `up` rows of `taps`, a multiple of the lanes. */
+#define POLYPHASE_LANES 32
+typedef struct {
+    const uint8_t *source, *weights;
+    uint8_t *target;
+    Size count, taps, up, down, phase;
+} Polyphase;
+void polyphase(const Polyphase *job);
+
 /* resize.c: the target is a non-empty window, at (x, y), of the source resized to width by
  * height. No side is over LONGEST_SIDE. False if memory ran out. */
 typedef enum { NEAREST, BILINEAR, BICUBIC } Kernel;

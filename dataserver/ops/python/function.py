@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dataserver.ops.audio import audio_names, call_on_audio
 from dataserver.ops.base import (
     Draws,
     Op,
@@ -122,6 +123,9 @@ class PythonOp(Op, runs=T.Python):
         self._code.enter()
         if whole and not is_albumentations(fn) and not torchvision_steps.is_v2(fn):
             self._on_samples(rows, draws, fn)
+            return
+        if not whole and audio_names(rows) and not rows.named("image"):
+            call_on_audio(rows, fn, draws.seeds(), self._input, self._code.label)
             return
         prepare_images(rows, self._code.label)
         if whole and is_albumentations(fn):

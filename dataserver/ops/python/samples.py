@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dataserver.ops.audio import audio_names, column_samples
 from dataserver.ops.base import (
     RowBatch,
     images_of,
@@ -56,6 +57,8 @@ def column_values(rows: RowBatch, name: str) -> Sequence[Any]:
         return [x[..., 0] if flat and x.shape[2] == 1 else x for x in column_pixels(rows, name)]
     if isinstance(column, Cells | Stacked):
         return column.values
+    if name in audio_names(rows):
+        return column_samples(rows, name)
     if isinstance(column, np.ndarray):
         native = column.ndim == 1 and column.dtype.name in ("int64", "float64", "bool")
         return column.tolist() if native else list(column)

@@ -1,0 +1,132 @@
+"""Opens audio files with soundfile, and decodes only the samples that are asked for."""
+
+import functools
+import re
+from typing import Any
+
+import numpy as np
+
+from dataserver.codecs.audio_damage import check_flac, check_sizes
+from dataserver.codecs.audio_ffmpeg import decode_with_ffmpeg
+from dataserver.codecs.buffer_file import BufferFile
+from dataserver.codecs.mp3_frames import mp3_frames
+from dataserver.codecs.ogg_pages import ogg_pages, uses_silk
+from dataserver.codecs.waveform import ArrayWaveform, Waveform
+from dataserver_client.common.schema import Array, Bytes
+from dataserver_client.errors import BadRecordError, DatasetError
+
+# soundfile reads none of MP4, Matroska, ASF, AMR and bare AAC.
+_FOR_FFMPEG = re.compile(rb"....ftyp|\x1a\x45\xdf\xa3|\x30\x26\xb2\x75|#!AMR|\xff[\xf1\xf9]", re.S)
+# A lossy decoder needs the samples before a window to reach the state of a full decode.
+_LEAD_IN_S = 0.5
+_SILK_LEAD_IN_S = (
+    30  # Opus's speech codec never quite reaches it, so most files are decoded from 0.
+)
+_UNKNOWN_LENGTH = 1 << 62
+_MOST_SAMPLES = 1 << 30  # These are 4 GiB as float32.
+_BLOCK = 1 << 18
+_MP3_SLACK = 4 * 1152  # A decoder drops a header's frame, a partial one and the encoder's delay.
+
+
+@functools.cache
+def _sound_file() -> Any:
+    try:
+        import soundfile
+    except (ImportError, OSError) as error:
+        raise DatasetError(
+            f"reading audio needs soundfile ({error}). Install the extra `audio`, as in "
+            "`pip install '.[audio]'` in dataserver's folder"
+        ) from None
+
+    class SequentialSoundFile(soundfile.SoundFile):  # type: ignore[misc]
+        def seekable(self) -> bool:
+            """Otherwise soundfile seeks after each read, which is slow and resets MP3's state."""
+            return False
+
+    return SequentialSoundFile
+
+
+def open_audio(content: Bytes | bytes | None) -> Waveform:
+    """Read a file's header, and check that the file is whole. Raises BadRecordError if not."""
+    if content is None or not len(content):
+        raise BadRecordError("its audio file is empty")
+    data = memoryview(content)  # type: ignore[arg-type]
+    if _FOR_FFMPEG.match(data):
+        return decode_with_ffmpeg(data)
+    sound_file = _sound_file()
+    try:
+        file = sound_file(BufferFile(data))
+        can_seek = super(sound_file, file).seekable() and 0 < file.frames < _UNKNOWN_LENGTH
+        format, lead_in_s = file.format, 0.0
+        if format == "OGG":
+            pages = ogg_pages(data)
+            is_speech = file.subtype == "OPUS" and uses_silk(pages)
+            lead_in_s = _SILK_LEAD_IN_S if is_speech else _LEAD_IN_S
+        elif format == "MP3":
+            frames, lead_in_s = mp3_frames(data), _LEAD_IN_S
+            if file.frames < frames.samples - _MP3_SLACK:  # libsndfile would stop at its guess.
+                return decode_with_ffmpeg(memoryview(b"".join(frames.runs)))
+            can_seek &= frames.declared
+        elif format != "FLAC":
+            check_sizes(data, file.extra_info, file.frames)
+        if can_seek:
+            waveform = _FileWaveform(data, file, lead_in_s)
+            if format == "FLAC":
+                check_flac(data, waveform)
+            return waveform
+        samples = _rest_of(file)
+    except RuntimeError as error:
+        raise _unreadable(error) from None
+    if format == "MP3" and len(samples) < frames.samples - _MP3_SLACK:
+        raise BadRecordError(f"its audio file is damaged after sample {len(samples):,}")
+    if not len(samples):
+        raise BadRecordError("its audio file holds no samples")
+    return ArrayWaveform(samples.T, file.samplerate)
+
+
+def _unreadable(error: Exception) -> BadRecordError:
+    reason = getattr(error, "error_string", str(error)).removeprefix("Error : ").rstrip(".")
+    return BadRecordError(f"its audio file is damaged or of an unknown format: {reason}")
+
+
+def _rest_of(file: Any) -> Array:
+    blocks = [file.read(_BLOCK, "float32", always_2d=True)]
+    while len(blocks[-1]) == _BLOCK:
+        _check_count(len(blocks) * _BLOCK * file.channels)
+        blocks.append(file.read(_BLOCK, "float32", always_2d=True))
+    return np.concatenate(blocks)
+
+
+def _check_count(samples: int) -> None:
+    if samples > _MOST_SAMPLES:
+        raise BadRecordError("its audio is too long to decode whole, at over 4 GiB")
+
+
+class _FileWaveform(Waveform):
+    """A file that tells its length, and in which libsndfile can seek."""
+
+    def __init__(self, data: memoryview, file: Any, lead_in_s: float) -> None:
+        self.sample_rate, self.channels = file.samplerate, file.channels
+        self.length = self.padded_length = file.frames
+        self._data, self._unused = data, file
+        self._lead_in = int(lead_in_s * self.sample_rate)
+
+    def samples(self, start: int, stop: int) -> Array:
+        _check_count((stop - start) * self.channels)
+        first = max(start - self._lead_in, 0)
+        result = np.empty((stop - first, self.channels), np.float32)
+        # A lossy decoder's state depends on earlier reads, so each read has a decoder of its own.
+        unused, self._unused = self._unused, None
+        try:
+            with _sound_file()(BufferFile(self._data)) if unused is None else unused as file:
+                if first:
+                    file.seek(first)
+                count = file.buffer_read_into(result, "float32")
+        except RuntimeError as error:
+            raise _unreadable(error) from None
+        if count < len(result):
+            raise BadRecordError(
+                f"its audio file is damaged or cut short: it should have {self.length:,} samples, "
+                f"but has none at {first + count:,}"
+            )
+        return result[start - first :].T
