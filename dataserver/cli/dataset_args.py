@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from dataserver_client.loader import Loader
 
 RootOption = Annotated[
-    str | None, typer.Option(metavar="DIR", help="Where a list's or net's paths start.")
+    str | None, typer.Option(metavar="DIR", help="The folder where the paths in the file start.")
 ]
 StageOption = Annotated[
     list[str] | None, typer.Option(metavar="NAME", help="A net's stage; may be repeated.")
@@ -35,7 +35,7 @@ WorkersOption = Annotated[
     int | None, typer.Option(metavar="N", help="Most decoding processes; one a core by default.")
 ]
 
-_ALWAYS_TEXT = ("format", "root", "python", "decoder", "collate_fn")
+_ALWAYS_TEXT = ("format", "root", "split", "encoding", "python", "decoder", "collate_fn")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,12 +49,17 @@ class DatasetOptions:
         str | None, typer.Option("--format", metavar="NAME", help="If not told from the content.")
     ] = None
     root: RootOption = None
+    split: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The split to open, such as train.")
+    ] = None
     phase: Annotated[str | None, typer.Option(metavar="train|test", help="A net's phase.")] = None
     stage: StageOption = None
     assignments: SetOption = None
 
     def settings(self) -> dict[str, Any]:
-        flags = {name: getattr(self, name) for name in ("format", "root", "phase", "stage")}
+        flags = {
+            name: getattr(self, name) for name in ("format", "root", "split", "phase", "stage")
+        }
         return _assigned(self.assignments) | {name: x for name, x in flags.items() if x}
 
 

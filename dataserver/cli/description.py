@@ -13,7 +13,7 @@ from dataserver.ops.base import images_of, sizes_of
 from dataserver.sources.base import evenly_spaced, fetch
 from dataserver_client.common.checks import byte_text
 from dataserver_client.common.paths import title_of
-from dataserver_client.common.schema import SPATIAL_KINDS, Field
+from dataserver_client.common.schema import PER_BOX, SPATIAL_KINDS, Field
 from dataserver_client.errors import BadRecordError
 from dataserver_client.spec import DatasetSpec
 from dataserver_client.transforms import to_dict
@@ -51,7 +51,7 @@ def _sampled_sizes(dataset: Dataset) -> dict[str, dict[str, Any]]:
     sizes: dict[str, list[Any]] = {
         field.name: []
         for field in dataset.schema
-        if field.kind in SPATIAL_KINDS and field.shape is None
+        if field.kind in SPATIAL_KINDS and field.shape is None and not field.on_request
     }
     if not sizes:
         return {}
@@ -129,7 +129,10 @@ def _sections(found: Mapping[str, Any]) -> Iterator[tuple[str, Sequence[str]]]:
 def _field(row: Mapping[str, Any]) -> str:
     field = Field(row["name"], row["kind"], row["dtype"], row["shape"], row["color"])
     words = [field.dtype] if field.kind == "array" else [field.kind, field.dtype]
-    words = [row["role"], field.dtype] if row["role"] else words
+    if row["role"] == PER_BOX:
+        words.append("one for each box")
+    elif row["role"]:
+        words = [row["role"], field.dtype]
     words += [field.color.upper() if field.color != "gray" else "grey"] if field.color else []
     if sampled := row["sampled"]:
         width, height = (
@@ -138,9 +141,10 @@ def _field(row: Mapping[str, Any]) -> str:
         words.append(f"width {width}, height {height} (in {sampled['records']} sampled)")
     elif field.shape and field.kind != "array":
         words.append("height {}, width {}, channels {}".format(*field.shape))
-    elif field.shape or (field.shape is None and field.kind != "text"):
+    elif field.shape or (field.shape is None and field.kind != "text" and row["role"] != PER_BOX):
         words.append(f"shape {field.shape or 'varies'}")
-    return f"{field.name}: {', '.join(words)}"
+    asked = " (only if `fields` names it)" if row["on_request"] else ""
+    return f"{field.name}: {', '.join(words)}{asked}"
 
 
 def _plain(value: object) -> str:

@@ -103,9 +103,7 @@ def _report(spec: DatasetSpec, request: _InspectOptions) -> dict[str, Any]:
             from dataserver.cli.record_check import find_bad_records
 
             progress("checking", 0, dataset.length)
-            report["bad_records"] = find_bad_records(
-                spec, dataset.length, request.workers, progress
-            )
+            report["bad_records"] = find_bad_records(spec, dataset, request.workers, progress)
     return report
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from dataserver.cli.contact_sheet import Cell, cell_of, draw_sheet
+from dataserver.cli.contact_sheet import Cell, Leaf, cell_of, draw_sheet
 from dataserver.cli.dataset_args import in_order
 from dataserver.datasets.base import Dataset
 from dataserver.sources.base import Source, evenly_spaced
 from dataserver.sources.files import FilesSource
+from dataserver_client.common.schema import COORDINATE_ROLES, Field
 from dataserver_client.errors import BadRecordError, DataServerError, UsageError, unknown_name
 from dataserver_client.planning import plan_batches
 from dataserver_client.spec import DatasetSpec
@@ -24,6 +25,7 @@ from dataserver_client.transforms import Normalize
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 _SHOWN_RECORDS = 24
 _BLOCK = 65_536
+_CAPTION_FIELDS = ("text", "caption")
 
 
 def write_sheet(spec: DatasetSpec, dataset: Dataset, out: Path) -> str:
@@ -38,12 +40,16 @@ def write_sheet(spec: DatasetSpec, dataset: Dataset, out: Path) -> str:
     cells = []
     # One record a batch, since their sizes may differ.
     spec = dataclasses.replace(spec, transforms=tuple(steps))
-    with in_order(spec, 1, records=records, layout="NHWC") as loader:
+    drawn = [field.name for field in dataset.schema if not field.on_request or _is_drawn(field)]
+    asked = drawn if any(fields[name].on_request for name in drawn) else None
+    with in_order(spec, 1, records=records, layout="NHWC", fields=asked) as loader:
         batches = iter(loader)
         for record, key in zip(records.tolist(), dataset.keys(records), strict=True):
             title = key if key == str(record) else f"{record}: {key}"
             try:
-                cells.append(cell_of(title, _leaves(next(batches), ()), fields, classes))
+                values = _values(next(batches), (), fields)
+                leaves = [_leaf(*each, fields, spec) for each in values]
+                cells.append(cell_of(title, leaves, classes))
             except BadRecordError:
                 cells.append(Cell(title, [], ["bad record: see --check"]))
     shown = f"{len(records)} of {dataset.length:,} records"
@@ -53,20 +59,46 @@ def write_sheet(spec: DatasetSpec, dataset: Dataset, out: Path) -> str:
     return shown
 
 
-def _leaves(batch: Any, within: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """The one record's values, each with the names that lead to it."""
+def _is_drawn(field: Field) -> bool:
+    """Tell whether a field is worth asking for, although a loader does not get it by default."""
+    return field.role in COORDINATE_ROLES or field.kind == "mask" or field.name in _CAPTION_FIELDS
+
+
+def _leaf(
+    names: tuple[str, ...], value: Any, fields: Mapping[str, Field], spec: DatasetSpec
+) -> Leaf:
+    leaf = Leaf(names, value, fields.get(names[0]) if names else None, None)
+    if leaf.field is not None:
+        role = leaf.field.role
+    else:  # A Python dataset has only its `kinds`, or the keys that torchvision's targets have.
+        kinds: dict[str, str] = {**{x: x for x in COORDINATE_ROLES}, **(spec.kinds or {})}
+        role = kinds.get(".".join(names[: len(names) - len(leaf.view)])) or kinds.get(leaf.key)
+    return leaf._replace(role=role)
+
+
+def _values(
+    batch: Any, within: tuple[str, ...], stored: Container[str]
+) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Yield the one record's values, each with the names that lead to it."""
     if isinstance(batch, np.ndarray):
         yield within, batch[0] if batch.ndim else batch
     elif isinstance(batch, Mapping) or hasattr(batch, "_asdict"):
         for name, member in (batch if isinstance(batch, Mapping) else batch._asdict()).items():
-            yield from _leaves(member, (*within, str(name)))
+            yield from _values(member, (*within, str(name)), stored)
     elif not isinstance(batch, list | tuple):
         yield within, batch
-    elif len(batch) == 1 and not (isinstance(batch[0], np.ndarray) and batch[0].shape[:1] == (1,)):
+    elif len(batch) == 1 and _is_row(batch[0], bool(within) and within[0] in stored):
         yield within, batch[0]
     else:
         for number, member in enumerate(batch):
-            yield from _leaves(member, (*within, str(number)))
+            yield from _values(member, (*within, str(number)), stored)
+
+
+def _is_row(member: Any, is_stored: bool) -> bool:
+    """Tell a list's only row from a lone view or member, which is itself a batch of one."""
+    if not isinstance(member, np.ndarray):
+        return not (is_stored and isinstance(member, list))
+    return member.shape[:1] != (1,) or (is_stored and member.ndim < 4)
 
 
 def write_plan(
@@ -138,13 +170,24 @@ def _belongs_to_dataset(target: Path, spec: DatasetSpec, sources: Sequence[Sourc
         return True
     # A list's images may lie anywhere, so refuse any file that has the name of a listed image.
     name = os.fsencode(target.name)
-    return target.exists() and any(
-        key.replace(b"\\", b"/").rpartition(b"/")[2] == name
-        for source in sources
-        if isinstance(source, FilesSource)
-        for start in range(0, len(source), _BLOCK)
-        for key in source.keys(np.arange(start, min(start + _BLOCK, len(source))))
+    listed = (source for source in sources if isinstance(source, FilesSource))
+    return any(_lists_folder(source, target.parent) for source in listed) or (
+        target.exists()
+        and any(
+            key.replace(b"\\", b"/").rpartition(b"/")[2] == name
+            for source in sources
+            if isinstance(source, FilesSource)
+            for start in range(0, len(source), _BLOCK)
+            for key in source.keys(np.arange(start, min(start + _BLOCK, len(source))))
+        )
     )
+
+
+def _lists_folder(source: FilesSource, folder: Path) -> bool:
+    """A new picture in a folder whose files the dataset lists would become one of its records."""
+    watched = source.index.strings("watched", np.arange(source.index.count("watched_times")))
+    named = (os.fsdecode(path).rstrip("/") for path in watched)
+    return any(os.path.realpath(x) == str(folder) for x in named if x.endswith(f"/{folder.name}"))
 
 
 def _is_image(path: Path) -> bool:

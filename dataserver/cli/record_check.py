@@ -3,7 +3,9 @@
 from typing import Any
 
 from dataserver.cli.dataset_args import in_order
+from dataserver.datasets.base import Dataset
 from dataserver.sources.base import Progress
+from dataserver_client.common.schema import PER_BOX
 from dataserver_client.spec import DatasetSpec
 from dataserver_client.transforms import Python
 
@@ -11,11 +13,14 @@ _BATCH_SIZE = 256
 
 
 def find_bad_records(
-    spec: DatasetSpec, length: int, workers: int | None, progress: Progress
+    spec: DatasetSpec, dataset: Dataset, workers: int | None, progress: Progress
 ) -> list[dict[str, Any]]:
     """Return each bad record's number, key and reason, in order."""
     # A step that takes the whole sample forces every field to be decoded. It returns no data.
-    discard = Python(lambda sample: {"decoded": True}, input="sample")
+    # Of the fields that must be asked for, only the objects' masks and keypoints can be damaged.
+    roles, length = (PER_BOX, "keypoints"), dataset.length
+    asked = [field.name for field in dataset.schema if field.on_request and field.role in roles]
+    discard = Python(lambda sample: dict.fromkeys(["decoded", *asked], True), input="sample")
     found: list[dict[str, Any]] = []
     start = 0
     while start < length:
@@ -24,7 +29,7 @@ def find_bad_records(
             _BATCH_SIZE,
             records=slice(start, None),
             transforms=[discard],
-            fields=["record"],
+            fields=["record", *asked],
             on_error="skip",
             max_bad_records=length,
             workers=workers,
