@@ -1,6 +1,7 @@
 """Every row, by group. A group's trials take turns, round after round."""
 
 from benchmarks.rows import (
+    annotations,
     cloud,
     cold,
     columns,
@@ -22,6 +23,7 @@ GROUPS = {
     "recipes": recipes.ROWS,
     "gpu-route": gpu_route.ROWS,
     "columns": columns.ROWS,
+    "annotations": annotations.ROWS,
     "shards": shards.ROWS,
     "cloud": cloud.ROWS,
     "datums": datums.ROWS,
