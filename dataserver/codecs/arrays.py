@@ -5,10 +5,11 @@ A layout is pickled to every worker, so it holds no data. `decode` returns (rows
 
 import itertools
 import math
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from dataserver.codecs.chunk_filters import Filters, Unpack
 from dataserver.sources.base import RecordBytes
 from dataserver.sources.extents import grouped
 from dataserver_client.common.schema import Array, Bytes, Column, Indices
+from dataserver_client.errors import BadRecordError
 
 
 class ArrayLayout(Protocol):
@@ -67,6 +69,51 @@ class Texts:
     def decode(self, records: Indices, raw: RecordBytes) -> list[Any]:
         values = [raw[row].tobytes() for row in range(len(raw))]
         return values if self.is_bytes else [x.decode("utf-8", "surrogatepass") for x in values]
+
+
+@dataclass(frozen=True)
+class VaryingRows:
+    """A record is one entry with any number of values."""
+
+    dtype: np.dtype[Any]
+    depth = 1
+
+    def entries(self, records: Indices) -> Indices:
+        return records
+
+    def decode(self, records: Indices, raw: RecordBytes) -> list[Array]:
+        rows = (raw[row].view(self.dtype) for row in range(len(raw)))
+        return [row if row.flags.aligned else row.copy() for row in rows]
+
+
+@dataclass(frozen=True)
+class NpyRecords:
+    """A record is one entry: a whole .npy file, which may be deflated as a zip member is."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    order: Literal["C", "F"]
+    header_bytes: int
+    crc: int | None  # of a deflated file; None if it is stored as it is
+    depth = 1
+
+    def entries(self, records: Indices) -> Indices:
+        return records
+
+    def decode(self, records: Indices, raw: RecordBytes) -> Array:
+        return np.stack([self._array(raw[row]) for row in range(len(raw))])
+
+    def _array(self, entry: Bytes) -> Array:
+        content: Any = entry.data
+        if self.crc is not None:
+            size = self.header_bytes + math.prod(self.shape) * self.dtype.itemsize
+            try:
+                content = zlib.decompressobj(-zlib.MAX_WBITS).decompress(content, size)
+            except zlib.error as error:
+                raise BadRecordError(f"its compressed data is damaged: {error}") from None
+            if len(content) != size or zlib.crc32(content) != self.crc:
+                raise BadRecordError("its compressed data is damaged: the checksum is wrong")
+        return np.ndarray(self.shape, self.dtype, content, self.header_bytes, order=self.order)
 
 
 @dataclass(frozen=True)

@@ -64,15 +64,18 @@ def change_times(files: Iterable[str | Path]) -> list[int] | None:
 
 
 class FileStamp:
-    """A file as it was at one moment. Make it before reading the file."""
+    """A file as it was at one moment. Make it before reading the file.
 
-    def __init__(self, path: Path) -> None:
+    Watching for writes through a memory map costs too much for each of thousands of files.
+    """
+
+    def __init__(self, path: Path, watch_maps: bool = True) -> None:
         self.path = path
         status = path.stat()
         self.size = status.st_size
         self._state = file_state(status)
         self._change_time = status.st_ctime_ns  # a copy can restore the mtime, but not this
-        self._sample = guard_against_maps(path, status)
+        self._sample = guard_against_maps(path, status) if watch_maps else None
         self.version: tuple[object, ...] = (*self._state, self._change_time)
         if self._sample:
             self.version += (self._sample.digest(),)

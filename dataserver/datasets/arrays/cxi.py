@@ -30,7 +30,7 @@ def is_cxi(file: Hdf5File) -> bool:
 
 
 def _find(file: Hdf5File, role: str) -> Hdf5Array | None:
-    found = (file.find(f"entry_1/{path}") for path in _PATHS[role])
+    found = (file.plain_array(f"entry_1/{path}") for path in _PATHS[role])
     return next((array for array in found if array is not None), None)
 
 
@@ -56,7 +56,9 @@ def choose_cxi(file: Hdf5File, spec: DatasetSpec) -> FieldSelection:
     # The mask is a constant, even if it happens to have as many rows as there are frames.
     served = [array for array, _ in choice.fields.values()]
     rest = {
-        name: x for name, x in others.items() if x not in served and not x.flaw and len(x.shape) < 3
+        name: x
+        for name, x in others.items()
+        if x not in served and not x.flaw and not x.varies and len(x.shape) < 3
     }
     choice.constants = {name: rest[stored] for stored, name in field_names(rest).items()}
     choice.constants |= {
@@ -66,7 +68,7 @@ def choose_cxi(file: Hdf5File, spec: DatasetSpec) -> FieldSelection:
 
 
 def _frames_and_positions(
-    file: Hdf5File, known: dict[str, Hdf5Array], axis: int | None
+    file: Hdf5File, known: dict[str, Hdf5Array], axis: int | str | None
 ) -> dict[str, StoredArray]:
     """Return the frames and positions with one row a record, however they are stored."""
     if "data" not in known:

@@ -2,36 +2,34 @@
 
 import copy
 import hashlib
-import logging
 import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from dataserver.codecs.arrays import ArrayLayout, Chunks
-from dataserver.datasets.arrays.field_selection import FieldSelection
-from dataserver.datasets.arrays.stored import MemoryArray, Piece, StoredArray, as_bytes
+from dataserver.codecs.arrays import ArrayLayout, Chunks, NpyRecords, Rows, Texts
+from dataserver.codecs.images import open_image
+from dataserver.codecs.signatures import image_format
+from dataserver.datasets.arrays.field_table import FieldTable
+from dataserver.datasets.arrays.stored import Piece, as_bytes
 from dataserver.datasets.base import Dataset, Decoder
-from dataserver.datasets.context import fingerprint_of
-from dataserver.sources.base import Progress, Read, RecordBytes
-from dataserver.sources.changes import FileStamp, unwatched_writers
-from dataserver.sources.extents import Extents, ExtentSource, split_runs
-from dataserver_client.common.checks import byte_text
-from dataserver_client.common.schema import Column, Columns, Field, Indices
-from dataserver_client.errors import BadRecordError, DatasetError
-
-log = logging.getLogger("dataserver")
+from dataserver.datasets.context import fingerprint_of, key_text
+from dataserver.datasets.media import HEAD_BYTES, common_media_role, media_field
+from dataserver.sources.base import Progress, Read, RecordBytes, evenly_spaced, fetch
+from dataserver.sources.changes import unwatched_writers
+from dataserver.sources.extents import Extents, ExtentSource, MemoryStore, split_runs
+from dataserver_client.common.schema import Bytes, Column, Columns, Field, Indices
+from dataserver_client.errors import BadRecordError
 
 _HASHED_BYTES = 32 << 20
 _LEAST_HASHED_BYTES = 64 << 10
-_CONSTANT_BYTES = 64 << 20
-# Small fields such as labels are kept in memory. Reading one value would cost a seek or a chunk.
-_LOADED_RECORD_BYTES = 64
-_LOADED_BYTES = 64 << 20
+_HASHED_FILES = 512
+_SAMPLED_FILES = 5
 _MAX_GROUP_CHUNKS = 8
 
 
@@ -51,6 +49,8 @@ class StoredField:
     field: Field
     runs: tuple[LayoutRun, ...]
     starts: Indices  # each run's first record
+    holds_files: bool = False  # whether each record is an image, audio or video file
+    is_padded: bool = False  # whether those are strings that zeros fill to one width
 
     def split(self, records: Indices) -> Iterator[tuple[LayoutRun, Indices | slice, Indices]]:
         for number, rows, own in split_runs(self.starts, records):
@@ -62,21 +62,52 @@ class StoredField:
         return np.concatenate(parts) if parts else records
 
     def decode(self, records: Indices, raw: RecordBytes) -> Column:
-        is_text, shape, done = self.field.kind == "text", self.field.shape or (), 0
+        if self.holds_files:
+            files = self.files(records, raw)
+            if self.field.kind == "image":
+                return [open_image(file) for file in files]
+            return [_without_padding(x) if self.is_padded else x.tobytes() for x in files]
+        is_text, shape = self.field.kind == "text", self.field.shape
+        if shape is None:
+            rows = self._rows(records, raw)
+            if is_text:
+                return [row.tolist() if isinstance(row, np.ndarray) else row for row in rows]
+            return [row.astype(self.field.dtype, copy=False) for row in rows]
         result = np.empty((len(records), *shape), object if is_text else self.field.dtype)
-        for run, rows, own in self.split(records):
-            part = slice(done, done := done + len(run.layout.entries(own)))
-            values = run.layout.decode(
-                own, RecordBytes(raw.buffer, raw.starts[part], raw.sizes[part])
-            )
+        for places, values in self._runs(records, raw):
             if isinstance(values, list):
                 values = np.array(values, object)
-            values = values.reshape(len(own), *shape)
-            if isinstance(rows, slice):
+            values = values.reshape(len(values), *shape)
+            if isinstance(places, slice):
                 result = values.astype(result.dtype, copy=False)
             else:
-                result[rows] = values
+                result[places] = values
         return list(result.tolist()) if is_text else result
+
+    def files(self, records: Indices, raw: RecordBytes) -> list[Bytes]:
+        """Return each record's stored bytes, with any padding."""
+        rows = self._rows(records, raw)
+        return [np.frombuffer(x, np.uint8) if isinstance(x, bytes) else as_bytes(x) for x in rows]
+
+    def _rows(self, records: Indices, raw: RecordBytes) -> list[Any]:
+        rows: list[Any] = [None] * len(records)
+        for places, values in self._runs(records, raw):
+            for number, place in enumerate(np.arange(len(records))[places].tolist()):
+                rows[place] = values[number] if isinstance(values, list) else values[number, ...]
+        return rows
+
+    def _runs(self, records: Indices, raw: RecordBytes) -> Iterator[tuple[Indices | slice, Column]]:
+        done = 0
+        for run, rows, own in self.split(records):
+            part = slice(done, done := done + len(run.layout.entries(own)))
+            stored = RecordBytes(raw.buffer, raw.starts[part], raw.sizes[part])
+            yield rows, run.layout.decode(own, stored)
+
+
+def _without_padding(file: Bytes) -> bytes:
+    """Strip the zeros after a string, unless it is a kind of image file that may end in zeros."""
+    content = file.tobytes()
+    return content.rstrip(b"\0") if image_format(content[:32]) in (None, "JPEG", "PNG") else content
 
 
 @dataclass(frozen=True)
@@ -93,124 +124,84 @@ class ArrayDecoder:
         return columns
 
 
-class FieldTable:
-    """Gathers where the fields are, from one file or from several in turn."""
-
-    def __init__(self, files: int = 1) -> None:
-        self._files = files
-        self.pieces: dict[str, list[Piece]] = {}
-        self.schema: dict[str, Field] = {}
-        self.constants: dict[str, Any] = {}
-        self.left_out: dict[str, str] = {}
-        self.stamps: list[FileStamp] = []
-        self.names: list[str] = []
-        self.lengths: list[int] = []
-
-    def add(self, choice: FieldSelection, where: str) -> None:
-        """Add one file's fields. Call this while the file is open."""
-        if self.names and choice.fields.keys() != self.schema.keys():
-            raise DatasetError(
-                f"{where} has the fields {list(choice.fields)}, but {self.names[0]} has "
-                f"{list(self.schema)}. Name those that all files have with `select`"
-            )
-        for name, (array, axis) in choice.fields.items():
-            self.schema[name] = self._widened(_field(name, array, axis), where)
-            self.pieces.setdefault(name, []).extend(self._loaded_if_small(array, axis).pieces(axis))
-            self.stamps += array.stamps
-        self.left_out |= choice.left_out
-        if self._files == 1:
-            self._load_constants(choice.constants, where)
-        self.names.append(where)
-        self.lengths.append(choice.length)
-
-    def _widened(self, new: Field, where: str) -> Field:
-        old = self.schema.get(new.name, new)
-        if old == new:
-            return old
-        if old.shape == new.shape and old.kind == new.kind == "array":
-            with suppress(TypeError):
-                return Field(
-                    new.name, "array", str(np.promote_types(old.dtype, new.dtype)), new.shape
-                )
-        raise DatasetError(
-            f"a record of {new.name} is {new.dtype} {new.shape} in {where}, but {old.dtype} "
-            f"{old.shape} in {self.names[0]}. List only files that agree, or leave it out with "
-            "`select`"
-        )
-
-    def _loaded_if_small(self, array: StoredArray, axis: int) -> StoredArray:
-        if array.nbytes <= min(
-            _LOADED_RECORD_BYTES * array.shape[axis], _LOADED_BYTES // self._files
-        ):
-            # A damaged array stays on disk, so that only its damaged records fail.
-            with suppress(DatasetError):
-                return MemoryArray(array.load(), array.stamps)
-        return array
-
-    def _load_constants(self, constants: Mapping[str, StoredArray], where: str) -> None:
-        room = _CONSTANT_BYTES
-        for name, array in sorted(constants.items(), key=lambda item: item[1].nbytes):
-            if array.nbytes > room:
-                self.left_out[name] = f"is beyond the {byte_text(_CONSTANT_BYTES)} for constants"
-                continue
-            room -= array.nbytes
-            try:
-                values = array.load()
-            except DatasetError as error:
-                self.left_out[name] = str(error)
-                log.warning("%s is left out of the constants of %s: %s", name, where, error)
-                continue
-            if isinstance(values, np.ndarray):
-                values = values.astype(_native_dtype(values.dtype))
-            self.constants[name] = values
-            self.stamps += array.stamps
-
-
-def _native_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """Return the dtype in this machine's byte order, without h5py's metadata."""
-    return np.dtype(dtype.newbyteorder("=").str)
-
-
-def _field(name: str, array: StoredArray, axis: int) -> Field:
-    shape = (*(side for side in array.shape[:axis] if side != 1), *array.shape[axis + 1 :])
-    if array.dtype.kind in "SUO":
-        is_bytes = array.dtype.kind == "S" or (isinstance(array, MemoryArray) and array.holds_bytes)
-        return Field(name, "text", "bytes" if is_bytes else "str", shape)
-    return Field(name, "array", str(_native_dtype(array.dtype)), shape)
-
-
 class ArraySource(ExtentSource):
     """One source for all of a dataset's arrays and files, so that they share one reader."""
 
     def __init__(self, path: Path | str, table: FieldTable, progress: Progress) -> None:
+        table.pack()
         pieces = [piece for each in table.pieces.values() for piece in each]
         extents: list[Extents] = list({id(x.extents): x.extents for x in pieces}.values())
-        budget = max(_HASHED_BYTES // len(extents), _LEAST_HASHED_BYTES)
-        digests: dict[int, str] = {}
-        for each in extents:
-            progress("fingerprinting", len(digests), len(extents))
-            digests[id(each)] = each.digest(budget)
-        fingerprint = fingerprint_of(
-            list(table.schema.values()),
-            [
-                (digests[id(x.extents)], x.first, x.count, _layout_identity(x.layout))
-                for x in pieces
-            ],
-            {name: _digest(values) for name, values in table.constants.items()},
-        )
-        super().__init__(path, extents, fingerprint, table.stamps)
-        for stamp in table.stamps:
+        super().__init__(path, extents, _fingerprint(table, progress), table.stamps)
+        for stamp in dict.fromkeys(table.stamps):
             stamp.require_unchanged()
-        entries = dict(zip(digests, self.firsts.tolist(), strict=False))
+        entries = dict(zip(map(id, extents), self.firsts.tolist(), strict=False))
         self.table = table
         self.fields = tuple(
-            StoredField(
-                table.schema[name],
-                tuple(LayoutRun(x.layout, x.first, entries[id(x.extents)]) for x in own),
-                np.cumsum([0, *(x.count for x in own[:-1])]),
-            )
+            self._with_files(_stored_field(table.schema[name], own, entries), own)
             for name, own in table.pieces.items()
         )
+
+    def _with_files(self, stored: StoredField, pieces: Sequence[Piece]) -> StoredField:
+        """Recognise a field whose records are image, audio or video files, by a sample of them."""
+        field, layout, count = stored.field, pieces[0].layout, sum(self.table.lengths)
+        is_string = field.dtype == "bytes" and field.shape == ()
+        # A matrix of bytes has been an array since the first release, and strings have been bytes.
+        is_new = bool(self.table.keys) or field.shape is None
+        is_vector = field.dtype in ("uint8", "int8") and len(field.shape or ()) < 2 and is_new
+        if isinstance(layout, Texts) or not (is_string or is_vector):
+            return stored
+        heads = []
+        for record in evenly_spaced(count, _SAMPLED_FILES)[:, None]:
+            with suppress(BadRecordError):
+                (file,) = stored.files(record, fetch(self, stored.entries(record)))
+                heads += [file[:HEAD_BYTES].tobytes()] * bool(len(file))
+        is_image = 2 * sum(image_format(head) is not None for head in heads) > len(heads)
+        if is_string and not is_new and cast(Rows, layout).dtype.kind == "S":
+            return replace(stored, holds_files=is_image, is_padded=is_image)
+        if is_image:
+            found = Field(field.name, "image", "uint8", None, "rgb")
+        elif role := common_media_role(heads):
+            found = media_field(field.name, role)
+        else:
+            return stored
+        return replace(stored, field=replace(found, on_request=field.on_request), holds_files=True)
+
+
+def _stored_field(field: Field, pieces: Sequence[Piece], entries: Mapping[int, int]) -> StoredField:
+    """Neighbours with one layout and one entry a record make one run, which is decoded at once."""
+    runs: list[LayoutRun] = []
+    starts, done, following = [], 0, -1
+    for piece in pieces:
+        run = LayoutRun(piece.layout, piece.first, entries[id(piece.extents)] + piece.entry)
+        is_plain = not isinstance(run.layout, Chunks)
+        if not (is_plain and run.entry + run.first == following and runs[-1].layout == run.layout):
+            runs.append(run)
+            starts.append(done)
+        done += piece.count
+        following = run.entry + run.first + piece.count if is_plain else -1
+    return StoredField(field, tuple(runs), np.array(starts))
+
+
+def _fingerprint(table: FieldTable, progress: Progress) -> str:
+    """Hash the default fields and the constants. Of thousands of files, read only a sample."""
+    schema = [field for field in table.schema.values() if not field.on_request]
+    pieces = [piece for field in schema for piece in table.pieces[field.name]]
+    extents = list({id(x.extents): x.extents for x in pieces}.values())
+    digests = {id(x): hashlib.sha256(x.sizes.tobytes()).hexdigest() for x in extents}
+    if table.keys and len(extents) > _HASHED_FILES:
+        in_memory = [x for x in extents if isinstance(x.store, MemoryStore)]
+        extents = [extents[n] for n in evenly_spaced(len(extents), _HASHED_FILES)] + in_memory
+    budget = max(_HASHED_BYTES // len(extents), _LEAST_HASHED_BYTES)
+    for number, each in enumerate(extents):
+        progress("fingerprinting", number, len(extents))
+        digests[id(each)] = each.digest(budget)
+    constants = {x: y for x, y in table.constants.items() if x not in table.optional_constants}
+    return fingerprint_of(
+        schema,
+        [(digests[id(x.extents)], x.first, x.count, _layout_identity(x.layout)) for x in pieces],
+        {name: _digest(values) for name, values in constants.items()},
+        *([table.keys] if table.keys else []),
+    )
 
 
 def _layout_identity(layout: ArrayLayout) -> object:
@@ -235,15 +226,18 @@ class ArrayDataset(Dataset):
         self.fingerprint = source.fingerprint
         self.constants = table.constants
         self._file_starts = np.cumsum([0, *table.lengths[:-1]])
-        self._files = [Path(name).name for name in table.names] if len(table.names) > 1 else []
+        self._files = [Path(name).name for name in table.names] if not table.keys else []
+        self._files = self._files if len(self._files) > 1 else []
         local = set() if source.remote else {stamp.path for stamp in table.stamps}
-        warnings = [
+        warnings = table.warnings + [
             f"process {process} has {path} mapped for writing. On a file system in memory only a "
             "sample of it can be watched, so a change may go unnoticed and mix old and new "
             "records. Finish writing first, or move the file to a disk"
             for path, process in unwatched_writers(local).items()
         ]
-        facts = {"files": len(self._files), "left out": table.left_out, "warnings": warnings}
+        files = len(set(table.names)) if table.keys else len(self._files)
+        facts = {"files": files * (files > 1), "left out": table.left_out, "warnings": warnings}
+        facts["classes"] = table.classes
         self.facts = {name: value for name, value in facts.items() if value}
         self._use(source.fields)
 
@@ -251,7 +245,7 @@ class ArrayDataset(Dataset):
         self._fields = tuple(fields)
         self.schema = tuple(stored.field for stored in fields)
         self.compressed = any(
-            isinstance(run.layout, Chunks) and run.layout.filters.numbers
+            stored.field.kind == "image" or _is_compressed(run.layout)
             for stored in fields
             for run in stored.runs
         )
@@ -262,6 +256,8 @@ class ArrayDataset(Dataset):
         return [Read(self._source, stored.entries(records)) for stored in self._fields]
 
     def keys(self, records: Indices) -> list[str]:
+        if names := self._source.table.keys:
+            return [key_text(os.fsencode(names[record])) for record in records.tolist()]
         if not self._files:
             return list(map(str, records.tolist()))
         files = np.searchsorted(self._file_starts, records, side="right") - 1
@@ -290,6 +286,12 @@ class ArrayDataset(Dataset):
                 depth = joint if joint <= _MAX_GROUP_CHUNKS * run.layout.depth else depth
             firsts[rows] = records[rows] - np.minimum(own % depth, own - run.first)
         return firsts
+
+
+def _is_compressed(layout: ArrayLayout) -> bool:
+    if isinstance(layout, NpyRecords):
+        return layout.crc is not None
+    return isinstance(layout, Chunks) and bool(layout.filters.numbers)
 
 
 def _record_bytes(stored: StoredField) -> int:

@@ -1,25 +1,37 @@
 """Decides which of a file's arrays are fields, and along which axis the records run."""
 
-import logging
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from dataserver.datasets.arrays.matlab import is_internal
 from dataserver.datasets.arrays.stored import StoredArray
 from dataserver_client.errors import DatasetError, UsageError, unknown_name
 from dataserver_client.spec import DatasetSpec
-
-log = logging.getLogger("dataserver")
 
 _LISTED = 12
 
 
 @dataclass
 class FieldSelection:
+    """A run of records, and all else that was found with them."""
+
     fields: dict[str, tuple[StoredArray, int]]  # each with its record axis
     constants: dict[str, StoredArray] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)  # with the reason
+    offered: dict[str, tuple[StoredArray, int]] = field(default_factory=dict)  # only on request
+    warnings: list[str] = field(default_factory=list)
+    warns_of_constants: bool = False  # if they cannot be kept; not if the user chose the fields
+    is_one_record: bool = False  # whether whole arrays make the record, so that shapes may vary
+    key: str | None = None  # the name of that record
+    classes: list[str] = field(default_factory=list)
+
+    def leave_out(self, flaws: Mapping[str, str], where: str) -> None:
+        self.left_out |= flaws
+        shown = list(flaws.items())[:_LISTED]
+        self.warnings += [f"{name} in {where} is left out: it {flaw}" for name, flaw in shown]
 
     @property
     def length(self) -> int:
@@ -45,26 +57,35 @@ def field_names(stored_names: Iterable[str]) -> dict[str, str]:
     return names if len(set(names.values())) == len(names) else {name: name for name in names}
 
 
-def choose(arrays: Mapping[str, StoredArray], spec: DatasetSpec, where: str) -> FieldSelection:
+def choose(
+    arrays: Mapping[str, StoredArray], spec: DatasetSpec, where: str, main: str | None = None
+) -> FieldSelection:
+    """Choose the fields and constants. `main` names the array of records, if that is known."""
+    wanted = selected(spec)
     usable = {name: array for name, array in arrays.items() if not array.flaw}
-    axis = _usual_axis(usable) if spec.axis is None else spec.axis
-    axes = {name: axis if len(array.shape) > 1 else 0 for name, array in usable.items()}
+    optional = _optional(usable, wanted)
+    usable = {name: array for name, array in usable.items() if name not in optional}
+    visible = {x: y for x, y in usable.items() if not is_internal(x) or x in wanted.values()}
+    axis = spec.axis if isinstance(spec.axis, int) else _usual_axis(visible)
+    axes = {name: axis if len(array.shape) > 1 else 0 for name, array in visible.items()}
+    axes |= _axes_of_vectors({x: visible[x] for x in wanted.values() if x in visible}, axes, spec)
     lengths = {
         name: array.shape[axes[name]]
-        for name, array in usable.items()
+        for name, array in visible.items()
         if len(array.shape) > axes[name]
     }
     if axis and not any(axes[name] for name in lengths):
-        raise UsageError(f"no array in {where} has an axis {axis}: it holds {_listed(arrays)}")
-    wanted = selected(spec)
+        raise UsageError(f"no array in {where} has an axis {axis}: it holds {listed(arrays)}")
     if not wanted:
         if not lengths:
-            flaws = "".join(f". {name} {x.flaw}" for name, x in arrays.items() if x.flaw)
+            reasons = "".join(f". {name} {x.flaw}" for name, x in arrays.items() if x.flaw)
             raise DatasetError(
-                f"{where} has no array of records: it holds {_listed(arrays)}{flaws}"
+                f"{where} has no array of records: it holds {listed(arrays)}{reasons}"
             )
-        names = field_names(_record_arrays(usable, lengths, where))
-        wanted = {name: stored for stored, name in names.items()}
+        chosen = (
+            _beside(main, visible, lengths) if main else _record_arrays(visible, lengths, where)
+        )
+        wanted = {name: stored for stored, name in field_names(chosen).items()}
     for stored in wanted.values():
         if stored not in arrays:
             raise UsageError(f"in {where}: {unknown_name('array', stored, arrays)}"[:2000])
@@ -75,20 +96,126 @@ def choose(arrays: Mapping[str, StoredArray], spec: DatasetSpec, where: str) -> 
     if others:
         raise DatasetError(
             f"the selected arrays of {where} differ in length along axis {axis}: "
-            f"{_listed({stored: arrays[stored] for stored in wanted.values()})}. "
+            f"{listed({stored: arrays[stored] for stored in wanted.values()})}. "
             "Check `select` and `axis`"
         )
     if not length:
-        raise DatasetError(f"{where} is empty: it holds {_listed(arrays)}")
-    constants = field_names(name for name in usable if lengths.get(name) != length)
-    left_out = {name: array.flaw for name, array in arrays.items() if array.flaw}
-    for name, flaw in list(left_out.items())[: 0 if spec.select else _LISTED]:
-        log.warning("%s in %s is left out: it %s", name, where, flaw)
-    return FieldSelection(
-        {name: (arrays[stored], axes[stored]) for name, stored in wanted.items()},
-        {name: arrays[stored] for stored, name in constants.items()},
-        left_out,
-    )
+        raise DatasetError(f"{where} is empty: it holds {listed(arrays)}")
+    choice = FieldSelection({name: (arrays[x], axes[x]) for name, x in wanted.items()})
+    rest = {
+        name: array
+        for name, array in usable.items()
+        if lengths.get(name) != length or (main and not spec.select and name not in wanted.values())
+    }
+    rest |= {x: array for x, array in optional.items() if array.shape[:1] != (length,)}
+    for group in (usable, optional):  # An optional array must not rename another.
+        own = field_names(x for x in group if x in rest and not rest[x].varies)
+        choice.constants = {name: rest[x] for x, name in own.items()} | choice.constants
+    flaws = {name: array.flaw for name, array in arrays.items() if array.flaw}
+    if spec.select:
+        choice.left_out = flaws
+    else:
+        choice.leave_out({x: flaw for x, flaw in flaws.items() if not is_internal(x)}, where)
+        choice.warns_of_constants = not main
+        _offer_others(choice, rest | optional, list(wanted.values()), where)
+    return choice
+
+
+def _optional(
+    arrays: Mapping[str, StoredArray], wanted: Mapping[str, str]
+) -> dict[str, StoredArray]:
+    """Return the optional arrays that are not served by default. A file's main content is."""
+    found = {x: y for x, y in arrays.items() if y.is_optional and x not in wanted.values()}
+    if not found or wanted:
+        return found
+    visible = [array for name, array in arrays.items() if not is_internal(name) and array.shape]
+    sizes = [array.nbytes for array in visible if array.is_optional]
+    usual = [x.nbytes for x in visible if not x.is_optional and _vector_axis(x) is None]
+    return found if not sizes or max(sizes) < max(usual, default=0) else {}
+
+
+def _vector_axis(array: StoredArray) -> int | None:
+    """Return the one axis that is longer than 1, as in MATLAB's row and column vectors."""
+    axes = [axis for axis, side in enumerate(array.shape) if side != 1]
+    return axes[0] if len(axes) == 1 else None
+
+
+def _axes_of_vectors(
+    chosen: Mapping[str, StoredArray], axes: Mapping[str, int], spec: DatasetSpec
+) -> dict[str, int]:
+    """Return other axes for selected arrays that would differ in length, if vectors settle them."""
+    if len({array.shape[axes[name] :][:1] for name, array in chosen.items()}) < 2:
+        return {}
+    found = {name: axis for name, x in chosen.items() if (axis := _vector_axis(x)) is not None}
+    # A column vector is MATLAB's, and there a table's records are its rows: the last axis here.
+    for length in {chosen[name].shape[axis] for name, axis in found.items() if axis}:
+        for name, array in chosen.items():
+            is_table = len(array.shape) > 1 and array.shape[0] != length == array.shape[-1]
+            if spec.axis is None and is_table and name not in found:
+                found[name] = len(array.shape) - 1
+    return found
+
+
+def _offer_others(
+    choice: FieldSelection, others: Mapping[str, StoredArray], served: list[str], where: str
+) -> None:
+    """Warn of each array that is not served, though it could be records."""
+    length, offered, doubtful = choice.length, {}, {}
+    main, main_axis = max(choice.fields.values(), key=lambda field: field[0].nbytes)
+    record = main.record_shape(main_axis)
+    for name, array in others.items():
+        if is_internal(name) or math.prod(array.shape) < 2:
+            continue
+        axis = _vector_axis(array) or 0
+        if array.shape[axis] == length:
+            offered[name] = array, axis
+        elif _could_be_records(array, length, record):
+            doubtful[name] = array
+    names = field_names([*served, *offered])
+    for stored, (array, axis) in offered.items():
+        if stored in names and not like_one_record(array.shape, main.shape):
+            name = names[stored] if names[stored] not in choice.fields else stored.replace("/", "_")
+            choice.offered[name] = array, axis
+            choice.warnings.append(
+                f"{stored} {array.shape} in {where} has a value for each record, but is not served "
+                f"by default. To serve it, set select = {[*served[:_LISTED], stored]}"
+            )
+    if doubtful:
+        choice.warnings.append(
+            f"{where} has {length:,} records of {', '.join(served[:_LISTED])}. {listed(doubtful)} "
+            "could be records too, but differ in length and are not served. Name the fields with "
+            '`select`, and set `axis` if the records do not run along the first, or axis="new" if '
+            "the whole file is one record"
+        )
+
+
+def _could_be_records(array: StoredArray, length: int, record: tuple[int, ...]) -> bool:
+    """Masks, probes, means and names of classes are plainly constants. Much else is not."""
+    shape = tuple(side for side in array.shape if side != 1)
+    if array.varies or length in shape:
+        return array.varies or shape != record[-len(shape) :]
+    if shape == record[-len(shape) :]:
+        # The records may be the colours of one picture, or the rows of MATLAB's table.
+        return (length in (3, 4) and len(shape) == 2) or (len(shape) == 1 and array.shape[0] == 1)
+    if len(array.shape) > 1 and array.shape[0] > 1:
+        return array.shape[1:] == record or 2 * array.shape[0] > length
+    return array.dtype.kind not in "SUO" and 0.5 < shape[0] / length < 2
+
+
+def like_one_record(shape: tuple[int, ...], records: tuple[int, ...]) -> bool:
+    """Whether the shape is that of a mask, a probe or a mean."""
+    return 2 <= len(shape) < len(records) and shape == records[-len(shape) :]
+
+
+def _beside(main: str, arrays: Mapping[str, StoredArray], lengths: Mapping[str, int]) -> list[str]:
+    """Return `main`, and after it the arrays that have a value for each of its records."""
+    if main not in lengths:
+        return [main]
+    sharing = [name for name in lengths if lengths[name] == lengths[main] and name != main]
+    return [
+        main,
+        *(x for x in sharing if not like_one_record(arrays[x].shape, arrays[main].shape)),
+    ]
 
 
 def _usual_axis(arrays: Mapping[str, StoredArray]) -> int:
@@ -107,15 +234,11 @@ def _record_arrays(
     candidates = [name for name in lengths if lengths[name] != 1] or list(lengths)
     largest = max(candidates, key=lambda name: arrays[name].nbytes)
     shape = arrays[largest].shape
-
-    def like_one_record(other: tuple[int, ...]) -> bool:  # a mask, a probe or a mean
-        return 2 <= len(other) < len(shape) and other == shape[-len(other) :]
-
     sharing = [name for name in lengths if lengths[name] == lengths[largest]]
     other_lengths = Counter(
         lengths[name]
         for name in candidates
-        if lengths[name] != lengths[largest] and not like_one_record(arrays[name].shape)
+        if lengths[name] != lengths[largest] and not like_one_record(arrays[name].shape, shape)
     )
     # An array of length 1 that is the largest could be a single record or a constant.
     larger_exists = any(arrays[name].nbytes > arrays[largest].nbytes for name in lengths)
@@ -124,13 +247,14 @@ def _record_arrays(
     ) > 1:
         raise DatasetError(
             f"the arrays of {where} differ in length, so it is not clear which are the records: "
-            f"{_listed(arrays)}. Name the fields, as in select = {sharing[:_LISTED]}, "
-            "and set `axis` if the records do not run along the first"
+            f"{listed(arrays)}. Name the fields, as in select = {sharing[:_LISTED]}, "
+            'and set `axis` if the records do not run along the first, or axis="new" if each file '
+            "is one record"
         )
     return sharing
 
 
-def _listed(arrays: Mapping[str, StoredArray]) -> str:
+def listed(arrays: Mapping[str, StoredArray]) -> str:
     shown = [f"{name} {array.shape}" for name, array in list(arrays.items())[:_LISTED]]
     more = f" and {len(arrays) - _LISTED:,} more" if len(arrays) > _LISTED else ""
     return (", ".join(shown) or "no arrays") + more

@@ -1,29 +1,36 @@
 """The arrays of an HDF5 file. h5py finds where their bytes are, and is not needed after that."""
 
+import io
 import math
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from dataserver.codecs.arrays import Rows
 from dataserver.codecs.chunk_filters import import_h5py
 from dataserver.datasets.arrays.hdf5_chunks import chunk_piece
+from dataserver.datasets.arrays.hdf5_rows import varying_rows
+from dataserver.datasets.arrays.matlab import cell_array, complex_dtype, is_internal
 from dataserver.datasets.arrays.stored import MemoryArray, Piece, StoredArray, flaw_of
 from dataserver.sources.base import Progress
 from dataserver.sources.changes import FileStamp
 from dataserver.sources.extents import Extents
 from dataserver.sources.remote.array_file import bytes_of, is_remote, stamp_of
 from dataserver_client.common.schema import Column
+from dataserver_client.common.text_files import TextEncoding
 from dataserver_client.errors import DataServerError, DatasetError
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
-_MAX_OBJECTS = 10_000
+_MAX_ARRAYS = 10_000
 _MAX_NESTING = 8
+
+_Identity: TypeAlias = tuple[object, object]  # the numbers of a file and of an object in it
 
 
 def is_hdf5(path: Path) -> bool:
@@ -46,15 +53,20 @@ def is_hdf5(path: Path) -> bool:
 
 
 @contextmanager
-def hdf5_file(path: Path, progress: Progress) -> Iterator["Hdf5File"]:
+def hdf5_file(
+    path: Path, progress: Progress, stamp: FileStamp | None = None, encoding: str | None = None
+) -> Iterator["Hdf5File"]:
     try:
         h5py = import_h5py()
     except ImportError:
         raise DatasetError(
-            f"{path} is an HDF5 file, which needs h5py: pip install 'dataserver[hdf5]'"
+            f"{path} is an HDF5 file, which needs h5py. Install the extra `hdf5`, as in "
+            "`pip install '.[hdf5]'` in dataserver's folder"
         ) from None
     with _reading(path), ExitStack() as stack:
-        yield Hdf5File(h5py, path, progress, stack)
+        file = Hdf5File(h5py, path, progress, stack, stamp)
+        file.encoding = encoding
+        yield file
 
 
 @contextmanager
@@ -74,9 +86,21 @@ def _reading(what: object) -> Iterator[None]:
 class Hdf5File:
     """An open HDF5 file, and the search for its arrays."""
 
-    def __init__(self, h5py: Any, path: Path, progress: Progress, stack: ExitStack) -> None:
+    encoding: str | None = None  # of its strings, if the user gave it
+
+    def __init__(
+        self,
+        h5py: Any,
+        path: Path,
+        progress: Progress,
+        stack: ExitStack,
+        stamp: FileStamp | None = None,
+    ) -> None:
         self.h5py, self.path, self.progress, self._stack = h5py, path, progress, stack
-        self.stamp = stamp_of(path)
+        self.stamp = stamp or stamp_of(path)
+        self.warnings: list[str] = []
+        self._linked: dict[str, Any] = {}
+        self._holders: dict[bytes, tuple[Path, list[FileStamp]]] = {}
         if is_remote(path):
             self.root = stack.enter_context(h5py.File(stack.enter_context(path.open("rb")), "r"))
             if name := self.root.visititems_links(self._name_if_external):
@@ -102,20 +126,46 @@ class Hdf5File:
         """Open another file, which is closed together with this one."""
         return Hdf5File(self.h5py, path, self.progress, self._stack)
 
-    def find(self, name: str) -> "Hdf5Array | None":
+    def holder_of(self, array: Any) -> tuple[Path, list[FileStamp]]:
+        """Return the file that really holds an array, and the stamps of it and of this file."""
+        name = self.h5py.h5f.get_name(array.id)
+        if name not in self._holders:
+            path = Path(os.fsdecode(name)).absolute()
+            others = [] if path == self.path else [FileStamp(path)]
+            self._holders[name] = path, [*others, self.stamp]
+        return self._holders[name]
+
+    def plain_array(self, name: str) -> "Hdf5Array | None":
         """The array of this name, if any. A link that leads nowhere is an error."""
-        found, parts = self.root, [part for part in name.split("/") if part]
-        for part in parts:
-            if not isinstance(found, self.h5py.Group) or found.get(part, getlink=True) is None:
-                return None
-            found = self._follow(found, part)
+        found = self._object(name)
         return Hdf5Array(self, found) if isinstance(found, self.h5py.Dataset) else None
 
-    def _follow(self, group: Any, name: str) -> Any:
+    def find(self, name: str) -> StoredArray | None:
+        """Like `plain_array`, but rows of varying length and MATLAB's cells can be served."""
+        array = self.plain_array(name)
+        return array and self._servable(array)
+
+    def _servable(self, array: "Hdf5Array") -> StoredArray:
+        if array.dtype.kind != "O" or array.array.shape is None:
+            return array
+        return varying_rows(array) or cell_array(array.array, partial(Hdf5Array, self)) or array
+
+    def _object(self, name: str) -> Any:
+        found, parts = self.root, name.encode("utf-8", "surrogateescape").split(b"/")
+        with suppress(KeyError, RuntimeError, ValueError):
+            return found[b"/".join(parts) or b"/"]
+        for part in filter(None, parts):  # Tell a missing name from a link that leads nowhere.
+            if not isinstance(found, self.h5py.Group) or not found.id.links.exists(part):
+                return None
+            found = self._follow(found, part)
+        return found
+
+    def _follow(self, group: Any, raw: bytes) -> Any:
         try:
-            return group[name]
+            return group[raw]
         except (KeyError, RuntimeError):
-            link = group.get(name, getlink=True)
+            name = raw.decode("utf-8", "backslashreplace")
+            link = group.get(raw, getlink=True)
             if not hasattr(link, "path"):
                 raise
         raise DatasetError(
@@ -124,34 +174,92 @@ class Hdf5File:
             "Put that in place, or name other arrays with `select`"
         )
 
+    def _walk(self) -> Iterator[tuple[str, _Identity | DatasetError]]:
+        """Yield each array's name and identity, or the error of a link that leads nowhere.
+
+        Arrays are not opened, since a file may hold one for each of many thousand records.
+        """
+        groups, seen = [("", self.root)], {self._identity(self.root.id)}
+        for prefix, group in groups:
+            for raw in group.id:
+                name = prefix + raw.decode("utf-8", "surrogateescape")
+                try:
+                    if group.id.links.get_info(raw).type != self.h5py.h5l.TYPE_HARD:
+                        # A linked file keeps its identity only while it is open.
+                        self._linked[name] = self._follow(group, raw)
+                except DatasetError as error:
+                    yield name, error
+                    continue
+                found = self.h5py.h5g.get_objinfo(group.id, raw)
+                identity = found.fileno, found.objno
+                if found.type == self.h5py.h5g.DATASET:
+                    yield name, identity
+                elif found.type == self.h5py.h5g.GROUP and identity not in seen:
+                    seen.add(identity)
+                    groups.append((f"{name}/", group[raw]))
+
+    def _identity(self, opened: Any) -> _Identity:
+        found = self.h5py.h5g.get_objinfo(opened)
+        return found.fileno, found.objno
+
+    @cached_property
+    def _contents(self) -> dict[str, _Identity | DatasetError]:
+        found: dict[str, _Identity | DatasetError] = {}
+        for name, identity in self._walk():
+            found[name] = identity
+            if not len(found) % 1000:
+                self.progress("listing arrays", len(found), None)
+        return found
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [name for name, x in self._contents.items() if not isinstance(x, DatasetError)]
+
+    @cached_property
+    def broken_links(self) -> dict[str, DatasetError]:
+        return {name: x for name, x in self._contents.items() if isinstance(x, DatasetError)}
+
     def arrays(self, wanted: Iterable[str] = (), strict: bool = True) -> dict[str, StoredArray]:
         """Find each array once, through links too. Unless `strict`, skip what cannot be reached."""
-        arrays: dict[str, StoredArray] = {}
-        seen = {self.root["/"]}
-        for name in wanted:
-            if array := self.find(name):
-                arrays[name] = array
-                seen.add(array.array)
-        groups = [("", self.root)]
-        for prefix, group in groups:
-            for name in group:
-                try:
-                    if len(seen) > _MAX_OBJECTS:
-                        raise DatasetError(
-                            f"{self.path} holds over {_MAX_OBJECTS:,} arrays and groups. Name the "
-                            "fields with `select`; if each is one record, use a Python dataset"
-                        )
-                    found = self._follow(group, name)
-                except DatasetError:
-                    if strict:
-                        raise
-                    continue
-                if found not in seen and isinstance(found, self.h5py.Group):
-                    groups.append((f"{prefix}{name}/", found))
-                elif found not in seen and isinstance(found, self.h5py.Dataset):
-                    arrays[f"{prefix}{name}"] = Hdf5Array(self, found)
-                seen.add(found)
+        named = {name: array for name in wanted if (array := self.plain_array(name))}
+        arrays = {name: self._servable(array) for name, array in named.items()}
+        seen = {self._identity(array.array.id) for array in named.values()}
+        for name, identity in self._contents.items():
+            if isinstance(identity, DatasetError):
+                if strict:
+                    raise identity
+            elif len(seen) >= _MAX_ARRAYS:
+                if strict and not is_internal(name):
+                    raise DatasetError(
+                        f"{self.path} holds over {_MAX_ARRAYS:,} arrays. Name the fields with "
+                        '`select`. If each array is one record, set axis="new"'
+                    )
+            elif identity not in seen and (found := self.find(name)):
+                seen.add(identity)
+                arrays[name] = found
         return arrays
+
+    def attribute_names(self, name: str) -> list[str]:
+        found = self._object(name)
+        return [] if found is None else [x for x in found.attrs if isinstance(x, str)]
+
+    def attribute(self, name: str, attribute: str) -> StoredArray | None:
+        found = self._object(name)
+        if found is None or (value := found.attrs.get(attribute)) is None:
+            return None
+        values = np.asarray(value)
+        if values.dtype.kind == "O" and all(isinstance(item, str) for item in values.flat):
+            values = values.astype(str)
+        return MemoryArray(values, [self.stamp])
+
+    def texts(self, strings: list[bytes], declared: str, label: str) -> list[str]:
+        """Decode strings. HDF5 declares them UTF-8 or ASCII, and writers put anything in ASCII."""
+        name = self.encoding or "utf-8"
+        if not self.encoding and declared == "ascii" and not all(map(bytes.isascii, strings)):
+            found = TextEncoding.of(io.BytesIO(b"\n".join(strings)))
+            name = found.name
+            self.warnings += found.warnings(label)
+        return [string.decode(name, "backslashreplace") for string in strings]
 
 
 class Hdf5Array(StoredArray):
@@ -160,25 +268,30 @@ class Hdf5Array(StoredArray):
     def __init__(self, file: Hdf5File, array: Any, nesting: int = 0) -> None:
         self.file, self.array, self._nesting = file, array, nesting
         self.progress = file.progress
-        self.real_path = file.path
+        self.real_path, self.stamps = file.path, [file.stamp]
         if not is_remote(file.path):  # Links cross files.
-            self.real_path = Path(os.fsdecode(array.file.filename)).absolute()
-        self.label = f"{array.name} in {self.real_path}"
-        self.stamps = (
-            [file.stamp] if self.real_path == file.path else [FileStamp(self.real_path), file.stamp]
-        )
+            self.real_path, self.stamps = file.holder_of(array)
         self._sources: list[tuple[Any, Hdf5Array]] | None = None
         self.shape = array.shape or ()
         try:
             self.dtype = array.dtype
         except (TypeError, ValueError):
-            self.dtype = np.dtype("V1")
+            self.dtype, self.flaw = np.dtype("V1"), "has a type that h5py cannot read"
+            return
         if array.shape is None:
             self.flaw = "has no values"
+        elif pairs := complex_dtype(self.dtype):
+            self.dtype, self.is_optional = pairs, True
+        elif self.dtype.kind == "V" and not self.dtype.names and not self.dtype.shape:
+            self.is_optional = True  # Opaque values are served as bytes.
         elif self.dtype.kind != "O":
             self.flaw = flaw_of(self.dtype)
         elif not file.h5py.check_string_dtype(self.dtype) or len(self.shape) > 1:
-            self.flaw = "holds rows of varying length or references; serve it by a Python dataset"
+            self.flaw = "holds references or nested rows; serve it by a Python dataset"
+
+    @property
+    def label(self) -> str:
+        return f"{self.array.name} in {self.real_path}"
 
     def sources(self) -> "list[tuple[Any, Hdf5Array]]":
         """The arrays that a virtual one is made of. HDF5 would read a missing one as zeros."""
@@ -203,9 +316,11 @@ class Hdf5Array(StoredArray):
         self.sources()
         with _reading(self.label):
             if self.dtype.kind != "O":
-                return np.asarray(self.array[()], self.dtype)
-            texts: Column = self.array.asstr("utf-8", "backslashreplace")[()]
-            return list(texts) if self.shape else np.array(texts)
+                return np.asarray(self.array[()], self.array.dtype).view(self.dtype)
+            strings = list(self.array[()]) if self.shape else [self.array[()]]
+            declared = self.file.h5py.check_string_dtype(self.dtype).encoding
+            texts = self.file.texts(strings, declared, self.label)
+            return texts if self.shape else np.array(texts[0])
 
     def pieces(self, axis: int) -> list[Piece]:
         if self.dtype.kind == "O" or not self.nbytes:
@@ -213,22 +328,33 @@ class Hdf5Array(StoredArray):
         in_place = _stacked(self, axis) if self.sources() else self._in_place(axis)
         return in_place or self._copied(self.array.name, axis, self, self.progress)
 
+    def whole_piece(self, compare: bool) -> Piece:
+        if self.dtype.kind != "O" and self.nbytes and not self.sources():
+            for piece in self._in_place(None, compare):
+                return piece
+        return super().whole_piece(compare)
+
     def __getitem__(self, index: Any) -> Any:
         with _reading(self.label):
             return self.array[index]
 
-    def _in_place(self, axis: int) -> list[Piece]:
+    def _in_place(self, axis: int | None, compare: bool = True) -> list[Piece]:
+        """Locate the records. With no axis, the whole array is one."""
         array, store = self.array, bytes_of(self.stamps)
-        if array.id.get_type() != self.file.h5py.h5t.py_create(self.dtype, logical=True):
+        usual = self.file.h5py.h5t.py_create(array.dtype, logical=True)
+        if array.id.get_type() != usual and self.dtype.kind != "V":
             return []  # such as 12-bit integers: the stored bytes are not NumPy's
         if array.chunks:
-            piece = chunk_piece(self, store, axis)
+            piece = chunk_piece(self, store, axis, compare)
             return [piece] if piece else []
         offset = array.id.get_offset()
         if offset is None or array.id.get_storage_size() != self.nbytes or array.external:
             return []
         if offset + self.nbytes > self.stamps[0].size:
             raise DatasetError(f"{self.label} is cut short; copy the file again")
+        if axis is None:
+            extents = Extents.even(store, offset, self.nbytes, 1)
+            return [Piece(Rows(self.dtype, self.shape), extents, 1)]
         if math.prod(self.shape[:axis]) > 1:
             return []
         return self._rows(axis, partial(Extents.even, store, offset))
@@ -243,7 +369,7 @@ def _virtual_sources(stored: Hdf5Array) -> Iterator[tuple[Any, Hdf5File, Any]]:
         path = stored.real_path if name == Path() else next(filter(Path.is_file, places), None)
         if path is not None and path not in files:
             files[path] = stored.file.open_other(path)
-        source = files[path].find(mapping.dset_name) if path else None
+        source = files[path].plain_array(mapping.dset_name) if path else None
         if path is None or source is None:
             raise DatasetError(
                 f"{stored.label} is a virtual array, and its part {mapping.file_name}:"

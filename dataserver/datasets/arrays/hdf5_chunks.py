@@ -6,6 +6,7 @@ import io
 import logging
 import math
 from array import array as packed_list
+from dataclasses import replace
 from itertools import islice
 from typing import Any, Protocol
 
@@ -16,7 +17,7 @@ from dataserver.codecs.chunk_filters import DIRECT, TEMPLATE_NAME, Filters, impo
 from dataserver.datasets.arrays.stored import Piece
 from dataserver.sources.base import Progress, evenly_spaced
 from dataserver.sources.extents import ByteStore, Extents
-from dataserver_client.common.schema import Indices
+from dataserver_client.common.schema import Array, Indices
 from dataserver_client.errors import BadRecordError, DatasetError
 
 log = logging.getLogger("dataserver")
@@ -35,28 +36,46 @@ class ChunkedArray(Protocol):
     array: Any  # h5py's
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    label: str
     progress: Progress
+
+    @property
+    def label(self) -> str: ...
 
     def __getitem__(self, index: Any) -> Any: ...
 
 
-def chunk_piece(stored: ChunkedArray, store: ByteStore, axis: int) -> Piece | None:
-    """Locate the chunks, or return None if we might read them differently from HDF5."""
-    filters = _filters(stored)
+def located_chunks(
+    stored: ChunkedArray, store: ByteStore, axis: int, fill: Array
+) -> tuple[Chunks, Extents] | None:
+    """Locate the chunks, whose items are like `fill`, unless HDF5 may misplace them."""
+    filters = _filters(stored, fill.itemsize)
     unfiltered_edges = has_unfiltered_edges(stored.array)
     if filters is None or unfiltered_edges is None or not lists_chunks_correctly(stored.array):
         return None
-    chunk, count = stored.array.chunks, stored.shape[axis]
     offsets, sizes, skipped = _index(stored, store)
-    fill = np.array(stored.array.fillvalue, stored.dtype)
-    layout = Chunks(
-        stored.dtype, stored.shape, axis, chunk, filters, fill, skipped, unfiltered_edges
-    )
-    chunks = Extents(store, offsets, sizes, 1, len(sizes))
-    if not _agrees_with_h5py(stored, layout, chunks):
+    chunk = stored.array.chunks
+    layout = Chunks(fill.dtype, stored.shape, axis, chunk, filters, fill, skipped, unfiltered_edges)
+    return layout, Extents(store, offsets, sizes, 1, len(sizes))
+
+
+def chunk_piece(
+    stored: ChunkedArray, store: ByteStore, axis: int | None, compare: bool = True
+) -> Piece | None:
+    """Locate the records, or return None if we might read them differently from HDF5.
+
+    With no axis, the whole array is one record.
+    """
+    fill = np.array(stored.array.fillvalue, stored.array.dtype).view(stored.dtype)
+    if (located := located_chunks(stored, store, axis or 0, fill)) is None:
+        return None
+    layout, chunks = located
+    if compare and not _agrees_with_h5py(stored, layout, chunks):
         log.warning("%s is copied through h5py, which reads its chunks differently", stored.label)
         return None
+    if axis is None:
+        return Piece(replace(layout, shape=(1, *layout.shape), chunk=(1, *layout.chunk)), chunks, 1)
+    chunk, filters, count = layout.chunk, layout.filters, stored.shape[axis]
+    offsets, sizes = chunks.offsets, chunks.sizes
     shape = stored.shape[:axis] + stored.shape[axis + 1 :]
     whole_records = chunk[:axis] + chunk[axis + 1 :] == shape and math.prod(chunk[:axis]) == 1
     if whole_records and not filters.numbers and (sizes == filters.chunk_bytes).all():
@@ -128,8 +147,8 @@ def _pipeline(array: Any) -> list[tuple[int, int, tuple[int, ...], bytes]]:
     return [properties.get_filter(place) for place in range(properties.get_nfilters())]
 
 
-def _filters(stored: ChunkedArray) -> Filters | None:
-    pipeline, itemsize = _pipeline(stored.array.id), stored.dtype.itemsize
+def _filters(stored: ChunkedArray, itemsize: int) -> Filters | None:
+    pipeline = _pipeline(stored.array.id)
     numbers = tuple(number for number, *_ in pipeline)
     chunk_bytes = math.prod(stored.array.chunks) * itemsize
     if set(numbers) <= set(DIRECT):

@@ -7,7 +7,7 @@ import os
 import struct
 import tokenize
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -15,8 +15,10 @@ from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from dataserver.codecs.arrays import NpyRecords, Rows
 from dataserver.datasets.arrays.stored import BLOCK_BYTES, Piece, StoredArray, flaw_of
 from dataserver.sources.base import Progress
+from dataserver.sources.changes import FileStamp
 from dataserver.sources.extents import ByteStore, CopyStore, Extents
 from dataserver.sources.remote.array_file import bytes_of, is_remote, stamp_of
 from dataserver.sources.unpack_cache import unpacked
@@ -51,11 +53,13 @@ def kind_of(path: Path) -> str | None:
 
 
 @contextmanager
-def numpy_arrays(path: Path, progress: Progress) -> Iterator[dict[str, StoredArray]]:
-    """Yield a file's arrays by name. The array of a .npy file is called `data`."""
+def numpy_file(
+    path: Path, progress: Progress, stamp: FileStamp | None = None
+) -> Iterator["NumpyFile"]:
+    """Open a file. The array of a .npy file is called `data`."""
     import zipfile
 
-    store: ByteStore = bytes_of([stamp_of(path)])
+    store: ByteStore = bytes_of([stamp or stamp_of(path)])
     with path.open("rb") as file:
         wrapper = _WRAPPERS.get(file.read(3))
     if wrapper:
@@ -64,7 +68,8 @@ def numpy_arrays(path: Path, progress: Progress) -> Iterator[dict[str, StoredArr
     with _file_of(store) as file:
         if file.read(2) != b"PK":
             size = file.seek(0, os.SEEK_END)
-            yield {"data": _Npy("data", partial(_file_of, store), size, store, 0, progress)}
+            array = _Npy("data", partial(_file_of, store), size, store, 0, progress)
+            yield NumpyFile({"data": array})
             return
         with _reading(path):
             archive = zipfile.ZipFile(file)
@@ -73,7 +78,28 @@ def numpy_arrays(path: Path, progress: Progress) -> Iterator[dict[str, StoredArr
                 for member in archive.infolist()
                 if member.filename.endswith(".npy")
             }
-        yield arrays
+        yield NumpyFile(arrays)
+
+
+class NumpyFile:
+    """The arrays of an open .npy or .npz file, which has no links and no attributes."""
+
+    def __init__(self, arrays: dict[str, StoredArray]) -> None:
+        self._arrays, self.names = arrays, list(arrays)
+        self.warnings: list[str] = []
+        self.broken_links: dict[str, DatasetError] = {}
+
+    def find(self, name: str) -> StoredArray | None:
+        return self._arrays.get(name)
+
+    def arrays(self, wanted: Iterable[str] = (), strict: bool = True) -> dict[str, StoredArray]:
+        return dict(self._arrays)
+
+    def attribute_names(self, name: str) -> list[str]:
+        return []
+
+    def attribute(self, name: str, attribute: str) -> None:
+        return None
 
 
 def _unwrap(wrapper: str, path: Path) -> IO[bytes]:
@@ -117,16 +143,19 @@ def _member(
 ) -> StoredArray:
     if member.flag_bits & 1:
         raise DatasetError(f"{store.stamps[0].path} is encrypted; unpack it first")
-    start = None
-    if not member.compress_type:
-        header = store.read(np.array([member.header_offset]), np.array([_ZIP_HEADER.size]))
-        start = member.header_offset + _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack(header.data)[1:])
-    open_file = partial(archive.open, member)
-    return _Npy(member.filename, open_file, member.file_size, store, start, progress)
+    header = store.read(np.array([member.header_offset]), np.array([_ZIP_HEADER.size]))
+    start = member.header_offset + _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack(header.data)[1:])
+    open_file, plain_start = partial(archive.open, member), None if member.compress_type else start
+    array = _Npy(member.filename, open_file, member.file_size, store, plain_start, progress)
+    if member.compress_type == zlib.DEFLATED:
+        array.deflated = start, member.compress_size, member.CRC
+    return array
 
 
 class _Npy(StoredArray):
     """One .npy file or member. `start` is its offset in `store`, or None if it is compressed."""
+
+    deflated: tuple[int, int, int] | None = None  # the compressed bytes' offset, size and CRC
 
     def __init__(
         self,
@@ -159,6 +188,16 @@ class _Npy(StoredArray):
     def load(self) -> Array:
         content = b"".join(_blocks(self._open, self._path))
         return np.ndarray(self.shape, self.dtype, content, self._header_bytes, order=self._order)
+
+    def whole_piece(self, compare: bool) -> Piece:
+        if self._start is not None and self._order == "C":
+            extents = Extents.even(self._store, self._start + self._header_bytes, self.nbytes, 1)
+            return Piece(Rows(self.dtype, self.shape), extents, 1)
+        if self._start is None and self.deflated is None:
+            return super().whole_piece(compare)
+        start, size, crc = self.deflated or (self._start, self._header_bytes + self.nbytes, None)
+        layout = NpyRecords(self.dtype, self.shape, self._order, self._header_bytes, crc)
+        return Piece(layout, Extents.even(self._store, start or 0, size, 1), 1)
 
     def pieces(self, axis: int) -> list[Piece]:
         store, offset = self._store, (self._start or 0) + self._header_bytes

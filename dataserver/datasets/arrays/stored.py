@@ -1,10 +1,11 @@
 """An array in a file or in memory, which may become a field or a constant."""
 
+import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,8 +15,10 @@ from dataserver.sources.changes import FileStamp
 from dataserver.sources.extents import Extents, MemoryStore
 from dataserver.sources.unpack_cache import unpacked
 from dataserver_client.common.schema import Array, Column
+from dataserver_client.errors import DatasetError
 
 BLOCK_BYTES = 32 << 20
+_LOADED_RECORD_BYTES = 64 << 10
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Piece:
     extents: Extents
     count: int
     first: int = 0
+    entry: int = 0  # where the layout's entries start, if `extents` holds those of others too
 
 
 class StoredArray(ABC):
@@ -35,6 +39,10 @@ class StoredArray(ABC):
     dtype: np.dtype[Any]  # object for text of any length
     stamps: Sequence[FileStamp] = ()
     flaw: str | None = None  # why it cannot be served
+    varies: bool = False  # whether each element is an array of `dtype`, with a shape of its own
+    # The first release left out some kinds of array. Those must not change a file's default fields
+    # or its fingerprint, unless they are its main content.
+    is_optional: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -47,6 +55,19 @@ class StoredArray(ABC):
     @abstractmethod
     def pieces(self, axis: int) -> list[Piece]:
         """Locate the records, which run along `axis`."""
+
+    def whole_piece(self, compare: bool) -> Piece:
+        """Locate the whole array as one record. `compare` asks for a check against the library."""
+        values = self.load()
+        if self.dtype.kind == "O" and not self.shape:
+            return MemoryArray([np.asarray(values).item()], self.stamps).pieces(0)[0]
+        values = np.asarray(values)
+        if values.nbytes <= _LOADED_RECORD_BYTES or not self.stamps:
+            return MemoryArray(values[None], self.stamps).pieces(0)[0]
+        content = as_bytes(values)
+        name = f"record {hashlib.sha256(content.data).hexdigest()}"
+        store = unpacked(self.stamps, name, lambda: [content.data], lambda *_: None)
+        return Piece(Rows(values.dtype, values.shape), Extents.even(store, 0, len(content), 1), 1)
 
     def record_shape(self, axis: int) -> tuple[int, ...]:
         return self.shape[:axis] + self.shape[axis + 1 :]
@@ -96,6 +117,77 @@ class MemoryArray(StoredArray):
         store = MemoryStore(np.frombuffer(b"".join(texts), np.uint8), self.stamps)
         extents = Extents(store, np.cumsum(sizes) - sizes, sizes, 1, len(sizes))
         return [Piece(Texts(is_bytes), extents, len(sizes))]
+
+
+class OneRecord(StoredArray):
+    """An array that is one record, along a new first axis."""
+
+    def __init__(self, array: StoredArray, compare: bool = True) -> None:
+        self._array, self._compare = array, compare
+        self.shape = (1,) if array.varies else (1, *array.shape)
+        self.dtype, self.varies, self.flaw = array.dtype, array.varies, array.flaw
+        self.stamps = array.stamps
+        if array.varies and math.prod(array.shape) != 1:
+            self.flaw = "holds several rows of varying length, which cannot be one record"
+
+    def load(self) -> Column:
+        values = self._array.load()
+        if self.dtype.kind == "O" and not self._array.shape:
+            return [np.asarray(values).item()]
+        return np.asarray(values)[None]
+
+    def pieces(self, axis: int) -> list[Piece]:
+        found = self._array.pieces(0) if self.varies else [self._array.whole_piece(self._compare)]
+        self.dtype, self.stamps = self._array.dtype, self._array.stamps
+        return found
+
+
+class JoinedArray(StoredArray):
+    """Arrays of like records, end to end along their first axis."""
+
+    def __init__(self, parts: dict[str, StoredArray], where: str) -> None:
+        (name, first), *others = parts.items()
+        for other, part in others:
+            if (part.dtype, part.shape[1:]) != (first.dtype, first.shape[1:]):
+                raise DatasetError(
+                    f"{other} in {where} is {part.dtype} {part.shape}, but {name} is {first.dtype} "
+                    f"{first.shape}, so they cannot be joined. Name one of them with `select`"
+                )
+        self._parts = [part for part in parts.values() if part.shape[0]]
+        self.shape = (sum(part.shape[0] for part in self._parts), *first.shape[1:])
+        self.dtype, self.flaw, self.varies = first.dtype, first.flaw, first.varies
+
+    def load(self) -> Column:
+        values = np.concatenate([part.load() for part in self._parts])
+        self.stamps = [stamp for part in self._parts for stamp in part.stamps]
+        return values
+
+    def pieces(self, axis: int) -> list[Piece]:
+        found = [piece for part in self._parts for piece in part.pieces(0)]
+        self.stamps = [stamp for part in self._parts for stamp in part.stamps]
+        return found
+
+
+class ArrayFile(Protocol):
+    """An open file of named arrays. A name is a path with slashes."""
+
+    warnings: list[str]  # about what has been read from it so far
+
+    @property
+    def names(self) -> list[str]:
+        """The names of all its arrays."""
+
+    @property
+    def broken_links(self) -> dict[str, DatasetError]: ...
+
+    def find(self, name: str) -> StoredArray | None: ...
+
+    def arrays(self, wanted: Iterable[str] = (), strict: bool = True) -> dict[str, StoredArray]: ...
+
+    def attribute_names(self, name: str) -> list[str]:
+        """The attributes of an array or a group, of which "" is the file itself."""
+
+    def attribute(self, name: str, attribute: str) -> StoredArray | None: ...
 
 
 def as_bytes(array: Array) -> Array:

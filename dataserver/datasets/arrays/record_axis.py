@@ -1,0 +1,102 @@
+"""Tells whether each of many files, groups or arrays is one record or holds many."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from dataserver.codecs.signatures import has_image_suffix
+from dataserver.datasets.arrays.stored import StoredArray
+
+Member: TypeAlias = Mapping[str, StoredArray]  # the arrays of one file or group
+
+LABEL_NAMES = ("label", "labels", "target", "class", "y")
+MANY = 8  # Fewer like arrays than this are as likely to be the fields of one table.
+_MANY_VECTORS = 256
+_CHANNELS = (1, 3, 4)
+_PART_WORDS = re.compile(r"(?<![a-z])(?:batch|part|chunk|shard|block)(?![a-z])|\d-of-\d", re.I)
+_RECORD_WORDS = re.compile(
+    r"(?<![a-z])(?:picture|pic|photo|image|img|frame|slice|tile|patch|sample|example|item|record|"
+    r"patient|subject|case|utt|utterance|clip|video|episode|demo)s?(?![a-z])",
+    re.I,
+)
+
+
+class AxisGuess(NamedTuple):
+    axis: Literal[0, "new"] | None  # None if the shapes and names allow both
+    is_sure: bool = False
+
+
+def largest(member: Member) -> str:
+    return max(member, key=lambda name: member[name].nbytes)
+
+
+def is_picture(shape: tuple[int, ...]) -> bool:
+    """Whether the shape has a height, a width and a usual number of channels, first or last."""
+    if len(shape) != 3:
+        return False
+    last = shape[2] in _CHANNELS and min(shape[:2]) > max(_CHANNELS)
+    return last or (shape[0] in _CHANNELS and min(shape[1:]) > max(_CHANNELS))
+
+
+def guess_axis(members: Sequence[Member], count: int, name: str) -> AxisGuess:
+    """Judge by some of `count` members, and by what the first of them is called."""
+    main = largest(members[0])
+    members = [member for member in members if main in member]
+    first, shapes = members[0][main], [member[main].shape for member in members]
+    if not first.shape or (first.varies and all(shape == (1,) for shape in shapes)):
+        return AxisGuess("new", True)
+    if first.varies or not all(shapes):
+        return AxisGuess(0, True)
+    has_rows = all(_has_row_labels(member, main) for member in members)
+    lengths, rests = {shape[0] for shape in shapes}, {shape[1:] for shape in shapes}
+    if _PART_WORDS.search(name) and len(rests) == 1:
+        return AxisGuess(0, True)
+    if has_rows:
+        if _RECORD_WORDS.search(name) and len(first.shape) < 4:
+            return AxisGuess(None)
+        return AxisGuess(0, len(first.shape) > 3)
+    cannot_join = len(rests) > 1 and len(lengths) > 1
+    if has_image_suffix(name) or _has_one_label(members[0], main) or cannot_join:
+        return AxisGuess("new", True)
+    if all(map(is_picture, shapes)):
+        # Floats in such a shape may as well be a stack of point clouds, or of three frames.
+        is_pixels = first.dtype == np.uint8 and (first.shape[0] != 4 or count >= MANY)
+        if is_pixels or _has_own_plane(members, main):
+            return AxisGuess("new", True)
+    if len(first.shape) < 4 and _RECORD_WORDS.search(name):
+        return AxisGuess("new")
+    # A table may have more columns than rows, but seldom hundreds of them as arrays of their own.
+    least = MANY if len(first.shape) > 1 else _MANY_VECTORS
+    if len(first.shape) < 4 and count >= least and count > max(lengths):
+        return AxisGuess("new")
+    return AxisGuess(None)
+
+
+def _has_row_labels(member: Member, main: str) -> bool:
+    """Whether a vector gives a value for each row of the main array."""
+    shape = member[main].shape
+    return len(shape) > 1 and any(
+        other.shape in (shape[:1], (shape[0], 1)) for other in member.values()
+    )
+
+
+def _has_one_label(member: Member, main: str) -> bool:
+    return len(member[main].shape) < 5 and any(
+        name.rpartition("/")[2].lower() in LABEL_NAMES and set(array.shape) <= {1}
+        for name, array in member.items()
+    )
+
+
+def _has_own_plane(members: Sequence[Member], main: str) -> bool:
+    """Whether each picture has a plane of its size, such as depth, and not one shared mask."""
+    shape = members[0][main].shape
+    if shape[0] not in _CHANNELS:
+        return False
+    for name, array in members[0].items():
+        if array.shape == shape[1:]:
+            planes = [member[name].load() for member in members if name in member]
+            if not all(np.array_equal(planes[0], plane) for plane in planes[1:]):
+                return True
+    return False
