@@ -101,6 +101,8 @@ CASES = {
     "hdf5, text": {"path": "text.h5"},
     "hdf5-list": {"path": "hdf5.txt"},
     "cxi": {"path": "scan.cxi"},
+    "hdf5, an array a record": {"path": "pictures.h5", "axis": "new"},
+    "array-files": {"path": "samples", "axis": "new"},
     "zip by key": {"zip": {"image": "folder", "mask": "masks"}},
     "zip by order": {"zip": ["data.npy", "folder"], "pair_by": "order"},
     "concat": {"sources": ["lmdb", "leveldb"]},
@@ -176,6 +178,10 @@ def write_arrays(folder):
         "entry_1/instrument_1/detector_1/mask": numbers(6, 8),
     }
     write_hdf5(folder / "scan.cxi", scan)
+    write_hdf5(folder / "pictures.h5", {f"picture{n}": numbers(5 + n, 8, 3) for n in range(3)})
+    (folder / "samples").mkdir()
+    for number, sample in enumerate(ARRAYS["data"]):
+        np.save(folder / f"samples/{number}.npy", sample)
 
 
 def write_nets(folder):

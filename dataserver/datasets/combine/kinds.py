@@ -11,6 +11,7 @@ from dataserver.codecs.base import Image, WidenedMask
 from dataserver.codecs.images import all_pixels
 from dataserver.datasets.base import Dataset, Decoder
 from dataserver.datasets.combine.parts import WrappedDataset, WrappedDecoder
+from dataserver.datasets.combine.row_pictures import RowPictures, sampled_rows, with_image_files
 from dataserver.datasets.context import OpenContext, fingerprint_of
 from dataserver.ops.coordinates import FORMS, as_coordinates
 from dataserver.sources.base import RecordBytes, evenly_spaced, fetch
@@ -85,7 +86,7 @@ class _ToCoordinates:
         return [as_coordinates(row, self.role, repr(self.name)) for row in column]
 
 
-_Change: TypeAlias = _ToPictures | _ToMasks | _ToArrays | _ToCoordinates
+_Change: TypeAlias = _ToPictures | RowPictures | _ToMasks | _ToArrays | _ToCoordinates
 
 
 def _stored(images: Sequence[Image]) -> list[Image]:
@@ -102,6 +103,8 @@ def open_kinds(context: OpenContext) -> Dataset:
 
 
 def with_kinds(dataset: Dataset, kinds: Mapping[str, str], channels: str | None) -> Dataset:
+    pictures = [name for name, kind in kinds.items() if kind in ("image", "mask", "class_mask")]
+    dataset = with_image_files(dataset, pictures)
     fields = {field.name: field for field in dataset.schema}
     changes: dict[str, _Change] = {}
     for name, kind in kinds.items():
@@ -122,7 +125,10 @@ def with_kinds(dataset: Dataset, kinds: Mapping[str, str], channels: str | None)
             pass
         elif now == "array":
             picture: Kind = "image" if kind == "image" else "mask"
-            fields[name], changes[name] = _as_picture(field, picture, channels)
+            if field.shape is None:
+                fields[name], changes[name] = _as_varying_picture(field, picture, channels, dataset)
+            else:
+                fields[name], changes[name] = _as_picture(field, picture, channels)
         elif kind != "array":
             fields[name], changes[name] = _as_mask(field, dataset)
         elif field.shape is None:
@@ -133,7 +139,7 @@ def with_kinds(dataset: Dataset, kinds: Mapping[str, str], channels: str | None)
             changes[name] = _ToArrays(field.shape)
         if kind == "class_mask":
             fields[name] = replace(fields[name], role=kind)
-    has_pictures = any(isinstance(change, _ToPictures) for change in changes.values())
+    has_pictures = any(isinstance(change, _ToPictures | RowPictures) for change in changes.values())
     if channels and not has_pictures and not set(_MEDIA) & set(kinds.values()):
         raise UsageError("`channels` applies only to arrays that `kinds` makes images or masks")
     schema = tuple(fields.values())
@@ -171,6 +177,16 @@ def _as_picture(field: Field, kind: Kind, channels: str | None) -> tuple[Field, 
     shape = (*shape, 1) if len(shape) == 2 else (*shape[1:], shape[0]) if first else shape
     color = _COLORS.get(shape[2]) if kind == "image" else None
     return Field(field.name, kind, field.dtype, shape, color), _ToPictures(first)
+
+
+def _as_varying_picture(
+    field: Field, kind: Kind, channels: str | None, dataset: Dataset
+) -> tuple[Field, _Change]:
+    """The sampled record with the most axes stands for all, since some pictures may be grey."""
+    shape = max((row.shape for row in sampled_rows(dataset, field.name)), key=len, default=None)
+    typical, change = _as_picture(replace(field, shape=shape), kind, channels)
+    assert typical.shape is not None and isinstance(change, _ToPictures)
+    return replace(typical, shape=None), RowPictures(change.channels_first, typical.shape[2])
 
 
 def _as_mask(field: Field, dataset: Dataset) -> tuple[Field, _Change]:
