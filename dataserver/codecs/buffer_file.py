@@ -18,11 +18,16 @@ class BufferFile(io.RawIOBase):
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         """Returns -1 for a place before the start, which is how FFmpeg wants to be told."""
-        place = offset + {io.SEEK_CUR: self._place, io.SEEK_END: len(self._data)}.get(whence, 0)
+        place = offset
+        if whence in (io.SEEK_CUR, io.SEEK_END):
+            place += self._place if whence == io.SEEK_CUR else len(self._data)
         if place < 0:
             return -1
         self._place = place
         return place
+
+    def tell(self) -> int:
+        return self._place
 
     def read(self, size: int = -1) -> bytes:
         part = self._data[self._place : None if size < 0 else self._place + size].tobytes()
@@ -31,6 +36,7 @@ class BufferFile(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         target = memoryview(buffer).cast("B")
-        part = self.read(len(target))
+        part = self._data[self._place : self._place + len(target)]
         target[: len(part)] = part
+        self._place += len(part)
         return len(part)
