@@ -1,7 +1,10 @@
 """Opens audio files with soundfile, and decodes only the samples that are asked for."""
 
+import contextlib
 import functools
+import os
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,7 +12,7 @@ import numpy as np
 from dataserver.codecs.audio_damage import check_flac, check_sizes
 from dataserver.codecs.audio_ffmpeg import decode_with_ffmpeg
 from dataserver.codecs.buffer_file import BufferFile
-from dataserver.codecs.mp3_frames import mp3_frames
+from dataserver.codecs.mp3_frames import after_tags, mp3_frames
 from dataserver.codecs.ogg_pages import ogg_pages, uses_silk
 from dataserver.codecs.waveform import ArrayWaveform, Waveform
 from dataserver_client.common.schema import Array, Bytes
@@ -51,7 +54,7 @@ def open_audio(content: Bytes | bytes | None) -> Waveform:
     if content is None or not len(content):
         raise BadRecordError("its audio file is empty")
     data = memoryview(content)  # type: ignore[arg-type]
-    if _FOR_FFMPEG.match(data):
+    if _FOR_FFMPEG.match(data, after_tags(data, 0)):
         return decode_with_ffmpeg(data)
     sound_file = _sound_file()
     try:
@@ -102,13 +105,26 @@ def _check_count(samples: int) -> None:
         raise BadRecordError("its audio is too long to decode whole, at over 4 GiB")
 
 
+@contextlib.contextmanager
+def _without_stderr() -> Iterator[None]:
+    """After a seek in a valid MP3, mpg123 prints errors about the frames that it skips."""
+    saved = os.dup(2)
+    try:
+        with open(os.devnull, "wb", 0) as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
+
+
 class _FileWaveform(Waveform):
     """A file that tells its length, and in which libsndfile can seek."""
 
     def __init__(self, data: memoryview, file: Any, lead_in_s: float) -> None:
         self.sample_rate, self.channels = file.samplerate, file.channels
         self.length = self.padded_length = file.frames
-        self._data, self._unused = data, file
+        self._data, self._unused, self._is_mp3 = data, file, file.format == "MP3"
         self._lead_in = int(lead_in_s * self.sample_rate)
 
     def samples(self, start: int, stop: int) -> Array:
@@ -118,7 +134,8 @@ class _FileWaveform(Waveform):
         # A lossy decoder's state depends on earlier reads, so each read has a decoder of its own.
         unused, self._unused = self._unused, None
         try:
-            with _sound_file()(BufferFile(self._data)) if unused is None else unused as file:
+            file = _sound_file()(BufferFile(self._data)) if unused is None else unused
+            with file, _without_stderr() if first and self._is_mp3 else contextlib.nullcontext():
                 if first:
                     file.seek(first)
                 count = file.buffer_read_into(result, "float32")

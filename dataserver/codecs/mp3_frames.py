@@ -48,7 +48,8 @@ def _next_frames(data: memoryview, at: int) -> int | None:
     return next((x for x in found if _run_of_frames(data, x, _RUN)[0] == _RUN), None)
 
 
-def _after_tags(data: memoryview, at: int) -> int:
+def after_tags(data: memoryview, at: int) -> int:
+    """Skip any ID3 tags at this place."""
     at += 128 * (bytes(data[at : at + 3]) == b"TAG")
     while bytes(data[at : at + 3]) == b"ID3":
         size = enumerate(reversed(data[at + 6 : at + 10]))
@@ -58,12 +59,12 @@ def _after_tags(data: memoryview, at: int) -> int:
 
 def mp3_frames(data: memoryview) -> Mp3Frames:
     """Raises BadRecordError for a gap, which a decoder would close without a word."""
-    start = _next_frames(data, _after_tags(data, 0))
+    start = _next_frames(data, after_tags(data, 0))
     if start is None:
         return Mp3Frames(0, False, [])
     count, at = _run_of_frames(data, start, len(data))
     runs = [data[start:at]]
-    while (following := _next_frames(data, after := _after_tags(data, at))) is not None:
+    while (following := _next_frames(data, after := after_tags(data, at))) is not None:
         if following != after:  # Files that were joined end to end have only tags between them.
             raise BadRecordError(f"its audio file is damaged at byte {at:,}")
         more, at = _run_of_frames(data, following, len(data))

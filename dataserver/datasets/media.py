@@ -114,6 +114,11 @@ def with_media(dataset: Dataset, spec: DatasetSpec, is_part: bool = False) -> Da
             f"the setting `{given[0]}` applies only to video, and no field of this dataset is "
             'video. Leave it out, or name the field, as in kinds={"clip": "video"}'
         )
+    if dataset.leading and "audio" in (spec.kinds or {}).values():
+        raise UsageError(
+            "`kinds` cannot make audio of what a dataset's own Python returns. Name the audio "
+            "files' folder, table or shards instead, and put the Python in T.Python"
+        )
     for role, opener in _OPENERS.items():
         stored = [x for x in dataset.schema if x.role == role and x.kind in ("text", "array")]
         if stored and (not is_part or (role == "video" and given)):

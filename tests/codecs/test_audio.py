@@ -48,6 +48,13 @@ def test_a_part_equals_that_part_of_a_full_decode(kind):
         np.testing.assert_allclose(part, whole[:, start : start + 1000], 0, tolerance)
 
 
+def test_seeking_in_an_mp3_prints_nothing(capfd):
+    waveform = open_audio(file_of("mp3"))
+    for start in range(9000, 29000, 1000):
+        waveform.samples(start, start + 100)
+    assert not capfd.readouterr().err
+
+
 def test_only_the_window_of_a_flac_is_read(monkeypatch):
     content, counts = encoded(sound(400_000)), []
     read = audio.BufferFile.readinto
@@ -99,7 +106,7 @@ def test_an_mp3_without_a_length_has_all_the_samples_that_it_decodes_to():
 
 def test_tags_around_a_file_change_nothing():
     tag = b"ID3\x03\0\0\0\0\x01\0" + bytes(128)
-    for kind in ("flac", "mp3"):
+    for kind in ("flac", "mp3", "aac"):
         tagged = open_audio(tag + file_of(kind) + b"TAG" + bytes(125))
         np.testing.assert_array_equal(tagged.whole(), open_audio(file_of(kind)).whole())
 

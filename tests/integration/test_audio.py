@@ -228,6 +228,7 @@ def test_arrays_as_audio():
         (FILES, [T.Views([T.RandomWindow(1)])], "cannot hold RandomWindow"),
         (FILES, [T.Python(dict, input="sample"), T.Mono()], "Mono must come before"),
         (DatasetSpec(arrays={"x": np.zeros((2, 99))}), [T.Mono()], "no audio for Mono"),
+        (DatasetSpec(python=[(np.zeros(9), 0)], kinds={0: "audio"}), [], "own Python"),
         (spec_of(np.zeros((2, 99), np.int64)), [], "audio is one of"),
     ],
 )
