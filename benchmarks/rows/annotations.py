@@ -7,7 +7,6 @@ and labels. The annotations are generated, with COCO's 7 objects an image.
 import itertools
 import json
 import os
-from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -78,46 +77,33 @@ def _collate(samples):
     )
 
 
-def torchvision_v2(seconds, folder, file, decoder):
+def torchvision_v2(seconds, folder, file):
+    """It resizes uint8 tensors, which is v2's fast path. torchvision.io decodes no faster."""
     from torch.utils.data import DataLoader
-    from torchvision import datasets, io
+    from torchvision import datasets
     from torchvision.transforms import v2
 
     steps = v2.Compose(
         [v2.ToImage(), v2.Resize(_SIZE), v2.RandomHorizontalFlip(), v2.ToPureTensor()]
     )
     coco = datasets.CocoDetection(folder, file, transforms=steps)
-    if decoder:
-        names = {id: str(Path(folder, x["file_name"])) for id, x in coco.coco.imgs.items()}
-        coco._load_image = lambda id: io.decode_image(names[id], "RGB")
     dataset = datasets.wrap_dataset_for_transforms_v2(coco, target_keys=("boxes", "labels"))
     adopt_orphans()
     loader = DataLoader(dataset, _BATCH, True, collate_fn=_collate, **TORCH_TUNING)
     return _first_epoch(loader, seconds)
 
 
-def _trial(label, function, **arguments):
-    paths = {"folder": Data.photo_folder, "file": instances}
-    return Trial(label, function, "torchvision", **paths, **arguments)["cpu"]
+def _trial(label, function):
+    return Trial(label, function, "torchvision", folder=Data.photo_folder, file=instances)["cpu"]
 
-
-_ours = _trial("dataserver", ours)
-_WHAT, _UNIT = "COCO with boxes, resized to 512 by 512 and flipped", "images/CPU s"
 
 ROWS = [
     Row(
         "coco",
-        _WHAT,
-        _UNIT,
-        _ours,
-        _trial("DataLoader with v2", torchvision_v2, decoder=False),
-        2.5,
-    ),
-    Row(
-        "coco-decoder",
-        _WHAT,
-        _UNIT,
-        _ours,
-        _trial("DataLoader with v2 and torchvision.io", torchvision_v2, decoder=True),
+        "COCO with boxes, resized to 512 by 512 and flipped",
+        "images/CPU s",
+        _trial("dataserver", ours),
+        _trial("DataLoader with v2", torchvision_v2),
+        at_least=2.5,
     ),
 ]

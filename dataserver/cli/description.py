@@ -64,7 +64,7 @@ def _sampled_sizes(dataset: Dataset) -> dict[str, dict[str, Any]]:
             for name, found in sizes.items():
                 found += sizes_of(columns[name]).tolist()
             if not records[0]:  # Decoding notes what it leaves out, such as a sample's low bits.
-                for name in sizes:
+                for name in sizes.keys() - {x.name for x in dataset.schema if x.role == "video"}:
                     images_of(columns[name])[0].pixels(Box(0, 0, 1, 1))
     return {
         name: {
