@@ -96,13 +96,3 @@ class NumberLabels:
 
     def __call__(self, records: Indices) -> Array:
         return self.values[records].astype(self.dtype)
-
-
-@dataclass(frozen=True)
-class TextLabels:
-    text: bytes
-    bounds: Array
-
-    def __call__(self, records: Indices) -> list[str]:
-        spans = zip(self.bounds[records].tolist(), self.bounds[records + 1].tolist(), strict=True)
-        return [self.text[start:stop].decode() for start, stop in spans]

@@ -1,165 +1,117 @@
-"""A list file as a dataset: one or more images a line, and perhaps a label."""
+"""A table of paths as a dataset: a list, or a CSV, TSV, JSON Lines or Parquet file."""
 
 import logging
 import os
-import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-
-from dataserver.datasets import image_files
 from dataserver.datasets.base import Dataset
-from dataserver.datasets.context import Format, OpenContext
-from dataserver.datasets.image_files import CLASS_LABEL, FilesDecoder, ImageFilesDataset, Labels
-from dataserver.datasets.list_file import ListFile
-from dataserver.sources.base import Progress
+from dataserver.datasets.context import USUAL_SETTINGS, Format, OpenContext
+from dataserver.datasets.lists.dataset import ListDataset
+from dataserver.datasets.lists.layout import PathTable, layout_of_text
+from dataserver.datasets.notes import notes_of
 from dataserver.sources.files import FilesSource, Listing
-from dataserver.sources.index import Index
-from dataserver_client.common.schema import Array, Field
 from dataserver_client.errors import DatasetError
 
 log = logging.getLogger("dataserver")
 
-_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
-_NUMBERS = re.compile(rf"{_NUMBER}(?:\s+{_NUMBER})*", re.ASCII)
-# Numbers whose commas or dots could be read in two ways.
-_LOCAL_NUMBER = re.compile(r"[-+]?\d[\d.,]*,\d[\d.,]*|[-+]?\d+(?:\.\d{3}){2,}")
-_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
+_INDEX_VERSION = 1
 
 
 def recognises(context: OpenContext) -> bool:
-    return context.path.is_file() and context.database is None and _list_file(context).names_images
+    return context.path.is_file() and context.database is None and _table(context) is not None
 
 
-def open_list(context: OpenContext) -> Dataset:
-    lines = _list_file(context) if context.path.is_file() else None
-    if lines is None or not lines.names_images:
-        raise DatasetError(f"{context.path} is not a list of image files; leave out `format`")
-    format, progress = context.spec.format or "list", context.opener.progress
+def _open(context: OpenContext) -> Dataset:
+    if not context.path.is_file() or (table := _table(context)) is None:
+        raise DatasetError(
+            f"{context.path} is not a list of files, since its first rows name none. Set `root` to "
+            "the folder where its paths start, or leave out `format`"
+        )
+    return open_list(context, table)
+
+
+def open_list(context: OpenContext, table: PathTable) -> Dataset:
+    format, progress = "text-list" if table.as_text else "list", context.opener.progress
+    base = table.layout.base
+    title = context.path if len(table.files) > 1 else table.files[0]
+    variant = format, table.encoding, table.stays_inside, _INDEX_VERSION, *table.files[1:]
+
+    def fill(listing: Listing) -> None:
+        from dataserver.datasets.lists.indexing import TableIndexer
+
+        TableIndexer(table, progress).fill(listing)
 
     def build() -> FilesSource:
-        def fill(listing: Listing) -> None:
-            _fill(listing, lines, format == "text-list", progress)
+        return FilesSource(table.files[0], base, fill, progress, variant)
 
-        return FilesSource(context.path, lines.base, fill, progress, [format])
-
-    source = context.opener.open(context.path, build, format, lines.base)
-    count = source.index.metadata["images"]
-    images = ("image", *(f"image{number}" for number in range(2, count + 1)))
-    label, labels = _label_field(source.index)
-    decoder = FilesDecoder(images, labels, context.spec.exif_orientation)
-    facts: dict[str, object] = {"root": os.fspath(lines.base)}
-    if context.spec.root is None and lines.base not in _own_folders(context.path):
-        warning = (
-            f"its paths are not found beside it, so they start at the working directory, "
-            f"{lines.base}; set `root` to be independent of where the daemon is started"
-        )
-        log.warning("%s: %s", context.path, warning)
-        facts["warnings"] = [warning]
-    return ImageFilesDataset(format, source, decoder, label, facts)
+    dataset = ListDataset(
+        format, context.opener.open(table.files[0], build, base, *variant), context
+    )
+    if context.spec.root is None and base not in _own_folders(context, table.files):
+        dataset.facts["warnings"] = [
+            f"the paths in {title} are not found beside it, so they start at the working "
+            f"directory, {base}; set `root` to be independent of where the daemon is started",
+            *dataset.facts.get("warnings", ()),
+        ]
+    for warning in notes_of(dataset, [x.name for x in dataset.schema if not x.on_request]):
+        log.warning("%s", warning)
+    return dataset
 
 
-FORMATS = {"list": Format(recognises, open_list), "text-list": Format(None, open_list)}
+FORMATS = {
+    "list": Format(recognises, _open, settings=(*USUAL_SETTINGS, "select")),
+    "text-list": Format(None, _open, settings=(*USUAL_SETTINGS, "select")),
+}
 
 
-def _own_folders(path: Path) -> list[Path]:
-    return [path.parent.resolve(), path.resolve().parent]
+def _table(context: OpenContext) -> PathTable | None:
+    with context.path.open("rb") as file:
+        is_parquet = file.read(4) == b"PAR1"
+    if is_parquet and context.spec.format:  # Without `format`, the Parquet format decides.
+        return parquet_table(context, [context.path])
+    bases, spec = _bases(context, [context.path]), context.spec
+    layout = layout_of_text(context.path, bases, spec.encoding)
+    if layout is None:
+        return None
+    stays_inside = layout.splitter is None and _is_metadata(context)
+    as_text = spec.format == "text-list"
+    return PathTable([context.path], layout, bases, False, as_text, spec.encoding, stays_inside)
 
 
-def _list_file(context: OpenContext) -> ListFile:
+def parquet_table(context: OpenContext, files: Sequence[Path]) -> PathTable | None:
+    """Return these local Parquet files as a table of paths, if a column looks like paths."""
+    from dataserver.datasets.lists.readers import parquet_layout
+
+    bases = _bases(context, files)
+    # Hugging Face stores a picture's path beside its bytes, and downloads are not trusted.
+    asked = context.spec.root is not None or context.spec.format in FORMATS
+    layout = parquet_layout(files, bases, asked)
+    if layout is None:
+        return None
+    return PathTable(list(files), layout, bases, True, False, None, _is_metadata(context))
+
+
+def _is_metadata(context: OpenContext) -> bool:
+    """Whether it is Hugging Face's table of a folder, whose paths must stay in that folder."""
+    return context.path.stem == "metadata" and context.spec.root is None
+
+
+def _own_folders(context: OpenContext, files: Sequence[Path]) -> list[Path]:
+    folders = [files[0].parent.resolve(), files[0].resolve().parent]
+    if context.path.is_dir():  # Spark writes a table as a folder, and its paths start beside that.
+        folders += [context.path.resolve(), context.path.resolve().parent]
+    return folders
+
+
+def _bases(context: OpenContext, files: Sequence[Path]) -> list[Path]:
     if context.spec.root is None:
-        bases = _own_folders(context.path)
+        bases = _own_folders(context, files)
         with suppress(FileNotFoundError):  # a daemon can outlive its working directory
             bases.append(Path.cwd())
     else:
         bases = [Path(os.path.expanduser(context.spec.root))]
         if not bases[0].is_dir():
             raise DatasetError(f"the root {bases[0]} is not a folder; check the `root` setting")
-    return ListFile(context.path, list(dict.fromkeys(base.resolve() for base in bases)))
-
-
-def _fill(listing: Listing, lines: ListFile, as_text: bool, progress: Progress) -> None:
-    listing.watch(lines.path)
-    labels: list[str] = []
-    numbers = []
-    for row in lines.rows():
-        if not len(labels) % 1000:
-            progress("checking listed files", len(labels), None)
-        for file in row.files:
-            listing.add(*file)
-        labels.append(row.label)
-        numbers.append(row.line)
-    count = listing.metadata["images"] = len(lines.path_columns)
-    if not as_text and not any(labels):
-        if count > 1:
-            listing.metadata["label"] = None
-            return
-        labels = ["0"] * len(labels)
-    values = None if as_text else _as_numbers(labels, numbers, lines.path)
-    if values is None:
-        encoded = [label.encode() for label in labels]
-        listing.metadata["label"] = "text"
-        listing.columns["label_text"] = np.frombuffer(b"".join(encoded), np.uint8)
-        listing.columns["label_bounds"] = _narrowed(np.cumsum([0, *map(len, encoded)]))
-    else:
-        listing.metadata["label"] = list(values.shape[1:])
-        listing.columns["labels"] = values.ravel()
-
-
-def _as_numbers(labels: list[str], lines: list[int], path: Path) -> Array | None:
-    """Parse the labels, or return None if they are text. Rare text among numbers is an error."""
-    widths = {label: _count_numbers(label) for label in set(labels)}
-    counts = np.array([widths[label] for label in labels])
-    given = sum(map(bool, labels))
-    local = sum(bool(_LOCAL_NUMBER.fullmatch(labels[row])) for row in np.flatnonzero(counts == 0))
-    if 2 * (np.count_nonzero(counts) + local) <= given:
-        return None
-    width = int(np.bincount(counts, minlength=2)[1:].argmax()) + 1
-    if (counts != width).any():
-        row = int((counts != width).argmax())
-        found = f"the label {labels[row]!r}" if labels[row] else "no label"
-        wanted = "a plain number like 1234 or 0.5" if width == 1 else f"{width} plain numbers"
-        raise DatasetError(
-            f"line {lines[row]} of {path} has {found}, where {wanted} is expected; correct it, "
-            'or set format = "text-list" to serve all labels as text'
-        )
-    dotted = [row for row, label in enumerate(labels) if "." in label]
-    if 0 < len(dotted) < len(labels) and all(_GROUPED.fullmatch(labels[row]) for row in dotted):
-        label = labels[dotted[0]]
-        raise DatasetError(
-            f"line {lines[dotted[0]]} of {path} has the label {label} among whole numbers, which "
-            f"can be read in two ways; write {label.replace('.', '')} or {label}0"
-        )
-    words = " ".join(labels).split()
-    try:
-        values = _narrowed(np.array(words, np.int64))
-    except (ValueError, OverflowError):
-        values = np.array(words, np.float64)
-        largest = np.abs(values).max()
-        if largest >= 2**53:  # such large values are identifiers, which floats would round
-            return None
-        whole = (values == values.round()).all()
-        values = _narrowed(values.astype(np.int64)) if whole else values.astype(np.float32)
-    return values if width == 1 else values.reshape(-1, width)
-
-
-def _count_numbers(label: str) -> int:
-    return len(label.split()) if _NUMBERS.fullmatch(label) else 0
-
-
-def _narrowed(values: Array) -> Array:
-    largest = max(int(values.max()), -int(values.min()) - 1)
-    return values.astype(np.min_scalar_type(-largest - 1))
-
-
-def _label_field(index: Index) -> tuple[Field | None, Labels | None]:
-    shape = index.metadata["label"]
-    if shape is None:
-        return None, None
-    if shape == "text":
-        text, bounds = index.whole("label_text").tobytes(), np.array(index.whole("label_bounds"))
-        return Field("label", "text", "str"), image_files.TextLabels(text, bounds)
-    values = np.array(index.whole("labels")).reshape(-1, *shape)
-    dtype = "float32" if values.dtype.kind == "f" else CLASS_LABEL.dtype
-    return Field("label", "array", dtype, tuple(shape)), image_files.NumberLabels(values, dtype)
+    return list(dict.fromkeys(base.resolve() for base in bases))

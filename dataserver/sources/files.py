@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -40,6 +40,19 @@ class Listing:
         self._modified = array("q")
         self._watched: list[bytes] = []
         self._watched_times = array("q")
+        self._scan: Callable[[], Iterable[Chunk]] = list
+        self.streamed: Sequence[str] | None = None
+
+    def stream(self, scan: Callable[[], Iterable[Chunk]], columns: Sequence[str]) -> None:
+        """Take the files from `scan` while the index is written, so that memory need not hold all.
+
+        Its chunks have `keys`, `sizes`, `times` and `modified`. `columns` are fingerprinted too.
+        """
+        self._scan, self.streamed = scan, columns
+
+    def chunks(self) -> Iterator[Chunk]:
+        yield from self._scan()
+        yield self.chunk()
 
     def add(self, name: str, status: os.stat_result) -> None:
         self.names.append(os.fsencode(name))
@@ -68,15 +81,28 @@ class Listing:
 
     def identity(self) -> bytes:
         """A hash of the names and columns that is the same wherever the files are put."""
-        first, last = min(self.names), max(self.names)
-        shared = first.rfind(b"/") + 1
-        while not last.startswith(first[:shared]):
-            shared = first.rfind(b"/", 0, shared - 1) + 1
-        digest = hashlib.sha256(b"\0".join(name[shared:] for name in self.names))
-        for name, values in self.columns.items():
-            digest.update(json.dumps([name, values.dtype.str, values.shape]).encode())
-            digest.update(values.tobytes())
-        return digest.digest()
+        names = [b"\0".join([b"", *self.names])]
+        return _identity_of(lambda: names, [(x, y, [y]) for x, y in self.columns.items()])
+
+
+def _identity_of(
+    names: Callable[[], Iterable[bytes]], columns: Iterable[tuple[str, Array, Iterable[Array]]]
+) -> bytes:
+    """`names` gives blocks in which a NUL leads each name. A column comes whole and in blocks."""
+    shared = None  # the NUL, and the folder that all the names start with
+    for block in names():
+        if shared is None:
+            shared = b"\0" + block[1:].partition(b"\0")[0] + b"/"
+        while block.count(shared) < block.count(b"\0"):
+            shared = shared[: shared.rfind(b"/", 0, -1) + 1] or b"\0"
+    digest = hashlib.sha256()
+    for number, block in enumerate(names()):
+        digest.update(block.replace(shared or b"\0", b"\0")[not number :])
+    for name, values, blocks in columns:
+        digest.update(json.dumps([name, values.dtype.str, values.shape]).encode())
+        for part in blocks:
+            digest.update(part.tobytes())
+    return digest.digest()
 
 
 class FilesSource(IndexedSource):
@@ -101,17 +127,28 @@ class FilesSource(IndexedSource):
         if index is None or self._differs(index, _checked_at_open(index.count("sizes")), None):
             self._listing = Listing(base)
             fill(self._listing)
-            self._were_read = np.zeros(len(self._listing.names), bool)
-            index = self._build(name, stamp, lambda: [self._listing.chunk()], progress)
+            index = self._build(name, stamp, self._listing.chunks, progress)
             del self._listing
         self._adopt(index)
         self._were_read = np.zeros(len(self), bool)
 
     def _metadata(self, progress: Progress) -> Metadata:
+        self._were_read = np.zeros(len(self), bool)
         return super()._metadata(progress) | self._listing.metadata
 
     def _identity(self) -> bytes:
-        return self._listing.identity()
+        if (streamed := self._listing.streamed) is None:
+            return self._listing.identity()
+        columns = [(x, self.index.whole(x), self.index.blocks(x)) for x in streamed]
+        return _identity_of(self._name_blocks, columns)
+
+    def _name_blocks(self) -> Iterator[bytes]:
+        rest = b"\0"
+        for block in self.index.blocks("keys"):
+            whole, _, last = (rest + block.tobytes()).rpartition(b"\0")
+            rest = b"\0" + last
+            if whole:
+                yield whole
 
     def read(self, entries: Indices, into: Bytes, starts: Indices) -> None:
         names, name_starts, _ = self.index.locate("keys", entries)

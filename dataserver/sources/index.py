@@ -93,6 +93,16 @@ class Index:
         self._check(np.arange(first >> _BLOCK_BITS, -(-(first + values.nbytes) // _BLOCK)))
         return values
 
+    def blocks(self, column: str) -> Iterator[Array]:
+        """Yield a whole column in parts, without keeping a mapped file's pages in memory."""
+        values = self.whole(column)
+        mapping = getattr(self._content.base, "obj", None)
+        step = READ_WHOLE_BYTES // values.itemsize
+        for first in range(0, len(values), step):
+            yield values[first : first + step]
+            if isinstance(mapping, mmap.mmap):
+                mapping.madvise(mmap.MADV_DONTNEED)
+
     def locate(self, column: str, rows: Indices) -> tuple[Bytes, Indices, Indices]:
         """Return a string column's text, and the offsets of these rows' starts and NULs in it."""
         starts = self.take(column + ".bounds", rows)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dataserver.datasets.list_file import first_file
+from dataserver.datasets.lists.names import first_file
 from dataserver.sources.base import Progress
 from dataserver.sources.files import FilesSource, Listing
 from dataserver.sources.registry import Opener

@@ -1,11 +1,13 @@
 """Parquet and Arrow files, and Hugging Face's folders of them. Only opening one imports pyarrow."""
 
 import functools
-import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
+from dataserver.datasets import image_list
 from dataserver.datasets.base import Dataset
 from dataserver.datasets.context import Format, OpenContext
+from dataserver.datasets.lists.layout import PathTable
 from dataserver.datasets.shards.dataset import SHARD_SETTINGS
 from dataserver.datasets.tables import hugging_face
 from dataserver.sources.file_set import FileSet
@@ -42,11 +44,6 @@ def _recognises(format: str, context: OpenContext) -> bool:
 
 def _open(format: str, context: OpenContext) -> Dataset:
     files, split = context.files, context.spec.split
-    if not all(map(importlib.util.find_spec, ("pyarrow", "yaml"))):
-        raise DatasetError(
-            f"{files.title} needs pyarrow and PyYAML where the daemon runs: "
-            "`pip install 'dataserver[parquet]'`"
-        )
     from dataserver.datasets.tables.dataset import TableDataset
 
     if hugging_face.is_saved(files):
@@ -54,14 +51,40 @@ def _open(format: str, context: OpenContext) -> Dataset:
     tables = files.shards(_test(format, files), _SUFFIXES[format])
     if files.folder is not None:
         tables = [x for x in tables if not x.name.rpartition("/")[2].startswith(_NO_DATA)]
-    return TableDataset(format, context, hugging_face.repository_files(files, tables, split))
+    tables = list(hugging_face.repository_files(files, tables, split))
+    table = _table_of_paths(format, context, tables)
+    if table and (table.layout.found or context.spec.root is not None):
+        return image_list.open_list(context, table)
+    dataset = TableDataset(format, context, tables)
+    if table:
+        column = table.layout.names[table.layout.paths[0].number]
+        dataset.facts.setdefault("warnings", []).append(
+            f"the files that the column {column!r} of {files.title} names are not found, so it is "
+            "served as text. To serve the files, set `root` to the folder where the paths start"
+        )
+    return dataset
+
+
+def _table_of_paths(
+    format: str, context: OpenContext, tables: Sequence[StoredObject]
+) -> PathTable | None:
+    """With format="parquet" and no `root`, paths stay text."""
+    spec = context.spec
+    if format != "parquet" or context.remote or not tables or (spec.format and spec.root is None):
+        return None
+    try:
+        return image_list.parquet_table(context, [Path(stored.name) for stored in tables])
+    except DatasetError:
+        if spec.root is not None:
+            raise
+        return None  # The damage is reported to whoever reads that column.
 
 
 FORMATS = {
     format: Format(
         functools.partial(_recognises, format),
         functools.partial(_open, format),
-        settings=(*SHARD_SETTINGS, "split"),
+        settings=(*SHARD_SETTINGS, "split", "root"),
         any_path=True,
     )
     for format in _SUFFIXES

@@ -31,6 +31,7 @@ class TableColumn:
     classes: tuple[str, ...] = ()
     is_media: bool = False  # the file of a struct of `bytes` and `path`
     is_described: bool = False  # whether Hugging Face's metadata says what kind of file that is
+    role: str | None = None  # "audio" or "video", if each value is such a file
     is_null: bool = False  # Its type is that of nulls, as writers give a column without values.
 
     @property
@@ -87,8 +88,9 @@ def _columns(
     elif _is_media(kind):
         is_image = known.get("_type") == "Image"
         cell = CellType("image") if is_image else CellType("bytes", "bytes")
+        role = {"Audio": "audio", "Video": "video"}.get(str(known.get("_type")))
         column = TableColumn(
-            path, (leaf, leaf + 1), cell, is_media=True, is_described="_type" in known
+            path, (leaf, leaf + 1), cell, is_media=True, is_described="_type" in known, role=role
         )
         yield replace(column, cell=None, flaw="holds lists of files") if shape else column
     elif types.is_struct(kind):
@@ -153,7 +155,8 @@ def cells_of(column: TableColumn, array: Any) -> CellBytes:
         for row in np.flatnonzero(_nulls(values) & ~has_null).tolist():
             flaws[row] = (
                 f"it holds no bytes but only the path {paths[row].as_py()!r}, which is not "
-                "followed; save the table with its files embedded"
+                "followed unasked; set `root` to the folder where the paths start, or save the "
+                "table with its files embedded"
             )
     if cell.form == "numbers":
         cells = _number_cells(cell, values, levels, rows, flaws)
@@ -163,7 +166,7 @@ def cells_of(column: TableColumn, array: Any) -> CellBytes:
             items = [items[a:b] for a, b in itertools.pairwise(bounds.tolist())]
         cells = _joined([msgpack.packb(row) for row in items])
     else:
-        cells = _text_cells(values)
+        cells = text_cells(values)
     if not flaws:
         return cells
     bounds = cells.bounds.tolist()
@@ -244,7 +247,7 @@ def _zero(values: Any) -> Any:
     return pa.Array.from_buffers(values.type, 1, [None, pa.py_buffer(bytes(8))])[0]
 
 
-def _text_cells(values: Any) -> CellBytes:
+def text_cells(values: Any) -> CellBytes:
     kind = values.type
     if not (types.is_string(kind) or types.is_binary(kind)):
         values = values.cast(pa.large_string() if _text_form(kind) == "str" else pa.large_binary())

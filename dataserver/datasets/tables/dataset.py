@@ -8,6 +8,7 @@ import numpy as np
 from dataserver.codecs.cells import CellType
 from dataserver.datasets.base import Decoder
 from dataserver.datasets.context import OpenContext
+from dataserver.datasets.media import HEAD_BYTES, common_media_role
 from dataserver.datasets.shards.dataset import ShardDataset, chosen_fields, field_names
 from dataserver.datasets.shards.values import are_pictures
 from dataserver.datasets.tables.columns import TableColumn
@@ -57,7 +58,10 @@ class TableDataset(ShardDataset):
                 )
         self._columns = {name: _by_content(table, stored[own]) for name, own in chosen.items()}
         self._cells = {name: x.cell for name, x in self._columns.items() if x.cell}
-        schema = [cell.field(name) for name, cell in self._cells.items()]
+        schema = [
+            replace(cell.field(name), role=self._columns[name].role)
+            for name, cell in self._cells.items()
+        ]
         super().__init__(format, rows, schema, schema, chosen, spec.exif_orientation)
         self.facts["row groups"] = len(self.spans)
         if not spec.select and (left := {x.name: x.flaw for x in stored.values() if x.flaw}):
@@ -73,6 +77,7 @@ class TableDataset(ShardDataset):
 
     def _use(self, schema: tuple[Field, ...]) -> None:
         super()._use(schema)
+        self.compressed |= any(field.role for field in schema)
         self._indexed: dict[str, RangeSource] | None = None
 
     def prepare(self) -> None:
@@ -143,7 +148,7 @@ class _UnindexedColumn(Source):
 
 
 def _by_content(table: TableFile, column: TableColumn) -> TableColumn:
-    """Bytes that no metadata describes are pictures if the first of them are."""
+    """Bytes that no metadata describes are pictures, audio or video if the first of them are."""
     if not column.cell or column.cell.form != "bytes" or column.is_described:
         return column
     group = next(n for n, length in enumerate(table.group_lengths) if length)
@@ -155,4 +160,6 @@ def _by_content(table: TableFile, column: TableColumn) -> TableColumn:
     except DatasetError:  # It is reported to whoever asks for the column.
         return column
     sample = np.split(content, bounds[: _SAMPLED_CELLS + 1])[1:-1]
-    return replace(column, cell=CellType("image")) if are_pictures(sample) else column
+    if are_pictures(sample):
+        return replace(column, cell=CellType("image"))
+    return replace(column, role=common_media_role([x[:HEAD_BYTES].tobytes() for x in sample]))

@@ -83,7 +83,13 @@ def _configs(files: FileSet) -> Any:
     header = _HEADER.match(decode_text(content, "README.md", whole=False).text)
     if not header or not re.search("^configs:", header[1], re.MULTILINE):
         return None
-    import yaml
+    try:
+        import yaml
+    except ImportError:
+        raise DatasetError(
+            f"the README.md of {files.title} names its splits, and reading it needs PyYAML. "
+            "Install the extra `parquet`, as in `pip install '.[parquet]'` in dataserver's folder"
+        ) from None
 
     try:
         return yaml.safe_load(header[1])["configs"]

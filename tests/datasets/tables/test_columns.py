@@ -143,13 +143,13 @@ def test_undescribed_bytes_are_pictures_by_their_content(tmp_path):
     columns = {
         "jpg": [picture(n) for n in range(3)],
         "file": files,
-        "sound": files,
+        "paper": files,
         "b": [b"x"] * 3,
     }
-    path = write_table(tmp_path / "t", columns, features={"sound": {"_type": "Audio"}})
+    path = write_table(tmp_path / "t", columns, features={"paper": {"_type": "Pdf"}})
     with opened(path) as dataset:
         assert [field.kind for field in dataset.schema] == ["image", "image", "text", "text"]
-        assert decode(dataset)["sound"][2] == picture(2)
+        assert decode(dataset)["paper"][2] == picture(2)
 
 
 def test_a_type_that_no_array_holds_is_left_out_by_name(tmp_path):
@@ -219,16 +219,13 @@ def test_a_page_checksum_is_checked(tmp_path):
         load(path)
 
 
-def test_pyarrow_is_needed_only_to_open_a_table(tmp_path):
+def test_pyarrow_is_imported_only_to_open_a_table():
     script = (
         "import sys, dataserver.cli, dataserver.datasets.catalog, dataserver_client.loader\n"
-        "assert 'pyarrow' not in sys.modules\n"
-        "sys.modules['pyarrow'] = None\n"
-        "dataserver.cli.main()"
+        "print(sorted({'chardet', 'pyarrow'} & set(sys.modules)))"
     )
-    command = [sys.executable, "-c", script, "inspect", write_table(tmp_path / "t", {"a": [1]})]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert "dataserver[parquet]" in result.stderr
+    command = [sys.executable, "-c", script]
+    assert subprocess.run(command, capture_output=True, text=True, timeout=60).stdout == "[]\n"
 
 
 def test_real_files_give_pyarrows_values(real_data):
