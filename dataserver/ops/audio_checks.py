@@ -7,7 +7,7 @@ from dataserver.ops.audio import SAMPLE_RATE, MonoOp, ResampleOp, audio_names
 from dataserver.ops.base import Op, RowBatch
 from dataserver_client import transforms as T
 from dataserver_client.common.padding import RowPadding
-from dataserver_client.common.schema import Field, length_field_of
+from dataserver_client.common.schema import SPATIAL_KINDS, Field, length_field_of
 from dataserver_client.errors import BadRecordError, UsageError
 from dataserver_client.usercode.provenance import every_transform
 
@@ -27,6 +27,11 @@ def image_transforms(transforms: Sequence[T.Transform], schema: Sequence[Field])
         if isinstance(transform, T.Python):
             sample_step = transform.fn.label if transform.input == "sample" else sample_step
         elif not isinstance(transform, _FOR_AUDIO):
+            if has_audio and not sample_step and not any(x.kind in SPATIAL_KINDS for x in schema):
+                raise UsageError(
+                    f"the dataset has no image for {name} to work on. Audio takes RandomWindow, "
+                    "Window, Resample, Mono and Python"
+                )
             names.append(name)
         elif not has_audio:
             raise UsageError(

@@ -225,6 +225,7 @@ def test_arrays_as_audio():
     ("spec", "steps", "message"),
     [
         (FILES, [T.Resize(8)], "no image for Resize"),
+        (FILES, [T.Python(abs), T.Normalize()], "no image for Normalize"),
         (FILES, [T.Views([T.RandomWindow(1)])], "cannot hold RandomWindow"),
         (FILES, [T.Python(dict, input="sample"), T.Mono()], "Mono must come before"),
         (DatasetSpec(arrays={"x": np.zeros((2, 99))}), [T.Mono()], "no audio for Mono"),
