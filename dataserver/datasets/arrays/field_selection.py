@@ -248,8 +248,8 @@ def _record_arrays(
         raise DatasetError(
             f"the arrays of {where} differ in length, so it is not clear which are the records: "
             f"{listed(arrays)}. Name the fields, as in select = {sharing[:_LISTED]}, "
-            'and set `axis` if the records do not run along the first, or axis="new" if each file '
-            "is one record"
+            'and set `axis` if the records do not run along the first. Set axis="new" if each file '
+            'is one record, and select="*" as well if each array is'
         )
     return sharing
 

@@ -50,6 +50,11 @@ class FieldTable:
         is_first, place = not self.names, where
         if choice.key and not where.endswith(choice.key):
             place = f"{choice.key} of {where}"
+        if not is_first and bool(choice.key) != bool(self.keys):
+            raise DatasetError(
+                f"only one of {self.names[0]} and {where} seems to have an array for each record. "
+                'Set axis="new" if both have, or else axis=0'
+            )
         served = [name for name, field in self.schema.items() if not field.on_request]
         if not is_first and choice.fields.keys() != set(served):
             raise DatasetError(

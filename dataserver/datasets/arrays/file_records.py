@@ -49,6 +49,7 @@ from dataserver_client.spec import DatasetSpec
 SAMPLED_MEMBERS = 8
 _COMPARED_EVERY = 256
 _MAX_OTHERS = 1000
+_AS_CLASSES = 'If the groups are classes, set select = {"image": "*/*", "label": "*"}'
 _BOTH_WAYS = 'Set axis="new" if each is one record, or axis=0 to join their rows end to end'
 
 
@@ -133,36 +134,57 @@ def _found_series(file: ArrayFile, spec: DatasetSpec, where: str) -> Iterator[Fi
     if series is None:
         yield whole_file(file, spec, where, 0) if is_asked else _along_axis(file, spec, where)
         return
-    patterns = {name: x for name, x in series.patterns.items() if name in members[0]}
-    example = f"select = {patterns}"[:500]
     count, is_even = len(series.keys), _share_length(members)
-    found = f"{where} holds {count:,} of {', '.join(patterns.values())[:200]}"
+    found = f"{where} holds {count:,} of {', '.join(series.patterns.values())[:200]}"
     # Arrays of one length could be fields, as they have been since the first release.
     least = MANY if is_even and not guess.is_sure else 3
     if is_asked or (guess.axis == "new" and count >= least):
-        if series.rivals or names_splits(patterns.values()):
-            others = ", ".join(series.rivals[:6]) or "different splits"
-            raise DatasetError(
-                f"{found}, and {others}, which are not parts of the same records. If each array is "
-                f'one record, name those to serve, as in select = "{next(iter(patterns.values()))}"'
-            )
-        warning = f'{found}, and each is served as one record. Set axis="new" to confirm that, or '
-        warning += "axis=0 if they are fields"
-        yield from _one_each(
-            file, series, spec, where, [warning] * (not is_asked and not guess.is_sure)
-        )
+        _require_one_series(series, found)
+        warnings = [] if is_asked or spec.select else _doubts(series, members[0], guess, found)
+        yield from _one_each(file, series, spec, where, warnings)
     elif guess == AxisGuess(0, True) and (count >= least or not is_even) and not series.rivals:
         yield _joined(file, series, spec, where)
     else:
-        advice = f"{found}. If they are records and not fields, set {example}. {_BOTH_WAYS}"
+        example = f"select = {series.patterns}"[:500]
+        advice = f"{found}. If they are not the fields of a table, set {example}. {_BOTH_WAYS}"
+        is_table = len(members[0][largest(members[0])].shape) < 2
+        if count > 2 and not (is_even or is_table or spec.select):
+            raise DatasetError(f"{advice}. They are {listed(file.arrays(strict=False))}")
         try:
             choice = _along_axis(file, spec, where)
         except DatasetError as error:
             raise DatasetError(f"{error}. {advice}") from None
-        is_table = len(members[0][largest(members[0])].shape) < 2
         if not spec.select and count >= (4 * MANY if is_table else 3):
             choice.warnings.append(advice)
         yield choice
+
+
+def _require_one_series(series: Series, found: str) -> None:
+    if series.rivals or names_splits(series.patterns.values()):
+        others = f"and {', '.join(series.rivals[:6])}, " * bool(series.rivals)
+        raise DatasetError(
+            f"{found}, {others}which are not parts of the same records. Name those to serve, as in "
+            f'select = "{next(iter(series.patterns.values()))}". {_AS_CLASSES}'
+        )
+
+
+def _doubts(series: Series, member: Member, guess: AxisGuess, found: str) -> list[str]:
+    """Say what else a series could be, that is served with one record for each member."""
+    if not guess.is_sure:
+        return [
+            f'{found}, and each is served as one record. Set axis="new" to confirm that, or axis=0 '
+            "if they are fields"
+        ]
+    kinds = {(array.dtype, len(array.shape)) for array in member.values()}
+    if (
+        len(member) > 1
+        and len(kinds) == 1
+        and all(x.endswith("*") for x in series.patterns.values())
+    ):
+        return [
+            f'{found}, which are served as fields. Set axis="new" to confirm that. {_AS_CLASSES}'
+        ]
+    return []
 
 
 def _guess(series: Series, members: list[Member]) -> AxisGuess:
@@ -213,7 +235,9 @@ def _are_alike(file: ArrayFile, series: Series, main: str, is_asked: bool) -> bo
     """Whether arrays that share nothing but their place are enough, and all of one kind."""
     keys, pattern = series.keys, series.patterns[main]
     is_plain = "*/" not in pattern and not has_image_suffix(keys[0][-1])
-    least = 2 * MANY if is_plain and not is_asked else MANY if pattern == "*" and is_plain else 3
+    first = file.find(name_of(pattern, keys[0]))
+    is_likely = is_asked or (first is not None and is_picture(first.shape))
+    least = 3 if not is_plain or (is_likely and pattern != "*") else MANY if is_likely else 2 * MANY
     if len(keys) < least or (len(keys) < 2 * MANY and names_splits(key[-1] for key in keys)):
         return False
     kinds = set()

@@ -99,6 +99,7 @@ class Hdf5File:
         self.h5py, self.path, self.progress, self._stack = h5py, path, progress, stack
         self.stamp = stamp or stamp_of(path)
         self.warnings: list[str] = []
+        self._stored_names: dict[str, bytes] = {}
         self._linked: dict[str, Any] = {}
         self._holders: dict[bytes, tuple[Path, list[FileStamp]]] = {}
         if is_remote(path):
@@ -151,7 +152,8 @@ class Hdf5File:
         return varying_rows(array) or cell_array(array.array, partial(Hdf5Array, self)) or array
 
     def _object(self, name: str) -> Any:
-        found, parts = self.root, name.encode("utf-8", "surrogateescape").split(b"/")
+        found = self.root
+        parts = [self._stored_names.get(x) or x.encode("utf-8", "replace") for x in name.split("/")]
         with suppress(KeyError, RuntimeError, ValueError):
             return found[b"/".join(parts) or b"/"]
         for part in filter(None, parts):  # Tell a missing name from a link that leads nowhere.
@@ -181,8 +183,8 @@ class Hdf5File:
         """
         groups, seen = [("", self.root)], {self._identity(self.root.id)}
         for prefix, group in groups:
-            for raw in group.id:
-                name = prefix + raw.decode("utf-8", "surrogateescape")
+            for raw, text in self._names_in(group):
+                name = prefix + text
                 try:
                     if group.id.links.get_info(raw).type != self.h5py.h5l.TYPE_HARD:
                         # A linked file keeps its identity only while it is open.
@@ -197,6 +199,16 @@ class Hdf5File:
                 elif found.type == self.h5py.h5g.GROUP and identity not in seen:
                     seen.add(identity)
                     groups.append((f"{name}/", group[raw]))
+
+    def _names_in(self, group: Any) -> Iterable[tuple[bytes, str]]:
+        """Return each name in a group as it is stored and as text."""
+        stored = list(group.id)
+        sets = {group.id.links.get_info(raw).cset for raw in stored if not raw.isascii()}
+        declared = "ascii" if self.h5py.h5t.CSET_ASCII in sets else "utf-8"
+        texts = self.texts(stored, declared, str(self.path))
+        pairs = list(zip(stored, texts, strict=True))
+        self._stored_names |= {text: raw for raw, text in pairs if not raw.isascii()}
+        return pairs
 
     def _identity(self, opened: Any) -> _Identity:
         found = self.h5py.h5g.get_objinfo(opened)

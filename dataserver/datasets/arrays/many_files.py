@@ -113,6 +113,8 @@ def gather_files(
     names = _relative_names(paths)
     classes = _class_folders(context, names)
     axis, is_inside = _record_axis(context, paths, title, is_hdf5_list, bool(classes), table)
+    if not is_hdf5_list:
+        _check_alike(names, title, table)
     labels = {name: number for number, name in enumerate(classes if axis == "new" else ())}
     for number, (path, name) in enumerate(zip(paths, names, strict=True)):
         context.opener.progress("opening files", number, len(paths))
@@ -167,9 +169,11 @@ def _record_axis(
             for number in evenly_spaced(len(paths), SAMPLED_MEMBERS).tolist()
         ]
         first, where = files[0], str(paths[0])
-        if has_patterns(first, spec) or _holds_records(first, context, where):
+        if has_patterns(first, spec):
             return spec.axis, True
-        if spec.axis is not None:
+        if _holds_records(first, context, where):
+            return "new", True
+        if spec.axis is not None or (len(paths) == 1 and not is_hdf5_list):
             return spec.axis, False
         if choose_scan(first, spec, where):
             return 0, False
@@ -184,6 +188,10 @@ def _record_axis(
         guess = AxisGuess("new", len(rests) > 1)
     if guess.axis is None and is_picture(main.shape):
         guess = AxisGuess("new")
+    # A few unnumbered files of long arrays, such as x.npy and y.npy, are more likely fields.
+    is_numbered = all(re.search(r"\d", PurePosixPath(str(path)).stem) for path in paths[:MANY])
+    if not is_hdf5_list and len(paths) < MANY and not is_numbered and not is_picture(main.shape):
+        guess = guess if guess.axis == 0 or len(members[0]) > 1 else AxisGuess(None)
     if has_classes and guess != AxisGuess(0, True):
         guess = AxisGuess("new", True)
     found = f"{title} names {len(paths):,} files, and the first holds {shapes}"
@@ -196,7 +204,7 @@ def _record_axis(
     if guess.axis is None:
         raise DatasetError(
             f'{found}, so it is not clear what a record is. Set axis="new" if each file is one '
-            "record, or axis=0 to join their rows end to end"
+            "record, or axis=0 to join their rows end to end. If each is a field, use `zip`"
         )
     if not guess.is_sure:
         single = f'{found}. Each file is served as one record. Set axis="new" to confirm that, or '
@@ -207,17 +215,31 @@ def _record_axis(
 def _holds_records(file: ArrayFile, context: OpenContext, where: str) -> bool:
     """Whether a file holds many arrays or groups that are records, and not the parts of one."""
     spec, series = context.spec, find_series(file.names)
-    if series is None or len(series.keys) < MANY or spec.axis is not None:
+    least = 4 * MANY if spec.axis == "new" else MANY
+    if series is None or len(series.keys) < least or isinstance(spec.axis, int):
         return False
     try:
-        return next(records_of(file, spec, where)).is_one_record
+        return next(records_of(file, spec, where)).key is not None
     except DatasetError:
         return False
 
 
 def _member(file: ArrayFile, context: OpenContext) -> Member:
-    """Return the arrays to judge a file by. One that is not selected must not be the largest."""
+    """Return the arrays to judge a file by: those that are selected, and any labels of rows."""
     wanted = list(selected(context.spec).values())
     arrays = {x: array for x, array in file.arrays(wanted, strict=False).items() if not array.flaw}
-    most = max((arrays[name].nbytes for name in wanted if name in arrays), default=None)
-    return {name: x for name, x in arrays.items() if most is None or x.nbytes <= most}
+    chosen = {name: arrays[name] for name in wanted if name in arrays}
+    rows = {array.shape[:1] for array in chosen.values()} - {()}
+    return (chosen and {x: y for x, y in arrays.items() if y.shape in rows} | chosen) or arrays
+
+
+def _check_alike(names: Sequence[str], title: str, table: FieldTable) -> None:
+    """Warn if the files look like the fields of fewer records, as `0_rgb` and `0_depth` do."""
+    series = find_series(names)
+    if series is None or not series.is_numbered or series.rivals:
+        return
+    if len({pattern.rpartition("/")[2] for pattern in series.patterns.values()}) > 1:
+        table.warnings.append(
+            f"{title} holds files of several kinds: {', '.join(series.patterns.values())[:200]}. "
+            "All are served as the same field. Name one kind by a pattern, or pair them with `zip`"
+        )

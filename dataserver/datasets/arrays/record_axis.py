@@ -14,6 +14,7 @@ Member: TypeAlias = Mapping[str, StoredArray]  # the arrays of one file or group
 LABEL_NAMES = ("label", "labels", "target", "class", "y")
 MANY = 8  # Fewer like arrays than this are as likely to be the fields of one table.
 _MANY_VECTORS = 256
+_PICTURE_NAMES = ("rgb", "image", "img", "picture", "color")
 _CHANNELS = (1, 3, 4)
 _PART_WORDS = re.compile(r"(?<![a-z])(?:batch|part|chunk|shard|block)(?![a-z])|\d-of-\d", re.I)
 _RECORD_WORDS = re.compile(
@@ -61,11 +62,17 @@ def guess_axis(members: Sequence[Member], count: int, name: str) -> AxisGuess:
     if has_image_suffix(name) or _has_one_label(members[0], main) or cannot_join:
         return AxisGuess("new", True)
     if all(map(is_picture, shapes)):
-        # Floats in such a shape may as well be a stack of point clouds, or of three frames.
-        is_pixels = first.dtype == np.uint8 and (first.shape[0] != 4 or count >= MANY)
-        if is_pixels or _has_own_plane(members, main):
+        # Such a shape may as well be a stack of point clouds, of three frames, or of one-hot DNA.
+        is_colour = 3 in (first.shape[0], first.shape[2])
+        is_named = main.rpartition("/")[2].lower() in _PICTURE_NAMES
+        if (is_colour and (first.dtype == np.uint8 or is_named)) or _has_own_plane(members, main):
             return AxisGuess("new", True)
+        if first.dtype == np.uint8 and count >= MANY:
+            return AxisGuess("new")
     if len(first.shape) < 4 and _RECORD_WORDS.search(name):
+        return AxisGuess("new")
+    is_grey = first.dtype == np.uint8 and all(len(x) == 2 and max(x) < 4 * min(x) for x in shapes)
+    if is_grey and count >= 2 * MANY:
         return AxisGuess("new")
     # A table may have more columns than rows, but seldom hundreds of them as arrays of their own.
     least = MANY if len(first.shape) > 1 else _MANY_VECTORS
@@ -75,11 +82,12 @@ def guess_axis(members: Sequence[Member], count: int, name: str) -> AxisGuess:
 
 
 def _has_row_labels(member: Member, main: str) -> bool:
-    """Whether a vector gives a value for each row of the main array."""
+    """Whether another array has a label, or a few, for each row of the main one."""
     shape = member[main].shape
-    return len(shape) > 1 and any(
-        other.shape in (shape[:1], (shape[0], 1)) for other in member.values()
-    )
+    others = [x.shape for name, x in member.items() if name != main and x.shape[:1] == shape[:1]]
+    if len(shape) < 3:
+        return len(shape) == 2 and any(other[1:] in ((), (1,)) for other in others)
+    return any(len(other) < 3 and other != shape[:2] for other in others)
 
 
 def _has_one_label(member: Member, main: str) -> bool:

@@ -67,8 +67,12 @@ def sorted_keys(keys: Iterable[Key]) -> list[Key]:
 def pattern_fields(patterns: Sequence[str]) -> dict[str, str]:
     """Name each pattern's field by what its arrays' names share: `images/*` gives `images`."""
     plain = {}
+    # `ct/case*` and `mask/case*` are told apart by their groups.
+    ends = {pattern.rpartition("/")[2] for pattern in patterns}
+    by_group = len(ends) == 1 < len(patterns) and "*" in min(ends)
     for pattern in patterns:
-        path = re.sub(r"(\*[^/]*)\.[A-Za-z0-9]{2,4}(?=$|/|@)", r"\1", pattern).replace("@", "/")
+        path = pattern.rpartition("/")[0] if by_group else pattern
+        path = re.sub(r"(\*[^/]*)\.[A-Za-z0-9]{2,4}(?=$|/|@)", r"\1", path).replace("@", "/")
         parts = (re.sub(r"[-_. ]*\*[-_. ]*", "_", part).strip("_") for part in path.split("/"))
         plain[pattern] = "/".join(filter(None, parts)) or "data"
     if len(set(plain.values())) < len(plain):

@@ -73,3 +73,16 @@ def test_weighted_mix_of_raw_and_encoded_records(tmp_path):
         ((image, label),) = loader
     assert_same(image, planes[label])
     assert np.count_nonzero(label < 40) == 60
+
+
+def test_pictures_of_unequal_size_with_one_array_each(tmp_path):
+    pictures = [noise((8 + n % 5, 9, 3), "uint8", n) for n in range(40)]
+    path = write_hdf5(tmp_path / "x", {f"image{n}": x for n, x in enumerate(pictures)})
+    options = {"transforms": [T.CenterCrop(8)], "layout": "NHWC", "fields": ("image", "record")}
+    with Loader(path, 16, kinds={"image": "image"}, shuffle=True, **options) as loader:
+        batches = list(loader)
+    assert sum(len(batch.record) for batch in batches) == 40
+    for batch in batches:
+        for image, record in zip(*batch, strict=True):
+            top = round((record % 5) / 2)
+            assert_same(image, pictures[record][top : top + 8, :8])
