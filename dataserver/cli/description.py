@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ def description_of(spec: DatasetSpec, dataset: Dataset) -> dict[str, Any]:
         "format": dataset.format,
         "records": dataset.length,
         "bytes": facts.pop("bytes", None),
-        "fields": [{**vars(field), "sampled": sizes.get(field.name)} for field in dataset.schema],
+        "fields": [{**asdict(field), "sampled": sizes.get(field.name)} for field in dataset.schema],
         "classes": list(facts.pop("classes", ())),
         "constants": {name: _constant(value) for name, value in dataset.constants.items()},
         "transforms": [to_dict(step, code=False) for step in spec.transforms],
@@ -134,6 +135,9 @@ def _field(row: Mapping[str, Any]) -> str:
     elif row["role"]:
         words = [row["role"], field.dtype]
     words += [field.color.upper() if field.color != "gray" else "grey"] if field.color else []
+    if audio := row["audio"]:
+        rates, channels = (" or ".join(map(str, audio[x])) for x in ("sample_rates", "channels"))
+        words += [f"{rates} Hz" if rates else "no sample rate", f"{channels} channel(s)"]
     if sampled := row["sampled"]:
         width, height = (
             " to ".join(map(str, dict.fromkeys(sampled[side]))) for side in ("width", "height")

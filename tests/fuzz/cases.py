@@ -17,6 +17,7 @@ import simplejpeg
 
 from dataserver import native
 from dataserver.native import extension
+from dataserver.native.polyphase import polyphase
 from dataserver_client.common.augmenting import unpacked
 from dataserver_client.device.emulated import EmulatedDevice
 from fuzz import kernel_cases
@@ -143,6 +144,15 @@ def levels(rng):
     compare(scaled, lambda: native.subtract_scale(values, mean, 0.017, scaled))
 
 
+def audio_filters(rng):
+    up, down, count = (int(rng.integers(1, most)) for most in (9, 9, 40))
+    taps, phase = int(rng.choice([32, 32, 96, 33])), int(rng.integers(-1, up + 1))
+    length = max((phase + (count - 1) * down) // up + taps - (rng.random() < 0.2), 0)
+    source, weights = (rng.standard_normal(shape, np.float32) for shape in (length, (up, taps)))
+    target = np.zeros(count, np.float32)[:]
+    compare(target, lambda: polyphase(source, weights, down, phase, target))
+
+
 def programs(rng):
     shape = side(rng), side(rng), int(rng.choice([1, 3, 3, 3, 4]))
     program, result = random_program(rng, shape, int(rng.integers(4)))
@@ -172,7 +182,7 @@ def gathers(rng):
 
 
 CASES = [damaged_jpegs, wrong_marks, resizes, resizes, batch_resizes, cuts, cuts, levels, gathers]
-CASES += [programs] * 3
+CASES += [programs] * 3 + [audio_filters]
 CASES += [functools.partial(kernel_cases.files_on_kernels, tally=tally)] * 2
 CASES += [functools.partial(kernel_cases.headers_packed, tally=tally)]
 
