@@ -2,6 +2,8 @@
 
 import re
 
+from dataserver.codecs import heif
+
 # By Pillow's names. Its other formats are rare, and some of them run outside programs.
 SIGNATURES = {
     "JPEG": rb"\xff\xd8\xff",
@@ -13,10 +15,12 @@ SIGNATURES = {
     "PPM": rb"P[1-6]\s",
     "AVIF": rb"....ftyp(?:avi[fs]|m[is]f1)",
     "JPEG2000": rb"\xff\x4f\xff\x51|\0\0\0\x0cjP  ",
+    "HEIF": heif.SIGNATURE,
 }
+HEIF_SUFFIXES = (".heic", ".heif", ".hif")
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif"),
-    *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".j2k"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".j2k", *HEIF_SUFFIXES),
 )
 
 _ANY = re.compile(

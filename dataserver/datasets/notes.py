@@ -10,12 +10,13 @@ class FieldWarning(str):
     """A warning for loaders that get one of `served`, and none of `unserved`."""
 
     served: frozenset[str]
-    unserved: frozenset[str]
+    unserved: frozenset[str] | None  # None unless it advises how to get further fields
 
     @classmethod
-    def of(cls, text: str, served: Iterable[str], unserved: Iterable[str] = ()) -> Self:
-        warning = cls(text)
-        warning.served, warning.unserved = frozenset(served), frozenset(unserved)
+    def of(cls, text: str, served: Iterable[str], unserved: Iterable[str] | None = None) -> Self:
+        warning = cls(text.encode(errors="backslashreplace").decode())  # A path may be no UTF-8.
+        warning.served = frozenset(served)
+        warning.unserved = None if unserved is None else frozenset(unserved)
         return warning
 
 
@@ -25,8 +26,14 @@ def notes_of(dataset: Dataset, fields: Collection[str]) -> list[str]:
         str(text)
         for text in (*dataset.facts.get("notes", ()), *dataset.facts.get("warnings", ()))
         if not isinstance(text, FieldWarning)
-        or (not text.served.isdisjoint(fields) and text.unserved.isdisjoint(fields))
+        or (not text.served.isdisjoint(fields) and set(fields).isdisjoint(text.unserved or ()))
     ]
+
+
+def advice_on_fields(dataset: Dataset) -> list[str]:
+    """The warnings that may explain why the dataset lacks a field that a loader has asked for."""
+    warnings = dataset.facts.get("warnings", ())
+    return [x for x in warnings if isinstance(x, FieldWarning) and x.unserved is not None]
 
 
 def warnings_within(
@@ -44,6 +51,6 @@ def warnings_within(
             warnings.append(text)
         elif names is None:
             warnings.append(FieldWarning.of(text, own.served, own.unserved))
-        elif not own.unserved and (served := [x for x in names if names[x] in own.served]):
+        elif own.unserved is None and (served := [x for x in names if names[x] in own.served]):
             warnings.append(FieldWarning.of(text, served))
     return warnings

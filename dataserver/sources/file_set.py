@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from itertools import takewhile
 
 from dataserver.sources.patterns import expand_braces, glob_matches, is_glob
 from dataserver.sources.store import Store, StoredObject
@@ -36,6 +37,24 @@ class FileSet:
         if expand_braces(path) != [path] or self._split_glob(path)[1]:
             return None
         return path.rstrip("/") if path.endswith("/") or not self.store.find([path])[0] else None
+
+    @property
+    def is_pattern(self) -> bool:
+        """Whether the path is a pattern or a list, and not the name of one file or folder."""
+        path, *others = self._paths
+        return bool(others or self._split_glob(path)[1]) or self._without_braces(path) != [path]
+
+    @property
+    def common_folder(self) -> str:
+        """The folder in which a pattern starts, or the deepest that holds all paths of a list."""
+        folders = []
+        for path in self._paths:
+            length = self._literal_length(path)
+            first, *rest = path[length:].rstrip("/").split("/")
+            plain = takewhile(lambda x: not is_glob(x) and "{" not in x, rest[:-1])
+            start = path[:length] + first
+            folders.append([*start.split("/"), *plain] if rest else start.split("/")[:-1])
+        return "/".join(shared_parts(folders))
 
     @cached_property
     def objects(self) -> list[StoredObject]:
@@ -144,6 +163,12 @@ class FileSet:
             return [x for x in below if glob_matches(pattern, x.name[len(folder) + 1 :].split("/"))]
 
         return (matching(pattern) or matching([*pattern, "*"])) if pattern else matching(["**"])
+
+
+def shared_parts(paths: Sequence[Sequence[str]]) -> list[str]:
+    """The folders that all these paths start with. Each is split at its slashes."""
+    levels = takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))
+    return [names[0] for names in levels]
 
 
 def _kind(stored: StoredObject) -> str:

@@ -47,6 +47,7 @@ def glob_matches(pattern: Sequence[str], parts: Sequence[str]) -> bool:
     if not pattern or not parts:
         return not pattern and not parts
     if pattern[0] == "**":
-        rests = range(len(parts) + 1)
+        first = 0 if "**" in pattern[1:] else max(len(parts) - len(pattern) + 1, 0)
+        rests = range(first, len(parts) + 1)
         return any(glob_matches(pattern[1:], parts[skipped:]) for skipped in rests)
     return fnmatchcase(parts[0], pattern[0]) and glob_matches(pattern[1:], parts[1:])

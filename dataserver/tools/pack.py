@@ -112,8 +112,9 @@ def pack(
         if shuffle:
             np.random.default_rng(0).shuffle(order)
         labels = _labels(dataset, order, spec)
+        pictures = dataset.only([dataset.schema[0].name])
         entries = _entries(
-            dataset, order, labels, converter, skipped if skip_bad else None, opener.progress
+            pictures, order, labels, converter, skipped if skip_bad else None, opener.progress
         )
         with closing(entries), new_output(out, lmdb.Error) as draft:
             records = _write(draft, entries)
@@ -128,18 +129,20 @@ def pack(
 
 
 def _labels(dataset: Dataset, order: Indices, spec: DatasetSpec) -> list[int]:
-    decoder = dataset.decoder()
-    if not isinstance(decoder, FilesDecoder):
+    usual = [field for field in dataset.schema if not field.on_request]
+    if not isinstance(dataset.only([usual[0].name] if usual else []).decoder(), FilesDecoder):
         raise UsageError(
             f"only a folder or a list of images can be packed, and {spec.path} has the format "
             f"{dataset.format!r}. A loader reads it as it is"
         )
-    if decoder.labels is None or dataset.schema[1:] != (CLASS_LABEL,):
+    if usual[1:] != [CLASS_LABEL]:
         raise DatasetError(
             f"a Datum holds one image and one whole number, which is not what each line of "
             f"{spec.path} has; number its labels, or serve the list as it is"
         )
-    labels = np.asarray(decoder.labels(order))
+    labelled = dataset.only(["label"])
+    reads = [fetch(read.source, read.entries) for read in labelled.reads(order)]
+    labels = np.asarray(labelled.decoder()(order, reads)["label"])
     if (labels != labels.astype(np.int32)).any():
         raise DatasetError(f"{spec.path} has labels beyond a Datum's 32 bits; renumber them")
     return list(map(int, labels))

@@ -50,6 +50,15 @@ def test_the_daemon_reads_what_is_surely_the_same(root, monkeypatch):
     assert route(ImageFolder(".", FIXED, is_valid_file=lambda x: "4.jpg" not in x)) == "built-in"
 
 
+def test_files_that_torchvision_does_not_list_change_nothing(root, caplog):
+    first = next(root.glob("*/*.jpg"))
+    first.with_suffix(".txt").write_text("a caption")
+    for name in ("0.HEIC", "0.svg", "0.mp4"):
+        first.with_name(name).write_bytes(b"\0\0\0\x18ftypheic")
+    assert route(ImageFolder(root, FIXED)) == "built-in"
+    assert not caplog.text
+
+
 def test_anything_else_runs_as_python(root):
     class WithIndex(ImageFolder):
         def __getitem__(self, index):

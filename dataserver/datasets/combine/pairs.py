@@ -9,10 +9,13 @@ import numpy as np
 from dataserver.codecs.signatures import has_image_suffix
 from dataserver.datasets.combine.parts import Part
 from dataserver.sources.base import Progress
+from dataserver_client.common.paths import title_of
 from dataserver_client.common.schema import Indices
 from dataserver_client.errors import DatasetError
 
 _BLOCK = 1 << 16
+_MOST_KINDS = 12
+_MEDIA_SUFFIX = re.compile(r"\.\d?[A-Za-z]\w{0,3}$")
 _DIGITS = "0123456789"
 _ROW_NUMBER = re.compile(r"(?:.*\[)?(\d+)\]?")
 
@@ -29,7 +32,7 @@ def has_names(part: Part) -> bool:
 def matching_records(primary: Part, other: Part, progress: Progress) -> Indices | None:
     """Return the record of `other` for each of `primary`, or None if the orders are the same."""
     keys = _keys(primary, progress), _keys(other, progress)
-    ours, theirs = ([_stem(key) for key in each] for each in keys)
+    ours, theirs = map(_stems, (primary, other), keys)
     if set(ours) != set(theirs):
         files = [
             _without_affixes([name.rpartition("/")[2] for name in each]) for each in (ours, theirs)
@@ -63,12 +66,57 @@ def unpaired_example(primary: Part, other: Part, progress: Progress) -> str:
     if not has_names(shorter) or not has_names(longer):
         return ""
     keys = _keys(longer, progress)
-    few, many = ([_stem(key) for key in each] for each in (_keys(shorter, progress), keys))
+    few, many = _stems(shorter, _keys(shorter, progress)), _stems(longer, keys)
     for known, names in ((set(few), many), (set(_without_affixes(few)), _without_affixes(many))):
         if known < set(names):
             lone = next(key for key, name in zip(keys, names, strict=True) if name not in known)
             return f"; {lone!r} has no partner"
     return ""
+
+
+def kinds_of_file(part: Part, path: str | None, wanted: int, progress: Progress) -> str:
+    """If a folder holds several files for each record, name them and a pattern that chooses."""
+    if part.dataset.format != "folder" or not path:
+        return ""
+    keys = _keys(part, progress)
+    groupings = [Counter(pattern_of(key) for key in keys) for pattern_of in _PATTERNS]
+    groupings = [
+        x for x in groupings if 1 < len(x) <= _MOST_KINDS and max(x.values()) >= wanted / 2
+    ]
+    exact = [kinds for kinds in groupings if wanted in kinds.values()]
+    kinds = next(iter(exact or [x for x in groupings if min(x.values()) > 1]), None)
+    if not kinds:
+        return ""
+    names = sorted(kinds)
+    example = min(names, key=lambda x: (abs(kinds[x] - wanted), not re.search("label|mask", x)))
+    listed = ", ".join(f"{name.removeprefix('**/')} ({kinds[name]:,})" for name in names)
+    folder = title_of(re.split(r"/[^/]*[*?{]", path)[0].rstrip("/"))
+    return (
+        f". {part.name} holds {len(kinds)} kinds of file: {listed}. Choose one with a pattern as "
+        f'its path, such as "{folder}/{example}"'
+    )
+
+
+def _by_ending(key: str) -> str:
+    ending = re.split(r"\d(?=.*\.)|/", key)[-1]
+    return f"**/*[0-9]{ending}" if ending.startswith(".") else f"**/*{ending}"
+
+
+def _by_last_word(key: str) -> str:
+    match = re.search(r"(?:[-_.][^\W\d_]+)?\.\w+$", key)
+    return f"**/*{match[0] if match else ''}"
+
+
+def _by_beginning(key: str) -> str:
+    return "**/" + re.split(r"\d", key.rpartition("/")[2])[0] + "*"
+
+
+def _by_folder(key: str) -> str:
+    return key.partition("/")[0] + "/**"
+
+
+# Each gives the pattern that matches the files whose names are like this one.
+_PATTERNS = _by_ending, _by_last_word, _by_beginning, _by_folder
 
 
 def _keys(part: Part, progress: Progress) -> list[str]:
@@ -79,8 +127,10 @@ def _keys(part: Part, progress: Progress) -> list[str]:
     return keys
 
 
-def _stem(key: str) -> str:
-    return key.rpartition(".")[0] if has_image_suffix(key) else key
+def _stems(part: Part, keys: list[str]) -> list[str]:
+    if any(field.role in ("audio", "video") for field in part.dataset.schema):
+        return [_MEDIA_SUFFIX.sub("", key) for key in keys]
+    return [key.rpartition(".")[0] if has_image_suffix(key) else key for key in keys]
 
 
 def _without_affixes(names: list[str]) -> list[str]:

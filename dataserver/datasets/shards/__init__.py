@@ -9,17 +9,19 @@ from dataserver.datasets.shards.dataset import SHARD_SETTINGS
 
 
 def _format(
-    recognises: Callable[[OpenContext], bool] | None, open: Callable[[OpenContext], Dataset]
+    recognises: Callable[[OpenContext], bool] | None,
+    open: Callable[[OpenContext], Dataset],
+    *settings: str,
 ) -> Format:
-    return Format(recognises, open, settings=(*SHARD_SETTINGS, "split"), any_path=True)
+    return Format(recognises, open, settings=(*SHARD_SETTINGS, "split", *settings), any_path=True)
 
 
 # Which kind a tar is shows only once it has been indexed, so one entry recognises both.
 FORMATS = {
     "mds": _format(mds.recognises, mds.open_mds),
-    "webdataset": _format(tar_formats.FINDER.recognises, tar_formats.open_tars),
-    "tar": _format(None, tar_formats.open_tars),
+    "webdataset": _format(tar_formats.FINDER.recognises, tar_formats.open_tars, "encoding"),
+    "tar": _format(None, tar_formats.open_tars, "encoding"),
     "tfrecord": _format(tfrecord.FINDER.recognises, tfrecord.open_tfrecords),
     "recordio": _format(recordio.FINDER.recognises, recordio.open_recordio),
-    "zip-archive": _format(zip_archive.FINDER.recognises, zip_archive.open_archive),
+    "zip-archive": _format(zip_archive.FINDER.recognises, zip_archive.open_archive, "encoding"),
 }

@@ -26,10 +26,17 @@ class ShardFinder:
         """The shards of all splits."""
         return files.shards(partial(self._passes, files), self.suffixes)
 
-    def open(self, context: OpenContext, scanner: Scanner) -> RangeSource:
-        """Index the shards of the split that the settings ask for."""
-        shards = archives_of_split(context.files, self.shards(context.files), context.spec.split)
-        return open_ranges(context.files, shards, scanner, context.opener)
+    def open(
+        self, context: OpenContext, scanner: Scanner, may_hold_splits: bool = False
+    ) -> RangeSource:
+        """Index the shards of the split that the settings ask for.
+
+        If one shard `may_hold_splits` as folders, the choice among them is left to the caller.
+        """
+        files, shards = context.files, self.shards(context.files)
+        if not may_hold_splits or len(shards) > 1:
+            shards = archives_of_split(files, shards, context.spec.split)
+        return open_ranges(files, shards, scanner, context.opener)
 
     def _passes(self, files: FileSet, stored: StoredObject) -> bool:
         if self.test(head := files.head(stored)):

@@ -8,8 +8,9 @@ import numpy as np
 
 from dataserver.codecs.signatures import SUFFIXES
 from dataserver.datasets.context import key_text
+from dataserver.datasets.folder.survey import METADATA_NAMES
 from dataserver.datasets.media import media_role
-from dataserver.datasets.shards.pictures import folders_without_pictures
+from dataserver.datasets.shards.folder_archive import folders_without
 from dataserver.datasets.shards.tar_members import (
     BLOCK,
     TarMembers,
@@ -29,6 +30,10 @@ TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", *_UNREAD_SUFFI
 # A part starts this much before its file, so that an empty file differs from a missing one.
 LEAD = 1
 _MOST_EXTENSIONS = 256
+_OTHER_PART = b"other"
+# A folder may have these beside a picture, or named like it. A sample with others is WebDataset's.
+_ANNOTATIONS = {b"txt", b"caption", b"lab", b"xml"}
+_BOILERPLATE = re.compile(rb"(?:^|/)(?:readme|licen[cs]e)[^/]*$", re.IGNORECASE)
 _PLAIN_NAMES = re.compile(rb"(?:(?!__)[^./\0]++\.[^./\0]++\0?)++")
 
 
@@ -44,8 +49,9 @@ def role_of(extension: str) -> str | None:
 class TarScanner(Scanner):
     """A record's parts are named by their extensions.
 
-    A shard of pictures that belong to no other files has the fact `loose`. Each picture is then a
-    record, whose key is its whole name.
+    A shard that was made of a folder, and not of samples, has the fact `loose`. Each picture, or
+    else each audio or video file, is then a record whose key is its whole name. The fact `others`
+    says that more files may matter. With the format "tar", those are records too.
     """
 
     def __init__(self, format: str | None) -> None:
@@ -53,7 +59,7 @@ class TarScanner(Scanner):
 
     @property
     def identity(self) -> tuple[object, ...]:
-        return "tar", 2, self._format
+        return "tar", 3, self._format
 
     def scan(self, shard: Shard) -> ShardIndex:
         head = shard.store.content(shard.stored, 0, BLOCK)
@@ -67,18 +73,24 @@ class TarScanner(Scanner):
             with shard.open_unpacked() if packed else shard.open() as file:
                 members = walk_tar(file, shard.name)
         kept, keys, extensions = _split(members.names)
-        kinds = {extension: _text(extension) for extension in dict.fromkeys(extensions)}
-        pictures = {extension for extension, text in kinds.items() if is_picture(text)}
+        roles = {x: role_of(_text(x)) for x in dict.fromkeys(extensions)}
+        served = {x for x in roles if roles[x] == "image"} or {x for x in roles if roles[x]}
         facts: dict[str, object] = {"links": members.links} if members.links else {}
         if self._format == "tar" or (
-            self._format is None and _are_loose(keys, extensions, pictures)
+            self._format is None and _is_loose(members.names, keys, extensions, served)
         ):
-            kept = [n for n, x in zip(kept, extensions, strict=True) if x in pictures]
+            others = {n for n, x in zip(kept, extensions, strict=True) if x not in served}
+            if self._format is None:
+                facts["others"] = any(not _BOILERPLATE.search(members.names[n]) for n in others)
+                kept = [n for n in kept if n not in others]
             keys = [members.names[n] for n in kept]
-            extensions = [key.rpartition(b".")[2] for key in keys]
+            extensions = [
+                _OTHER_PART if n in others else key.rpartition(b".")[2]
+                for n, key in zip(kept, keys, strict=True)
+            ]
             folders = sorted({key.removeprefix(b"./").rpartition(b"/")[0] for key in keys})
             facts |= {"loose": True, "folders": [key_text(x) for x in folders[:1] + folders[-1:]]}
-            facts["empty"] = folders_without_pictures([*members.folders, *members.names], keys)
+            facts["empty"] = folders_without([*members.folders, *members.names], keys)
             starts = np.ones(len(keys), bool)
         else:
             starts = np.fromiter(map(bytes.__ne__, keys, [b"", *keys]), bool, len(keys))
@@ -117,12 +129,23 @@ def _is_metadata(name: bytes) -> bool:
     return top == b"__MACOSX" or (len(top) >= 4 and top.startswith(b"__") and top.endswith(b"__"))
 
 
-def _are_loose(keys: list[bytes], extensions: list[bytes], pictures: set[bytes]) -> bool:
+def _is_loose(
+    names: Sequence[bytes], keys: list[bytes], extensions: list[bytes], pictures: set[bytes]
+) -> bool:
     own = [key for key, x in zip(keys, extensions, strict=True) if x in pictures]
     distinct = set(own)
     others = {key for key, x in zip(keys, extensions, strict=True) if x not in pictures}
-    if len(own) <= len(others) or not distinct.isdisjoint(others):
+    shared = {x for key, x in zip(keys, extensions, strict=True) if key in distinct} - pictures
+    if not own or not _ANNOTATIONS.issuperset(x.lower().rpartition(b".")[2] for x in shared):
         return False
+    if shared:
+        tables = (os.fsdecode(os.path.basename(x)) for x in names if b"metadata." in x)
+        has_metadata = any(name in METADATA_NAMES for name in tables)
+        # `tar` stores a folder in any order, so a caption may lie far from its picture.
+        runs = sum(map(bytes.__ne__, keys, [b"", *keys]))
+        return len(own) == len(distinct) and (has_metadata or runs > len(distinct | others))
+    if len(own) <= len(others):
+        return len(own) == len(distinct)
     # Pictures that share a key are a sample, unless they only have dots in their names.
     if len(pictures) > _MOST_EXTENSIONS or 2 * sum(map(bytes.__eq__, own, own[1:])) <= len(
         distinct

@@ -79,6 +79,17 @@ def inflated(content: Bytes, window_bits: int) -> Bytes:
 
 
 @dataclass(frozen=True)
+class EncodedText:
+    encoding: str
+
+    def __call__(self, content: Bytes) -> str:
+        try:
+            return str(content.data, self.encoding)
+        except UnicodeError:
+            raise BadRecordError(f"it is not text in the encoding {self.encoding}") from None
+
+
+@dataclass(frozen=True)
 class Gzipped:
     parser: Parser
 

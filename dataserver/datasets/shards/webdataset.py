@@ -68,8 +68,7 @@ class WebDataset(ShardDataset):
                 "must lie side by side, as `tar --sort=name` puts them"
             )
         self._members = {
-            name: _member(source, name, groups[stored], spec.exif_orientation)
-            for name, stored in chosen.items()
+            name: _member(source, name, groups[stored], spec) for name, stored in chosen.items()
         }
         schema = [member.field for member in self._members.values()]
         parts = [(name, member.parts) for name, member in self._members.items()]
@@ -149,18 +148,21 @@ def _formats_of_one_file(source: RangeSource, role: str, common: list[str]) -> t
     return tuple(parts) if 2 * total >= source.count else ()
 
 
-def _member(source: RangeSource, name: str, parts: tuple[str, ...], exif: bool) -> _SampleFile:
+def _member(
+    source: RangeSource, name: str, parts: tuple[str, ...], spec: DatasetSpec
+) -> _SampleFile:
     """The last extension decides. Whatever is unknown comes as bytes, and so do pickles."""
     extension = parts[0].removesuffix(".gz").rpartition(".")[2]
     parser: values.Parser
     if is_picture(extension):
-        field, parser = values.picture_field(name), values.PictureParser(exif)
+        field, parser = values.picture_field(name), values.PictureParser(spec.exif_orientation)
     elif role := media_role(f".{extension}"):
         field, parser = media_field(name, role), values.as_view
     elif extension in _INTEGERS:
         field, parser = Field(name, "array", "int64", ()), values.as_integer
     elif extension in _TEXTS:
-        field, parser = Field(name, "text", "str"), values.as_text
+        field = Field(name, "text", "str")
+        parser = values.EncodedText(spec.encoding) if spec.encoding else values.as_text
     elif extension == "npy":
         field, parser = Field(name, "array", "float64"), values.as_npy
     else:

@@ -1,4 +1,4 @@
-"""Finds the pictures of a zip archive from its directory alone."""
+"""Finds the files of a zip archive from its directory alone."""
 
 import stat
 import struct
@@ -7,11 +7,11 @@ import zlib
 
 import numpy as np
 
-from dataserver.codecs.signatures import has_image_suffix
 from dataserver.datasets.base import Dataset
 from dataserver.datasets.context import OpenContext
+from dataserver.datasets.folder.contents import SERVED_KINDS, kind_of
 from dataserver.datasets.shards.detection import ShardFinder
-from dataserver.datasets.shards.pictures import PictureArchive, folders_without_pictures
+from dataserver.datasets.shards.folder_archive import folders_without, open_folder_archive
 from dataserver.datasets.shards.values import inflated
 from dataserver.sources.base import Read
 from dataserver.sources.index import Strings
@@ -37,19 +37,19 @@ FINDER = ShardFinder(_is_zip, (".zip",))
 
 
 def open_archive(context: OpenContext) -> Dataset:
-    source = FINDER.open(context, _ZipScanner())
+    source = FINDER.open(context, _ZipScanner(), may_hold_splits=True)
 
     def reads(records: Indices) -> list[Read]:
         return [source.read_of(records, "member"), source.read_of(records, "check")]
 
-    return PictureArchive("zip-archive", source, context.spec, reads, _extracted)
+    return open_folder_archive("zip-archive", source, context, reads, _extracted)
 
 
 class _ZipScanner(Scanner):
     """A member's range starts at its header, whose length only the header itself tells."""
 
-    identity = "zip", 1
-    records = "images"
+    identity = "zip", 2
+    records = "files"
 
     def scan(self, shard: Shard) -> ShardIndex:
         try:
@@ -59,10 +59,10 @@ class _ZipScanner(Scanner):
             raise DatasetError(
                 f"{shard.name} is cut short or damaged ({error}); fetch it again"
             ) from None
-        pictures = [x for x in members if has_image_suffix(x.filename)]
-        links = len(pictures)
-        pictures = [x for x in pictures if not stat.S_ISLNK(x.external_attr >> 16)]
-        for member in pictures:
+        files = [x for x in members if not x.is_dir() and not stat.S_ISLNK(x.external_attr >> 16)]
+        served = [x for x in members if not x.is_dir() and kind_of(x.filename) in SERVED_KINDS]
+        links = sum(stat.S_ISLNK(member.external_attr >> 16) for member in served)
+        for member in served:
             method = member.compress_type
             if member.flag_bits & _ENCRYPTED or method not in (0, zipfile.ZIP_DEFLATED):
                 how = "encrypted" if member.flag_bits & _ENCRYPTED else f"packed by method {method}"
@@ -70,22 +70,25 @@ class _ZipScanner(Scanner):
                     f"{member.filename} in {shard.name} is {how}; unpack the archive, or make it "
                     "again with `zip -0`"
                 )
-            if member.compress_size >> 32 or not 0 <= member.header_offset < end:
-                raise DatasetError(f"{shard.name} has a damaged directory; fetch it again")
+            if member.compress_size >> 32:
+                raise DatasetError(f"{member.filename} in {shard.name} has over 4 GiB; unpack it")
+        if not all(0 <= member.header_offset < end for member in files):
+            raise DatasetError(f"{shard.name} has a damaged directory; fetch it again")
+        files = [member for member in files if not member.compress_size >> 32]
         offsets, sizes, crcs = (
-            np.array([getattr(member, name) for member in pictures], np.int64)
+            np.array([getattr(member, name) for member in files], np.int64)
             for name in ("header_offset", "compress_size", "CRC")
         )
         starts = np.unique([*(min(max(x.header_offset, 0), end) for x in members), end])
         room = starts[starts.searchsorted(offsets, "right")] - offsets
-        names = [_name(member) for member in pictures]
-        empty = folders_without_pictures([_name(member) for member in members], names)
+        names = [_name(member) for member in files]
+        empty = folders_without([_name(member) for member in members], names)
         return ShardIndex(
-            len(pictures),
+            len(files),
             {"member": (offsets, np.minimum(room, sizes + _LONGEST_HEADER))},
             Strings.of(names),
             {"check": sizes << 32 | crcs},
-            facts={"empty": empty, "links": links - len(pictures)},
+            facts={"empty": empty, "links": links},
         )
 
 

@@ -45,7 +45,11 @@ class ObjectsSource(IndexedSource):
     remote = True
 
     def __init__(
-        self, files: FileSet, fill: Callable[[ObjectListing], None], progress: Progress
+        self,
+        files: FileSet,
+        fill: Callable[[ObjectListing], None],
+        progress: Progress,
+        variant: Sequence[object] = (),
     ) -> None:
         assert files.folder is not None
         self._files, self._store, self._folder = files, files.store, files.folder
@@ -53,7 +57,7 @@ class ObjectsSource(IndexedSource):
         self._has_changed = False
         objects = self._list(progress)
         self._stamp = _stamp_of(objects)
-        name = "objects", self._folder
+        name = "objects", self._folder, *variant
         if (index := load_index(name, self._stamp)) is None:
             self._listing = ObjectListing({x.name[len(self._folder) + 1 :]: x for x in objects})
             fill(self._listing)
