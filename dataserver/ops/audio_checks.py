@@ -36,7 +36,8 @@ def image_transforms(transforms: Sequence[T.Transform], schema: Sequence[Field])
         elif not has_audio:
             raise UsageError(
                 f"the dataset has no audio for {name} to work on. If a stored field holds audio, "
-                'say so, as in kinds={"wave": "audio"}'
+                'say so, as in kinds={"wave": "audio"}. In a folder that has pictures too, choose '
+                'the files with a pattern such as "folder/**/*.wav"'
             )
         elif sample_step:
             raise UsageError(f'{name} must come before {sample_step}, which has input="sample"')
