@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from dataserver.datasets.context import OpenContext
+from dataserver.datasets.media import media_role
 from dataserver.datasets.splits import archives_of_split
 from dataserver.sources.compression import decompressed_head, is_compressed
 from dataserver.sources.file_set import HEAD_BYTES, FileSet
@@ -20,7 +21,12 @@ class ShardFinder:
     may_be_compressed: bool = False  # as a whole
 
     def recognises(self, context: OpenContext) -> bool:
-        return context.holds_shards(partial(self._passes, context.files), self.suffixes)
+        """A folder of audio or video stays one if it has more such files than shards."""
+        files = context.files
+        if not context.holds_shards(partial(self._passes, files), self.suffixes):
+            return False
+        media = sum(media_role(x.name) is not None for x in files.objects)
+        return files.folder is None or media < len(self.shards(files))
 
     def shards(self, files: FileSet) -> list[StoredObject]:
         """The shards of all splits."""

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from dataserver_client import BadRecordError, DatasetError, UsageError
+from support.folders import served, silence, write_tree
 from support.reading import decode, load, opened
 from support.routes import assert_same
 from support.shards import picture, write_tar, write_zip
@@ -122,3 +123,9 @@ def test_a_real_zip(real_data):
     columns = load(real_data / "modern/zip/cats-dogs/dummy_data.zip")
     assert columns["label"].tolist() == [0] * 5 + [1] * 5 and columns["key"][3] == "Cat/4.jpg"
     assert columns["image"][3].shape == (375, 500, 3)
+
+
+def test_a_folder_of_audio_stays_one_beside_an_archive(tmp_path):
+    write_tree(tmp_path, {"a.wav": silence(1), "b.wav": silence(2)})
+    write_zip(tmp_path / "covers.zip", MEMBERS)
+    assert served(tmp_path, ["audio_length"])[0] == {"audio_length": [1, 2]}
