@@ -2,6 +2,7 @@
 
 from benchmarks.rows import (
     annotations,
+    audio,
     cloud,
     cold,
     columns,
@@ -25,6 +26,7 @@ GROUPS = {
     "columns": columns.ROWS,
     "annotations": annotations.ROWS,
     "shards": shards.ROWS,
+    "audio": audio.ROWS,
     "cloud": cloud.ROWS,
     "datums": datums.ROWS,
     "scale": scale.ROWS,

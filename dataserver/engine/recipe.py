@@ -110,7 +110,7 @@ def compile_recipe(
     transforms = tuple(op.transform for op in ops.host)
     assert len(ops.device) <= 1, "Opened names only one op for the device"
     closing = to_dict(ops.device[0].transform) if ops.device else None
-    audio_check = AudioCheck.of(schema, ops.host, recipe.padding)
+    audio_check = AudioCheck.of(schema, ops.host, recipe)
     program = Program(
         reduced.decoder(),
         schema,

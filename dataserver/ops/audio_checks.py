@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from dataserver.ops.audio import SAMPLE_RATE, MonoOp, ResampleOp, audio_names
 from dataserver.ops.base import Op, RowBatch
 from dataserver_client import transforms as T
-from dataserver_client.common.padding import RowPadding
 from dataserver_client.common.schema import SPATIAL_KINDS, Field, length_field_of
 from dataserver_client.errors import BadRecordError, UsageError
+from dataserver_client.protocol.messages import Recipe
 from dataserver_client.usercode.provenance import every_transform
 
 _FOR_AUDIO = T.RandomWindow, T.Window, T.Resample, T.Mono
@@ -72,13 +72,12 @@ class AudioCheck:
     notes: tuple[str, ...]
 
     @classmethod
-    def of(
-        cls, schema: Sequence[Field], ops: Sequence[Op], padding: RowPadding | None
-    ) -> "AudioCheck | None":
+    def of(cls, schema: Sequence[Field], ops: Sequence[Op], recipe: Recipe) -> "AudioCheck | None":
         if not (fields := [(field, field.audio) for field in schema if field.audio]):
             return None
         rates, channels, notes = {}, {}, []
-        tells_rate = any(field.name == SAMPLE_RATE for field in schema)
+        # A table's own column of rates comes unasked, so it shows no intent to mix them.
+        tells_rate, padding = SAMPLE_RATE in (recipe.fields or ()), recipe.padding
         any_rate = any(isinstance(op, ResampleOp) for op in ops)
         any_channels = any(isinstance(op, MonoOp) or op.runs_python for op in ops)
         steps = every_transform([op.transform for op in ops])

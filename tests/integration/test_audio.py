@@ -138,6 +138,8 @@ def test_mixed_rates_and_channels_are_refused_or_told(caplog):
             batches(MIXED, **options)
     with pytest.raises(UsageError, match=r"1 and 2 channels.*T.Mono"):
         batches(MIXED, [T.Resample(16000)], ragged="pad")
+    with pytest.raises(UsageError, match="sample rates"):
+        batches(spec_of(MIXED, sample_rate=np.array([1, 2, 3])), [T.Mono()], ragged="pad")
     with caplog.at_level(logging.WARNING):
         assert [len(row) for row in batch_of(MIXED).audio] == [1, 2, 1]
     assert "each record comes at its own" in caplog.text
