@@ -89,7 +89,7 @@ def _open_stored(spec: DatasetSpec, opener: Opener) -> Dataset:
     if not os.path.lexists(path) and all(os.path.isfile(f"{path}.{x}") for x in ("bin", "idx")):
         spec, path = replace(spec, path=f"{path}.idx"), Path(f"{path}.idx")
     try:
-        if not path.is_dir() and not path.is_file() and not _is_pattern_or_url(spec):
+        if not _is_pattern_or_url(spec) and not path.is_dir() and not path.is_file():
             raise DatasetError(_absent(path))
         try:
             dataset = _open(OpenContext(path, spec, opener, _open_part))

@@ -79,7 +79,11 @@ class OpenContext:
         """A folder of pictures stays one, even if the archive that they came from lies in it."""
         if self.pictures >= _MANY_PICTURES or not self.files.holds(test):
             return False
-        return len(self.files.shards(test, suffixes)) > self.pictures
+        # Hugging Face's metadata describes the files beside it, which may be audio or video.
+        shards = self.files.shards(test, suffixes)
+        is_beside = self.files.folder is not None and len(shards) < len(self.files.objects)
+        metadata = sum(is_beside and x.name.endswith("/metadata.parquet") for x in shards)
+        return len(shards) - metadata > self.pictures
 
 
 class Format(NamedTuple):

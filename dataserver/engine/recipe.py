@@ -11,7 +11,7 @@ import numpy as np
 from dataserver import native
 from dataserver.datasets.base import Dataset
 from dataserver.datasets.classes import classes_of
-from dataserver.datasets.notes import notes_of
+from dataserver.datasets.notes import advice_on_fields, notes_of
 from dataserver.engine.cache import CacheKey
 from dataserver.engine.decode_route import choose_route
 from dataserver.engine.worker.finish import Finisher
@@ -234,7 +234,8 @@ def _fields(
         raise UsageError("with a collate_fn, a batch is what that returns; leave out `fields`")
     for field in asked:
         if field not in known and not open_ended:
-            raise UsageError(f"{name}: {unknown_name('field', field, known)}")
+            problem = f"{name}: {unknown_name('field', field, known)}"
+            raise UsageError(". ".join([problem, *advice_on_fields(dataset)]))
     return tuple(known.get(field, Field(field, "array", "", ())) for field in asked)
 
 

@@ -27,6 +27,7 @@ from support import shards
 from support.annotations import voc_xml
 from support.arrays import write_hdf5
 from support.data import write_datums, write_entries
+from support.folders import silence, write_tree
 from support.layouts import scene_text
 from support.prototxt import blob, layer, write_net
 from support.tables import write_megatron
@@ -76,6 +77,9 @@ class Squares:
 CASES = {
     "folder": {"path": "folder"},
     "folder, upright": {"path": "folder", "exif_orientation": True},
+    "folder, captions": {"path": "described", "select": ["image", "text"]},
+    "folder, metadata": {"path": "described", "select": ["image", "age"]},
+    "folder of audio": {"path": "sounds"},
     "list": {"path": "labels.txt", "root": "folder"},
     "list of floats": {"path": "floats.txt", "root": "folder"},
     "list of pairs": {"path": "pairs.txt", "root": "folder"},
@@ -208,6 +212,12 @@ def write_shards(folder):
     shards.write_mds(folder / "mds.shard", {"x": ("bytes", None)}, [[[x] for x in FILES]])
 
 
+def write_folders(folder):
+    write_tree(folder / "described", {"a.ppm": FILES[0], "a.txt": WORDS[1]})
+    write_tree(folder / "described", {"metadata.csv": "file_name,age\na.ppm,7\n"})
+    write_tree(folder / "sounds", {"no/a.wav": silence(8), "yes/a.wav": silence(9)})
+
+
 def write_tables(folder):
     for name, text in TABLES.items():
         (folder / f"{name}.table").write_bytes(zlib.decompress(base64.b64decode(text)))
@@ -222,6 +232,7 @@ def open_all(folder):
         write_databases,
         write_arrays,
         write_shards,
+        write_folders,
         write_tables,
         write_nets,
     ):

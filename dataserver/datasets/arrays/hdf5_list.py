@@ -37,7 +37,7 @@ def names_numpy_files(context: OpenContext) -> bool:
 
 def _first_lines(context: OpenContext) -> list[str]:
     """Return two lines, as the first may be a title. A file that is not text has none."""
-    if not context.path.is_file():
+    if not os.path.isfile(context.path):
         return []
     head = read_text(context.path, None, _HEAD_BYTES)
     return list(takewhile(lambda x: "\0" not in x, (line for _, line in islice(_lines(head), 2))))

@@ -1,5 +1,6 @@
 """Several HDF5 or NumPy files as one dataset. Each is one record, or they are joined end to end."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -50,7 +51,7 @@ _DETECTOR_PART = re.compile(r"(.*)_data_\d{6}\.h5")
 def recognises(context: OpenContext) -> bool:
     """Whether a folder or a pattern holds mostly array files. A folder of pictures stays one."""
     spec = context.spec
-    if context.path.is_file() or spec.dtype or spec.window or context.pictures:
+    if os.path.isfile(context.path) or spec.dtype or spec.window or context.pictures:
         return False
     files = context.files.objects
     own = [stored for stored in files if _is_array_file(stored)]

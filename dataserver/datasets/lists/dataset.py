@@ -10,12 +10,12 @@ import numpy as np
 from dataserver.codecs.cells import CellType
 from dataserver.datasets.base import Dataset, Decoder
 from dataserver.datasets.context import OpenContext, fingerprint_of, key_text
+from dataserver.datasets.field_names import chosen_fields, field_names
 from dataserver.datasets.image_files import CLASS_LABEL, FilesDecoder, NumberLabels
 from dataserver.datasets.lists.cells import CellColumns, StoredColumn, open_cells
 from dataserver.datasets.lists.layout import media_name
 from dataserver.datasets.media import media_field
 from dataserver.datasets.notes import FieldWarning
-from dataserver.datasets.shards.dataset import chosen_fields, field_names
 from dataserver.sources.base import Read, RecordBytes
 from dataserver.sources.files import FilesSource
 from dataserver_client.common.schema import Columns, Field, Indices

@@ -9,8 +9,6 @@ import numpy as np
 
 from dataserver.datasets.base import Dataset
 from dataserver.datasets.context import fingerprint_of, key_text
-from dataserver.datasets.field_names import chosen_fields as chosen_fields
-from dataserver.datasets.field_names import field_names as field_names
 from dataserver.datasets.media import SUFFIXES as MEDIA_SUFFIXES
 from dataserver.sources.base import evenly_spaced, fetch
 from dataserver.sources.ranges import RangeSource

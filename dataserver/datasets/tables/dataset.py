@@ -8,8 +8,9 @@ import numpy as np
 from dataserver.codecs.cells import CellType
 from dataserver.datasets.base import Decoder
 from dataserver.datasets.context import OpenContext
+from dataserver.datasets.field_names import chosen_fields, field_names
 from dataserver.datasets.media import HEAD_BYTES, common_media_role
-from dataserver.datasets.shards.dataset import ShardDataset, chosen_fields, field_names
+from dataserver.datasets.shards.dataset import ShardDataset
 from dataserver.datasets.shards.values import are_pictures
 from dataserver.datasets.tables.columns import TableColumn
 from dataserver.datasets.tables.files import TableFile, reporting_damage

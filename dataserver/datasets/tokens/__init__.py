@@ -8,7 +8,7 @@ import numpy as np
 from dataserver.codecs.cells import VARIES, CellType
 from dataserver.datasets.base import Dataset, Decoder
 from dataserver.datasets.context import Format, OpenContext, fingerprint_of, key_text
-from dataserver.datasets.shards.dataset import chosen_fields
+from dataserver.datasets.field_names import chosen_fields
 from dataserver.datasets.splits import files_of_split
 from dataserver.datasets.tokens import headers
 from dataserver.sources.base import Read, RecordBytes, Source

@@ -10,7 +10,7 @@ import pytest
 
 from dataserver.tools.pack import pack
 from dataserver_client import BadRecordError, DatasetError, DatasetSpec, Loader, UsageError
-from support.folders import numbered_picture, served, write_tree
+from support.folders import numbered_picture, served, silence, write_tree
 from support.reading import fingerprint, opened
 from support.shards import write_tar
 
@@ -75,6 +75,21 @@ def test_annotations_leave_the_fingerprint_alone_unless_selected(tmp_path):
     assert columns == {"text": ["è a", "è b", "è c"], "text_": ["2", "", ""]}
 
 
+def test_annotations_change_no_fingerprint_of_what_is_made_of_a_folder(tmp_path):
+    def fingerprints():
+        return [
+            fingerprint(tmp_path, kinds={"image": "mask"}),
+            fingerprint(None, zip=[tmp_path, {"arrays": {"n": [1]}}]),
+            fingerprint(None, zip={"image": tmp_path, "label": tmp_path}),
+            fingerprint(None, sources=[tmp_path, tmp_path]),
+        ]
+
+    write_tree(tmp_path, {"a.png": 1})
+    before = fingerprints()
+    write_tree(tmp_path, {"a.txt": "A", "metadata.csv": "file_name,n\na.png,1\n"})
+    assert fingerprints() == before
+
+
 def test_the_encoding_of_captions_is_named(tmp_path, monkeypatch):
     text = "Ein schöner Käfer läuft über die Straße"
     write_tree(tmp_path, PICTURES | {"a.txt": "a", "b.txt": text.encode("cp1252"), "c.txt": "c"})
@@ -136,6 +151,13 @@ def test_metadata_names_further_pictures(tmp_path):
         assert [field.kind for field in dataset.schema] == ["image", "mask"]
 
 
+def test_metadata_beside_audio_is_no_table_of_its_own(tmp_path):
+    rows = table("parquet", [{"file_name": "a.wav", "words": "hello"}])
+    write_tree(tmp_path, {"a.wav": silence(5), "metadata.parquet": rows})
+    expected = {"audio_length": [5], "words": ["hello"]}
+    assert served(tmp_path, list(expected)) == (expected, [])
+
+
 @pytest.mark.parametrize("order", [1, -1])
 def test_an_archive_takes_an_encoding(tmp_path, order):
     picture, text = numbered_picture(1), "猫".encode("gbk")
@@ -164,6 +186,13 @@ def test_damaged_metadata_stops_only_those_who_ask_for_it(write):
     assert columns["image"] == [1, 2, 3] and "metadata.jsonl" in warning
     with pytest.raises(DatasetError, match=r"metadata\.jsonl"):
         served(path, select=["image", "text"])
+
+
+def test_a_loader_learns_why_a_field_is_missing(tmp_path):
+    write_tree(tmp_path, PICTURES | {"metadata.csv": "File,text\na.png,A\n"})
+    for asked in ("fields", "select"):
+        with pytest.raises(UsageError, match=r"unknown field 'text'.*metadata\.csv"):
+            len(Loader(tmp_path, 1, workers=1, **{asked: ["image", "text"]}))
 
 
 COCO = {"images": [{"id": 1, "file_name": "a.png"}], "annotations": [], "categories": []}

@@ -88,6 +88,7 @@ def test_a_pattern_keeps_the_order_keys_and_labels_of_the_folder(tmp_path):
         assert list(zip(columns["key"], columns["label"], strict=True)) == pairs
     assert served(f"{top}/c/*_x.png", ["image", "text"])[0]["text"] == ["t", ""]
     assert load([top / "c/2_x.png", top / "a/1_y.png"])["label"].tolist() == [0, 2]
+    assert len(load([top / "c/2_x.png"] * 200)["key"]) == 1  # This is longer than any one path.
     write_tree(top, {"a-b/new/1_x.png": 1})
     assert len(load(f"{top}/**/*_x.png")["key"]) == 5
     with pytest.raises(DatasetError, match="matches no file"):
