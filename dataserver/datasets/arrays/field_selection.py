@@ -173,9 +173,9 @@ def _offer_others(
             doubtful[name] = array
     names = field_names([*served, *offered])
     for stored, (array, axis) in offered.items():
-        if stored in names and not like_one_record(array.shape, main.shape):
-            name = names[stored] if names[stored] not in choice.fields else stored.replace("/", "_")
-            choice.offered[name] = array, axis
+        if not like_one_record(array.shape, main.shape):
+            if names[stored] not in choice.fields:
+                choice.offered[names[stored]] = array, axis
             choice.warnings.append(
                 f"{stored} {array.shape} in {where} has a value for each record, but is not served "
                 f"by default. To serve it, set select = {[*served[:_LISTED], stored]}"

@@ -230,8 +230,15 @@ def _member(file: ArrayFile, context: OpenContext) -> Member:
     wanted = list(selected(context.spec).values())
     arrays = {x: array for x, array in file.arrays(wanted, strict=False).items() if not array.flaw}
     chosen = {name: arrays[name] for name in wanted if name in arrays}
-    rows = {array.shape[:1] for array in chosen.values()} - {()}
-    return (chosen and {x: y for x, y in arrays.items() if y.shape in rows} | chosen) or arrays
+    if not chosen:
+        return arrays
+    main = chosen[largest(chosen)]
+    labels = {
+        name: array
+        for name, array in arrays.items()
+        if array.shape and array.shape[:1] == main.shape[:1] and array.nbytes < main.nbytes
+    }
+    return labels | chosen
 
 
 def _check_alike(names: Sequence[str], title: str, table: FieldTable) -> None:

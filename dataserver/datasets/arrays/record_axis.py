@@ -30,7 +30,13 @@ class AxisGuess(NamedTuple):
 
 
 def largest(member: Member) -> str:
-    return max(member, key=lambda name: member[name].nbytes)
+    """Name the main array. A single number never is, unless there is nothing else."""
+
+    def size(name: str) -> tuple[bool, int]:
+        array = member[name]
+        return bool(array.shape) or array.dtype.kind in "SV", array.nbytes
+
+    return max(member, key=size)
 
 
 def is_picture(shape: tuple[int, ...]) -> bool:
@@ -46,9 +52,11 @@ def guess_axis(members: Sequence[Member], count: int, name: str) -> AxisGuess:
     main = largest(members[0])
     members = [member for member in members if main in member]
     first, shapes = members[0][main], [member[main].shape for member in members]
+    if len({len(shape) for shape in shapes}) > 1 and min(map(len, shapes)) < 2:
+        return AxisGuess(None)
     if not first.shape or (first.varies and all(shape == (1,) for shape in shapes)):
         return AxisGuess("new", True)
-    if first.varies or not all(shapes):
+    if first.varies:
         return AxisGuess(0, True)
     has_rows = all(_has_row_labels(member, main) for member in members)
     lengths, rests = {shape[0] for shape in shapes}, {shape[1:] for shape in shapes}
@@ -82,12 +90,12 @@ def guess_axis(members: Sequence[Member], count: int, name: str) -> AxisGuess:
 
 
 def _has_row_labels(member: Member, main: str) -> bool:
-    """Whether another array has a label, or a few, for each row of the main one."""
+    """Whether another array has a row for each of the main one's, and is not its mask or twin."""
     shape = member[main].shape
     others = [x.shape for name, x in member.items() if name != main and x.shape[:1] == shape[:1]]
-    if len(shape) < 3:
-        return len(shape) == 2 and any(other[1:] in ((), (1,)) for other in others)
-    return any(len(other) < 3 and other != shape[:2] for other in others)
+    if len(shape) < 2 or (shape[0] == 1 and len(shape) < 3):
+        return False
+    return any(other[:2] != shape[:2] for other in others)
 
 
 def _has_one_label(member: Member, main: str) -> bool:

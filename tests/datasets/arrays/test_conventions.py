@@ -80,6 +80,8 @@ def test_column_vectors(tmp_path):
         assert [field.name for field in dataset.schema if not field.on_request] == ["X"]
         assert_same(decode(dataset)["y"], labels)
     assert "select = ['X', 'y']" in warnings_of(path)
+    write_hdf5(path, {"frames/y": FRAMES, "y": labels[None]})  # Both would be called y.
+    assert_same(load(path)["y"], FRAMES)
     table = noise((12, 5))
     write_hdf5(path, {"X": table.T, "y": labels[None]})
     assert "y (1, 12) could be records" in warnings_of(path)

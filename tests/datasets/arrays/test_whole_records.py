@@ -88,7 +88,9 @@ def test_a_list_stays_joined_and_names_what_it_drops(tmp_path):
 
 
 @pytest.mark.parametrize("select", [None, "x"])
-@pytest.mark.parametrize(("shape", "labels"), [((6, 50, 4), (6, 9)), ((3, 8, 9), (3,))])
+@pytest.mark.parametrize(
+    ("shape", "labels"), [((6, 50, 4), (6, 9)), ((3, 8, 9), (3,)), ((6, 8, 3), (6, 2, 2))]
+)
 def test_rows_that_look_like_a_picture_stay_rows(tmp_path, shape, labels, select):
     write_samples(tmp_path, ".h5", [{"x": noise(shape, "uint8"), "y": noise(labels, "uint8")}] * 2)
     assert load(tmp_path / "all.txt", select=select)["x"].shape == (2 * shape[0], *shape[1:])
@@ -219,6 +221,8 @@ def test_unlike_arrays_in_one_group_are_no_records(tmp_path):
     scalars = {f"setting_{letter}": 1.0 for letter in "abcdefghijklmnopqrstuvwxyz"}
     with opened(write_hdf5(tmp_path / "x", scalars | {"setting_bb": noise((5, 2))})) as dataset:
         assert (dataset.length, len(dataset.constants)) == (5, 26)
+    with opened(write_hdf5(tmp_path / "x", {"x1": noise((5, 2)), "x2": 0.5})) as dataset:
+        assert (dataset.length, list(dataset.constants)) == (5, ["x2"])
     columns = {name: noise((30, 2 + n)) for n, name in enumerate(scalars)}
     with opened(write_hdf5(tmp_path / "x", columns)) as dataset:
         assert (dataset.length, len(dataset.schema)) == (30, 26)
