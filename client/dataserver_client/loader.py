@@ -183,6 +183,7 @@ class Loader:
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name in Options.names()}
         self._options = Options(**arguments)
+        self._options.warn_of_unused(stacklevel=2)
         self._target = find_target(data, server, split_settings(settings), self._options.transforms)
         given = data.python if isinstance(data, DatasetSpec) else data
         self._slow = about_dataset(given) + about_steps(
@@ -417,6 +418,12 @@ class Loader:
 
     def _warn_if_ranks_changed(self, fixed: Ranks) -> None:
         """Lightning's users often test on one device with the loader that they validated with."""
+        if (self._options.world_size or 0) > fixed.world_size:
+            warnings.warn(
+                "world_size has no effect on a net's TEST layer, which every rank reads whole, as "
+                "in Caffe. To share it out, serve its database",
+                stacklevel=4,
+            )
         if self._options.world_size or self._options.rank is not None:
             return
         now = find_ranks(None, None)

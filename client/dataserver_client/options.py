@@ -3,6 +3,7 @@
 import dataclasses
 import numbers
 import re
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
@@ -141,6 +142,18 @@ class Options:
     @property
     def buckets(self) -> Buckets | None:
         return self.batches if isinstance(self.batches, Buckets) else None
+
+    def warn_of_unused(self, stacklevel: int) -> None:
+        """Name each argument that was given, but that the others leave without effect."""
+        messages = [
+            f"{name} has no effect with server=. Set it in the daemon's config"
+            for name in ("workers", "pixel_cache")
+            if self.server is not None and getattr(self, name) is not None
+        ]
+        if self.max_bad_records is not None and self.on_error == "raise":
+            messages.append('max_bad_records has no effect without on_error="skip" or "replace"')
+        for message in messages:
+            warnings.warn(message, stacklevel=stacklevel + 1)
 
     def _check_buckets(self, buckets: Buckets) -> None:
         kind = type(buckets).__name__

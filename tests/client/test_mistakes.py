@@ -44,6 +44,20 @@ def test_an_unknown_argument(name, advice):
         Loader("train", **{name: 1})
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"workers": 2, "server": "local"},
+        {"pixel_cache": 0, "server": "local"},
+        {"max_bad_records": 3},
+    ],
+)
+def test_an_argument_that_would_have_no_effect(arguments):
+    with pytest.warns(UserWarning, match=f"{next(iter(arguments))} has no effect") as caught:
+        Loader("train", **arguments)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
 def test_a_tuple_of_columns_is_not_taken_for_two_records():
     with pytest.raises(UsageError, match="as a dict"):
         Loader((X, Y), 4)

@@ -225,12 +225,7 @@ class DataLoader(data.DataLoader[_Sample_co]):  # type: ignore[misc]
                 f'on_error="{options.on_error}" needs records that can be loaded one by one, but '
                 "an IterableDataset ends at its first error. Catch the error in its __iter__"
             )
-        if options.max_bad_records is not None and options.on_error == "raise":
-            message = 'max_bad_records has no effect without on_error="skip" or "replace"'
-            warnings.warn(message, stacklevel=3)
-        if options.server is not None and options.pixel_cache is not None:
-            message = "pixel_cache has no effect with server=. Set it in the daemon's config"
-            warnings.warn(message, stacklevel=3)
+        options.warn_of_unused(stacklevel=3)
         return options
 
     def _report_unused_settings(self, reason: str) -> None:

@@ -77,6 +77,11 @@ def test_every_rank_reads_all_of_the_test_phase(net, monkeypatch):
         assert np.array_equal(np.concatenate(got), IMAGES[np.arange(12) % 10] - MEAN)
 
 
+def test_a_world_size_that_the_test_phase_ignores_gets_a_warning(net):
+    with pytest.warns(UserWarning, match="world_size has no effect"):
+        batches(net, 1, phase="test", stage="val", rank=2, world_size=3)
+
+
 def test_each_epoch_draws_anew_and_replays(net):
     once, again = (batches(net, 12, phase="train", batch_size=10) for _ in range(2))
     assert len({batch.data.tobytes() for batch in once}) == 12
