@@ -36,6 +36,7 @@ from dataserver_client.transforms import Transform
 from dataserver_client.usercode.nesting import place_of
 
 _SIZE = Field("size", "array", "float64", ())
+_VERSION = 1
 _ENTRY = np.dtype([("size", "<f8"), ("check", "<u8")])
 _TOKENS = "input_ids"  # Hugging Face's tokenizers give it beside other lists of the same length.
 
@@ -127,7 +128,7 @@ class SizeFile:
             return None
         name, key = (
             hashlib.sha256(ascii(parts).encode()).hexdigest()
-            for parts in ((files, field), (stamps, fingerprint))
+            for parts in ((files, field), (stamps, fingerprint, _VERSION))
         )
         return cls(cache_folder() / "sizes" / name[:32], int(key[:16], 16))
 

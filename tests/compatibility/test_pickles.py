@@ -6,6 +6,7 @@ Every later release must pass this with pickles_v1.json unchanged.
 import base64
 import json
 import pickle
+import pkgutil
 from pathlib import Path
 
 import numpy as np
@@ -61,3 +62,10 @@ def test_transforms_give_the_same_batches(tmp_path):
     folder = write_folder(tmp_path, 4)
     old, new = (Loader(folder, 4, transforms=each) for each in (unpickled("steps"), steps()))
     assert digests(old) == digests(new)
+
+
+def test_public_classes_stay_where_pickles_look_for_them():
+    """Only ever add lines to classes.txt. A class that moves must leave its name behind."""
+    pinned = Path(__file__).with_name("classes.txt").read_text().split()
+    public = [getattr(module, name) for module in (dataserver_client, T) for name in module.__all__]
+    assert set(map(pkgutil.resolve_name, pinned)) == {x for x in public if isinstance(x, type)}

@@ -24,6 +24,7 @@ from dataserver_client.common.schema import Bytes
 
 log = logging.getLogger("dataserver")
 
+_VERSION = 1  # It is part of each name, so files of another layout are never read.
 PAGE = 32 << 10
 _SEGMENT_PAGES = 256
 _ENTRY = struct.Struct("<II")  # A page's offset in the file, or 0, and its CRC.
@@ -196,7 +197,7 @@ class DiskCache:
             )
 
     def _path(self, name: str) -> Path:
-        return self.folder / name[:2] / name
+        return self.folder / name[:2] / f"{name}.{_VERSION}"
 
 
 def _segments(identity: str, start: int, stop: int) -> Iterator[tuple[str, range]]:

@@ -10,6 +10,7 @@ from dataserver_client.errors import DataChangedError, UsageError
 from dataserver_client.torch.frameworks.prepared import PreparedLoader
 
 _FILE = "dataserver_{}.json"
+_VERSION = 1
 
 
 def drop_in_of(adapter: Any) -> PreparedLoader | None:
@@ -20,7 +21,9 @@ def drop_in_of(adapter: Any) -> PreparedLoader | None:
 def save_loaders(folder: Any, adapters: Sequence[Any], rank: int) -> None:
     states = [None if x is None else x.state_dict() for x in map(drop_in_of, adapters)]
     if any(states):
-        Path(folder, _FILE.format(rank)).write_text(json.dumps(states))
+        Path(folder, _FILE.format(rank)).write_text(
+            json.dumps({"version": _VERSION, "loaders": states})
+        )
 
 
 def load_loaders(folder: Any, adapters: Sequence[Any], rank: int) -> None:
@@ -30,10 +33,7 @@ def load_loaders(folder: Any, adapters: Sequence[Any], rank: int) -> None:
     """
     files = [Path(folder, _FILE.format(each)) for each in (rank, 0)]
     file = next(filter(Path.exists, files), None)
-    try:
-        states = json.loads(file.read_text()) if file else []
-    except ValueError as error:
-        raise UsageError(f"{file} is damaged ({error}). Resume from another checkpoint") from None
+    states = _read_states(file) if file else []
     for number, loader in enumerate(map(drop_in_of, adapters)):
         if loader is None:
             continue
@@ -46,6 +46,18 @@ def load_loaders(folder: Any, adapters: Sequence[Any], rank: int) -> None:
             if loader.is_stateful:
                 raise
             _warn(folder, number, str(error))
+
+
+def _read_states(file: Path) -> list[Any]:
+    try:
+        saved = json.loads(file.read_text())
+        if isinstance(saved, list):  # The file had no version at first.
+            return saved
+        if saved["version"] <= _VERSION:
+            return list(saved["loaders"])
+    except (ValueError, TypeError, KeyError) as error:
+        raise UsageError(f"{file} is damaged ({error}). Resume from another checkpoint") from None
+    raise UsageError(f"a later release of dataserver wrote {file}. Upgrade to load it")
 
 
 def _warn(folder: Any, number: int, reason: str) -> None:
