@@ -245,13 +245,15 @@ class _VideoReader:
         self, decoder: Any, packets: Iterable[Any], only: set[int] | None
     ) -> Iterator[Any]:
         """With `only`, frames of other times are skipped if no frame refers to them."""
+        allows_zeros = decoder.name not in _WITHOUT_ZEROS
         for packet in itertools.chain(packets, [None]):
-            if packet is not None and decoder.name in _WITHOUT_ZEROS and _has_hole(bytes(packet)):
+            if packet is not None and not allows_zeros and _has_hole(bytes(packet)):
                 raise _damaged("part of a frame is overwritten with zeros")
             if only is not None and packet is not None:
                 decoder.skip_frame = "DEFAULT" if packet.pts in only else "NONREF"
             frames = decoder.decode(packet)
-            self._check_errors()
+            if self._errors:
+                self._check_errors()
             for frame in frames:
                 if frame.is_corrupt:
                     raise _damaged("a frame has errors")

@@ -109,6 +109,11 @@ def with_media(dataset: Dataset, spec: DatasetSpec, is_part: bool = False) -> Da
     the records. Only video that the part has its own settings for is decoded in the part.
     """
     given = clip_settings(spec)
+    if given and (spec.python is not None or spec.decoder is not None):
+        raise UsageError(
+            f"the setting `{given[0]}` does not apply to a dataset's own Python, which chooses its "
+            "clips itself; leave it out"
+        )
     if given and not any(field.role == "video" for field in dataset.schema):
         raise UsageError(
             f"the setting `{given[0]}` applies only to video, and no field of this dataset is "

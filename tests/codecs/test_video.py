@@ -12,7 +12,7 @@ from dataserver.codecs import video, video_colors
 from dataserver.codecs.images import all_pixels
 from dataserver.codecs.video import VideoFile
 from dataserver_client.errors import BadRecordError
-from tests.support.videos import KINDS, full_decode, video_bytes
+from support.videos import KINDS, full_decode, video_bytes
 
 EVERY_START = ("open-gop.mp4", "edit-list.mp4", "h264.avi", "hevc.mp4")
 

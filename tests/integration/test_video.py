@@ -6,8 +6,8 @@ import pytest
 from dataserver_client import DatasetSpec, Loader
 from dataserver_client import transforms as T
 from dataserver_client.errors import BadRecordError, UsageError
-from tests.support.transforming import transformed
-from tests.support.videos import full_decode, moving_pictures, video_bytes
+from support.transforming import transformed
+from support.videos import full_decode, moving_pictures, video_bytes
 
 NUMBERED = ("video", "frame_numbers", "record")
 AUGMENTED = [
@@ -186,6 +186,14 @@ def test_a_python_dataset_with_clips_of_unequal_length(form):
     batch = first_batch(spec, transforms=AUGMENTED, layout="NHWC", ragged={"clip": "list"})
     for record, expected in enumerate(as_single_images(AUGMENTED, CLIPS)):
         np.testing.assert_array_equal(batch["clip"][record], expected[: 2 + record % 3])
+
+
+def test_what_a_python_dataset_cannot_have_is_refused():
+    settings = {"python": Clips("array"), "kinds": {"clip": "video"}}
+    with pytest.raises(UsageError, match="chooses its clips itself"):
+        first_batch(DatasetSpec(**settings, frames=2))
+    with pytest.raises(UsageError, match="differ in their number of frames"):
+        first_batch(DatasetSpec(**settings), ragged="pad")
 
 
 def test_python_gets_each_frame_or_the_whole_clip():

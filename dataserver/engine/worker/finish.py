@@ -188,6 +188,11 @@ class Finisher:
             dtype = self._dtype_name(name, rows[0].dtype)
         else:
             return
+        if kind == "image" and shapes.shape[1] == 4 and np.ptp(shapes[:, 0]):
+            raise UsageError(
+                f"the clips of {title_of(name)} differ in their number of frames, which padding "
+                'would hide. Give them all the same number, or pass ragged="list"'
+            )
         sizes = sizes_of_rows(shapes, name, kind, self.channels_first)
         slot.move(SIZES + name, sizes, sizes.shape[1:])
         channels = int(shapes[0, -3 if self.channels_first else -1]) if kind == "image" else 1
