@@ -51,7 +51,8 @@ class ColumnFiles:
             if not wanted.any():
                 break
             tried, at = spell(names.filter(wanted)), np.flatnonzero(wanted)
-            own = self._states(tried)
+            distinct = tried.dictionary_encode()  # A picture may have a row for each caption.
+            own = self._states(distinct.dictionary)[distinct.indices.to_numpy()]
             exists, is_new = own[:, 0] > 0, states[at, 0] < 0
             usual[at[exists & ~is_new & (own != states[at]).any(1)]] = False
             states[at[exists & is_new]] = own[exists & is_new]

@@ -97,6 +97,8 @@ def split_lines(lines: NumberedLines, split: Splitter, width: int, title: object
     if split.at == "separator":
         usual = matches(text, _csv_line(split.separator, width))
         columns = _read_csv(text.filter(usual), split.separator, width) if usual.any() else []
+    elif split.at == "suffixes" and (usual := matches(text, _caffe_line(split))).all():
+        columns = columns_of(pc.split_pattern(text, " ", max_splits=1), usual)
     elif split.at == "suffixes":
         ends = rf"(?i)({any_of(split.suffixes)})(?:\s*[,;|]\s*|\s+)"
         marked = pc.replace_substring_regex(pc.utf8_trim_whitespace(text), ends, rf"\1{_CUT}")
@@ -120,12 +122,17 @@ def split_lines(lines: NumberedLines, split: Splitter, width: int, title: object
     return [pa.concat_arrays(pair).take(order) for pair in zip(columns, others, strict=True)]
 
 
+def _caffe_line(split: Splitter) -> str:
+    """Match a plain path, a space and numbers, which need no search for the suffix."""
+    return rf"""(?i)^[^\s\p{{Z}}"',;|]+{any_of(split.suffixes)} [-+\d][-+.\d ]*$"""
+
+
 def _csv_line(separator: str, width: int) -> str:
     """Match a line of standard CSV with this many cells."""
     mark = re.escape(separator)
     cell = f'(?:[^"{mark}]*|"(?:[^"]|"")*")'
-    # RE2 counts no further than 1,000, and a shorter line is right for `Splitter` too.
-    return f"^{cell}(?:{mark}{cell}){{{min(width - 1, 1000)}}}$" if width <= 1001 else "^$"
+    # RE2 counts no further than 1,000, so the lines of a wider table are left to `Splitter`.
+    return f"^{cell}(?:{mark}{cell}){{{width - 1}}}$" if width <= 1001 else "^$"
 
 
 def _read_csv(lines: Any, separator: str, width: int) -> list[Any]:
