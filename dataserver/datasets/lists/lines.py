@@ -47,13 +47,15 @@ class TextFile:
         with open_file() as file:
             self.encoding = TextEncoding.of(file, encoding)
 
-    def blocks(self, join_cells: bool = True) -> Iterator[NumberedLines]:
+    def blocks(self, columns: int = 1, join_cells: bool = True) -> Iterator[NumberedLines]:
         """Yield the lines that are not blank."""
         first = 1
+        # Each column of each block costs some calls, so a wide table takes larger blocks.
+        size = _BLOCK_CHARACTERS * min(1 + columns // 32, 16)
         # Bytes that are no text become surrogates, which Arrow refuses, so their line is known.
         with io.TextIOWrapper(self._open(), self.encoding.name, "surrogateescape") as file:
             try:
-                while text := file.read(_BLOCK_CHARACTERS):
+                while text := file.read(size):
                     text = (text + file.readline()).removesuffix("\n")
                     lines = pc.split_pattern(pa.array([text.encode()], pa.string()), "\n").flatten()
                     block = NumberedLines(np.arange(first, first + len(lines)), lines)

@@ -35,10 +35,11 @@ class FileFinder:
         return []
 
     def role_of(self, names: Sequence[str]) -> str | None:
-        """Return "image", "audio" or "video" if most of these files are one, or else None."""
+        """Return "image", "audio" or "video" if half of these files are one, or else None."""
         roles = [self._role(name) for name in names if name]
         return next(
-            (x for x in ("image", "audio", "video") if 2 * roles.count(x) > len(roles)), None
+            (x for x in ("image", "audio", "video") if 2 * roles.count(x) >= max(len(roles), 1)),
+            None,
         )
 
     def _role(self, name: str) -> str | None:

@@ -103,7 +103,7 @@ class TextReader(RowReader):
         self.schema = pa.schema((x, kinds.get(at, pa.string())) for at, x in enumerate(self.names))
 
     def _blocks(self) -> Iterator[tuple[NumberedLines, list[Any]]]:
-        for block in self._file.blocks():
+        for block in self._file.blocks(len(self.names)):
             if len((lines := block.where(self._is_record(block))).numbers):
                 yield lines, split_lines(lines, self._split, len(self.names), self._file.title)
 
@@ -174,7 +174,8 @@ class JsonLinesReader(RowReader):
     def _error(self, line: object, reason: str) -> DatasetError:
         return DatasetError(
             f"line {line} of {self._file.title} cannot be read ({reason[:200].rstrip('.')}). Each "
-            "line must be one JSON object, and each key must keep one type on all lines"
+            "line must be one JSON object, with null in place of NaN, and each key must keep one "
+            "type on all lines"
         )
 
     def rows(self) -> Iterator[TableRows]:
