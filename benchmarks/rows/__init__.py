@@ -16,6 +16,7 @@ from benchmarks.rows import (
     scale,
     shards,
     trainer,
+    video,
 )
 
 GROUPS = {
@@ -27,6 +28,7 @@ GROUPS = {
     "annotations": annotations.ROWS,
     "shards": shards.ROWS,
     "audio": audio.ROWS,
+    "video": video.ROWS,
     "cloud": cloud.ROWS,
     "datums": datums.ROWS,
     "scale": scale.ROWS,
