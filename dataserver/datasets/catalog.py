@@ -172,12 +172,13 @@ def _recognise(context: OpenContext) -> str:
         head = file.read(32)
     if not head:
         raise DatasetError(f"{context.path} holds no bytes; check the program that wrote it")
-    seen = describe(head)
-    if context.path.suffix.lower() in (".txt", ".csv", ".tsv", ".lst"):
+    seen, advice = describe(head), "Name one of those instead"
+    if context.path.suffix.lower() in (".txt", ".csv", ".tsv", ".lst", ".jsonl"):
         seen += ", and its first lines name no image files"
+        advice = "If they name files without a suffix, set `root` to the folder that holds those"
     raise DatasetError(
         f"{context.path} is not an LMDB, a LevelDB, a folder of images or a list of image files, "
-        f"nor a shard, an HDF5, NumPy or prototxt file: it holds {seen}. Name one of those instead"
+        f"nor a shard, an HDF5, NumPy or prototxt file: it holds {seen}. {advice}"
     )
 
 
