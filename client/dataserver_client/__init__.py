@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from dataserver_client.planning import plan_batches
     from dataserver_client.spec import DatasetSpec
 
-# Imported at first use, so that a worker, which needs none of these, starts sooner.
+# These are imported at first use, so that a worker, which needs none of them, starts sooner.
 _HOMES = {
     "AspectBuckets": "buckets",
     "Clustered": "clustered",

@@ -16,7 +16,7 @@ from dataserver_client.protocol.messages import MAX_ROWS
 
 
 class Buckets(ABC):
-    """What both kinds have: `by` is None, a field's name, or an array with a row a record."""
+    """The base of both kinds of buckets. `by` is None, a field's name, or one size per record."""
 
     _measures: ClassVar[Literal["aspect", "length"]]
     batch_size: int | None
@@ -36,7 +36,7 @@ class Buckets(ABC):
             object.__setattr__(self, "by", self._sizes(self.by))
 
     def _sizes(self, given: Any) -> Array:
-        """A copy, as one number for each record."""
+        """Copy the sizes into an array that has one number for each record."""
         try:
             sizes = np.array(given, np.float64)
         except (TypeError, ValueError):
@@ -49,7 +49,10 @@ class Buckets(ABC):
             )
         usable = np.isfinite(sizes) & (sizes > 0 if is_aspect else sizes >= 0)
         for record in np.argwhere(~usable)[:1, 0]:
-            raise UsageError(f"by gives record {record} the size {sizes[record].tolist()}")
+            raise UsageError(
+                f"by gives record {record} the size {sizes[record].tolist()}. A size must be "
+                f"finite and {'above 0' if is_aspect else 'not negative'}"
+            )
         return sizes if sizes.ndim == 1 else sizes[:, 1] / sizes[:, 0]
 
 

@@ -16,7 +16,7 @@ _JOIN_S = 1.0
 
 
 class _BufferQueue(Generic[T]):
-    """What the two threads share. The producer never refers to the consumer, so that can die."""
+    """What both threads share. It never refers to the consumer, so that can be collected."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -53,7 +53,7 @@ class _BufferQueue(Generic[T]):
 
 
 def _stop(queue: _BufferQueue[T], thread: threading.Thread) -> None:
-    if queue.process != os.getpid():  # a fork has no thread, and perhaps a lock held for good
+    if queue.process != os.getpid():  # A forked child has no thread, and the lock may stay held.
         return
     queue.end()
     if thread is not threading.current_thread():
@@ -73,7 +73,9 @@ class _Consumer(Iterator[T]):
     def __next__(self) -> T:
         queue = self._queue
         if queue.process != os.getpid():
-            raise UsageError("this buffered pass began before a fork. Start a new one here")
+            raise UsageError(
+                "this loop over buffered() began before a fork. Start a new loop in this process"
+            )
         with queue.changed:
             queue.changed.wait_for(lambda: queue.items or queue.ended)
             if queue.items and self.close.alive:
@@ -84,7 +86,7 @@ class _Consumer(Iterator[T]):
         try:
             raise StopIteration if error is None else error
         finally:
-            del error  # or its traceback would refer to itself
+            del error  # This avoids a reference cycle through the traceback.
 
 
 class buffered(Generic[T]):

@@ -17,7 +17,7 @@ _MOST = {"epoch": 1 << 32, "offset": 1 << 60, "carry": 1 << 60}
 
 
 def digest(records: Indices | range) -> str:
-    """Equal for the same records in the same order, however they were named."""
+    """Return a digest that depends only on the records and their order, not on their type."""
     if not isinstance(records, range) and len(records):
         step = int(records[1] - records[0]) if len(records) > 1 else 1
         if not step or (np.diff(records) != step).any():
@@ -41,7 +41,7 @@ def save(
 
 
 def read(saved: object, latest: int = VERSION) -> tuple[SamplerState, int]:
-    """The position and the seed."""
+    """Check a saved state, and return its position and its seed."""
     names = {"version", "seed", "fingerprint", "order", *SamplerState._fields}
     if isinstance(saved, Mapping) and check_int("version", saved.get("version", 0)) > latest:
         raise UsageError(

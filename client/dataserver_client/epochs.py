@@ -14,9 +14,9 @@ class EpochProgress:
 
     start: SamplerState
     state: SamplerState
-    loads: int = 0  # how many states had been loaded when it began; a later one outdates it
+    loads: int = 0  # This counts the states loaded before the pass. Loading another outdates it.
     taken: int = 0
-    exhausted: bool = False  # its end has been seen, not merely reached
+    exhausted: bool = False  # The pass has raised StopIteration.
 
     @property
     def finished(self) -> bool:
@@ -72,7 +72,7 @@ class EpochTracker:
         current.taken += 1
         if current.loads == self._loads:
             self._reached, self._latest, self._continued = after, current, True
-            if current.taken > 1:  # more than a peek
+            if current.taken > 1:  # The trainer did more than peek at the first batch.
                 self._loaded = None
 
     def exhaust(self, current: EpochProgress) -> None:
@@ -84,7 +84,7 @@ class EpochTracker:
         loaded = self._loaded
         if loaded and (loaded.epoch == epoch or loaded[:2] == (epoch + 1, 0)):
             return loaded
-        # Under last="wrap", the position reached knows best how far the epochs have run on.
+        # Under last="wrap", only the position reached has the exact carry from earlier epochs.
         return self._reached if self._reached[:2] == (epoch, 0) else sampler.start(epoch)
 
     def _after(self, last: EpochProgress, sampler: BatchSampler, world_size: int) -> SamplerState:
@@ -96,13 +96,14 @@ class EpochTracker:
             return last.start
         if world_size == 1:
             return sampler.start(last.start.epoch + 1)
-        # Perhaps only this rank left early. Starting again keeps it with the others either way.
+        # Perhaps only this rank left the loop early. Restarting the epoch keeps it in step with the
+        # other ranks either way.
         self._restarts += 1
         if self._restarts == _RESTARTS_BEFORE_WARNING:
             warnings.warn(
-                f"epoch {last.start.epoch} has been left early and started again {self._restarts} "
-                "times, with the same batches. Call loader.set_epoch(n) on every rank before "
-                "each pass",
+                f"the loop over epoch {last.start.epoch} has been left early and started again "
+                f"{self._restarts} times, with the same batches. Call loader.set_epoch(n) on "
+                "every rank before each loop",
                 stacklevel=5,
             )
         return last.start

@@ -48,7 +48,7 @@ class UnavailableError(DataServerError):
 
 
 class ProtocolError(DataServerError):
-    """The other end sent a message that makes no sense."""
+    """The daemon or the client sent a malformed message."""
 
 
 class DeviceError(DataServerError):

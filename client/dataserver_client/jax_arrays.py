@@ -25,12 +25,12 @@ class JaxConverter:
             value = value.view(self._jax.numpy.bfloat16)
         elif value.dtype.char in "gG":
             raise UsageError(f'JAX has no {value.dtype}. Use output="numpy", and convert it')
-        # JAX may keep using the memory that it is given, and lets go of it only at a later call.
-        # A copy frees the slot at once.
+        # JAX may keep using the memory that it is given until a later call. A copy frees the slot
+        # at once.
         return self._jax.device_put(self._exact_copy(value))
 
     def _exact_copy(self, value: Any) -> Any:
-        """Unless its 64-bit mode is on, JAX would narrow such values without a word."""
+        """Copy the array, and raise if JAX would silently change a value by narrowing it."""
         dtype = self._jax.dtypes.canonicalize_dtype(value.dtype)
         with np.errstate(over="ignore", under="ignore"):
             copy = _aligned(value.shape, dtype)

@@ -1,4 +1,4 @@
-"""Recognises the tasks that one mpirun or srun started. That alone never makes them ranks."""
+"""Recognises the tasks that one mpirun or srun started, which need not be ranks of one job."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers its batch and interactive steps from here
 _MOST_ANCESTORS = 64
-# For the variable by which a launcher is recognised, those that number its tasks on a host.
+# Each key is the variable that identifies a launcher. Its values number the tasks on a host.
 _LOCAL_RANKS = {
     "OMPI_COMM_WORLD_SIZE": ("OMPI_COMM_WORLD_LOCAL_RANK",),
     "MPI_LOCALNRANKS": ("MPI_LOCALRANKID",),
@@ -77,7 +77,7 @@ def whole_variable(*names: str) -> int | None:
 
 
 def find_launch() -> Launch | None:
-    """Returns None for a lone process, and under torchrun, whose own ranks are the job."""
+    """Return None for a single process, and under torchrun, whose own ranks are the job."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         return None
     # An mpirun inside a Slurm job passes Slurm's variables on, and srun may set those of PMI.
@@ -100,7 +100,7 @@ def _hydra() -> Launch | None:
 
 
 def _srun() -> Launch | None:
-    """A batch script has the job's task count too, but no step. A terminal has a step."""
+    """Only a real job step counts, and neither a batch script nor an interactive terminal."""
     step = whole_variable("SLURM_STEP_ID", "SLURM_STEPID")
     if step is None or step >= _FIRST_SPECIAL_STEP or "SLURM_PTY_PORT" in os.environ:
         return None

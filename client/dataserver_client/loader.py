@@ -61,7 +61,7 @@ _LOADERS: "weakref.WeakSet[Loader]" = weakref.WeakSet()
 
 def _after_fork() -> None:
     for loader in _LOADERS:
-        loader._lock = threading.RLock()  # a thread that held it is not there to release it
+        loader._lock = threading.RLock()  # The thread that held it does not exist in the child.
         loader._chain = None
 
 
@@ -70,7 +70,7 @@ os.register_at_fork(after_in_child=_after_fork)
 
 @dataclasses.dataclass
 class _LoaderConnection:
-    """All that a loader holds of the outside world. It can be dropped and made again any time."""
+    """A loader's sockets and threads. They can be closed and made again at any time."""
 
     process: int
     ranks: Ranks
@@ -138,8 +138,8 @@ class Loader:
 
     batch_sampler = None  # Lightning reads this of any evaluation loader that has a `sampler`
 
-    # A pickled loader begins without the following. The first two are kept with the ranks and the
-    # seed that they were made for.
+    # A pickled loader begins without these attributes. The first two are stored with the ranks and
+    # the seed that they were made for.
     _sampler: tuple[object, EpochOrder] | None = None
     _shard: tuple[object, ShardContents] | None = None
     _connection: _LoaderConnection | None = None
@@ -195,7 +195,8 @@ class Loader:
         self._meter = Meter()
         self._policy = ErrorPolicy(self._target.name, on_error, self._options.max_bad_records)
         self._opened: Opened | None = None
-        self._marks_padding = "padding" in (self._options.fields or ())  # or the dataset has one
+        # This becomes False if the dataset has a field "padding" of its own.
+        self._marks_padding = "padding" in (self._options.fields or ())
         self._fixed_ranks: Ranks | None = None
         self._scan: probes.Scan | None = None
         self._queue_daemon = ""  # the daemon whose queue this loader has joined
@@ -310,7 +311,7 @@ class Loader:
         _LOADERS.add(self)
 
     def _ranks(self) -> Ranks:
-        """They are looked up until the first pass, so a loader may be made before the job is."""
+        """Ranks are looked up until the first pass, so a loader may precede the process group."""
         options = self._options
         sharding = self._opened.defaults.get("sharding") if self._opened else None
         if sharding == "never" or (sharding == "if asked" and not options.world_size):
@@ -430,7 +431,8 @@ class Loader:
         if fixed.world_size > now.world_size:
             warnings.warn(
                 f"this Loader began as rank {fixed.rank} of {fixed.world_size} and still reads "
-                f"only that part, though the job now has {now.world_size}. Make a new Loader",
+                f"only that rank's records, though the job's world size is now {now.world_size}. "
+                "Make a new Loader",
                 stacklevel=4,
             )
 
@@ -463,7 +465,7 @@ class Loader:
     def _request_order(
         self, order: ShardedBatchSampler, servers: ServerPool
     ) -> BatchSampler | RequestSampler:
-        """`order` itself, unless a queue or mix="ready" makes the batches first-come."""
+        """Return `order`, unless a queue or mix="ready" makes the batches first-come."""
         opened, name = self._describe(), self._options.queue
         queue = self._join_queue(name, servers.endpoints[0]) if name else None
         if opened.defaults.get("mix") == "ready":

@@ -1,4 +1,4 @@
-"""A loader's arguments: checked, and turned into its recipe."""
+"""Checks a loader's arguments, and turns them into its recipe."""
 
 import dataclasses
 import numbers
@@ -48,7 +48,7 @@ _CHOICES = {
     "decode": ("cpu", "gpu", "auto"),
 }
 _DROP_IN = "dataserver_client.torch.DataLoader, which takes all of torch's arguments"
-# What people who know torch's DataLoader will type.
+# These are arguments of torch's DataLoader, and what to use in their place.
 _KNOWN_AS = {
     "num_workers": "workers=",
     "drop_last": 'last="drop"',
@@ -59,7 +59,7 @@ _KNOWN_AS = {
     "batch_sampler": _DROP_IN,
     "worker_init_fn": _DROP_IN,
     "generator": "seed=",
-    "persistent_workers": "none: workers always persist",
+    "persistent_workers": "nothing in its place, since workers always persist",
 }
 
 
@@ -131,7 +131,9 @@ class Options:
         elif self.batches is not None:
             self._check_batches()
         if self.resident and not self.clustered:
-            raise UsageError("resident=True keeps a rank's stripe, so it needs batches=Clustered()")
+            raise UsageError(
+                "resident=True keeps clustered batches, so it needs batches=Clustered()"
+            )
         if self.queue is not None:
             self._check_queue()
 
@@ -165,15 +167,15 @@ class Options:
         if self.last not in (None, "even", "drop"):
             raise UsageError(f'{kind} repeats no record, so last must be "even" or "drop"')
         if self.queue is not None:
-            raise UsageError(f"{kind} deals its batches to ranks; leave out queue")
+            raise UsageError(f"{kind} divides its batches between ranks; leave out queue")
         if self.shuffle == "blocks":
             raise UsageError(f'with {kind}, use shuffle=True, not "blocks"')
 
     def _check_memory(self) -> None:
         if self.server is not None:
             raise UsageError(
-                "with server=, memory belongs to that daemon. Set it in the daemon's config, or "
-                "with `dataserver serve --memory`"
+                "memory= applies only to an embedded daemon. With server=, set it in the "
+                "daemon's config, or with `dataserver serve --memory`"
             )
         given, self.memory = self.memory, byte_count("memory", self.memory)
         if not _LEAST_MEMORY <= self.memory < 1 << 60:
@@ -203,7 +205,7 @@ class Options:
         if not isinstance(self.queue, str) or not self.queue:
             raise UsageError(f"queue must be a name, not {self.queue!r}")
         if isinstance(self.server, list | tuple) and len(self.server) > 1:
-            raise UsageError("a queue lives in one daemon, so name only one server")
+            raise UsageError("a queue is kept by one daemon, so name only one server")
         if (self.world_size or 1) > 1:
             raise UsageError("a queue takes the place of ranks; leave out rank and world_size")
         self.rank, self.world_size = 0, 1
@@ -241,7 +243,7 @@ class Options:
         return "clustered batches are kept from one epoch to the next" if self.clustered else ""
 
     def decoding(self, recipe: Recipe) -> Recipe:
-        """The recipe, with what it must say for a device to decode."""
+        """Return the recipe with the settings that decoding on a device needs."""
         if self.decode == "cpu" or self._decode_obstacle():
             return recipe
         return dataclasses.replace(
@@ -253,12 +255,12 @@ class Options:
         )
 
     def cpu_reason(self, opened: Opened) -> str:
-        """Why the workers decode, if they do. Raises UsageError if that is against `decode`."""
+        """Say why the workers decode, if they do. Raise UsageError if `decode` forbids that."""
         if opened.packets or self.decode == "cpu":
             return "" if opened.packets else 'decode is "cpu"'
         if reason := self._decode_obstacle() or opened.cpu_reason:
             return reason
-        reason = "the daemon is of a release that cannot decode on a GPU"
+        reason = "the daemon's release does not support decoding on a GPU"
         if self.decode == "gpu":
             raise UsageError(f'{reason}. Upgrade it, or pass decode="cpu" or "auto"')
         return reason
@@ -339,5 +341,5 @@ def _field_names(fields: Any) -> tuple[str, ...]:
     if not names or not all(isinstance(name, str) for name in names):
         raise UsageError(f'fields must be names, such as ("image", "label"), not {fields!r}')
     if len(set(names)) < len(names):
-        raise UsageError(f"fields names one twice: {names}")
+        raise UsageError(f"fields has the same name twice: {names}")
     return names

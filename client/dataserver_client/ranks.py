@@ -28,7 +28,7 @@ def _launched() -> Ranks | None:
 
 
 def find_ranks(rank: int | None, world_size: int | None) -> Ranks:
-    """The arguments where given, or else torch.distributed's, or torchrun's, or 0 of 1."""
+    """Take the ranks from the arguments, torch.distributed or torchrun, or else return 0 of 1."""
     launched = _launched()
     if world_size is None:
         world_size = launched.world_size if launched else 1
@@ -45,7 +45,9 @@ def find_ranks(rank: int | None, world_size: int | None) -> Ranks:
             )
         rank = launched.rank if launched and world_size > 1 else 0
     if rank >= world_size:
-        raise UsageError(f"rank {rank} needs a world_size above it, not {world_size}")
+        raise UsageError(
+            f"rank must be less than world_size, but rank is {rank} and world_size is {world_size}"
+        )
     return Ranks(rank, world_size)
 
 

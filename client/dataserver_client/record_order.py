@@ -28,7 +28,9 @@ def read_scan(
     if batches is None:
         return None
     if opened.collated:
-        raise UsageError("batches= needs a batch's rows apart, so leave out collate_fn")
+        raise UsageError(
+            "batches= cannot regroup batches that collate_fn has made, so leave out collate_fn"
+        )
     if mix := opened.defaults.get("mix"):
         raise UsageError(f'batches= serves each record once, so use mix="concat", not "{mix}"')
     records = np.sort(np.asarray(subset(options.records, opened.length), np.int64))

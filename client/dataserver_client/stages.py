@@ -29,7 +29,7 @@ def streaming_chain(
 ) -> BatchSource:
     """Build the chain of a loader that asks the daemon for every batch."""
     stages = _device_stages(options, opened, fetcher, meter)
-    # A queue's loader keeps few claims, because others must redo them if it is slow.
+    # A loader in a queue claims few batches, because other loaders must redo them if it is slow.
     depth = int(options.prefetch) if options.queue else options.prefetch
     is_plain = not (options.transforms or options.ragged or options.device)
     if type(sampler) is ShardedBatchSampler and is_plain and isinstance(depth, DefaultDepth):
@@ -91,7 +91,7 @@ def _device_stages(options: Options, opened: Opened, fetcher: Fetcher, meter: Me
 
 
 def _fits_the_host(opened: Opened, rows: int) -> bool:
-    """A daemon counts only its own memory, and a shard that came as a frame is not in that."""
+    """Check the host's memory. A daemon's budget does not cover a shard that came as a frame."""
     row_bytes = sum(
         math.prod(field.shape) * np.dtype(field.dtype).itemsize
         for field in opened.schema

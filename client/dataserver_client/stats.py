@@ -20,7 +20,7 @@ _DOING = {
 
 
 class LoaderSetup(NamedTuple):
-    """What decides which settings a loader has, and so what a verdict may advise."""
+    """The facts that decide which settings a loader has, and so what a verdict may advise."""
 
     is_drop_in: bool = False
     is_remote: bool = False  # a standalone daemon serves it, whose config holds the settings
@@ -33,7 +33,7 @@ class LoaderSetup(NamedTuple):
 
 
 def _advice(stage: str, setup: LoaderSetup) -> list[str]:
-    """What would speed up a stage. "idle" is for a stage that has time to spare."""
+    """List what would speed up a stage. "idle" stands for a stage that has time to spare."""
     drop_in, python = setup.is_drop_in, setup.has_python_dataset
     in_config = " in the daemon's config" if setup.is_remote else ""
     is_local_drop_in = drop_in and not setup.is_remote
@@ -65,7 +65,7 @@ def _advice(stage: str, setup: LoaderSetup) -> list[str]:
         },
         "copy": {
             "end the transform in uint8 and normalize on the device": drop_in,
-            "send uint8 and let a closing Normalize run on the device": not drop_in,
+            "send uint8 and let a final Normalize run on the device": not drop_in,
         },
         "kernels": {"store smaller images": True, 'pass decode="cpu" if cores are idle': True},
         "idle": {
@@ -86,8 +86,8 @@ class DecodeCounts:
     """Where the records that the trainer has taken were decoded."""
 
     def __init__(self) -> None:
-        self.device: str | None = None  # the one that decodes
-        self.cpu_reason = ""  # why none does
+        self.device: str | None = None  # This device decodes the images.
+        self.cpu_reason = ""  # This says why no device does.
         self.has_warned = False
         self._on_device = 0
         self._on_cpu: Counter[str] = Counter()
@@ -99,7 +99,7 @@ class DecodeCounts:
             self._on_device += records
 
     def main_cpu_reason(self) -> str | None:
-        """The commonest, once enough records have shown that the CPU decodes most of them."""
+        """Return the commonest reason, once it is clear that the CPU decodes most records."""
         on_cpu = self._on_cpu.total()
         is_most = on_cpu > max(self._on_device, _MANY_RECORDS)
         return self._on_cpu.most_common(1)[0][0] if is_most else None
@@ -178,7 +178,7 @@ def report(
     elapsed_s: float,
     setup: LoaderSetup = _STANDALONE,
 ) -> dict[str, Any]:
-    """Plain data. A stage's `rate` is the records a second that it alone could handle."""
+    """Return plain data. A stage's `rate` is the records per second that it alone could handle."""
     elapsed_s = max(elapsed_s, 1e-9)
     stages: dict[str, dict[str, Any]] = {}
     for stage in (*STAGES, "kernels") if "kernels" in busy_s else STAGES:

@@ -50,7 +50,7 @@ class EmbeddedTarget:
 
     name: str
     spec: DatasetSpec
-    frozen: shm_pickle.Frozen | None = None  # of a spec with Python, whose arrays must not change
+    frozen: shm_pickle.Frozen | None = None  # It fixes the arrays of a spec that has Python.
     held: KeepAlive | None = None
     variables: StorageVariables = dataclasses.field(default_factory=StorageVariables, repr=False)
 
@@ -78,7 +78,7 @@ def find_target(
             "Leave server out to serve this through an embedded daemon"
         )
     if settings:
-        raise UsageError(f"with server=, {next(iter(settings))} belongs in the daemon's config")
+        raise UsageError(f"with server=, {next(iter(settings))} must be set in the daemon's config")
     return RemoteTarget(data, server_endpoints(server))
 
 
@@ -120,7 +120,7 @@ def _spec_of(data: Any, settings: Mapping[str, Any]) -> DatasetSpec:
 
 
 def _lists_shards(data: Any, settings: Mapping[str, Any]) -> bool:
-    """Any other list of strings is a Python dataset, such as the names of files to load."""
+    """Whether `data` lists shards. Any other list of strings is a Python dataset."""
     if type(data) not in (tuple, list) or not data or "collate_fn" in settings:
         return False
     for_files = not {"format", "select", "split", "window", "dtype"}.isdisjoint(settings)
@@ -132,7 +132,7 @@ def _lists_shards(data: Any, settings: Mapping[str, Any]) -> bool:
 
 
 def _refuse_parts(data: Sequence[Any]) -> None:
-    """Any list is a dataset, but these would give a few records that nobody meant."""
+    """Refuse a list of datasets or arrays, which would otherwise be served as a few records."""
     otherwise = "If each is really one record, pass DatasetSpec(python=...)"
     if data and all(map(_names_dataset, data)):
         raise UsageError(f"give several datasets as DatasetSpec(sources=[...]). {otherwise}")
@@ -148,7 +148,7 @@ def _names_dataset(value: Any) -> bool:
 
 
 class _CodePickler:
-    """Turns the user's Python into opaque bytes, and lists it."""
+    """Pickles the user's Python, and keeps a list of all that it has pickled."""
 
     def __init__(self) -> None:
         self.codes: list[Code] = []
@@ -163,7 +163,7 @@ class _CodePickler:
         self.codes += [each._code for each in every_transform(transforms) if each._code]
 
     def pickled(self, value: Any) -> Any:
-        """A copy with its Python pickled, in the specs that it is made of too."""
+        """Return a copy with its Python pickled, also in any nested specs."""
         if type(value) in (tuple, list):
             return type(value)(map(self.pickled, value))
         if type(value) is dict:

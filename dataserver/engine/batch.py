@@ -59,16 +59,16 @@ class LoaderQueue:
         self.ready: deque[Task] = deque()  # These have been read, and need a worker.
         self.worked_s = 0.0
         self.rows_in_flight = 0
-        self.window = 0  # The most rows that it has had in flight: its prefetch depth, in rows.
+        self.window = 0  # This is the most rows that it has had in flight.
         self.batch_rows = 0  # Its largest batch had this many. An epoch's last is often smaller.
         self.batches_made = 0
         self.idle_ticks = 0
-        # The loaders that ask for the same batches, and for how many more Wants that is assumed.
+        # Peers ask for the same batches. Each maps to the number of Wants until that lapses.
         self.peers: dict[LoaderQueue, int] = {}
 
 
 class BatchOwner(Protocol):
-    """Whoever a batch is made for."""
+    """The session or shared batch that a batch is made for."""
 
     def allocate(self, batch: "Batch", size: int) -> SharedBuffer | None:
         """Return memory that is held for the batch, or None if it has to wait."""
@@ -120,7 +120,7 @@ class Batch:
         self.ended = self.ended or event == "end"
 
     def redo(self) -> None:
-        """Forget the rows that have been made, and let go of their memory."""
+        """Forget the rows that have been made, and release their memory."""
         assert self.buffer
         self.move("redo")
         self.buffer.release()
@@ -163,9 +163,9 @@ class Batch:
 class Task:
     """Some rows of a batch, on their way from the disk through one worker."""
 
-    # A record is bad once the lost workers that had it in hand add up to a blame of 1.
+    # A record is bad once the deaths of workers that were processing it add up to a blame of 1.
     blame = 0.0
-    own_failures = 0.0  # Workers that failed before they reached its records count alike.
+    own_failures = 0.0  # This counts the workers that failed before they reached the records.
     input_bytes = 0
     has_reads = False
     plan: Any = None  # The backend keeps here what the task reads and reserves.

@@ -58,7 +58,7 @@ class CacheSegment:
         self._unfilled: list[tuple[int, int]] = []
 
     def reserve(self, places: Indices, missing: int, room: int) -> "Reservation | None":
-        """Give a task access, with space for its missing records. None if it is of no use."""
+        """Give a task access and space for its missing records. Return None if it gets neither."""
         size = min(2 * missing * self._record_bytes, room)
         if self.count and size < self._filled // self.count:
             size = 0
@@ -131,7 +131,7 @@ class RecordCache:
         self._usage: dict[CacheKey, _Usage] = {}
 
     def segment(self, key: CacheKey | None, length: int) -> CacheSegment | None:
-        """Return None if such records are not to be kept, or not yet."""
+        """Return the key's segment, or None if its records are not to be cached, or not yet."""
         if key is None or (key.use == "pixels" and self._settings.pixel_cache == 0):
             return None
         if segment := self._segments.get(key):
@@ -156,7 +156,7 @@ class RecordCache:
         return key in self._segments
 
     def datasets_with_pixels(self) -> set[str]:
-        """Return their identities. Any thread may call this."""
+        """Return the identities of datasets with cached pixels. Any thread may call this."""
         return {key.dataset for key in list(self._segments) if key.use == "pixels"}
 
     def note_use(self, key: CacheKey, epoch: int, rows: int, length: int) -> None:
@@ -192,7 +192,7 @@ class RecordCache:
         return segment.reserve(places, missing, room)
 
     def drop_idle(self) -> None:
-        """Make room at the cost of the datasets that no loader is reading."""
+        """Drop the caches of the datasets that no loader is reading."""
         for key in [key for key in self._segments if not self.in_use[key]]:
             self._segments.pop(key).buffer.release()
 

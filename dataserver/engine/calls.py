@@ -20,7 +20,7 @@ _ATTEMPTS = 3
 
 
 class Calls:
-    """The calls that wait for a worker. They go before all tasks."""
+    """The calls that wait for a worker. They have priority over all tasks."""
 
     def __init__(self, loop: Loop, pool: WorkerPool) -> None:
         self.waiting: list[_PendingCall] = []
@@ -40,7 +40,7 @@ class Calls:
         return value
 
     def dispatch(self) -> bool:
-        """False means that a call is waiting for another group's worker to finish."""
+        """Start the waiting calls. Return False if one waits for another group's worker."""
         for call in list(self.waiting):
             if worker := self.pool.free_worker(call.group):
                 self.waiting.remove(call)

@@ -12,13 +12,13 @@ from dataserver_client.errors import UsageError
 from dataserver_client.protocol import packets
 from dataserver_client.protocol.messages import Recipe
 
-# A file is an outlier if it is larger than both this and so many times the dataset's mean.
+# A file is an outlier if it is larger than both this and this many times the dataset's mean.
 _USUAL_FILE_BYTES, _OUTLIER_FACTOR = 1 << 20, 8
 _NO_EXTENSION = "the daemon's C extension is not built, so its workers decode every JPEG"
 
 
 class DecodeRoute(NamedTuple):
-    """The CPU's route, unless it has `limits`."""
+    """The workers decode the images, unless the route has `limits`."""
 
     fields: tuple[str, ...] = ()
     limits: PacketLimits | None = None
@@ -33,7 +33,7 @@ def choose_route(
     schema: Sequence[Field],
     record_bytes: int,
 ) -> DecodeRoute:
-    """Raises UsageError if decode="gpu" is asked for, but something has to run on the host."""
+    """Choose the route. Raise UsageError if decode="gpu" needs work that only the host can do."""
     if recipe.decode == "cpu":
         return DecodeRoute()
     insists = recipe.decode == "gpu"
@@ -45,7 +45,7 @@ def choose_route(
                 'decode="auto" or "cpu", which give the same batches from the CPU'
             )
         return DecodeRoute(cpu_reason=reason)
-    # A dataset's own step, such as Caffe's, makes floats of what its files give.
+    # A dataset's own transform, such as Caffe's, turns its files' pixels into floats.
     makes_floats = dataset.compressed and bool(dataset.leading)
     fields = [x.name for x in schema if x.kind == "image" and (x.dtype == "uint8" or makes_floats)]
     fields = [name for name in fields if name in (recipe.fields or fields)]
@@ -64,7 +64,7 @@ def choose_route(
         return DecodeRoute(cpu_reason=_NO_EXTENSION)
     quarter = recipe.decode_memory // 4
     largest_file = max(_USUAL_FILE_BYTES, _OUTLIER_FACTOR * record_bytes)
-    # A batch's quarter also holds its instructions, and the room that the client keeps spare.
+    # The quarter for one batch also holds its instructions, and the client's spare room.
     limits = PacketLimits(quarter, quarter // 2, largest_file)
     return DecodeRoute(tuple(fields), limits, notes=(_NO_EXTENSION,) * (native.MODE == "python"))
 
@@ -73,5 +73,5 @@ def _obstacle(recipe: Recipe, ops: CompiledOps) -> str:
     if recipe.packets != packets.VERSION or not recipe.ragged:
         return "the daemon and the client are of different releases"
     if ops.leading and recipe.color and not ops.runs_python:
-        return "`color` is applied on the host, after the dataset's own step"
+        return "`color` is applied on the host, after the dataset's own transform"
     return ops.needs_host()

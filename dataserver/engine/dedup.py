@@ -159,7 +159,7 @@ class BatchDeduplicator:
             self._discard(oldest)
 
     def _prune(self) -> None:
-        """Let go of the batches that no loader is likely to ask for."""
+        """Discard the batches that no loader is likely to ask for."""
         sharers = {loader for loader in self._asked if loader.peers}
         if sharers and time.monotonic() - self._paired_at < _LATECOMERS_S:
             return

@@ -89,8 +89,8 @@ class Engine:
             settled = request.spec()  # This comes first, since it frees what the client has sent.
             if spare < TRANSIENT_DESCRIPTORS // 2:
                 raise LimitError(
-                    f"the daemon's {budget.descriptor_limit} descriptors allow no more "
-                    "clients. Close some loaders, or raise its `ulimit -n`"
+                    f"the daemon's limit of {budget.descriptor_limit} file descriptors allows no "
+                    "more clients. Close some loaders, or raise the daemon's `ulimit -n`"
                 )
             return settled
 
@@ -159,7 +159,7 @@ class Engine:
         self.budget.descriptors += _SESSION_DESCRIPTORS
 
     def _is_cached(self, source: Source) -> bool:
-        """Whether cached pixels or a shared batch may come from it. Opening threads call this."""
+        """Whether a cache or shared batch may hold the source's data. Opening threads call this."""
         others = {x.identity for x in list(self.datasets.handles) if source not in x.sources}
         return bool(self.budget.files["shared"] or self.cache.datasets_with_pixels() - others)
 

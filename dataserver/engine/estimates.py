@@ -30,7 +30,7 @@ class SlotLayout:
     def __init__(
         self, specs: RowSpecs | None, collated: bool, ragged: bool, pads: bool = False
     ) -> None:
-        self.specs = specs  # None until the schema or a first task has told them.
+        self.specs = specs  # This is None until the schema or a first task gives them.
         self._collated = collated
         self._ragged = ragged  # Whether the clients can read ragged blocks and the heap.
         self.pads = pads  # If so, the heap holds the rows and then their padded copies.
@@ -52,7 +52,7 @@ class SlotLayout:
         return self._latest[1:]
 
     def heap_bytes(self, rows: int) -> int:
-        """The estimate moves in coarse steps, so that slots are seldom allocated again."""
+        """Estimate the heap's size in coarse steps, so that slots are seldom allocated again."""
         if not self._heap_seen and not self.pads:
             return 0
         mean = self._heap_seen / max(self._rows_seen, 1)
@@ -94,7 +94,7 @@ class SlotLayout:
         count = count + 1 if seen == before else 1
         self._odd[name] = seen, count
         if self._ragged and seen:
-            # Tasks of one row each show that a column is ragged only by differing from each other.
+            # If each task has one row, a ragged column shows only as a difference between tasks.
             varies = before and before != seen and as_ragged(before) == as_ragged(seen)
             if varies or is_ragged(seen):
                 return as_ragged(seen)
@@ -143,7 +143,7 @@ class CostEstimate:
         return math.ceil(TASKS_PER_WORKER * workers * (max(task_rows, 1) / rows if splits else 1))
 
     def batches_to_group(self, rows: int, size: float, workers: float) -> int:
-        """Batches that cost less than their wake-ups go faster if each wake-up finds several."""
+        """Return how many batches each wake-up should find, if they cost less than a wake-up."""
         if self.row_s is None:
             return 0
         count = TASKS_PER_WORKER * workers * 2 * _SHORTEST_TASK_S / (rows * self.row_s)

@@ -15,7 +15,7 @@ _INHERITED = os.environ.get(_VARIABLE, "")
 
 
 def host_limit() -> int:
-    """The number of workers plays no part, since it must not decide which records are bad."""
+    """Return the host's limit. It ignores the workers, whose number must not make a record bad."""
     return min(machine.available_memory(), _address_space() // 2)
 
 

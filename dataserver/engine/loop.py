@@ -37,7 +37,7 @@ class Loop:
         del self._watched[descriptor]
 
     def post(self, callback: Callback) -> None:
-        """Have the loop call this. Any thread or signal handler may do so."""
+        """Run the callback on the loop. Any thread or signal handler may call this."""
         self._posted.append(callback)
         try:
             os.write(self._waker, b"\0")
@@ -45,7 +45,7 @@ class Loop:
             return  # The pipe is full, so the loop will wake anyway.
 
     def hurry(self) -> None:
-        """Keep the next wait short, for something that no descriptor announces."""
+        """Keep the next wait short, to poll for an event that has no descriptor."""
         self._hurried = True
 
     def stop(self) -> None:

@@ -80,7 +80,7 @@ def give_way_to_trainers() -> None:
 
 
 def keep_freed_memory() -> None:
-    """By default each image or large message gets fresh pages from the kernel, and returns them."""
+    """Make malloc keep freed memory, or each image and large message would get new pages."""
     with contextlib.suppress(AttributeError):
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
@@ -90,7 +90,7 @@ def keep_freed_memory() -> None:
 
 
 def raise_descriptor_limit() -> int:
-    """Take what the system allows, and say how many that is."""
+    """Raise the limit on open files as far as the system allows, and return it."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _ENOUGH_DESCRIPTORS if hard == resource.RLIM_INFINITY else hard
     with contextlib.suppress(ValueError, OSError):

@@ -19,7 +19,7 @@ from dataserver_client.errors import LimitError
 
 Use: TypeAlias = Literal["slots", "input", "pixels", "marks", "shared"]
 
-# Allocating holds up the event loop, so the pages beyond this come as the workers write them.
+# Allocating blocks the event loop, so pages beyond this size are allocated as workers write them.
 _ALLOCATED_AHEAD = 256 << 20
 _PRESSURE_LASTS_S = 2.0
 _READ_BUFFER_BYTES, _LEAST_READ_BUFFER_BYTES = 64 << 20, 64 << 10
@@ -77,7 +77,7 @@ class Budget:
         return "`ulimit -v`" if self.total == self.mappable else "`memory`"
 
     def read_buffer_size(self, wanted: int = 0, replaced: int = 0) -> int:
-        """Return the size for one more read buffer. Its pages come as needed, but it is mapped."""
+        """Return the size for one more read buffer. All of it is mapped, even if it is unused."""
         size = min(_READ_BUFFER_BYTES, self.total // 16)
         if self.mappable is not None:
             share = self.mappable // (16 * (self.files["input"] + 1))

@@ -39,8 +39,10 @@ _START_S = 60.0
 _PRELOAD_S = 600.0  # Libraries may lie on a slow network disk.
 _FAILED_STARTS = 3
 _RETRY_START_S = 2.0
-_STOPPED_S = 1.0  # A worker that a signal has stopped is not waited for any longer.
-_LINGER_S = 1.0  # A loader connects afresh after an error, and to change its seed or rank.
+_STOPPED_S = 1.0  # After this long, a worker that a signal has stopped is replaced.
+# An unused group stays this long, since a loader reconnects after an error, and to change its seed
+# or rank.
+_LINGER_S = 1.0
 
 _serials = itertools.count(0, -1)
 _SERIAL, _NUMBER = operator.attrgetter("serial"), operator.attrgetter("number")
@@ -63,7 +65,7 @@ class WorkerExit(NamedTuple):
 
 
 class WorkItem(Protocol):
-    """A task or a call. It gets exactly one of `answered` and `lost`."""
+    """A task or a call. Exactly one of `answered` and `lost` is called on it."""
 
     def timeout_s(self, warm: bool) -> float:
         """`warm` says that the worker has run the same program before."""
@@ -71,11 +73,11 @@ class WorkItem(Protocol):
     def answered(self, answer: TaskResult | Returned | TaskError, warm: bool) -> None: ...
 
     def lost(self, cause: WorkerExit | None) -> None:
-        """The worker is dead and can write no more. `cause` is None if it had not begun this."""
+        """The worker is dead, so it cannot write. `cause` is None if it had not begun the item."""
 
 
 class WorkerGroup(Counted):
-    """The workers that may run a program: a loader's own if it brings Python, or the common ones.
+    """The workers that may run a program: the common ones, or a loader's own if it has Python.
 
     A ready worker is idle, is running one item, or has a second item queued behind that.
     """
@@ -117,7 +119,8 @@ class Worker:
             self.process = launcher.start(theirs, group.snapshot)
         self.ready = False
         self.items: deque[tuple[WorkItem, int]] = deque()  # Each has its program's number.
-        self.since = time.monotonic()  # Its start, or its present item, began then.
+        # The worker started, or began its present item, at this time.
+        self.since = time.monotonic()
         self.known: set[int] = set()
         self.warm: set[int] = set()
         self.forget: list[int] = []
@@ -187,7 +190,7 @@ class WorkerPool:
         return self._groups[""].failure
 
     def group_for(self, snapshot: SnapshotFile | None) -> WorkerGroup:
-        """The caller has to release the group."""
+        """Return the group for a snapshot. The caller must release it."""
         token = snapshot.token if snapshot else ""
         if token not in self._groups:
             self._groups[token] = WorkerGroup(snapshot)
@@ -248,7 +251,7 @@ class WorkerPool:
                 self._loop.hurry()
 
     def forget(self, number: int) -> None:
-        """Have the workers let go of a buffer or a program."""
+        """Tell the workers to release a buffer or a program."""
         for worker in self.workers:
             if number in worker.known:
                 worker.known.remove(number)
@@ -261,7 +264,7 @@ class WorkerPool:
         away_s, self._watched_at = now - self._watched_at, now
         self._tidy_groups(now)
         for worker in list(self.workers):
-            if away_s > _STOPPED_S:  # The daemon stood still, and perhaps its workers did too.
+            if away_s > _STOPPED_S:  # The daemon was paused, and perhaps its workers too.
                 worker.since = min(worker.since + away_s, now)
             if (worker.items or not worker.ready) and now - worker.since > TICK_S:
                 self._check_progress(worker, now)
@@ -288,7 +291,7 @@ class WorkerPool:
                 # `grow` may have started another already.
                 if len(group.workers) < self._settings.workers and not group.abandoned:
                     self._start(group)
-            else:  # A killed template takes with it all the workers that it was to fork.
+            else:  # A killed template fails all the workers that it was about to fork.
                 weight = 1 / (4 * self._settings.workers) if cause.killed else 1.0
                 self._failed_start(group, f"it {cause.text}", weight)
             for number, (item, _) in enumerate(worker.items):
@@ -298,7 +301,7 @@ class WorkerPool:
         self._launcher.close([worker.process for worker in (*self.workers, *self._dying)])
 
     def _make_room(self, group: WorkerGroup) -> bool:
-        """Idle workers take memory, so beyond a limit a group grows at the largest one's cost."""
+        """Whether a group may grow. Beyond a limit, that costs the largest one an idle worker."""
         if not group.workers or len(self.workers) <= 2 * self._settings.workers:
             return True
         largest = max(self._groups.values(), key=lambda other: len(other.workers))
@@ -335,7 +338,7 @@ class WorkerPool:
                 group.failed_starts, group.failure = 0, None
         except (EOFError, OSError) as error:
             if shortage := error if isinstance(error, OSError) else error.__cause__:
-                worker.broken = f"could not be heard by the daemon: {shortage}"
+                worker.broken = f"sent a message that the daemon could not receive: {shortage}"
             self._end(worker)
             return
         for answer, _ in messages:
@@ -390,7 +393,7 @@ class WorkerPool:
         worker.channel.close()
 
     def _retire(self, worker: Worker) -> None:
-        """A worker that is still starting ends by itself, when it finds its channel closed."""
+        """End a worker. One that is still starting exits when it finds its channel closed."""
         self._remove(worker)
         if worker.ready:
             self._launcher.end(worker.process)

@@ -1,4 +1,4 @@
-"""Starts worker processes: afresh, or forked from a template that has imported the libraries.
+"""Starts worker processes: from scratch, or forked from a template that has imported the libraries.
 
 A template never runs a user's code, so it can serve one loader after another. Its workers become
 the daemon's own children, and outlive it.
@@ -29,7 +29,7 @@ _PASSING_VARIABLES = ("PYTEST_CURRENT_TEST",)  # It changes with each test, and 
 
 
 class SnapshotFile:
-    """A trainer's snapshot as workers get it, and what it takes to start those workers."""
+    """A trainer's snapshot in a file for workers, with the settings for starting those workers."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.token = f"{snapshot.token} {snapshot.libraries.process_group}"
@@ -50,7 +50,7 @@ class Process(Protocol):
 
 
 class Forked:
-    """A child that no Popen has started."""
+    """A child process that was not started by Popen."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
@@ -160,7 +160,7 @@ def _spawn(connection: socket.socket, environment: Mapping[str, str], *role: str
 
 
 def _key_of(snapshot: SnapshotFile) -> object:
-    """Libraries read the environment as they are imported."""
+    """The key includes the environment, since libraries read it as they are imported."""
     variables = (pair for pair in snapshot.environment.items() if pair[0] not in _PASSING_VARIABLES)
     return snapshot.library_path, frozenset(variables)
 

@@ -10,7 +10,7 @@ _MOST_AHEAD = 1 << 16
 
 
 class OrderedReadAhead:
-    """The distance grows with the length of the run, so a short look at the data fetches little."""
+    """The distance grows with the length of the run, so a short loop fetches little in vain."""
 
     def __init__(self, dataset: Dataset) -> None:
         self._dataset = dataset

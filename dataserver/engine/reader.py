@@ -91,7 +91,7 @@ class Reader:
         self._budget = budget
         self._settings = settings
         self._buffer = ReadBuffer(budget, budget.read_buffer_size())
-        self._large_read = 0  # Smaller reads make way for one of this size.
+        self._large_read = 0  # Smaller reads wait until a read of this size has room.
         self._unanswered = 0
         self._answered_at = 0.0
         self._cpu_s, self._measured_at = 0.0, time.monotonic()
@@ -180,7 +180,7 @@ class Reader:
             while self.threads < self._wanted_threads:
                 threading.Thread(target=self._serve, name="dataserver-reader", daemon=True).start()
                 self.threads += 1
-        except RuntimeError:  # The system allows no more, so the present threads have to do.
+        except RuntimeError:  # The system allows no more, so the present threads must suffice.
             self._wanted_threads = self.threads
 
     def _set_threads(self, count: int) -> None:
@@ -239,7 +239,7 @@ class Reader:
                 request.busy_s = busy_s * (request.size + 1) / total
 
     def _read_together(self, reads: list[ReadRequest]) -> bool:
-        """Make one call, which the source puts into disk order. False if that did not work."""
+        """Read in one call, which the source puts into disk order. Return False if that fails."""
         into = reads[0].into
         if into is None or any(request.into is not into for request in reads):
             return False
@@ -261,7 +261,7 @@ class Reader:
             time.sleep(pause_s)
 
     def _try(self, request: ReadRequest) -> bool:
-        """False means that another attempt may succeed."""
+        """Try a read once. Return False if it failed and another attempt may succeed."""
         assert request.into is not None and request.starts is not None
         request.error = None
         try:
@@ -281,7 +281,11 @@ class Reader:
         except DataChangedError as error:
             request.error = DataChangedError(*error.args)
         except Exception:
-            log.debug("%s did not answer a hint; a read will tell", self.source.path, exc_info=True)
+            log.debug(
+                "reading ahead in %s failed; a later read will report it",
+                self.source.path,
+                exc_info=True,
+            )
 
 
 class Readers(dict[Source, Reader]):

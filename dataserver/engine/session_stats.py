@@ -1,4 +1,4 @@
-"""What a session has cost and delivered: in all, and lately."""
+"""What a session has cost and delivered, in total and recently."""
 
 import math
 import time

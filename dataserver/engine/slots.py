@@ -54,7 +54,7 @@ class Slots:
             self.drop(slot)
 
     def trim(self) -> None:
-        """Give up what exceeds the share. The client keeps the batches that it has mapped."""
+        """Free the buffers beyond this session's share. The client's mapped batches stay valid."""
         for slot in [slot for slot, buffer in self._persistent.items() if buffer.holders == 1]:
             if not self._beyond_share():
                 return
@@ -120,5 +120,6 @@ class Slots:
             raise LimitError(
                 f"a batch takes {byte_text(size)}, but only {byte_text(max(budget.spare, 0))} of "
                 f"the daemon's {byte_text(budget.total)} and {max(budget.descriptors, 0)} of its "
-                f"descriptors are free. Lower batch_size, or raise {budget.setting} or `ulimit -n`"
+                f"file descriptors are free. Lower batch_size, or raise {budget.setting} or "
+                "`ulimit -n`"
             )

@@ -1,1 +1,1 @@
-"""The native decoder and steps, for one image at a time in the caller's own process."""
+"""Runs the native decoder and transforms on one image at a time, in the caller's own process."""

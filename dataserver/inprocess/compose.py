@@ -1,7 +1,7 @@
-"""Runs a Compose on one image: natively where a step is known, and as it is otherwise.
+"""Runs a Compose on one image. Known steps run natively, and other steps run as they are.
 
-Every step draws the very numbers that it would have drawn, from the same generator. Nothing is
-planned ahead, so an edit of the Compose or of a step shows in the next call.
+Every step draws the same numbers that it would have drawn, from the same generator. Nothing is
+planned ahead, so an edit of the Compose or of a step takes effect in the next call.
 """
 
 import functools
@@ -22,19 +22,19 @@ from dataserver_client.usercode.level_tables import varies_by_pixel
 from dataserver_client.usercode.patches import NeedsPython
 from dataserver_client.usercode.pickles import label_of
 
-_MODES = ("RGB", "L")  # Of a grey image, only the tensor is made natively.
+_MODES = ("RGB", "L")  # For a grey image, only the conversion to a tensor is native.
 _LABELS = (int, float, str, bool, type(None))  # v2 steps pass these on unchanged
 
 
 class _ThreadState(threading.local):
-    switches: tuple[Any, ...] = ()  # those of switch.py that are on, with the innermost last
+    switches: tuple[Any, ...] = ()  # the active Switches, with the innermost last
 
 
 this_thread = _ThreadState()
 
 
 def accelerate(transform: Any) -> Any:
-    """A callable that does what a torchvision or timm transform does, with native code.
+    """Return a callable that does what a torchvision or timm transform does, with native code.
 
     It takes the same arguments, draws the same random numbers and gives the same kind of result.
     """
@@ -48,7 +48,7 @@ def accelerate(transform: Any) -> Any:
 
 
 class Accelerated:
-    """It stands in for the transform, whose attributes it shares."""
+    """Wraps a transform, and shares its attributes."""
 
     __wrapped__: Any
     _accelerator: "Accelerator"
@@ -65,7 +65,7 @@ class Accelerated:
         return self._accelerator.call(transform, inputs)
 
     def routes(self) -> list[dict[str, Any]]:
-        """Each step's name, whether it runs as "built-in" or as "python", and why."""
+        """List each transform's name, its route ("built-in" or "python"), and the reason."""
         return self._accelerator.routes(self.__wrapped__)
 
     def __getattr__(self, name: str) -> Any:
@@ -92,7 +92,7 @@ class _StepClass(NamedTuple):
 
 
 class Accelerator:
-    """It looks for patched libraries once, at its first image, and for other changes each time."""
+    """Runs steps natively. It checks libraries for patches once, and each step at every call."""
 
     def __init__(self) -> None:
         self._classes: dict[type, _StepClass] = {}
@@ -112,7 +112,7 @@ class Accelerator:
         return (result, *inputs[1:]) if len(inputs) > 1 else result
 
     def why_not(self, step: Any, inputs: Sequence[Any]) -> str:
-        """Why `takes` is false. It is empty if the inputs hold no RGB image to speed up."""
+        """Say why `takes` is false, or return "" if the inputs hold no RGB image to speed up."""
         first = inputs[0] if inputs else None
         held = first.values() if type(first) is dict else first if type(first) is tuple else inputs
         if not any(mode_of(x) == "RGB" for x in held):
@@ -148,7 +148,7 @@ class Accelerator:
         return step(self._finished(value))
 
     def _finished(self, value: Any) -> Any:
-        """What torchvision would have at this point, for code that we do not know."""
+        """Return the value that torchvision would have here, for code that we do not know."""
         if type(value) is PendingTensor:
             return value.tensor(self.allocate)
         if type(value) is LazyImage:
@@ -156,7 +156,7 @@ class Accelerator:
         return value
 
     def _run_natively(self, name: str, role: Role, step: Any, image: LazyImage) -> Any:
-        """None if the step must run as it is. It has then drawn nothing."""
+        """Return None, before drawing any number, if the step must run as it is."""
         if role is Role.MOVES:
             return move(name, step, image)
         recolor = recolorer(name, step) if role is Role.RECOLORS else None
@@ -212,7 +212,7 @@ class Accelerator:
         return ""
 
     def routes(self, step: Any) -> list[dict[str, Any]]:
-        """How each step runs on an RGB image, as far as that shows without running it."""
+        """List how each step runs on an RGB image, as far as is known without running it."""
         found: list[dict[str, Any]] = []
         converting: list[Any] = []
         for member in self._leaves(step):
@@ -255,14 +255,14 @@ def _why_not_native(name: str, role: Role, step: Any) -> str:
 
 
 def _may_precede(name: str, step: Any, earlier: Sequence[Any]) -> bool:
-    """Whether a step may work on the image, ahead of earlier steps that make a tensor of that."""
+    """Whether a step may run on the image before the earlier steps that make it a tensor."""
     if name in FLIPS:
         return not any(map(varies_by_pixel, earlier))
     return _works_as_on_pil(step, earlier)
 
 
 def _works_as_on_pil(step: Any, earlier: Sequence[Any]) -> bool:
-    """Whether the earlier steps made ToImage's bytes, and this one treats them as a PIL image."""
+    """Whether the earlier steps made ToImage's tensor, and this step treats it as a PIL image."""
     first, *others = earlier
     is_bytes = known_steps.name_of(first) == "ToImage" and all(map(known_steps.keeps_bytes, others))
     return is_bytes and known_steps.is_alike_on_bytes(step)

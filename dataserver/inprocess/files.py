@@ -18,17 +18,17 @@ from dataserver_client.common.schema import Array
 from dataserver_client.errors import UsageError
 
 _START = b"\xff\xd8\xff"
-# Indexing a scan pays while an image's crops together cover less than this share of it.
+# Indexing a scan saves time if an image's crops together cover less than this share of it.
 _INDEXED_UP_TO = 0.65
 _DECODED_FROM = 1.5  # An image that is cropped again and again is decoded once, and kept.
-_BYTES_PER_PIXEL = 13  # at most: a progressive file's coefficients, our pixels and Pillow's
-_MEMORY = 0.9  # of the running mean of that share
+_BYTES_PER_PIXEL = 13  # This covers a progressive file's coefficients, our pixels and Pillow's.
+_MEMORY = 0.9  # This is the decay of the running mean of the cropped share.
 
 
 def open_image(file: Any) -> PIL.Image.Image:
-    """What `PIL.Image.open(file).convert("RGB")` gives, for a path, a file or a file's bytes.
+    """Return what `PIL.Image.open(file).convert("RGB")` gives, for a path, a file or bytes.
 
-    Of a JPEG, only the part that a later crop keeps is decoded. A damaged file raises Pillow's
+    For a JPEG, only the part that a later crop keeps is decoded. A damaged file raises Pillow's
     error here.
     """
     if isinstance(file, str | os.PathLike):
@@ -82,7 +82,8 @@ def _decoders_agree() -> bool:
 class JpegSource:
     """A JPEG's pixels, from crop-only decodes or from one full decode. Both give the same bytes."""
 
-    # How much of each recent image was asked for. It only chooses the faster of the two ways.
+    # This is the mean share of recent images that was used. It only chooses the faster way to
+    # decode.
     _recent_share = 0.0
     checks_scan = True
 
@@ -90,10 +91,10 @@ class JpegSource:
         self.header, self.size, self._content = header, header.size, content
         self._marks: bytes | None = None
         self._whole: ArrayImage | None = None
-        self._share = 0.0  # of it that has been asked for so far
+        self._share = 0.0  # This much of the image has been asked for so far.
 
     def is_sound(self) -> bool:
-        """Go through the whole scan, either to index it or to decode it."""
+        """Whether the scan is undamaged. This reads all of it, to index it or to decode it."""
         if not self.checks_scan:
             return True
         if JpegSource._recent_share < _INDEXED_UP_TO:

@@ -1,4 +1,4 @@
-"""A PIL image on which changes are only noted, and made natively when its pixels are needed.
+"""A PIL image that only records changes, and applies them natively when its pixels are needed.
 
 torchvision's and timm's own code can run on it, so their random draws need no imitation.
 """
@@ -21,7 +21,7 @@ from dataserver_client.common.schema import Array
 
 FILTERS: dict[Any, Any] = {0: "nearest", 2: "bilinear", 3: "bicubic"}
 _FLIPS = {0: (True, False), 1: (False, True), 3: (True, True)}  # by Pillow's Transpose
-_LONGEST_SIDE = 1 << 15  # Pillow itself takes, or refuses, anything larger
+_LONGEST_SIDE = 1 << 15  # Anything larger is left to Pillow.
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
@@ -57,7 +57,7 @@ class LoadedSource:
 
 
 class _EqualsPillows(type):
-    """Tables keyed by type, such as the `fill` of a v2 step, must find Pillow's entry."""
+    """Makes dicts that are keyed by type, such as a v2 step's `fill`, find Pillow's entry."""
 
     def __eq__(cls, other: object) -> bool:
         return other is cls or other is PIL.Image.Image
@@ -67,9 +67,9 @@ class _EqualsPillows(type):
 
 
 def _while_lazy(method: _Method) -> _Method:
-    """Use Pillow's method if the image has been loaded since this one was looked up.
+    """Use Pillow's method if the image has been loaded since this method was looked up.
 
-    The argument does that in `image.crop(image.getbbox())`, and another thread may do it too.
+    `image.crop(image.getbbox())` loads it in between, and another thread may do so too.
     """
 
     @functools.wraps(method)
@@ -88,7 +88,7 @@ def _while_lazy(method: _Method) -> _Method:
 class LazyImage(PIL.Image.Image, metaclass=_EqualsPillows):
     """An RGB image that turns into a plain PIL image as soon as Pillow needs its pixels.
 
-    So it cannot have been drawn on, and images derived from it can share its source.
+    A LazyImage therefore cannot have been drawn on, so images derived from it can share its source.
     """
 
     def __init__(
@@ -234,7 +234,7 @@ class LazyImage(PIL.Image.Image, metaclass=_EqualsPillows):
         return pixels
 
     def untouched_source(self) -> Image | None:
-        """Its source, if it is all of that and no change has been noted."""
+        """Return the source if this image is the whole source, with no change recorded."""
         return self._source if self._framing == _whole(self._source.size) else None
 
     def _framing_alone(self) -> Framing:
@@ -266,7 +266,7 @@ class LazyImage(PIL.Image.Image, metaclass=_EqualsPillows):
 
 
 def mode_of(value: Any) -> str:
-    """The mode of an image of one of Pillow's own classes, or of ours. For all else it is empty."""
+    """Return the mode of a LazyImage or of one of Pillow's own images, or else ""."""
     kind = type(value)
     if kind is LazyImage:
         return "RGB"

@@ -1,7 +1,7 @@
-"""Stands in for the crop and the flips that nearly every recipe has.
+"""Imitates the random crop and the flips that nearly every training pipeline has.
 
-Their own code would work on a LazyImage too, as that of the other geometric steps does. It takes
-three times as long as drawing the same numbers here.
+Their own code would work on a LazyImage too, as that of the other geometric steps does. But it
+takes three times as long as drawing the same numbers here.
 """
 
 import functools

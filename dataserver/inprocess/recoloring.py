@@ -1,7 +1,7 @@
-"""Stands in for the steps that change pixel values.
+"""Imitates the steps that change pixel values.
 
-Each function draws what its step would draw, and notes instructions on a LazyImage. Operations
-that move pixels are left to the libraries' own code, whose calls the LazyImage takes.
+Each function draws what its step would draw, and records instructions on a LazyImage. Operations
+that move pixels are left to the libraries' own code, which calls the LazyImage's methods.
 """
 
 import functools
@@ -22,7 +22,7 @@ Recolorer: TypeAlias = Callable[[Any, LazyImage], Any]
 _Space: TypeAlias = dict[str, tuple[list[float] | None, bool]]
 
 _JITTERS = (Opcode.BRIGHTNESS, Opcode.CONTRAST, Opcode.SATURATION, Opcode.HUE)
-# By the names that torchvision's policies and timm's functions have, in lower case.
+# The keys are the names in torchvision's policies and of timm's functions, in lower case.
 _OPERATIONS = {
     "brightness": Opcode.BRIGHTNESS,
     "color": Opcode.SATURATION,
@@ -62,7 +62,7 @@ _spaces: dict[Any, _Space] = {}
 
 
 def recolorer(name: str, step: Any) -> Recolorer | None:
-    """None if the step must run as it is."""
+    """Return the function that imitates a step, or None if the step must run as it is."""
     own = vars(step)
     if arguments := [own[each] for each in _CHECKED if each in own]:
         key = f"{name}{arguments}"
@@ -123,7 +123,7 @@ def _below(count: int) -> int:
 
 
 def _space(step: Any, bins: int, image: LazyImage) -> _Space:
-    """It is made from the step's own table."""
+    """Return each operation's magnitudes, from the step's own table."""
     table, (width, height) = getattr(step, "_AUGMENTATION_SPACE", {}), image.size
     key = type(step), bins, width, height, *table.items()
     if (space := _spaces.get(key)) is None:

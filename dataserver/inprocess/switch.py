@@ -1,6 +1,6 @@
 """Accelerates every Compose, and ImageFolder's loader, while the drop-in loads a batch.
 
-For that time torchvision's own two entry points lead here, in the loading thread alone. So no
+Meanwhile, torchvision's own two entry points are redirected here, in the loading thread only. So no
 dataset or Compose is copied or changed, a Compose is reached wherever it is kept, and a batch is
 the same in a worker as in the trainer.
 """
@@ -20,17 +20,18 @@ from dataserver_client.usercode.pickles import label_of
 from dataserver_client.usercode.slow_routes import StepsSeen
 
 _MOST_PIPELINES = 16
-_SMALL_PIXELS = 128 * 128  # Smaller images are seldom worth decoding in part, or files at all.
+_SMALL_PIXELS = 128 * 128  # Smaller images seldom come from files, or gain from a partial decode.
 
 
 class Switch:
-    """It lasts for one pass, or for a worker's life."""
+    """Turns acceleration on inside `with`. It lasts for one pass, or for a worker's life."""
 
     def __init__(self) -> None:
         self.accelerator = Accelerator()
         self._seen = StepsSeen()
         self._pipelines: list[Any] = []
-        # Examining these at each call would only slow them down. The list keeps them alive.
+        # These Composes gain nothing, so examining them would only slow them down. `_pipelines`
+        # keeps them alive, so their ids stay valid.
         self._gaining_nothing: set[int] = set()
 
     def __enter__(self) -> None:
@@ -42,7 +43,7 @@ class Switch:
         _detours.release()
 
     def take_news(self) -> StepsSeen | None:
-        """What has been met since the last call, if anything."""
+        """Return the transforms and decoders that were seen since the last call, if any."""
         seen, self._seen = self._seen, StepsSeen()
         return seen if seen.routes or seen.decoders else None
 
@@ -84,7 +85,7 @@ class Switch:
 def _decoder_of(image: Any) -> str:
     if type(image) is LazyImage:
         return "native"
-    is_from_file = image.format or image.info  # A converted image keeps only the second.
+    is_from_file = image.format or image.info  # A converted image keeps only `info`.
     return "pillow" if is_from_file and image.width * image.height > _SMALL_PIXELS else "other"
 
 
@@ -114,7 +115,7 @@ _PLACES = (
 
 @functools.cache
 def _detour(make: Callable[[Any], Any], original: Callable[..., Any]) -> Any:
-    """None for a function that the script has replaced."""
+    """Return the wrapper for a function, or None if the script has replaced that function."""
     if not patches.is_original(original):
         return None
     detour = functools.wraps(original)(make(original))
@@ -123,7 +124,7 @@ def _detour(make: Callable[[Any], Any], original: Callable[..., Any]) -> Any:
 
 
 class _Detours:
-    """They are in place while any thread has a switch on."""
+    """Keeps the wrappers in place while any thread has a Switch on."""
 
     def __init__(self) -> None:
         self._lock, self._users = threading.Lock(), 0

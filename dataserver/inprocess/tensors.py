@@ -24,7 +24,7 @@ _tables: dict[Any, LevelTable | None] = {}
 
 
 class PendingTensor(NamedTuple):
-    """An image, and the steps that are still to turn its levels into a tensor's values."""
+    """An image, and the steps that have yet to turn its pixels into a tensor's values."""
 
     image: Any  # a PIL image, which may be lazy
     steps: tuple[Any, ...]
@@ -56,7 +56,7 @@ class PendingTensor(NamedTuple):
         return result if table.kind is torch.Tensor else result.as_subclass(table.kind)
 
     def _table(self, channels: int) -> LevelTable | None:
-        """Tables are kept by the steps' arguments, so an edit of a step shows at once."""
+        """Tables are keyed by the steps' arguments, so an edit of a step takes effect at once."""
         key = [channels, sys.modules["torch"].get_default_dtype()]
         for step in self.steps:
             own = vars(step)

@@ -26,7 +26,8 @@ class Access:
 
     insecure: bool = False
     group: str | None = None
-    allow: Mapping[bytes, str] | None = None  # names by public key. None: TCP has no keys
+    # This maps public keys to names. With None, TCP uses no keys.
+    allow: Mapping[bytes, str] | None = None
 
 
 class Caller(NamedTuple):

@@ -15,7 +15,7 @@ _MOST_CHARACTERS = 500
 
 
 class LogThrottle(logging.Filter):
-    """Passes a limited number of lines of each kind a minute, and counts the rest."""
+    """Passes a limited number of lines of each kind per minute, and counts the rest."""
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
@@ -31,7 +31,9 @@ class LogThrottle(logging.Filter):
 
     def flush(self) -> None:
         if left_out := sum(max(count - _LINES, 0) for count in self._counts.values()):
-            logging.getLogger("dataserver").warning("left out %d lines about clients", left_out)
+            logging.getLogger("dataserver").warning(
+                "left out %d lines about clients, to keep the log short", left_out
+            )
         self._counts.clear()
         self._since = time.monotonic()
 

@@ -1,4 +1,4 @@
-"""One client on one socket: its way back, and its session once it has one."""
+"""One client's connection, which carries replies to it and holds its session."""
 
 import time
 from collections.abc import Callable
@@ -51,7 +51,7 @@ class Frames:
 
 
 class Connection:
-    """It is the reply sink of its session, and reports a client that cannot be reached."""
+    """Sends a session's replies, and reports a client that cannot be reached."""
 
     def __init__(
         self,

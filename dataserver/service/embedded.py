@@ -55,7 +55,10 @@ class _EmbeddedMode:
     def spec(self, connection: Connection) -> Callable[[], DatasetSpec]:
         peer = connection.peer
         if peer is None or peer.attachment is None or peer.uid != os.getuid():
-            raise UsageError("this is a job's embedded daemon, which has no named datasets")
+            raise UsageError(
+                "this is a job's embedded daemon, which has no named datasets. Give server= the "
+                "endpoint of a daemon that `dataserver serve` started"
+            )
         self._processes.add(peer.pid)
         self._served.add(peer.pid)
         with contextlib.suppress(AttributeError, OSError):
@@ -124,7 +127,7 @@ class _EmbeddedMode:
         caches = [member.pixel_cache for member in members]
         largest = max(size or 0 for size in caches)
         settings.pixel_cache = None if None in caches and not largest else largest
-        # A large cache is worth most of the machine, but a batch must still find room.
+        # A large pixel cache may take most of the machine's memory, but batches still need room.
         usual = self._defaults.memory
         automatic = max(usual, min(largest * 3 // 2, usual * 8 // 5))
         total = max(member.memory or 0 for member in members) or automatic

@@ -58,15 +58,16 @@ class Listener:
         address = ipaddress.ip_address(socket.getaddrinfo(tcp.host, None, tcp.family)[0][4][0])
         if not address.is_loopback and not self.keyring and not access.insecure:
             raise UsageError(
-                f"{self.endpoint} would let anyone on the network read the data. Name who may with "
-                "--allow NAME=KEY (see `dataserver keys`), pass --insecure, or listen on 127.0.0.1"
+                f"{self.endpoint} would let anyone on the network read the data. Name the allowed "
+                "clients with --allow NAME=KEY (see `dataserver keys`), pass --insecure, or "
+                "listen on 127.0.0.1"
             )
         router = self.router
         router.ipv6 = address.version == 6
         # Keep-alives drop a client whose host has vanished within about two minutes.
         router.tcp_keepalive, router.tcp_keepalive_idle, router.tcp_keepalive_intvl = 1, 30, 10
-        # Keep-alives do not run while a batch is in flight. A kernel may look at this limit only
-        # when it retransmits, which on a quick network is after about 52, 105 and 160 s.
+        # Keep-alives do not run while a batch is in flight. The kernel may check this limit only
+        # when it retransmits, which on a fast network is after about 52, 105 and 160 s.
         router.tcp_maxrt = 90_000
         self.monitor = router.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         if self.keyring:

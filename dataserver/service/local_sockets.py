@@ -125,8 +125,14 @@ def _open_to_group(paths: tuple[str, ...], group: str) -> None:
             os.chown(path, -1, number)
             os.chmod(path, 0o660)
     except (KeyError, OverflowError, ValueError, PermissionError):
-        raise UsageError(f"`group` is {group!r}, which is not one of this user's") from None
+        raise UsageError(
+            f"`group` is {group!r}, which is not one of this user's groups. `id` lists them"
+        ) from None
     for folder in Path(paths[0]).resolve().parents:
         status = folder.stat()
         if not status.st_mode & (stat.S_IXGRP if status.st_gid == number else stat.S_IXOTH):
-            log.warning("group %s cannot reach the socket unless it may enter %s", group, folder)
+            log.warning(
+                "group %s cannot reach the socket until it has permission to enter %s",
+                group,
+                folder,
+            )

@@ -1,4 +1,4 @@
-"""A standalone daemon's log: one line an event, plain or JSON, whatever names and keys hold."""
+"""A standalone daemon's log, plain or JSON. Each event is one line, whatever names it holds."""
 
 import contextlib
 import json

@@ -22,35 +22,43 @@ class _StatusCollector(Collector):
         status = self._status
         totals, workers, memory = Counter(status["totals"]), status["workers"], status["memory"]
         datasets, caches, stages = status["datasets"], status["caches"], status["stages"]
-        yield _metric("start_time_seconds", "When it began", time.time() - status["uptime_s"])
+        yield _metric(
+            "start_time_seconds", "When the daemon started", time.time() - status["uptime_s"]
+        )
         yield _metric("batches_total", "Batches made", totals["batches"])
         yield _metric("records_total", "Records served", totals["records"])
         yield _metric("bad_records_total", "Records that could not be made", totals["bad"])
         yield _metric("trainer_wait_seconds_total", "Time that trainers waited", totals["wait"])
         yield _metric("workers", "Worker processes", len(workers["pids"]))
-        yield _metric("workers_limit", "Most worker processes", workers["limit"])
-        yield _metric("workers_replaced_total", "Workers lost", workers["replaced"])
-        yield _metric("memory_budget_bytes", "For batches and caches", memory["budget"])
+        yield _metric("workers_limit", "Limit on worker processes", workers["limit"])
+        yield _metric(
+            "workers_replaced_total", "Workers that died and were replaced", workers["replaced"]
+        )
+        yield _metric(
+            "memory_budget_bytes", "Memory budget for batches and caches", memory["budget"]
+        )
         used = {use: size for use, size in memory.items() if use != "budget"}
         yield _labelled("memory_bytes", "Memory in use", "use", used)
         busy_s = {stage: seconds for stage, seconds in totals.items() if stage not in _COUNTS}
-        yield _labelled("stage_busy_seconds_total", "Time at work", "stage", busy_s)
+        yield _labelled(
+            "stage_busy_seconds_total", "Time that each stage was busy", "stage", busy_s
+        )
         active = status["idle_s"] < 5
         slowest = {stage: active and stage == status["bottleneck"] for stage in stages}
         yield _labelled("bottleneck", "1 for the stage that trainers wait for", "stage", slowest)
         ready = {name: row["state"] == "ready" for name, row in datasets.items()}
-        yield _labelled("dataset_ready", "1 if it can be served", "dataset", ready)
+        yield _labelled("dataset_ready", "1 if the dataset can be served", "dataset", ready)
         lengths = {name: row["records"] for name, row in datasets.items() if "records" in row}
-        yield _labelled("dataset_records", "Its length", "dataset", lengths)
+        yield _labelled("dataset_records", "Records in the dataset", "dataset", lengths)
         clients = Counter(dict.fromkeys(datasets, 0))
         clients.update(row["dataset"] for row in status["clients"] if row["dataset"] in datasets)
         yield _labelled("clients", "Open loaders", "dataset", clients)
         sizes = {name: row["bytes"] for name, row in caches.items()}
-        yield _labelled("cache_bytes", "Its size", "cache", sizes)
+        yield _labelled("cache_bytes", "Size of the cache", "cache", sizes)
         hits = {name: row["hits"] for name, row in caches.items()}
-        yield _labelled("cache_hits_total", "Lookups that it answered", "cache", hits)
+        yield _labelled("cache_hits_total", "Lookups that the cache answered", "cache", hits)
         read = sum(source["bytes_read"] for source in status["sources"])
-        yield _metric("read_bytes_total", "Read from the open databases", read)
+        yield _metric("read_bytes_total", "Bytes read from the open datasets", read)
 
 
 def _metric(name: str, meaning: str, value: float) -> Metric:

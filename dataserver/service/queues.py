@@ -45,7 +45,7 @@ class _Queue:
             return Turn()
         lane = self.lanes.get(request.lane) or _Cursor()
         if len(self.lanes) > _MAX_LANES or len(lane.claims) > 2 * MAX_SLOTS * len(self.members):
-            raise LimitError("a loader claims far more steps of its queue than it takes")
+            raise LimitError("a loader claims far more batches of its queue than it takes")
         self.lanes[request.lane] = lane
         unit = next((unit for unit, owners in lane.claims.items() if not owners), None)
         if unit is None and (request.limit is None or lane.next < request.limit):
@@ -93,15 +93,16 @@ class Queues:
         queue = self._queues.get(key)
         if queue is None and len(self._queues) >= _MAX_QUEUES:
             raise LimitError(
-                f"the daemon has {_MAX_QUEUES:,} unfinished queues, which is its limit"
+                f"the daemon has {_MAX_QUEUES:,} unfinished queues, which is its limit. Reuse a "
+                "queue's name, or restart the daemon"
             )
         if queue is None or (not queue.members and queue.terms != request.terms):
             queue = self._queues[key] = _Queue(request.terms)
         if queue.terms != request.terms:
             raise UsageError(
                 f"the loaders of queue {request.queue[:100]!r} must agree on the data, records, "
-                "shuffle, seed, batch_size and last, and this one differs. Make them alike, or "
-                "name another queue"
+                "shuffle, seed, batch_size and last, and this loader differs. Give them the same "
+                "arguments, or name another queue"
             )
         queue.members.add(member)
         self.members[member] = queue

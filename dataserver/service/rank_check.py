@@ -1,4 +1,4 @@
-"""Catches a job's ranks that differ in their seeds or their data, and ranks that never come."""
+"""Detects ranks of a job that differ in their seeds or their data, and ranks that are missing."""
 
 import logging
 import os
@@ -66,8 +66,8 @@ class RankChecker:
             opening = next(iter(group.ranks.values())).latest.opening
             if len(group.ranks) < opening.member.local_size:
                 log.warning(
-                    "only rank %s of %d is reading %s, and so gets only a part of it. If that is "
-                    "to read all of it alone, pass world_size=1",
+                    "only rank %s of %d is reading %s, and so gets only its share of the "
+                    "records. For one rank to read all of them, pass world_size=1",
                     ", ".join(map(str, sorted(group.ranks))),
                     opening.member.world_size,
                     opening.dataset,
@@ -90,7 +90,7 @@ class _LoaderView:
 
 @dataclass
 class _JobLoaders:
-    """The loaders of one job that share out one dataset."""
+    """The loaders of one job that divide one dataset between them."""
 
     processes: dict[int, int] = field(default_factory=dict)  # by rank
     views: dict[Hashable, _LoaderView] = field(default_factory=dict)  # by rank and loader
@@ -160,7 +160,7 @@ class RankDataChecker:
     def _group(self, connection: Connection, handle: DatasetHandle) -> _JobLoaders:
         member = connection.opening.member
         job = "" if self._embedded else member.job
-        # A relative path, or the label of a dataset that has no one path, may mean other files.
+        # A relative path, or the label of a dataset that has no single path, may mean other files.
         named = not self._embedded or os.path.isabs(connection.opening.dataset)
         paths = () if named else tuple(source.path for source in handle.sources)
         fields = tuple(each.name for each in handle.dataset.schema)
@@ -181,11 +181,11 @@ def _compare(view: _LoaderView, other: _LoaderView) -> None:
     if theirs.closed and theirs.opening.member.process == own.opening.member.process:
         return  # one process is running the ranks one after another
     low, high = sorted((view, other), key=lambda each: each.rank)
-    how = "as many, but other ones" if low.length == high.length else f"{high.length:,}"
+    how = "as many different ones" if low.length == high.length else f"{high.length:,}"
     conflict = (
         f"rank {low.rank} and rank {high.rank} see different data in {own.opening.dataset}: the "
-        f"first has {low.length:,} records and the second {how}, so their parts would not fit "
+        f"first has {low.length:,} records and the second {how}, so their shares would not fit "
         "together. Finish writing the data, wait for all ranks at a barrier, and then make a new "
-        "Loader on each. If a rank is to read data of its own, pass world_size=1"
+        "Loader on each. If each rank should read its own data, pass world_size=1"
     )
     view.conflict, other.conflict = view.conflict or conflict, other.conflict or conflict

@@ -42,7 +42,7 @@ class ServerMode(Protocol):
     def opened(self, connection: Connection, session: Session) -> None: ...
 
     def wanting(self, connection: Connection) -> None:
-        """Raises to refuse the Want."""
+        """Raise an error to refuse the Want."""
 
     def closed(self, connection: Connection) -> None: ...
 
@@ -87,7 +87,7 @@ class Server:
         loop.ticks += [self._check_remote_clients, self._rank_data.forget_ended_jobs]
 
     def run(self) -> None:
-        """Until `stop` or a signal."""
+        """Serve until `stop` or a signal."""
         stop_on_signals(self._loop)
         self._loop.run()
 
@@ -106,7 +106,7 @@ class Server:
         any_lost = bool(self._lost)
         while self._lost:
             self._close(self._lost.pop())
-        # ZeroMQ's descriptor announces only changes, and sending may have swallowed one.
+        # ZeroMQ's descriptor signals only changes, and a send may have consumed that signal.
         for listener in self.listeners:
             if has_input(listener.router):
                 self._readable.add(listener)
@@ -128,7 +128,9 @@ class Server:
             except Exception as error:
                 if not isinstance(error, DataServerError):
                     log.exception("a request failed")
-                    error = DataServerError(f"the daemon failed: {error!r}. Its log has more")
+                    error = DataServerError(
+                        f"the daemon failed: {error!r}. See its log for the traceback"
+                    )
                 self._refuse(listener, identity, error)
 
     def _handle(
@@ -163,7 +165,7 @@ class Server:
             opening = library.progress.get(name) or m.Alive(f"opening {name}")
             connection.send(session.doing() if session else opening)
         elif session is None:
-            raise ProtocolError("a Want came before the dataset was open")
+            raise ProtocolError("a batch was requested before the dataset was open")
         else:
             self._mode.wanting(connection)
             self._rank_data.check(connection, session.recipe.handle, request.epoch)
@@ -219,7 +221,10 @@ class Server:
     def _join(self, listener: Listener, identity: bytes, request: m.Join, frame: zmq.Frame) -> None:
         member, peer = (listener, identity), self._peer(listener, request.token)
         if len(self._queues.members) >= self._engine.settings.max_clients:
-            raise LimitError("the daemon's queues have `max_clients` members; raise that setting")
+            raise LimitError(
+                "the daemon's queues have as many loaders as its `max_clients`. Close some "
+                "loaders, or raise that setting"
+            )
         turn = self._queues.join(member, _caller(listener, peer, frame).user, request)
         if peer:
             peer.on_gone = functools.partial(self._leave, member)
@@ -258,7 +263,7 @@ class Server:
         client_log.info("refused a request: %.500s", error)
         send(listener, identity, m.Failed.of(error))
         if connection := self.connections.get((listener, identity)):
-            # The client closes its own end. Closing ours first might overtake the message.
+            # The client closes its own end. If we closed ours first, it might miss the message.
             if connection.peer:
                 connection.peer.on_gone, connection.peer.arrived = None, time.monotonic()
                 connection.peer.token, connection.peer = b"", None

@@ -91,7 +91,7 @@ class ServerStats:
 
 
 def for_guest(status: Mapping[str, Any], user: str, endpoint: str) -> dict[str, Any]:
-    """Return the same keys, but no path, process or other user."""
+    """Return the status for another user: the same keys, but no path, process or other user."""
     workers = status["workers"]
     return {
         **status,

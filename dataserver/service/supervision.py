@@ -1,4 +1,4 @@
-"""The daemon and whoever started it: signals, systemd and `serve --detach`."""
+"""Talks to whatever started the daemon, through signals, systemd or `serve --detach`."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ def stop_on_signals(loop: Loop) -> None:
 
 
 class Systemd:
-    """Speaks sd_notify, if NOTIFY_SOCKET is set."""
+    """Sends sd_notify messages, if NOTIFY_SOCKET is set."""
 
     def __init__(self) -> None:
         self._address = os.environ.pop("NOTIFY_SOCKET", "")  # workers must not inherit it
@@ -45,7 +45,7 @@ class Systemd:
 def detach() -> Callable[[], None]:
     """Continue in a child with no terminal, and return the function to call once it is ready.
 
-    The parent then exits with 0; if the child ends first, with the child's status.
+    The parent then exits with 0. If the child ends first, the parent exits with the child's status.
     """
     read_end, write_end = os.pipe()
     if child := os.fork():

@@ -34,7 +34,7 @@ class Source(ABC):
         """Each entry's exact length in bytes."""
 
     def rough_bytes(self, entries: Indices) -> int:
-        """About their total size, from a source that may not have indexed them yet."""
+        """Estimate the entries' total size. The source may not have indexed them yet."""
         return int(self.sizes(entries).sum())
 
     @abstractmethod
@@ -57,7 +57,7 @@ class Source(ABC):
 
     @abstractmethod
     def changed(self) -> bool:
-        """Whether the database at `path` is no longer the one that was opened. Quick."""
+        """Check quickly whether the database at `path` is no longer the one that was opened."""
 
     def outdated(self, progress: Progress) -> bool:
         """Like `changed`, but thorough, and so only for when a dataset is being opened.
@@ -68,7 +68,7 @@ class Source(ABC):
         return self.changed()
 
     def outdated_if_uncached(self, progress: Progress) -> bool:
-        """Like `outdated` when no cache holds its entries, so it may leave them to `read`."""
+        """Like `outdated`, if no cache holds any entry. It may leave entries' checks to `read`."""
         return self.outdated(progress)
 
     @abstractmethod
@@ -115,7 +115,7 @@ class RecordBytes:
 
 
 def lay_out(sizes: Indices) -> tuple[Indices, int]:
-    """Where entries of these sizes go in a buffer, and its length.
+    """Return where entries of these sizes go in a buffer, and the buffer's length.
 
     Entries of nearly one size are evenly spaced, so that a decoder can treat them as one array.
     """

@@ -78,7 +78,7 @@ class LevelDbSource(KeyValueSource):
         try:
             sizes = _live_tables(manifest.read_bytes())
         except ValueError:
-            raise self._damaged(f"{manifest.name} makes no sense") from None
+            raise self._damaged(f"{manifest.name} cannot be parsed") from None
         tables = []
         for number, size in sorted(sizes.items()):
             table = self.path / f"{number:06d}.ldb"
@@ -149,7 +149,10 @@ def _import_library(path: Path) -> ModuleType:
     for name in ("plyvel", "plyvel_next"):
         with suppress(ImportError):
             return importlib.import_module(name)
-    raise DatasetError(f"{path} is a LevelDB; to read it, pip install 'dataserver[leveldb]'")
+    raise DatasetError(
+        f"{path} is a LevelDB. To read it, install the extra `leveldb`, as in `pip install "
+        "'.[leveldb]'` in dataserver's folder"
+    )
 
 
 def _private_copy(copied: list[Path], linked: list[Path]) -> Scratch:

@@ -1,4 +1,4 @@
-"""An LMDB, read as a plain file: no lock, no map and no library between it and the buffer."""
+"""Reads an LMDB as a plain file, with no lock, no memory map and no library."""
 
 import os
 from collections.abc import Iterator
@@ -90,7 +90,7 @@ class LmdbSource(KeyValueSource):
             status = os.stat(self._file)
         except (FileNotFoundError, NotADirectoryError):
             raise self._changed() from None
-        # A writer that maps the file need not move its time, but it does commit.
+        # A writer that maps the file need not change its mtime, but it does commit.
         if (file_state(status), self._tree.state()) != self._state:
             raise self._changed()
 

@@ -68,7 +68,7 @@ class LmdbTree:
         self._header = self._header_length(head)
         self._page_size = self._meta_in(head).page_size
         if self._page_size not in [1 << bits for bits in range(8, 17)]:
-            raise self._damaged("its page size makes no sense")
+            raise self._damaged("its page size is invalid")
         self.opened_state = self.state()
         self._meta = max(map(self._meta_in, self.opened_state), key=lambda meta: meta.transaction)
         self.entries = self._meta.entries
@@ -86,7 +86,7 @@ class LmdbTree:
         if self._meta.flags & 0x7E:
             raise self._unusual("repeated keys or its own key order")
         if not 0 < self._meta.depth <= _MAX_DEPTH or self._meta.root > self._meta.last_page:
-            raise self._damaged("its header makes no sense")
+            raise self._damaged("its header is invalid")
         found = 0
         for pages in self._leaves(np.array([self._meta.root]), self._meta.depth):
             nodes = self._nodes(pages, _LEAF)
@@ -183,7 +183,7 @@ class LmdbTree:
             raise self._truncated()
         meta = _Meta(*_META.unpack_from(page, self._header))
         if meta.magic != _MAGIC or meta.last_page >> 44:
-            raise self._damaged("its header makes no sense")
+            raise self._damaged("its header is invalid")
         return meta
 
     def _require_pages(self, pages: Indices) -> None:
@@ -193,7 +193,7 @@ class LmdbTree:
 
     def _require(self, valid: Array) -> None:
         if not valid.all():
-            raise self._damaged("a page of its tree makes no sense")
+            raise self._damaged("a page of its tree is invalid")
 
     def _truncated(self) -> DatasetError:
         return DatasetError(
@@ -212,7 +212,7 @@ class LmdbTree:
 
 
 def _ranges(starts: Indices, lengths: Indices) -> Indices:
-    """start, start + 1, ... for each start and length, end to end."""
+    """Return range(start, start + length) for each start and length, joined end to end."""
     ends = np.cumsum(lengths)
     ranges: Indices = np.repeat(starts - ends + lengths, lengths)
     ranges += np.arange(ends[-1])

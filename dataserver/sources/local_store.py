@@ -88,7 +88,8 @@ class LocalStore(Store):
             names = Strings.of([os.fsencode(stored.name) for stored in objects])
             identities = np.array(list(map(_identity, objects)), np.int64).reshape(-1, 3)
             files = np.column_stack([np.cumsum(names.lengths) - names.lengths, identities])
-            known = objects, names.text, files  # Holding the sequence keeps its id its own.
+            # Holding the sequence keeps its id from being reused.
+            known = (objects, names.text, files)
             if len(objects) > 1:
                 kept = self._tables if len(self._tables) < _MOST_TABLES else {}
                 self._tables = kept | {id(objects): known}

@@ -12,7 +12,7 @@ _GLOB = re.compile(r"[*?]|\[[^/\]]+\]")
 
 
 def expand_braces(pattern: str) -> list[str]:
-    """`{08..11}` counts and keeps its padding, and `{a,b}` lists. The leftmost varies slowest."""
+    """Expand `{08..11}`, with its padding, and `{a,b}`. The leftmost brace varies slowest."""
     names: list[str] = []
     pending = [pattern]
     while pending:

@@ -1,7 +1,7 @@
 """One index for all the shards of a dataset.
 
 Each shard's columns are packed on their own, as small differences from their least value. So
-shards are indexed independently, and a part costs about five bytes a record.
+shards are indexed independently, and a part costs about five bytes per record.
 """
 
 import hashlib
@@ -107,7 +107,7 @@ class IndexBuilder:
             if len(parts) > _MOST_PARTS:
                 raise DatasetError(
                     f"{self._shard(len(located)).name} brings the number of different fields to "
-                    f"more than {_MOST_PARTS:,}; check that its records are named alike"
+                    f"more than {_MOST_PARTS:,}; check that its records use the same field names"
                 )
             located.append(own)
             keys = index.keys

@@ -111,14 +111,14 @@ class RangeSource(Source):
         return self.firsts.searchsorted(records, "right") - 1
 
     def telling_records(self, part: str) -> Indices:
-        """Each shard's first record, and all those of one shard in which the part's size varies."""
+        """Return each shard's first record, and all records of one shard where the size varies."""
         columns = self.entries(np.arange(len(self.shards)), part)
         varying = np.flatnonzero(self._sizes.varies(columns))[:1]
         firsts = self.firsts[self.firsts < self.count]
         return np.concatenate([firsts, *(np.arange(*self.firsts[n : n + 2]) for n in varying)])
 
     def spans(self) -> tuple[tuple[int, bool], ...]:
-        """What `Dataset.spans` is, for a dataset of these records in this order."""
+        """Return `Dataset.spans` for a dataset of these records in this order."""
         packed = (self._places.reshape(len(self.shards), -1) == IN_UNIT).any(axis=1)
         lengths = np.diff(self._unit_starts, append=self.count)
         whole = np.repeat(packed, np.diff(self._first_units))
@@ -154,7 +154,7 @@ class RangeSource(Source):
                 content = ranges.offsets[rows, None].astype("<i8").view(np.uint8)
                 into[starts[rows, None] + np.arange(NUMBER_BYTES)] = content
             units = list(self._units(entries, ranges, np.flatnonzero(places == IN_UNIT)))
-            # Those at hand go first, before the others can push them out of the cache.
+            # Cached units are read first, before the others can push them out of the cache.
             units.sort(key=lambda pair: not UNITS.holds(pair[0]))
             for number, (unit, rows) in enumerate(units):
                 for later, _ in units[number + 1 : number + 4]:

@@ -1,4 +1,4 @@
-"""Has the kernel start fetching what will be read soon. A fault is left for the read to report."""
+"""Tells the kernel to fetch what will be read soon. The read itself reports any error."""
 
 import os
 from contextlib import suppress

@@ -64,16 +64,16 @@ class Scanner(ABC):
     @property
     @abstractmethod
     def identity(self) -> tuple[object, ...]:
-        """Names the index: the format, a version, and any setting that changes `scan`."""
+        """The index's key: the format, a version, and any setting that changes `scan`."""
 
     @abstractmethod
     def scan(self, shard: Shard) -> ShardIndex:
-        """Raises DatasetError, with the shard's name, if that is cut short or damaged."""
+        """Index a shard. Raise DatasetError, with its name, if it is cut short or damaged."""
 
     def unpack(
         self, store: Store, stored: StoredObject, unit: int, part: str | None
     ) -> Iterable[Piece]:
-        """Yield a unit's bytes, in pieces of a bounded size so that a bomb can be stopped.
+        """Yield a unit's bytes, in bounded pieces so that a decompression bomb can be stopped.
 
         `unit` counts within the shard, and `part` is None unless `units_by_part` is set.
         """

@@ -1,4 +1,4 @@
-"""Where shards lie: a file system or an object store. A store knows nothing of formats."""
+"""The interface of a file system or an object store. A store knows nothing of formats."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
@@ -33,7 +33,7 @@ class Store(ABC):
     """Every method is thread-safe and may block, so none runs on the event loop.
 
     Reading raises DataChangedError rather than return bytes of another version, and OSError for a
-    failure that may pass. A store needs no closing, since several sources may share it.
+    temporary failure. A store needs no closing, since several sources may share it.
     """
 
     remote = False
@@ -65,7 +65,7 @@ class Store(ABC):
         """Announce that these ranges will be read soon, about in this order."""
 
     def verify(self, objects: Sequence[StoredObject]) -> None:  # noqa: B027
-        """Raise DataChangedError if one has changed, where that is cheap to tell."""
+        """Raise DataChangedError if an object has changed, where that is cheap to tell."""
 
     def content(self, stored: StoredObject, offset: int = 0, size: int | None = None) -> bytes:
         """Read one range, or as much of it as there is."""

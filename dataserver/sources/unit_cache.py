@@ -1,4 +1,4 @@
-"""Keeps units, which are data with no place to seek to, unpacked for as long as there is room."""
+"""Keeps units unpacked for as long as there is room. A unit is data that allows no seeking."""
 
 import io
 import itertools
@@ -38,7 +38,7 @@ _THREADS = 4
 
 
 def unpacked_limit(packed_bytes: int) -> int:
-    """The most that so many bytes may unpack to."""
+    """Return the most bytes that this many packed bytes may unpack to."""
     return max(_ALWAYS_ALLOWED_BYTES, _MOST_EXPANSION * packed_bytes)
 
 
@@ -51,7 +51,7 @@ class Unit(NamedTuple):
 
 
 class UnitCache:
-    """Thread-safe. A unit is unpacked once however many ask, and the least recently used goes.
+    """It is thread-safe, unpacks a unit once for all readers, and drops the least recently used.
 
     Large units are files in a scratch folder, so the system decides how many stay in memory.
     """
@@ -118,7 +118,7 @@ class UnitCache:
         finally:
             with self._lock:
                 del self._under_way[key]
-            own.set_result(None)  # After a failure, whoever waits tries for itself.
+            own.set_result(None)  # After a failure, each waiting thread tries again.
 
     def gather(
         self, unit: Unit, offsets: Indices, sizes: Indices, into: Bytes, starts: Indices
@@ -133,7 +133,7 @@ class UnitCache:
                 native.gather(file.fileno(), offsets, sizes, into, starts)
 
     def announce(self, unit: Unit) -> None:
-        """Unpack it in the background. A fault is left for the read to report."""
+        """Unpack a unit in the background. A later read reports any error."""
         key = unit[:2]
 
         def unpack() -> None:
@@ -220,8 +220,8 @@ class UnitCache:
             if not self._was_full:
                 self._was_full = True
                 log.warning(
-                    "compressed shards fill the %s that there is to unpack them in, so some will "
-                    'be unpacked again. shuffle=True is then slow; use shuffle="blocks"',
+                    "the unpacked shards fill the %s that is available for them, so some will be "
+                    'unpacked again. shuffle=True is then slow; use shuffle="blocks"',
                     byte_text(self._disk_limit),
                 )
 

@@ -2,7 +2,7 @@
 
 
 def read_varint(data: bytes | memoryview, at: int) -> tuple[int, int]:
-    """The number at `at`, and where it ends. Raises ValueError if it does not."""
+    """Return the number at `at` and where it ends. Raise ValueError if it is incomplete."""
     number = shift = 0
     while at < len(data) and shift < 70:
         byte = data[at]
@@ -11,7 +11,7 @@ def read_varint(data: bytes | memoryview, at: int) -> tuple[int, int]:
         if byte < 0x80:
             return number, at
         shift += 7
-    raise ValueError("a number does not end")
+    raise ValueError("a varint is incomplete")
 
 
 def write_varint(number: int) -> bytes:

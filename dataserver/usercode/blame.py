@@ -31,15 +31,15 @@ def outside_records() -> Iterator[None]:
 
 
 def shortage(error: BaseException | None) -> str | None:
-    """What the worker ran out of and the way out, if that led to this error."""
+    """Say what the worker ran out of, and the way out, if that caused this error."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         number = error.errno if isinstance(error, OSError) else None
         if number in (errno.EMFILE, errno.ENFILE):
             return (
-                f"ran out of descriptors ({error}). Close the files that your Python opens, or "
-                "raise `ulimit -n`"
+                f"ran out of file descriptors ({error}). Close the files that your Python opens, "
+                "or raise `ulimit -n`"
             )
         if number == errno.ENOMEM or (_is_failed_allocation(error) and _is_short_of_memory()):
             return (
@@ -57,7 +57,7 @@ def _is_failed_allocation(error: BaseException) -> bool:
 
 
 def _is_short_of_memory() -> bool:
-    """If the worker is not short, the record asked for more than any worker could have."""
+    """If the worker is not short of memory, the record needs more than any worker could have."""
     limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
     if any(limit != resource.RLIM_INFINITY for limit in limits):
         return True

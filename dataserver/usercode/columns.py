@@ -1,4 +1,4 @@
-"""Takes the values that a user's Python returns apart into columns."""
+"""Splits the values that a user's Python returns into columns."""
 
 import contextlib
 import functools
@@ -88,7 +88,10 @@ def leaves(
     if len(forms) > 1:
         raise disagreement(links)
     if len(links) > _MAX_DEPTH:
-        raise UsageError(f"a sample is nested more than {_MAX_DEPTH} deep. Does it hold itself?")
+        raise UsageError(
+            f"a sample is nested more than {_MAX_DEPTH} levels deep. Check that it does not "
+            "contain itself"
+        )
     form = forms.pop()
     if form is None:
         yield links or (PathEntry(nesting.ALONE, 0, "value"),), values
@@ -100,7 +103,7 @@ def leaves(
 
 
 def _representatives(values: Sequence[Any]) -> Iterable[Any]:
-    """One value is enough where its type says all that there is to say about the form."""
+    """Return the values whose forms must be compared. Often their type makes one enough."""
     kinds = set(map(type, values))
     if len(kinds) > 1 or isinstance(values[0], Mapping | list):
         return values

@@ -1,4 +1,4 @@
-"""Lets the loader's steps decode the images that a user's Python has opened with open_image."""
+"""Lets the loader's transforms decode the images that a user's Python opened with open_image."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ from dataserver_client.usercode.libraries import trainers_pillow
 
 
 def opened_image(value: Any) -> tuple[Image, Traits] | None:
-    """None unless the value is a result of open_image that Pillow has not had to load."""
+    """Return None unless the value is a result of open_image that Pillow has not loaded."""
     module = sys.modules.get("dataserver.inprocess.lazy_image")
     if module is None or type(value) is not module.LazyImage:
         return None

@@ -69,7 +69,7 @@ class Generators:
     def _import(self, name: str, execute: Callable[[Any], None], module: Any) -> None:
         states = random.getstate(), np.random.get_state()
         execute(module)
-        random.setstate(states[0])  # the record that happens to import must draw as any other
+        random.setstate(states[0])  # The import must not change this record's random draws.
         np.random.set_state(states[1])
         self._seeders[name] = _LIBRARIES[name](sys.modules[name])
         self._seeders[name](self._seed)

@@ -15,7 +15,7 @@ _CONTAINERS = {"Compose", "RandomApply", "RandomChoice", "RandomOrder"}
 _IMAGES_ONLY = {
     *("AutoAugment", "RandAugment", "TrivialAugmentWide", "AugMix", "FiveCrop", "TenCrop"),
 }
-# These move images of different sizes alike.
+# These move images of different sizes in the same way.
 _ANY_SIZE = {"RandomHorizontalFlip", "RandomVerticalFlip", "Resize"}
 _MOVING = {
     *_IMAGES_ONLY,
@@ -91,7 +91,7 @@ def converts(step: Any) -> bool:
 
 
 def forms_taken(steps: Sequence[Any]) -> tuple[str, ...]:
-    """The forms of image that these steps get unconverted, where others get a PIL image."""
+    """Return the forms of image that these steps take as they are, without a PIL image."""
     members = list(_members(steps))
     first = _bases(members[0]) if members else set()
     if "ToPILImage" in first:

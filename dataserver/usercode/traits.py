@@ -1,4 +1,4 @@
-"""What an image's pixels do not tell: Pillow's mode, palette and tags, or that it was a tensor.
+"""Keeps what an image's pixels do not tell: Pillow's mode, palette and tags, or its type.
 
 Between steps every image is an array. Its traits let it be turned back into what it was.
 """
@@ -63,8 +63,8 @@ def check_for_pil(pixels: Array, traits: Traits) -> None:
     known = ("uint8", "uint16", "int32", "float32") if channels == 1 else ("uint8",)
     if not traits.mode and (pixels.dtype.name not in known or channels > MAX_CHANNELS):
         raise UsageError(
-            f"Pillow has no images of {channels} channels of {pixels.dtype}. Wrap the function as "
-            'T.Python(fn, input="numpy"), or with input="tensor"'
+            f"Pillow does not support images with {channels} channels of {pixels.dtype}. Wrap the "
+            'function as T.Python(fn, input="numpy"), or with input="tensor"'
         )
 
 

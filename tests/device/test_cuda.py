@@ -130,7 +130,7 @@ def test_a_missing_gpu_is_named(machine, monkeypatch):
     with pytest.raises(DeviceError, match=r"no usable GPU \(cudaErrorNoDevice\)"):
         open_device("cuda", "cupy")
     monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(DeviceError, match=r"dataserver\[cuda12\]"):
+    with pytest.raises(DeviceError, match=r"extra `cuda12`"):
         open_device("cuda", "cupy")
 
 

@@ -227,7 +227,7 @@ def test_the_emulator_shows_a_missing_or_divergent_barrier():
         is_right = (out == [0, *range(63)]).all(axis=1)
         # A race that the threads' natural order would hide shows in some blocks.
         assert is_right.all() if barrier else 0 < is_right.sum() < len(out)
-    with pytest.raises(DeviceError, match="unlike barriers"):
+    with pytest.raises(DeviceError, match="different barriers"):
         emulated.emulate(kernel, 1, (out.ctypes.data, 2), library)
 
 

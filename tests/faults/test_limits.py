@@ -184,7 +184,7 @@ def test_256_descriptors_serve_32_clients_and_refuse_too_many(stock, unbroken):
             for _ in range(8):
                 assert process.stdout.readline().split() == unbroken.raw
         assert len(daemon.status()["clients"]) == 32
-        with pytest.raises(LimitError, match=r"256 descriptors.*ulimit -n"):
+        with pytest.raises(LimitError, match=r"256 file descriptors.*ulimit -n"):
             for seed in range(100):
                 next(iter(stack.enter_context(daemon.loader("raw", seed=seed, **RAW))))
         assert seed > 16

@@ -95,7 +95,7 @@ def test_a_daemon_answers_nonsense_and_serves_on(faulty, unbroken):
                 reply = reply_to(dealer, frames := mangled(request, chance))
                 if isinstance(reply, m.Opened):
                     reply = reply_to(dealer, [m.encode(want)])
-                assert "Its log has" not in getattr(reply, "message", ""), frames[0]
+                assert "See its log for" not in getattr(reply, "message", ""), frames[0]
     assert digests(faulty.loader("raw", **RAW), 2) == unbroken.raw
     eventually(lambda: not faulty.status()["clients"] and not faulty.status()["memory"]["slots"])
     assert faulty.status()["workers"]["replaced"] == before

@@ -116,7 +116,7 @@ def test_a_new_loader_for_each_epoch_of_growing_data(start, folder):
     assert second(f"read(), make({name}), read()") == [2, 3, 3]
     assert first(f"make({name}), read()") == [3, 3]
     (folder / "000005.jpg").rename(folder / "000006.jpg")
-    assert "6 records and the second as many, but other ones" in second(f"make({name}), read()")
+    assert "6 records and the second as many different ones" in second(f"make({name}), read()")
 
 
 def test_loaders_that_only_one_rank_makes(start, folder):

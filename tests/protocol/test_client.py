@@ -67,10 +67,10 @@ def test_a_retired_slot_is_renewed_once_and_only_on_its_own_connection(client):
 
 
 def test_a_reply_out_of_turn_is_an_error(client):
-    with pytest.raises(ProtocolError, match="Opened came while OPEN"):
+    with pytest.raises(ProtocolError, match="Opened while the connection was OPEN"):
         client.receive(OPENED, now=1)
     client.connect(OPEN, now=1)
-    with pytest.raises(ProtocolError, match="Made came while OPENING"):
+    with pytest.raises(ProtocolError, match="Made while the connection was OPENING"):
         client.receive(m.Made(1), now=1)
 
 

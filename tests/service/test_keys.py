@@ -101,7 +101,7 @@ def test_a_queue_belongs_to_a_key(team, become):
         ("stranger", "keyed", "right", "does not allow your key"),
         ("nobody", "keyed", "right", "Make one with `dataserver keys`"),
         ("alice", "keyed", None, "needs keys"),
-        ("alice", "keyed", "wrong", "another key than the one in the endpoint"),
+        ("alice", "keyed", "wrong", "a different key from the one in the endpoint"),
         ("alice", "plain", "right", "uses no keys"),
     ],
 )

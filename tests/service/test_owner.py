@@ -42,7 +42,7 @@ def as_user(uid, groups, action):
 @pytest.mark.parametrize("shared", [False, True])
 def test_the_local_socket_admits_its_group_alone(numbers, shared):
     with Daemon(f"n={numbers}", *[f"--group={GROUP}"] * shared, tcp=True, umask=0) as daemon:
-        assert (f"unless it may enter {daemon.folder}" in daemon.log) == shared
+        assert (f"until it has permission to enter {daemon.folder}" in daemon.log) == shared
         daemon.folder.chmod(0o755)
 
         def read():
@@ -51,7 +51,7 @@ def test_the_local_socket_admits_its_group_alone(numbers, shared):
                 return rows, ask(daemon.endpoint, Status()).status
 
         read()  # imports all that the others need, who may be unable to read this Python's files
-        assert "name a `group`" in as_user(OUTSIDER, [], read)
+        assert "give you access with `group`" in as_user(OUTSIDER, [], read)
         if shared:
             rows, status = as_user(MEMBER, [GROUP], read)
             assert rows == [[0, 1], [2, 3]]
@@ -59,7 +59,7 @@ def test_the_local_socket_admits_its_group_alone(numbers, shared):
             assert seen == [(f"uid {MEMBER}", "shared memory")]
             assert numbers.name not in str(status)
         else:
-            assert "name a `group`" in as_user(MEMBER, [GROUP], read)
+            assert "give you access with `group`" in as_user(MEMBER, [GROUP], read)
         ask(daemon.tcp, Status())
         for endpoint in (daemon.endpoint, daemon.tcp):
             assert "AccessError" in as_user(MEMBER, [GROUP], lambda e=endpoint: ask(e, Stop()))

@@ -239,7 +239,10 @@ def test_one_line_says_what_is_slow(root, caplog):
             drop_in(ImageFolder(root, steps(v1, own))),
             "not in the daemon.*Lambda will run as Python",
         ),
-        (drop_in(ImageFolder(root, Preset(steps()))), "since its step Preset has no.*Change that"),
+        (
+            drop_in(ImageFolder(root, Preset(steps()))),
+            "since its transform Preset has no.*Change that",
+        ),
         (drop_in(data.Subset(HandWritten(root), range(4))), "open_image"),
         (
             drop_in(Made(4, lambda _: GLOBAL(Image.open(io.BytesIO(large)).convert("RGB")))),
@@ -247,7 +250,7 @@ def test_one_line_says_what_is_slow(root, caplog):
         ),
         (
             ours(root, transforms=steps(v1, own)),
-            "Lambda.* as Python.*no built-in.*use steps",
+            "Lambda.* as Python.*no built-in.*use transforms",
         ),
         (ours(ImageFolder(root), transforms=[T.Resize((4, 4))]), "folder's path"),
     ]:

@@ -363,7 +363,7 @@ def test_loaders_that_were_seeded_alike_stay_in_step():
 def test_seeds_that_cannot_be_obeyed_are_reported():
     loader = DataLoader(noisy(2), num_workers=1, worker_init_fn=lambda _: np.random.seed(0))
     list(loader)
-    with pytest.warns(UserWarning, match="alike in every pass"):
+    with pytest.warns(UserWarning, match="the same seed in every pass"):
         list(loader)
     loader = DataLoader(noisy(2), num_workers=1, worker_init_fn=int)
     with warnings.catch_warnings(action="error", category=UserWarning):

@@ -46,5 +46,8 @@ def test_a_library_that_cannot_be_handled_is_named_and_left_alone(tmp_path):
     import transformers.trainer
     """
     too_new, changed = run_script(tmp_path, script).splitlines()
-    assert "cannot handle accelerate 2.0.1, as it knows the versions from 1.0 up to 1.x" in too_new
+    assert (
+        "cannot handle accelerate 2.0.1, as it supports only the versions from 1.0 up to 1.x"
+        in too_new
+    )
     assert "cannot handle transformers 5.0.0, as a part that it relies on has changed" in changed

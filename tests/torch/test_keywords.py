@@ -228,7 +228,7 @@ def test_bad_records_are_skipped_or_replaced_in_python(kind, workers):
 def test_a_replacement_never_leaves_the_samplers_split():
     dataset, split = Made(1000, flawed(10)), [10, 20, 30]
     assert set(flat(DataLoader(dataset, 3, sampler=split, on_error="replace"))) == {20, 30}
-    with pytest.raises(KeyError, match=r"record 10 .* No record tried in its place"):
+    with pytest.raises(KeyError, match=r"record 10 .* Every record that was tried in its place"):
         list(DataLoader(dataset, 1, sampler=split, on_error="replace"))
 
 
@@ -298,7 +298,7 @@ def test_a_setting_that_cannot_apply_says_so():
         DataLoader(Made(2), max_bad_records=3)
     with pytest.raises(UsageError, match="IterableDataset"):
         DataLoader(Stream([1]), on_error="skip")
-    with pytest.raises(UsageError, match="belongs to that daemon"):
+    with pytest.raises(UsageError, match="applies only to an embedded daemon"):
         DataLoader(Made(2), server="local", memory="1GB")
     with pytest.raises(UsageError, match="did you mean 'skip'"):
         DataLoader(Made(2), on_error="skipp")

@@ -140,7 +140,7 @@ def test_hugging_face(folder, tmp_path):
     numbers = built.select_columns("label").with_format("torch")
     assert_same(batches(numbers, 3), list(torch_data.DataLoader(numbers, 3)))
     assert summarize(built) != summarize(built.shuffle(seed=0))
-    with pytest.raises(UsageError, match="one of its values"):
+    with pytest.raises(UsageError, match="the value of one of its keys"):
         Loader(datasets.DatasetDict(train=built))
 
 

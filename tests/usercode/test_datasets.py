@@ -81,7 +81,7 @@ def test_numbers_make_one_array_however_the_rows_were_split(batches):
 @pytest.mark.parametrize("odd", [1, 100, 199])
 def test_records_of_different_form_are_refused(batches, odd):
     dataset = made(lambda n: (n, {"a": n} if n < odd else {"a": n, "b": n}), 200)
-    with pytest.raises(UsageError, match=r"differ in form at sample\[1\].*collate_fn"):
+    with pytest.raises(UsageError, match=r"differ in structure at sample\[1\].*collate_fn"):
         batches(dataset, 200)
 
 

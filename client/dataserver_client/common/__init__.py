@@ -1,1 +1,1 @@
-"""What the client and the daemon both use. It imports nothing else of ours but the errors."""
+"""What the client and the daemon both use. Of our other modules, it imports only the errors."""

@@ -22,13 +22,13 @@ _ZEROS = (0,) * 8
 class ErasingMode(IntEnum):
     VALUES = 0
     COLOR = 1  # one normal value for each channel
-    NOISE = 2  # one for each channel of each pixel
+    NOISE = 2  # one normal value for each channel of each pixel
 
 
 def packed(
     op: Opcode, size: Sequence[int], ints: Sequence[int] = (), reals: Sequence[float] = ()
 ) -> bytes:
-    """One instruction. Making one this way takes far less time than any call of NumPy's."""
+    """Pack one instruction. struct does this far faster than any call of NumPy's."""
     return _GENERAL.pack(op, *size, 0, *ints, *_ZEROS[len(ints) :], *reals, *_ZEROS[len(reals) : 6])
 
 

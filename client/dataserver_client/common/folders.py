@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def cache_folder() -> Path:
-    """It holds indexes and compiled kernels. It may be missing or unwritable."""
+    """Return the folder for indexes and compiled kernels. It may be missing or unwritable."""
     if chosen := os.environ.get("DATASERVER_CACHE_DIR"):
         return Path(chosen).expanduser().absolute()
     import platformdirs

@@ -67,7 +67,7 @@ def uniforms(counters: Indices, count: int, *keys: int) -> NDArray[np.float64]:
 
 
 def permuted(offsets: Indices, length: int, *keys: int) -> Indices:
-    """Where a keyed shuffle of range(length) sends these offsets. Needs no table of them all."""
+    """Return where a keyed shuffle of range(length) sends these offsets, without a full table."""
     if length <= SORTED_UP_TO:
         order = np.argsort(hashed(np.arange(length), *keys), kind="stable")
         return order[offsets].astype(np.int64, copy=False)

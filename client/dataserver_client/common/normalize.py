@@ -13,7 +13,7 @@ from dataserver_client.transforms import Normalize, Transform
 
 @dataclass(frozen=True)
 class NormalizeTable(Transform):
-    """Replaces each level by its entry in a table of (channels, 256) values.
+    """Replaces each pixel value by its entry in a lookup table of shape (channels, 256).
 
     The drop-in fills the table by running torchvision's own steps, so its rounding is theirs.
     """

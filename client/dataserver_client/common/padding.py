@@ -1,4 +1,4 @@
-"""What ragged="pad" means to both sides: the fields, their fill, and the columns of their sizes."""
+"""Defines ragged="pad" for client and daemon: the fields, their fill, and their size columns."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Which of a resize's two passes Pillow runs first. Each pass rounds, so the order shows."""
+"""Says which of a resize's two passes Pillow runs first. Each rounds, so the order matters."""
 
 import functools
 

@@ -14,7 +14,7 @@ _OTHER_VARIABLES = ("HOME", "PATH", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE")
 
 
 class StorageVariables(dict[str, str]):
-    """This process's. A pickle holds none, but takes those of the process that loads it."""
+    """This process's storage variables. Unpickling reads them again, so no pickle has secrets."""
 
     def __init__(self) -> None:
         for name, value in os.environ.items():

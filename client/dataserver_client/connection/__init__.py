@@ -1,1 +1,1 @@
-"""Sockets to daemons: finding, starting, reaching and outliving them."""
+"""Finds, starts and connects to daemons, and reconnects when one is lost."""

@@ -64,7 +64,7 @@ class ConnectionFile:
 
         def restore() -> None:
             nonlocal descriptor, missed
-            # It waits for a second call, so as not to disturb the removal of a whole folder.
+            # Only a second call writes the file, so as not to disturb a folder's removal.
             before, missed = missed, not os.fstat(descriptor).st_nlink
             if before and missed:
                 with contextlib.suppress(OSError, AccessError):

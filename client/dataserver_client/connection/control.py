@@ -60,14 +60,14 @@ class ControlClient:
                     socket.check()
         except ConnectionError as error:
             raise no_daemon(self._endpoint, error) from None
-        raise no_daemon(self._endpoint, f"nothing for {self._timeout_s:g} s")
+        raise no_daemon(self._endpoint, f"no reply for {self._timeout_s:g} s")
 
     def close(self) -> None:
         self._socket.close()
 
 
 def ask(endpoint: str, request: Request, timeout_s: float = 5.0) -> Reply:
-    """Ask one question, as the daemon's owner if this user is that."""
+    """Ask one question. If this user owns the daemon, prove that to it."""
     client = ControlClient(endpoint, timeout_s)
     try:
         if (

@@ -29,10 +29,10 @@ from dataserver_client.protocol.messages import (
     encode,
 )
 
-# What comes with each descriptor on the slot socket: the slot, its memory's number and size.
+# Each descriptor on the slot socket comes with the slot, the memory's number and its size.
 SLOT_NOTICE = struct.Struct("<qqq")
 
-_EVENTS, _READABLE, _NOBLOCK = zmq.EVENTS, zmq.POLLIN.value, zmq.NOBLOCK.value  # flags are slow
+_EVENTS, _READABLE, _NOBLOCK = zmq.EVENTS, zmq.POLLIN.value, zmq.NOBLOCK.value  # Enums are slow.
 _send = zmq.backend.Socket.send  # without the Python wrapper that zmq.Socket puts around it
 
 _ALL_SOCKETS: "weakref.WeakSet[DaemonSocket]" = weakref.WeakSet()
@@ -90,7 +90,8 @@ class DaemonSocket:
         except PermissionError:
             unix.close()
             raise AccessError(
-                f"you may not use the socket {path}. Its owner can name a `group` in the config"
+                f"you have no permission to use the socket {path}. Its owner can give you access "
+                "with `group` in the daemon's config file"
             ) from None
         except OSError as error:
             unix.close()
@@ -104,7 +105,7 @@ class DaemonSocket:
 
     def send(self, request: Request) -> None:
         content = encode_request(request)
-        if len(content) > MAX_REQUEST_BYTES:  # the daemon would cut the connection without a word
+        if len(content) > MAX_REQUEST_BYTES:  # The daemon would disconnect with no error.
             raise LimitError(
                 f"a request takes {byte_text(len(content))}, and the limit is "
                 f"{byte_text(MAX_REQUEST_BYTES)}. Use smaller batches or transforms"
@@ -113,7 +114,7 @@ class DaemonSocket:
             _send(self._socket, content, _NOBLOCK)
         except zmq.Again:
             self.check()  # a failed handshake also ends sending
-            raise ConnectionError("it has stopped reading") from None
+            raise ConnectionError("the daemon has stopped reading requests") from None
 
     def receive(self) -> Iterator[tuple[Reply, Bytes | None]]:
         """Every reply that has come, with the frame that follows it, if any."""
@@ -129,7 +130,7 @@ class DaemonSocket:
             yield parse_reply(head.buffer), body
 
     def check(self) -> None:
-        """Notice that the daemon has gone."""
+        """Raise an error if the daemon has gone or has refused this client."""
         self._take_slots()
         if self._handshake and self._monitor and not self._failure and self._monitor.poll(0):
             event = next_event(self._monitor)
@@ -144,7 +145,7 @@ class DaemonSocket:
     def memory(self, slot: int, made: Made) -> Bytes:
         number, memory = self._memories.get(slot, (None, None))
         if number != made.memory:
-            with contextlib.suppress(ConnectionError):  # what it sent before it went still counts
+            with contextlib.suppress(ConnectionError):  # Slots that were sent earlier stay valid.
                 self._take_slots()
             number, memory = self._memories.get(slot, (None, None))
         if number != made.memory or memory is None:
@@ -164,10 +165,12 @@ class DaemonSocket:
                 if len(notice) < SLOT_NOTICE.size:
                     raise ConnectionError("the connection was closed")
                 if not descriptors:
-                    raise LimitError("this process has run out of descriptors; raise `ulimit -n`")
+                    raise LimitError(
+                        "this process has run out of file descriptors; raise `ulimit -n`"
+                    )
                 slot, number, size = SLOT_NOTICE.unpack(notice)
                 if not 0 < size <= os.fstat(descriptors[0]).st_size:
-                    raise ProtocolError("a slot is smaller than the daemon says")
+                    raise ProtocolError("a batch's shared memory is smaller than the daemon says")
                 self._memories[slot] = (number, _map_slot(descriptors[0], size))
             finally:
                 for descriptor in descriptors:

@@ -81,7 +81,7 @@ def private_folder(folder: Path) -> Path:
 
 
 def resolve(endpoint: str | os.PathLike[str]) -> str:
-    """The one spelling of "local", a socket's path, ipc://PATH or [tcp://][KEY@]HOST:PORT."""
+    """Return the canonical form of "local", a path, ipc://PATH or [tcp://][KEY@]HOST:PORT."""
     text = os.fspath(endpoint) if isinstance(endpoint, str | os.PathLike) else ""
     if text == "local":
         text = str(runtime_folder() / "server.sock")
@@ -129,4 +129,4 @@ def try_lock(path: str) -> int | None:
             return None
         if os.fstat(descriptor).st_nlink:
             return descriptor
-        os.close(descriptor)  # its holder removed it on the way out
+        os.close(descriptor)  # The last holder removed the file as it exited.

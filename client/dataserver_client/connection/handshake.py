@@ -48,7 +48,9 @@ class Handshake:
         mechanism = self._mechanism_if_refused(context)
         way_out = "Use the endpoint that `dataserver serve` logs"
         if mechanism == b"CURVE" and self._own:
-            return AccessError(f"{daemon} has another key than the one in the endpoint. {way_out}")
+            return AccessError(
+                f"{daemon} has a different key from the one in the endpoint. {way_out}"
+            )
         if mechanism == b"CURVE":
             return AccessError(
                 f"{daemon} needs keys. {way_out}, tcp://KEY@HOST:PORT, and give its owner what "
@@ -62,7 +64,7 @@ class Handshake:
         return None
 
     def _mechanism_if_refused(self, context: "zmq.Context[zmq.Socket[bytes]]") -> bytes | None:
-        """A daemon that dislikes a handshake only hangs up, as a dying one does.
+        """A daemon that refuses a handshake only disconnects, just as a dying daemon does.
 
         So begin a greeting on a second connection, try again, and then finish that greeting.
         If that works, one daemon was alive throughout, and the greeting names its mechanism.

@@ -43,7 +43,7 @@ Cancel: TypeAlias = Callable[[], bool] | None
 
 
 class Cancelled(DataServerError):
-    """A wait was called off by its own process."""
+    """This process cancelled its own wait."""
 
 
 class Answer(NamedTuple):
@@ -126,7 +126,7 @@ class ServerPool:
         while True:
             heard = self._receive()
             if len(self._servers) > 1 and (now := time.monotonic()) > self._next_watch:
-                self._next_watch = now + PING_EVERY_S  # one may be lost while the others deliver
+                self._next_watch = now + PING_EVERY_S  # A daemon may be lost while others deliver.
                 for server in self._servers:
                     self._watch(server, now)
                 self._connect(now)
@@ -163,7 +163,8 @@ class ServerPool:
                         self._on_result(server, reply, body)
                         continue
                     if isinstance(reply, Forgotten) and server.protocol.phase is Phase.OPENING:
-                        self._lose(server, "it takes no connection")  # this may go on for ever
+                        # This may go on for ever, so it does not count as an answer.
+                        self._lose(server, "the daemon accepts no connection")
                         break
                     heard, self._contacted, self._silent_s = True, True, 0.0
                     resend = server.protocol.receive(reply, time.monotonic())
@@ -215,8 +216,9 @@ class ServerPool:
         expected = self._expected = self._expected or opened
         if _identity(opened) != _identity(expected):
             raise DataChangedError(
-                f"{server.endpoint} serves other data as {self._opening.dataset!r}, or gives it "
-                "other settings, than this loader began with. Restore it, or make a new Loader"
+                f"{server.endpoint} serves other data as {self._opening.dataset!r} than this "
+                "loader began with, or serves it with other settings. Restore the data and its "
+                "settings, or make a new Loader"
             )
         self._opened, server.has_opened = opened, True
         # A daemon that replaces this one must not expect the ranks that have finished meanwhile.
@@ -252,7 +254,7 @@ class ServerPool:
         now = time.monotonic()
         for server in self._servers:
             self._watch(server, now)
-        # The cap keeps a trainer that was suspended from taking that for the daemon's silence.
+        # The cap keeps a trainer's own suspension from counting as a daemon's silence.
         self._silent_s += min(now - began, 2 * PING_EVERY_S)
         timeout_s = self._timeout_s or (
             _RECONNECT_S if self._contacted or self._launcher else _FIRST_CONTACT_S

@@ -1,4 +1,4 @@
-"""All that the device path asks of a GPU. Device memory is named by its address."""
+"""The interface of a GPU. Device memory is named by its address."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -19,10 +19,10 @@ class Device(Protocol):
     output: str  # the library whose arrays, allocator and current stream the caller uses
 
     def description(self) -> str:
-        """Names the card and its driver, for messages."""
+        """Name the GPU and its driver, for messages."""
 
     def selected(self) -> AbstractContextManager[None]:
-        """Makes this the thread's device for a while, and turns its failures into DeviceError."""
+        """Make this the thread's device for a while, and turn its failures into DeviceError."""
 
     def relax_capture(self) -> None:
         """Keep this thread's calls from breaking a graph that another thread is capturing."""
@@ -42,14 +42,14 @@ class Device(Protocol):
     def record(self, event: Event, stream: Stream) -> None: ...
 
     def wait(self, stream: Stream, event: Event) -> None:
-        """Hold back the stream's later work until the event, as last recorded. Returns at once."""
+        """Make the stream's later work wait for the event, as last recorded. Do not block."""
 
     def done(self, event: Event) -> bool: ...
 
     def elapsed_s(self, start: Event, end: Event) -> float: ...
 
     def pin(self, address: int, size: int) -> bool:
-        """Page-lock host memory in place. False if the driver will not."""
+        """Page-lock host memory in place. Return False if the driver refuses."""
 
     def unpin(self, address: int) -> None: ...
 

@@ -28,15 +28,16 @@ _chose_by_rank = False
 
 
 def open_device(name: str, output: str) -> Device:
-    """`name` is "cuda:N", or "cuda" for the caller's current device or else its local rank's."""
+    """Open a device. `name` is "cuda:N", or "cuda" for the current GPU or else the local rank's."""
     if name == EMULATED:
         return EmulatedDevice(output)
     try:
         import cupy
     except ImportError as error:
         raise DeviceError(
-            f'device="{name}" needs CuPy, which cannot be imported ({error}). Install '
-            "dataserver[cuda12] or dataserver[cuda13], to match the driver, or pass device=None"
+            f'device="{name}" needs CuPy, which cannot be imported ({error}). Install the extra '
+            "`cuda12` or `cuda13` to match the driver, as in `pip install '.[cuda12]'` in "
+            "dataserver's folder, or pass device=None"
         ) from None
     try:
         count = cupy.cuda.runtime.getDeviceCount()
@@ -47,7 +48,9 @@ def open_device(name: str, output: str) -> Device:
         raise DeviceError(f'device="{name}" finds no usable GPU ({error}). {way_out}') from None
     torch = import_torch() if output == "torch" else None
     if torch and not torch.cuda.is_available():
-        raise DeviceError('this PyTorch cannot use CUDA. Install one that can, or output="cupy"')
+        raise DeviceError(
+            'this PyTorch cannot use CUDA. Install a CUDA build, or pass output="cupy"'
+        )
     # A thread has no context until it sets or uses a device.
     current = cupy.cuda.runtime.getDevice() if cupy.cuda.driver.ctxGetCurrent() else None
     return CudaDevice(choose_gpu(name, count, current), cupy, torch)
@@ -67,7 +70,7 @@ def choose_gpu(name: str, count: int, current: int | None = None) -> int:
 def _named_gpu(name: str) -> tuple[int, str]:
     number = name.removeprefix("cuda:")
     if number == name or not number.isdecimal():
-        raise DeviceError(f'a device is "cuda" or "cuda:N", not {name!r}')
+        raise DeviceError(f'device must be "cuda" or "cuda:N", not {name!r}')
     return int(number), f'device="{name}"'
 
 
@@ -238,7 +241,7 @@ class CudaDevice:
     def launch(
         self, kernel: kernels.Kernel, blocks: int, arguments: Sequence[int], stream: Stream
     ) -> None:
-        # Passed by hand: leaving `with stream` would undo the caller's own `Stream.use()`.
+        # The stream is passed by hand, since `with stream` would undo the caller's `Stream.use()`.
         _compiled(self._cupy, self._number, kernel)(
             (blocks,),
             (kernel.threads,),

@@ -1,4 +1,4 @@
-"""Decides where a batch's packets, workspaces and finished images lie on a device. Calls none."""
+"""Lays out a batch's packets, workspaces and images in device memory, without any GPU call."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -45,7 +45,7 @@ class DeviceOutput:
     """One image column. The kernels write its rows one after another."""
 
     def __init__(self, forms: Array, upload: Upload, channels_first: bool, pads: bool) -> None:
-        if pads:  # Each row then has the form of the array that takes it.
+        if pads:  # Each row then has the padded height and width.
             forms = forms.copy()
             forms[:, 4:] = forms[:, 4:].max(axis=0)
         self.forms, self.pads = forms, pads
@@ -54,7 +54,7 @@ class DeviceOutput:
         self.is_alike = forms.tobytes() == forms[0].tobytes() * len(forms)
         checked = forms[:1] if self.is_alike else forms
         if checked.min() < 0 or checked.max() > _LONGEST_SIDE or checked[:, 2].max() >= len(DTYPES):
-            raise ProtocolError("an image's form is out of range")
+            raise ProtocolError("an image's shape or dtype is out of range")
         sizes = checked[:, 3:].prod(axis=1, dtype=np.int64) * _ITEM_BYTES[checked[:, 2]]
         if self.is_alike:
             self.starts, total = np.arange(len(forms)) * sizes[0], len(forms) * int(sizes[0])
@@ -118,7 +118,7 @@ class DecodePlan:
         for name, forms in columns.items():
             if name.startswith(FORMS):
                 if getattr(forms, "shape", None) != (rows, len(FORM)):
-                    raise ProtocolError("a column of forms has the wrong shape")
+                    raise ProtocolError("a column of image shapes is malformed")
                 own = name.removeprefix(FORMS)
                 self.outputs[name] = made = DeviceOutput(
                     np.asarray(forms, np.int32), upload, channels_first, finishing.pads(own)
@@ -153,12 +153,12 @@ class DecodePlan:
         self.statuses = upload.reserve(4 * len(self.reasons))
 
     def workspace_bytes(self) -> tuple[int, int]:
-        """What the largest row needs, and what a whole column's rows need together."""
+        """Return the bytes that the largest row needs, and that the largest column needs."""
         needs = [source.workspaces for source in self._sources]
         return max(int(x.max()) for x in needs), max(int(x.sum()) for x in needs)
 
     def launches(self, room: int) -> Iterator[RowLaunch]:
-        """Share a workspace of `room` bytes out. Exhaust this before the upload is staged."""
+        """Divide a workspace of `room` bytes between launches. Exhaust this before staging."""
         for number, (packets, table, segment, workspaces) in enumerate(self._sources):
             ends, first = workspaces.cumsum(), 0
             starts = ends - workspaces
@@ -172,7 +172,7 @@ class DecodePlan:
                 first = stop
 
     def finished(self, columns: Columns, column_of: Callable[[str, DeviceOutput], Any]) -> Columns:
-        """The columns with stand-ins for the images, in the places of their forms."""
+        """Return the columns, with each column of forms replaced by its pending images."""
         return {
             name.removeprefix(FORMS): column_of(name.removeprefix(FORMS), self.outputs[name])
             if name in self.outputs

@@ -40,9 +40,9 @@ class _Decoding(NamedTuple):
 
 
 class DecodeWork(UploadWork):
-    """A batch reaches the trainer only once its kernels have vouched for every file.
+    """A batch reaches the trainer only once the kernels have decoded every file without fault.
 
-    If they doubt one, the batch is asked for again with that record left to the workers. So a
+    If they reject a file, the batch is requested again, and the workers decode that record. So a
     damaged file gives the pixels or the error that it gives on the CPU route, under any policy.
     """
 
@@ -149,7 +149,7 @@ class DecodeWork(UploadWork):
         self._fetcher.on_host.update(doubted)
 
     def _count(self, plan: DecodePlan, batch: HostBatch) -> list[int]:
-        """How many records had each reason. One with several files has the first that any has."""
+        """Count the records for each CPU reason. A record with several files counts only once."""
         if not plan.reasons.any():
             return [batch.rows]
         if not 0 <= plan.reasons.min() <= plan.reasons.max() < len(CpuReason):
@@ -177,7 +177,7 @@ class DecodeWork(UploadWork):
         raise unequal_images(name.partition("/")[0], *described)
 
     def _without_rows(self, columns: Columns) -> Columns:
-        """Every record was skipped, so only an earlier batch can tell the images' form."""
+        """Every record was skipped, so only an earlier batch can tell the images' shape."""
         kept: dict[str, Any] = {}
         for name, column in columns.items():
             if like := self._latest.get(name.removeprefix(FORMS)):

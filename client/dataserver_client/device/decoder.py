@@ -15,7 +15,7 @@ from dataserver_client.device.ring import DeviceBuffer
 from dataserver_client.device.transfer import Polling, address_of, await_event, pinned_block
 from dataserver_client.device.upload import Upload
 
-# The batch is not due for a step or two, so coarse polling costs no time and saves CPU.
+# The trainer needs the batch only a step or two later, so coarse polling is enough and saves CPU.
 _POLLING = Polling(250e-6, 20e-3, 1 / 4)
 
 

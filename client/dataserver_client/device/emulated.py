@@ -42,7 +42,7 @@ def compile_for_host(source: str) -> ctypes.CDLL:
     """The library is cached. CXX and CXXFLAGS choose the compiler and add to its flags."""
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     command = [*compiler, *_FLAGS, *shlex.split(os.environ.get("CXXFLAGS", "")), "-xc++", "-"]
-    host = (platform.machine(), platform.libc_ver())  # A home folder may serve unlike hosts.
+    host = (platform.machine(), platform.libc_ver())  # Different hosts may share a home folder.
     digest = hashlib.sha256(repr((command, host, source)).encode()).hexdigest()[:24]
     cached = cache_folder() / "kernels" / f"{digest}.so"
     with contextlib.suppress(OSError):
@@ -78,12 +78,12 @@ def _library() -> ctypes.CDLL:
 def emulate(
     kernel: kernels.Kernel, blocks: int, arguments: Sequence[int], library: Any = None
 ) -> None:
-    """Run a kernel now. Each launch takes its threads in other orders."""
+    """Run a kernel now. Each launch takes its threads in a different order."""
     given = (ctypes.c_uint64 * len(arguments))(*arguments)
     entry = (library or _library())[f"emulate_{kernel.name}"]
     if block := entry(blocks, kernel.threads, given, next(_seeds) % (1 << 30)):
         raise DeviceError(
-            f"the threads of {kernel.name}'s block {block - 1} wait at unlike barriers"
+            f"the threads of {kernel.name}'s block {block - 1} wait at different barriers"
         )
 
 

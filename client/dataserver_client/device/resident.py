@@ -1,4 +1,4 @@
-"""Where a preloaded shard's batches go on a GPU."""
+"""Keeps the batches of a preloaded shard on a GPU."""
 
 import contextlib
 import math
@@ -18,7 +18,7 @@ from dataserver_client.usercode.nesting import BFLOAT16
 
 
 class DeviceShardMemory(HostShardMemory):
-    """Keeps a resident shard as one device array a field. Each row crosses the bus once.
+    """Keeps a resident shard as one device array per field. Each row is copied to the GPU once.
 
     The arrays come from the caller's allocator, so their views stay valid after `close`.
     """
@@ -75,7 +75,7 @@ class DeviceShardMemory(HostShardMemory):
                 self._arrays[name] = self._device.empty((self._length, *like.shape[1:]), dtype)
             except DeviceError as error:
                 raise DeviceError(
-                    f"resident=True cannot keep {name!r} of the stripe's {self._length:,} records "
+                    f"resident=True cannot keep {name!r} of this rank's {self._length:,} records "
                     f"on the device: {error}. Without resident, batches stream from the host"
                 ) from None
         start: int = self._arrays[name][1]

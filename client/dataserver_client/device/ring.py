@@ -1,7 +1,7 @@
 """One buffer of the ring: filled on the copy stream, emptied on the trainer's.
 
-Two events order the streams. The trainer's waits for the transfer before it reads the buffer, and
-the copy stream waits for `consumed` before it writes it again.
+Two events order the streams. The trainer's stream waits for the transfer before it reads the
+buffer, and the copy stream waits for `consumed` before it writes the buffer again.
 """
 
 import time
@@ -18,12 +18,12 @@ from dataserver_client.device.upload import PendingArray, Upload, fulfilled
 
 
 def _grown(held: int, needed: int, spare: int) -> int:
-    """Most batches are of one size, but freeing stalls the device, so a second size gets room."""
+    """Return a buffer's new size. Freeing stalls the GPU, so a growing buffer gets spare room."""
     return needed + (spare or (needed // 2 if held else 0))
 
 
 class DeviceBuffer:
-    """Belongs to one thread at a time. Use inside `device.selected()`."""
+    """A buffer belongs to one thread at a time. Use it inside `device.selected()`."""
 
     def __init__(self, device: Device, stream: Stream) -> None:
         self.transfer = Transfer(device, stream)

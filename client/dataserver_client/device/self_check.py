@@ -1,4 +1,4 @@
-"""Decodes the daemon's probe images on a device before its first batch, and compares them."""
+"""Checks, before the first batch, that a device decodes test images as the daemon's CPU does."""
 
 import contextlib
 import hashlib

@@ -27,7 +27,8 @@ from dataserver_client.stats import Meter
 log = logging.getLogger("dataserver")
 
 STAGE_DEPTH = 2
-# Two transfers keep the bus busy. Each holds a slot, and a loader that holds many gets copies.
+# Two transfers keep the bus busy. Each holds a slot, and a loader that holds too many slots gets
+# its batches as copies.
 _MAX_TRANSFERS = 2
 _CANCEL_CHECK_S = 0.05
 _CLOSE_S = 30.0
@@ -38,7 +39,7 @@ class StageWork(ABC):
 
     name = "the pinning thread"  # for messages
     depth = STAGE_DEPTH
-    overlap = 0  # So many more batches may be started before one is settled.
+    overlap = 0  # This many more batches may start before the first is settled.
 
     def open(self, stack: contextlib.ExitStack, count: int) -> list[Any]:
         """Make the buffers, on the stage's thread. `stack` unwinds when that thread ends."""
@@ -78,7 +79,7 @@ class _StageQueue:
         self._ended: BaseException | None = None
 
     def take(self, state: SamplerState, cancelled: Cancel) -> _Staged:
-        """The trainer must `release` the buffer."""
+        """Return the batch at `state`. The trainer must `release` its buffer."""
         with self._changed:
             # A daemon that was away while the trainer did not need it may be back by now.
             stale = self._outcomes and isinstance(self._outcomes[0], UnavailableError)
@@ -98,7 +99,7 @@ class _StageQueue:
             try:
                 raise outcome
             finally:
-                del outcome  # or its traceback would refer to itself
+                del outcome  # This avoids a reference cycle through the traceback.
 
     def release(self, buffer: Any) -> None:
         with self._changed:
@@ -106,7 +107,7 @@ class _StageQueue:
             self._changed.notify_all()
 
     def claim(self, waits: bool) -> tuple[SamplerState, Any, int] | None:
-        """A step to fetch, and a buffer. If it `waits`, None means that the stage has ended."""
+        """Return a step to fetch and a buffer. With `waits`, None means that the stage ended."""
         with self._changed:
             while not self._ended:
                 if self._next is not None and self._free:
@@ -148,7 +149,7 @@ class _StageQueue:
 
 
 class BackgroundStage:
-    """Takes `source` over, and runs `work` on a thread, `depth` batches ahead of the trainer.
+    """Owns `source`, and runs `work` on a thread, `depth` batches ahead of the trainer.
 
     Batches and errors come in the source's order. The error of a step that the trainer never
     takes is dropped. The thread ends when the stage is closed or garbage-collected.
@@ -166,7 +167,9 @@ class BackgroundStage:
 
     def take(self, state: SamplerState, cancelled: Cancel = None) -> tuple[HostBatch, SamplerState]:
         if self._process != os.getpid():
-            raise DeviceError('a forked process cannot use its parent\'s GPU. Start it by "spawn"')
+            raise DeviceError(
+                'a forked process cannot use its parent\'s GPU. Start the process with "spawn"'
+            )
         batch, buffer, after = self._queue.take(state, cancelled)
         try:
             return self._work.finish(batch, buffer), after
@@ -183,7 +186,7 @@ class _NotReady(Exception):
 
 
 class _ReadySource:
-    """Gives a batch only if that needs no waiting, which would hold up one that is under way."""
+    """Gives a batch only if it is ready, since waiting would delay a batch that has started."""
 
     def __init__(self, source: BatchSource) -> None:
         self._source = source
@@ -229,7 +232,7 @@ def _run(queue: _StageQueue, source: BatchSource, work: StageWork, depth: int) -
         with contextlib.closing(source), contextlib.ExitStack() as stack:
             for buffer in work.open(stack, depth):
                 queue.release(buffer)
-            # This runs first, so that the daemon is let go even if the device never catches up.
+            # This runs first, so that the loader disconnects even if the device never finishes.
             stack.callback(source.close)
             while (claimed := queue.claim(waits=not started)) or started:
                 if not (claimed and start(*claimed)) or len(started) > work.overlap:
@@ -302,7 +305,7 @@ class UploadWork(StageWork):
         return batch.slot[1] if batch.slot and self._pins.pin(batch.slot[1]) else None
 
     def _finish_transfers(self, needed: Transfer, cancelled: Callable[[], bool]) -> None:
-        """Finish the transfers that are done or in the way, which gives their slots back."""
+        """Finish the transfers that are done or must make room, which frees their slots."""
         running = self._transfers
         while running and (
             needed in running or len(running) >= _MAX_TRANSFERS or running[0].done()

@@ -41,7 +41,7 @@ def address_of(array: Array) -> int:
 
 
 def movable(column: object) -> bool:
-    """Whether it is an array of numbers that a GPU has, which long doubles are not."""
+    """Whether the column is an array of a dtype that GPUs support. Long doubles are not."""
     if not isinstance(column, np.ndarray):
         return False
     return column.dtype.kind in "biufc" and column.dtype.char not in "gG"
@@ -82,7 +82,7 @@ def _free_block(device: Device, address: int, process: int) -> None:
 
 
 class _Pin(NamedTuple):
-    memory: "weakref.ref[Bytes]"  # dies when its connection and every batch have let go of it
+    memory: "weakref.ref[Bytes]"  # It dies once no connection or batch refers to it.
     mapping: object  # keeps the pages mapped until they are unpinned
     pinned: bool
 
@@ -115,7 +115,7 @@ class Pins:
         return self._pins[address].pinned
 
     def sweep(self) -> None:
-        """Unpin the memory that no slot has any more."""
+        """Unpin the memory that no longer belongs to a slot."""
         for address in [address for address, pin in self._pins.items() if pin.memory() is None]:
             self._release(address)
 
@@ -175,7 +175,7 @@ class Transfer:
         return self._device.done(self._copied)
 
     def finish(self, cancelled: Cancel = None) -> float:
-        """Wait on the host and let go of the sources. Returns the copies' seconds, once."""
+        """Wait on the host and release the sources. Return the copies' seconds, or 0 if done."""
         if self._held is None:
             return 0.0
         await_event(self._device, self._copied, cancelled)

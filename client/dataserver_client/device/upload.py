@@ -1,4 +1,4 @@
-"""Decides where a batch's arrays lie in a device buffer, and what each becomes. Calls no device."""
+"""Lays out a batch's arrays in a device buffer and plans their results, without any GPU call."""
 
 import itertools
 import math
@@ -39,7 +39,7 @@ class DeviceLookup(NamedTuple):
 
 @dataclass(frozen=True)
 class PendingArray:
-    """Stands in a column for a device array that is yet to be made."""
+    """A placeholder for a device array that is yet to be made."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -50,7 +50,7 @@ class PendingArray:
 
 @dataclass(frozen=True)
 class PendingRows:
-    """Stands for a ragged column, whose rows become views of one flat device array."""
+    """A placeholder for a ragged column, whose rows become views of one flat device array."""
 
     flat: PendingArray
     rows: list[tuple[int, tuple[int, ...]]]  # Each has its first item's number, and its shape.
@@ -59,7 +59,7 @@ class PendingRows:
 
 @dataclass
 class Upload:
-    """What must cross the bus. The staged arrays come first, so they travel as one copy."""
+    """What must be copied to the device. The staged arrays come first, and go as one copy."""
 
     pinned: Bytes | None
     staged: list[tuple[Segment, Array]] = field(default_factory=list)

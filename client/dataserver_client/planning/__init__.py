@@ -1,6 +1,6 @@
-"""Divide records that have positions into one stripe a rank, and each stripe into batches.
+"""Divide records that have positions into one stripe per rank, and each stripe into batches.
 
-Ranks on different hosts compute their plans apart and saved states replay them, so a plan must
+Ranks on different hosts each compute their own plan, and saved states replay it. So a plan must
 not depend on the CPU or on NumPy's version. All code in this package keeps to these rules:
 
 - Sums along an array are taken in integers, where their order cannot matter.

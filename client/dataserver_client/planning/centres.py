@@ -1,4 +1,4 @@
-"""Cluster centres: which are neighbours, and where they settle when sizes are nearly equal."""
+"""Finds the neighbours of cluster centres, and moves centres until sizes are nearly equal."""
 
 import numpy as np
 
@@ -37,8 +37,8 @@ def nearest_centres(centres: Floats) -> Ints:
 def rounded_off(points: Ints, boxes: Ints, count: int) -> Ints:
     """Turn an order of `count` boxes into an order of rounder clusters of roughly equal size.
 
-    This is k-means on a sample, in which a crowded cluster charges a price on top of the squared
-    distance. It moves all borders at once, which trades between two clusters cannot do.
+    This is k-means on a sample, with a penalty for crowded clusters added to the squared distance.
+    It moves all borders at once, which swapping points between two clusters cannot do.
     """
     labels = np.repeat(np.arange(count), np.diff(even_bounds(len(boxes), count)))
     stride = max(len(boxes) // min(SAMPLE_A_CLUSTER * count, SAMPLE_IN_ALL), 1)

@@ -1,4 +1,4 @@
-"""Tight clusters of equal size: a few first guesses, then neighbours trade points."""
+"""Makes tight clusters of equal size: from a few first guesses, neighbours swap points."""
 
 from collections.abc import Iterator
 from fractions import Fraction
@@ -50,7 +50,7 @@ def _mirrored(points: Ints, seed: int, angle: int) -> Ints:
 
 
 class _Clusters:
-    """A table with one row of point numbers a cluster. A smaller cluster has one gap."""
+    """A table with one row of point numbers per cluster. A smaller cluster has one gap."""
 
     def __init__(self, points: Ints, order: Ints, count: int) -> None:
         # The gap is a point at the origin, which adds nothing to a sum.
@@ -74,7 +74,7 @@ class _Clusters:
         return sum((Fraction(squares[self.sizes == n].sum(), n) for n in sizes), Fraction())
 
     def tighten(self, sweeps: int, seed: int) -> None:
-        """Let neighbours trade points until nothing moves, at most `sweeps` times over."""
+        """Let neighbours swap points until nothing moves, at most `sweeps` times over."""
         unsettled = np.ones(len(self.sizes), dtype=bool)
         for sweep in range(sweeps):
             pairs = _neighbouring_pairs(self.sums / self.sizes)

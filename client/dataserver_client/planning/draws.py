@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from dataserver_client.common.hashing import hashed
 
-# Keeps these hashes unrelated to a loader's shuffles and transforms under the same seed.
+# This keeps these hashes unrelated to a loader's shuffles and transforms under the same seed.
 _PLANNING = int.from_bytes(b"plan", "big")
 SPLIT, ANGLE, SWEEP = 1, 2, 3
 

@@ -25,7 +25,7 @@ class Plan:
     order: Ints
     """Original record numbers, batch after batch, ascending within a batch."""
     ranges: list[range]
-    """One range a batch, into `order`. Sizes are within one of each other, largest first."""
+    """One range per batch, into `order`. Sizes differ by at most one, and the largest is first."""
     stripe_start: float
     """The stripe's lowest coordinate along the axis, or NaN if the stripe is empty."""
 
@@ -47,9 +47,9 @@ def plan_batches(
     axis: int = 0,
     seed: int = 0,
 ) -> list[Plan]:
-    """Cut positions into one stripe a rank along `axis`, and each stripe into `count` batches.
+    """Cut positions into one stripe per rank along `axis`, and each stripe into `count` batches.
 
-    `positions` has one row, or one number, a record. `method` is "compact" (tight clusters),
+    `positions` has one row, or one number, per record. `method` is "compact" (tight clusters),
     "spread" (each batch resembles the stripe), "stripes" (thinner stripes along `axis`) or
     "random". Only "compact" and "random" use `seed`.
 

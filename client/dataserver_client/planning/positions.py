@@ -10,8 +10,8 @@ from dataserver_client.errors import UsageError
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
-# Fine enough that a stray position far away does not merge the others, and coarse enough that
-# the coordinates of 2**30 points sum within int64.
+# The grid is fine enough that one distant position does not merge the others, and coarse enough
+# that the coordinates of 2**30 points sum within int64.
 GRID_STEPS = 2**32
 
 
@@ -27,7 +27,7 @@ def checked_positions(positions: ArrayLike) -> NDArray[Any]:
     if array.ndim == 1:
         array = array[:, None]
     if array.ndim != 2 or array.shape[1] == 0:
-        raise UsageError(f"{wanted}, not of shape {array.shape}; give one row a record")
+        raise UsageError(f"{wanted}, not of shape {array.shape}; give one row per record")
     if array.dtype.kind != "f":
         return array
     array = array.astype(np.float64, copy=False)

@@ -23,9 +23,9 @@ def spread_order(points: Ints, count: int) -> Ints:
 def _balanced(points: Ints, cells: Ints) -> Ints:
     """Permute each row of `cells` so that all columns have nearly the same sum of coordinates.
 
-    Neighbouring groups of rows are merged two by two. The column that leans furthest one way in
-    the first group is joined to the one that leans furthest the other way in the second, so the
-    errors cancel at every scale instead of adding up.
+    Neighbouring groups of rows are merged in pairs. The column with the highest sum in the first
+    group is joined to the column with the lowest sum in the second, so the errors cancel at every
+    scale instead of adding up.
     """
     rows, count = cells.shape
     lean = points[:, cells]  # (dimensions, groups, columns)

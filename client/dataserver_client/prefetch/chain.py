@@ -49,7 +49,7 @@ class FirstComeStage:
         self._sampler = sampler
         self._collated = collated
         self._reached: SamplerState | None = None  # the source's state, which counts its batches
-        self._held: HostBatch | None = None  # outlasts an epoch's end, and serves the next epoch
+        self._held: HostBatch | None = None  # If the epoch ends, this serves the next one.
 
     def take(self, state: SamplerState, cancelled: Cancel = None) -> tuple[HostBatch, SamplerState]:
         if self._reached is None or not (

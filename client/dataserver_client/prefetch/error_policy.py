@@ -13,10 +13,10 @@ log = logging.getLogger("dataserver")
 OnError: TypeAlias = Literal["raise", "skip", "replace"]
 
 MAX_REPLACEMENTS = 100
-NO_REPLACEMENT = "No record tried in its place was any better"
-LEAVE_IT_OUT = "Mend it, or leave it out with `records`"
+NO_REPLACEMENT = "Every record that was tried in its place was bad too"
+LEAVE_IT_OUT = "Fix the record, or leave it out with `records`"
 _LOGGED, _LISTED = 10, 1000
-# The stride is prime so that attempts never repeat, and large so that they leave a damaged stretch.
+# The stride is prime so that attempts never repeat, and large so that they skip a damaged range.
 _STRIDE = 0x9E3779B97F4A7C55
 
 
@@ -27,7 +27,7 @@ def replacement(record: int, attempt: int, candidates: Indices | range, seed: in
 
 
 class ErrorPolicy:
-    """Counts and lists the bad records that the trainer went without, up to a budget."""
+    """Counts and lists the bad records that were skipped or replaced, up to a limit."""
 
     def __init__(self, dataset: str, on_error: OnError, budget: int | None) -> None:
         self.on_error = on_error
@@ -44,7 +44,7 @@ class ErrorPolicy:
 
     def charge(self, record: int, bad: BadRow, length: int) -> None:
         if self.on_error == "raise":
-            raise self.error(record, bad, 'Mend it, or pass on_error="skip" or "replace"')
+            raise self.error(record, bad, 'Fix the record, or pass on_error="skip" or "replace"')
         self._count += 1
         if record in self._seen:
             return

@@ -20,7 +20,7 @@ _LAST_STEPS = 2
 
 
 def steps_to_join(opened: Opened, batch_size: int) -> int:
-    """Only a dataset whose rows are all of one size, and can never be bad, allows more than 1."""
+    """Return how many steps to join. That needs rows of one size that can never be bad."""
     if not opened.defaults.get("join_steps") or opened.draws:
         return 1
     return max(min(_JOINED_BYTES // max(opened.record_bytes, 1), _JOINED_ROWS) // batch_size, 1)
@@ -63,7 +63,7 @@ class SplitStage:
         if after.epoch != state.epoch or after.offset - state.offset <= self._span:
             self._ready.append((joined, after))
             return
-        if joined.bad:  # No record can be, so the workers keep failing.
+        if joined.bad:  # These records cannot be bad, so the workers must be failing.
             record, bad = joined.bad[0]
             raise DatasetError(f"record {record} cannot be made: {bad.reason}")
         offset = state.offset

@@ -28,7 +28,7 @@ DEFAULT_DEPTH = DefaultDepth(4)
 
 
 def with_advice(least: int, servers: ServerPool, streams: int = 1) -> int:
-    """The depth for each stream that keeps the daemons' workers busy."""
+    """Return the depth for each stream that keeps the daemons' workers busy."""
     return max(least, -(-min(servers.advised_depth, _MAX_ADVISED_DEPTH) // streams))
 
 
@@ -49,13 +49,13 @@ class BatchSource(Protocol):
 
 
 class Prefetcher:
-    """Keeps `depth` requests in flight for each of a sampler's streams, and takes the fetcher over.
+    """Keeps `depth` requests in flight for each of a sampler's streams, and owns the fetcher.
 
     It needs no thread, since the Wants are with the daemon and ZeroMQ queues the answers. So the
     daemon works on while the trainer holds the GIL.
 
-    A default depth follows the daemon's advice. While the daemon is ahead, it also swings by one
-    either way, so that only every third step pays for reading, sending and waking other threads.
+    A default depth follows the daemon's advice. While the daemon is ahead, the depth also varies by
+    one either way, so that only every third step pays for reading, sending and waking threads.
     """
 
     def __init__(self, fetcher: Fetcher, sampler: RequestSampler, depth: int) -> None:
@@ -81,7 +81,7 @@ class Prefetcher:
         if reads:
             stream = self._wait(cancelled)
         request, pending = stream.popleft()
-        self._expected = None  # so that the claim of a batch that fails is given up
+        self._expected = None  # If the batch fails, its claim is then given up.
         batch = self._fetcher.collect(pending)
         after = request.after or SamplerState(state.epoch, state.offset + 1)
         if reads or not self._has_slack:
@@ -165,7 +165,7 @@ class OrderedRequests(RequestSampler):
             if not due.offset and not self._sampler.steps(due):
                 return None
         except UsageError:
-            return None  # it is raised in its turn, when that pass begins
+            return None  # The error is raised again when that pass begins.
         return self.draw_due(due)
 
     def draw_due(self, state: SamplerState) -> BatchRequest:

@@ -39,7 +39,7 @@ class ShardContents:
 
 
 class HostShardMemory:
-    """Where a shard's batches go, if that is the host. device/resident.py has the GPU's."""
+    """Keeps a shard's batches in host memory. device/resident.py keeps them on a GPU."""
 
     is_host = True
 
@@ -48,7 +48,7 @@ class HostShardMemory:
         self._arrays: dict[str, Any] = {}
 
     def may_view(self, column: Column) -> bool:
-        """Whether a batch may be a view of the block. The trainer could write to one."""
+        """Whether a batch may be a view of the block. Here the trainer could then overwrite it."""
         return False
 
     def prepare(self, block: HostBatch) -> HostBatch:
@@ -135,7 +135,7 @@ class PreloadedShard:
                 block = fetcher.collect(pending)
                 contents.block = block if self._resident else self._memory.prepare(block)
             except LimitError as error:
-                log.info("dataserver: reading the stripe batch by batch, since %s", error)
+                log.info("dataserver: reading this rank's records batch by batch, since %s", error)
                 contents.is_one_block = False
                 if self._pending:
                     fetcher.abandon(self._pending)
@@ -153,7 +153,7 @@ class PreloadedShard:
         return HostBatch(columns, count, bad, block.slot)
 
     def _copy(self, name: str, column: Column) -> Column:
-        """Reuses buffers that no view is left of, since fresh pages cost more than the copy."""
+        """Copy a column into a buffer that is no longer in use, since new pages cost more."""
         if not isinstance(column, np.ndarray) or column.nbytes <= SMALL_BYTES:
             return copy.deepcopy(column)
         buffers = self._buffers[name]
@@ -173,7 +173,8 @@ class PreloadedShard:
             yield self._sampler.rows(state), self._batch(state, cancelled)
 
     def _load_resident(self, cancelled: Cancel) -> dict[range, HostBatch]:
-        if self._memory.is_host and self._block(cancelled):  # it is one array a field already
+        # The block has one array per field already.
+        if self._memory.is_host and self._block(cancelled):
             return dict(self._batches(cancelled))
         resident: dict[range, HostBatch] = {}
         forms: dict[str, Any] = {}

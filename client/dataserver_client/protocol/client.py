@@ -41,7 +41,7 @@ _parse_made = parser(Made)
 
 
 def encode_request(request: Request) -> bytes:
-    """As `encode`, but far quicker for the usual Want, which the trainer sends at every step."""
+    """Do what `encode` does, but far faster for the usual Want, which is sent at every step."""
     if type(request) is not Want:
         return encode(request)
     records, positions = request.records, request.positions
@@ -63,7 +63,7 @@ def encode_request(request: Request) -> bytes:
 
 
 def parse_reply(data: Any) -> Reply:
-    """As `decode_reply`, but quicker for a Made."""
+    """Do what `decode_reply` does, but faster for a Made."""
     plain = unpack(data)
     if type(plain) is dict and plain.get("type") == "Made":
         made: Made = _parse_made(plain)
@@ -97,10 +97,13 @@ _DEFAULTS: dict[str, Callable[[Any], object]] = {
 
 
 def _check(opened: Opened) -> None:
-    """Check what the types of an Opened's fields leave open."""
+    """Check the values of an Opened, whose types the parser has already checked."""
     parts = opened.part_lengths or (opened.length,)
     if not 0 < opened.length < 1 << 62 or min(parts) < 0 or sum(parts) != opened.length:
-        raise ProtocolError(f"the daemon opened a dataset of {opened.length} records, in {parts}")
+        raise ProtocolError(
+            f"the daemon opened a dataset of {opened.length} records whose parts have the lengths "
+            f"{parts}"
+        )
     spans = opened.spans or (opened.length,)
     if (
         min(spans) < 0
@@ -151,7 +154,10 @@ class ClientProtocol:
         if isinstance(reply, Opened | Made | Forgotten):
             phase = _MOVES.get((self.phase, type(reply)))
             if phase is None:
-                raise ProtocolError(f"{type(reply).__name__} came while {self.phase.name}")
+                raise ProtocolError(
+                    f"the daemon sent {type(reply).__name__} while the connection was "
+                    f"{self.phase.name}"
+                )
             if isinstance(reply, Opened):
                 _check(reply)
             self.phase = phase

@@ -17,7 +17,7 @@ _NONE, _BLEND, _PASTE = range(3)
 class Mix(NamedTuple):
     """What one MixUp or CutMix does to one batch."""
 
-    weight: float  # of a row's own label, and without a box of its own pixels
+    weight: float  # This weighs a row's own label and, if there is no box, its own pixels.
     box: tuple[int, int, int, int] | None = None  # left, top, right and bottom
 
 
@@ -32,7 +32,7 @@ def read_mixes(column: Any) -> list[Mix]:
         return []
     lines = np.asarray(column[0], np.float64)
     if lines.shape[1:] != (LINE,) or not np.isfinite(lines).all():
-        raise ProtocolError("a batch's mixes make no sense")
+        raise ProtocolError("a batch's MixUp or CutMix parameters are malformed")
     return [
         Mix(weight, (int(left), int(top), int(right), int(bottom)) if kind == _PASTE else None)
         for kind, weight, left, top, right, bottom in lines.tolist()

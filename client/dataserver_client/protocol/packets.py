@@ -9,11 +9,11 @@ from enum import IntEnum
 import numpy as np
 
 # A daemon sends packets only to a client of the same version. Any change to a packet's layout or to
-# an instruction's meaning needs a new one.
+# an instruction's meaning needs a new version.
 VERSION = 1
 ALIGNMENT = 16
 
-PACKETS, FORMS = "\0packets:", "\0forms:"  # They come before a number, and before a name.
+PACKETS, FORMS = "\0packets:", "\0forms:"  # A number follows the first, and a name the second.
 # A form is these numbers. The first two say which packets make the image, and as which output.
 FORM = ("packets", "output", "dtype", "channels", "height", "width")
 DTYPES = ("uint8", "float32", "float16", "bfloat16")
@@ -64,14 +64,14 @@ REASONS = {
     CpuReason.DAMAGED: "damaged scan",
     CpuReason.OUT_OF_STEP: "too flat to decode in parallel",
     CpuReason.OVERFLOW: "coefficients out of range",
-    CpuReason.ASKED: "shares its record with a doubted file",
+    CpuReason.ASKED: "the GPU rejected another file of its record",
     CpuReason.NOT_JPEG: "not a JPEG, or converted by its dataset",
     CpuReason.PROGRESSIVE: "progressive JPEG",
     CpuReason.UNUSUAL: "unusual JPEG, such as CMYK",
     CpuReason.LARGE: "too large",
     CpuReason.MEMORY: "over decode_memory",
     CpuReason.NO_EXTENSION: "the daemon lacks its C extension",
-    CpuReason.STEP: "a step does not run on such pixels",
+    CpuReason.STEP: "a transform does not support such pixels",
 }
 
 

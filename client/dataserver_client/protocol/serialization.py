@@ -1,4 +1,4 @@
-"""Plain data and arrays as msgpack, and typed messages from untrusted plain data."""
+"""Packs plain data and arrays as msgpack, and parses untrusted plain data into typed messages."""
 
 import dataclasses
 import functools
@@ -21,7 +21,8 @@ _INT64 = np.dtype(np.int64)
 _SCALARS: dict[Any, set[type]] = {int: {int}, float: {int, float}, bool: {bool}, str: {str}}
 _Parser = Callable[[Any], Any]
 
-# Marks a field, by typing.Annotated, whose value seldom changes. A repeated value is parsed once.
+# This marks a field, by typing.Annotated, whose value seldom changes. A repeated value is parsed
+# only once.
 RECURRING = "recurring"
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 from dataserver_client.common.schema import Columns, Indices
 from dataserver_client.errors import DataServerError
 
-# A first-come batch's name: its epoch or source, and its number there.
+# This names a first-come batch by its epoch or source, and its number there.
 BatchClaim: TypeAlias = tuple[int, int]
 
 
@@ -50,14 +50,15 @@ class BatchRequest(NamedTuple):
 
     indices: BatchIndices
     candidates: Indices | range  # the records that may replace a bad one
-    state: SamplerState  # at which it is due. Of a first-come batch only the epoch is known.
+    # The batch is due at this state. For a first-come batch, only the epoch is known.
+    state: SamplerState
     after: SamplerState | None = None  # None for a first-come batch, which counts as one step
     claim: BatchClaim | None = None
     priority: float = 0.0  # of several streams' finished batches, the lowest comes first
 
 
 class EpochEnded(DataServerError):
-    """A sampler whose end cannot be foreseen has no further batch for this epoch."""
+    """A sampler that cannot know an epoch's length in advance has reached the epoch's end."""
 
 
 class RequestSampler(ABC):

@@ -17,9 +17,9 @@ _WINDOW_ORDER, _RUN_CHOICE, _WITHIN_WINDOW = range(3)
 class BlockShuffle:
     """An epoch is a series of windows, each a shuffle of WINDOW_RUNS runs of neighbours.
 
-    A disk seeks once a run, while a batch draws on all the runs of a window. The data is cut into
+    A disk seeks once per run, while a batch draws on all the runs of a window. The data is cut into
     WINDOW_RUNS equal zones and a window takes one run from each, so sorted data comes in its true
-    proportions. The few items behind the last zone make one short run more for each window.
+    proportions. The few items after the last zone make one more short run for each window.
     """
 
     def __init__(self, length: int, item_bytes: int, *keys: int) -> None:
@@ -43,7 +43,7 @@ class BlockShuffle:
         return np.concatenate(parts)
 
     def soon(self, epoch: int, start: int, stop: int, cold: bool = False) -> Indices | None:
-        """Whole runs, a window ahead. Each is named once, at the pace at which runs are used."""
+        """Name whole runs one window ahead, each once, at the pace at which runs are used."""
         base = epoch * self.length
         position, end = self._ahead(base + start), self._ahead(base + stop)
         if cold:
@@ -59,7 +59,7 @@ class BlockShuffle:
         return np.concatenate(parts) if parts else None
 
     def _ahead(self, position: int) -> int:
-        """Where the run ends that is a window ahead of `position`."""
+        """Return the end of the run that is one window ahead of `position`."""
         epoch, offset = divmod(position - (-self.length // self._windows), self.length)
         window = self._window_of(offset)
         within = offset - self._start(window)
@@ -82,7 +82,7 @@ class BlockShuffle:
         return order
 
     def _at(self, epoch: int, window: int, places: Indices) -> Indices:
-        """A window's items, whose places count in the order in which they lie on the disk."""
+        """Return the items at these places of a window, which count in the order on disk."""
         in_zones = WINDOW_RUNS * self._run
         behind = places + ((self._windows - window - 1) * in_zones + self._start(window))
         if not in_zones:

@@ -1,7 +1,7 @@
-"""Cuts an epoch into batches of one bucket each, and deals them to the ranks.
+"""Cuts an epoch into batches of one bucket each, and divides them between the ranks.
 
 An epoch's batches do not depend on the number of ranks, and a state's offset counts the records of
-those that have been dealt. So a state is valid for any world size.
+the batches served so far. So a state is valid for any world size.
 """
 
 import heapq
@@ -17,7 +17,7 @@ from dataserver_client.protocol.messages import MAX_ROWS
 from dataserver_client.sampling.base import BatchIndices, SamplerState
 from dataserver_client.sampling.permutations import Sequential, Shuffled
 
-# Records down to this share of a bucket's longest are shuffled together.
+# Records are shuffled together if they are at least this fraction of the bucket's longest.
 _SHORTEST_SHARE = 0.9
 
 
@@ -74,10 +74,10 @@ class _EpochBatches(NamedTuple):
 
 
 class BucketSampler:
-    """A BatchSampler. Planning an epoch takes time for each batch, but none for each record.
+    """A BatchSampler that plans an epoch with work for each batch, but none for each record.
 
-    With `drop`, short batches and those that fill no step are left out. Otherwise the epoch's last
-    batches are split until every rank has one.
+    With `drop`, short batches are left out, and so is a last step that lacks a batch for some rank.
+    Otherwise the epoch's last batches are split until every rank has one.
     """
 
     def __init__(
@@ -149,7 +149,7 @@ class BucketSampler:
         return int(self._batches(state.epoch).bounds.searchsorted(state.offset, "right")) - 1
 
     def _cuts(self, state: SamplerState) -> tuple[list[int], bool]:
-        """Where each rank's batch of this step begins and the last ends, and if the pass ends."""
+        """Return the bounds of the ranks' batches in this step, and whether the pass ends."""
         bounds, ranks = self._batches(state.epoch).bounds, self._world_size
         first, total = self._batch_at(state), int(bounds[-1])
         left = len(bounds) - 1 - first
@@ -158,7 +158,7 @@ class BucketSampler:
             return cuts, left < 2 * ranks
         if left <= ranks:
             return _split_evenly(cuts, ranks), True
-        # Every batch that is still due must be left a record.
+        # At least one record must remain for every batch that is still due.
         due = -(-left // ranks) * ranks
         return [min(cut, total - due + n) for n, cut in enumerate(cuts)], False
 
@@ -170,7 +170,7 @@ class BucketSampler:
         if self._seed is not None and len(visits):
             visits = permuted(visits, len(visits), self._seed, BUCKETS, 0, epoch)
         buckets, rows = self._buckets[visits], self._rows[visits]
-        # A bucket's batches take its records in turn, since a shuffle is quickest when read so.
+        # A bucket's batches take its records in order, since a shuffle is fastest to read that way.
         together = np.argsort(buckets, kind="stable")
         before = np.cumsum(rows[together]) - rows[together]
         firsts = np.empty_like(before)

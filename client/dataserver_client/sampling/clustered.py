@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class ClusteredSampler:
     """A BatchSampler over a plan that was made for `records`, of a dataset of `length`.
 
-    A daemon makes no empty batch, so an empty step asks for one record, to learn a row's form.
+    A daemon makes no empty batch, so an empty step asks for one record, to learn a row's shape.
     """
 
     def __init__(

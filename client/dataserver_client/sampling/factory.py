@@ -32,7 +32,10 @@ def subset(records: Any, length: int) -> Indices | range:
         ends = np.array([*chosen[:1], *chosen[-1:]]) if isinstance(chosen, range) else chosen
         outside = ends[(ends < 0) | (ends >= length)]
         if outside.size:
-            raise UsageError(f"records names {outside[0]}, but the dataset has 0 to {length - 1}")
+            raise UsageError(
+                f"records includes {outside[0]}, but the dataset's records are numbered 0 to "
+                f"{length - 1}"
+            )
     if not len(chosen):
         raise UsageError(f"records selects none of the dataset's {length} records")
     return chosen
@@ -48,7 +51,9 @@ def _numbers(records: Any, length: int) -> Indices:
     if array.dtype != bool:
         return array.astype(np.int64)
     if len(array) != length:
-        raise UsageError(f"records is a mask of {len(array)}, but the dataset has {length} records")
+        raise UsageError(
+            f"records is a mask of length {len(array)}, but the dataset has {length} records"
+        )
     return np.flatnonzero(array)
 
 

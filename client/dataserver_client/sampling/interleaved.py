@@ -15,7 +15,7 @@ from dataserver_client.sampling.work_queue import QueueClient, numbered_step
 
 
 class InterleavedSampler(FirstComeSampler):
-    """Has one stream for each source, which goes round and round in full batches.
+    """Has one stream for each source, which repeats without end in full batches.
 
     `epochs` only decides how many steps and rows an epoch has. A source is None if the loader
     reads none of its records. With a `queue`, the daemon numbers each source's batches.
@@ -53,7 +53,7 @@ class InterleavedSampler(FirstComeSampler):
         start, length = number * source.batch_size * source.world_size, source.order.length
         indices, _ = source.step(SamplerState(*divmod(start, length)))
         indices = indices._replace(positions=indices.positions * self._source_count + source_number)
-        # With this priority, each source comes round once an epoch while the disks keep up.
+        # With this priority, each source is read once per epoch, as long as the disks keep up.
         claim, priority = (source_number, number), start / length
         return BatchRequest(
             indices, source.records, state._replace(offset=-1), None, claim, priority

@@ -45,7 +45,7 @@ class Shuffled(Sequential):
         first, last = int(offsets[0]), int(offsets[-1])
         if last - first > SORTED_UP_TO // 8 and self.length > SORTED_UP_TO:
             return permuted(offsets, self.length, *self._keys, epoch)
-        # Shuffling a stretch at a time costs a step next to nothing.
+        # Shuffling a long range of offsets at once makes each step nearly free.
         known_epoch, start, items = self._stretch
         if known_epoch != epoch or first < start or last >= start + len(items):
             start = first if self.length > SORTED_UP_TO else 0

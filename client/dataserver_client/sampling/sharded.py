@@ -16,7 +16,7 @@ Last: TypeAlias = Literal["even", "drop", "pad", "wrap"]
 
 @dataclass(eq=False)
 class ShardedBatchSampler:
-    """Each step takes the next run of positions; rank r gets every world_size-th, from r."""
+    """Each step takes the next run of positions. Rank r gets every world_size-th one, from r."""
 
     order: Permutation
     records: Indices | range  # what the order's items stand for
@@ -24,7 +24,8 @@ class ShardedBatchSampler:
     rank: int = 0
     world_size: int = 1
     last: Last = "even"
-    # Where the latest step ended. It affects only `soon`: after a jump nothing was read ahead.
+    # This is where the latest step ended. It affects only `soon`, since nothing has been read ahead
+    # after a jump.
     _expected: SamplerState | None = field(default=None, init=False, repr=False)
 
     def start(self, epoch: int) -> SamplerState:
@@ -45,16 +46,18 @@ class ShardedBatchSampler:
             raise UsageError(
                 f"{remaining} records cannot be split between {self.world_size} ranks in batches "
                 f"of at most {self.batch_size} so that each takes the same number of steps. Use "
-                'last="pad" (repeats a few), "drop" (leaves a few out) or "wrap" (runs on)'
+                'last="pad" (repeats a few), "drop" (leaves a few out) or "wrap" (continues into '
+                "the next epoch)"
             )
         return steps
 
     def step(self, state: SamplerState, count: int = 1) -> tuple[BatchIndices, SamplerState]:
-        """A `count` above 1 makes one step of so many, which must all be full."""
+        """Return one step, or `count` steps joined into one, in which case all must be full."""
         length, wraps = self.order.length, self.last == "wrap"
         epoch, start, carry = state
         if not wraps and not start:
-            carry = 0  # saved under "wrap"; keeping it would straddle two shuffles for good
+            # A carry that was saved under "wrap" would make every later pass span two shuffles.
+            carry = 0
         base, stop = epoch * length + carry, start + count * self._taken(length - start)
         offsets = np.arange(start + self.rank, stop, self.world_size)
         repeats = 0

@@ -74,7 +74,7 @@ class UnitShuffle:
         return self._at(epoch, np.concatenate(parts))
 
     def soon(self, epoch: int, start: int, stop: int, cold: bool = False) -> Indices | None:
-        """The units of the next window, each named once, in the course of this one."""
+        """Name each unit of the next window once, in the course of this window."""
         base = epoch * self.length
         position, end = self._ahead(base + start), self._ahead(base + stop)
         if cold:
@@ -89,7 +89,7 @@ class UnitShuffle:
         return np.concatenate(parts) if parts else None
 
     def _ahead(self, position: int) -> int:
-        """How far units have been named by `position`. The last are named well before their use."""
+        """Return how far `soon` has named units by `position`. It names them well before use."""
         epoch, offset = divmod(position, self.length)
         windows = self._epoch(epoch).windows
         window = int(windows.searchsorted(offset, "right")) - 1

@@ -1,8 +1,8 @@
 """queue="name": loaders share one cursor, and each batch goes to whichever is free first.
 
-A loader claims batches in order to prefetch them, but a batch is its own only once it has taken it,
-just before the trainer gets it. Until then any loader with no work left may take it instead. So
-each batch goes to exactly one trainer, and no trainer waits for a slow or dead one.
+A loader claims batches in order to prefetch them, but it owns a batch only once it has taken it,
+just before the trainer gets it. Until then any loader with no work left may take that batch. So
+each batch goes to exactly one trainer, and no trainer waits for a slow or dead trainer.
 """
 
 import threading

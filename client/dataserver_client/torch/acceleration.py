@@ -1,4 +1,4 @@
-"""Takes native steps to a dataset that runs in torch's workers, and says what is still slow."""
+"""Speeds up transforms that run in torch's workers, and tells the user what is still slow."""
 
 import sys
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from dataserver_client.usercode.slow_routes import (
 
 
 class Acceleration:
-    """Made in the trainer, so that forked workers share the modules that it imports."""
+    """It is made in the trainer, so that forked workers share the modules that it imports."""
 
     def __init__(self, is_wanted: bool) -> None:
         self._is_wanted = is_wanted
@@ -25,7 +25,7 @@ class Acceleration:
         return Acceleration, (self._is_wanted,)
 
     def switch(self) -> Any:
-        """The context in which every Compose is accelerated, or None if there can be none."""
+        """Return the context in which every Compose is accelerated, or None if there is none."""
         if self._switch is None and self._is_wanted and "torchvision.transforms" in sys.modules:
             from dataserver.inprocess.switch import Switch
 
@@ -47,7 +47,7 @@ class AcceleratingInit:
 
 
 def dataset_notice(loader: Any, reason: str, seen: StepsSeen) -> list[str]:
-    """The sentences on a dataset that the daemon does not serve, if there is anything to change."""
+    """Return advice for a dataset that the daemon does not serve, if there is any."""
     sentences = about_steps(seen.steps())
     if "folder" in seen.decoders:
         sentences.insert(0, "Change that to have the daemon serve it, which is faster.")

@@ -1,7 +1,7 @@
 """Sends a worker's large tensors to the trainer in shared memory that is used again.
 
-torch makes new shared memory for each batch. Once decoding and the steps are native, getting and
-freeing those pages takes a third of all CPU time.
+torch makes new shared memory for each batch. Once decoding and the transforms are native, getting
+and freeing those pages takes a third of all CPU time.
 
 A buffer's last byte holds its state. The worker marks it taken, and the trainer marks it free once
 no view of the tensor is left.
@@ -26,12 +26,12 @@ from dataserver_client.common.shm import anonymous_file, map_shared, populate, t
 _FREE, _TAKEN, _GIVEN_UP = 0, 1, 2
 _LEAST_BYTES = 1 << 20
 _MOST_BUFFERS = 128
-_HELD_BY_TRAINER = 3  # batches; a trainer that keeps more gets the others in torch's way
+_HELD_BY_TRAINER = 3  # If a trainer keeps more batches than this, torch sends the others itself.
 _UNUSED_BATCHES = 16
 _MAX_DEPTH = 4
 
 _receivers: "weakref.WeakValueDictionary[str, BufferReceiver]" = weakref.WeakValueDictionary()
-# The buffer under each tensor that this process holds, by the identity of the tensor's array.
+# This maps the id of each held tensor's array to the buffer that the tensor lies in.
 _held: dict[int, Bytes] = {}
 
 
@@ -51,7 +51,7 @@ class BufferReceiver:
 
 
 def _release_pages(buffer: Bytes) -> None:
-    """It reads as zeros afterwards, and so is still marked free."""
+    """Free a buffer's pages. It reads as zeros afterwards, and so is still marked free."""
     if hasattr(mmap, "MADV_REMOVE"):
         address, size = ctypes.c_void_p(buffer.ctypes.data), ctypes.c_size_t(len(buffer))
         ctypes.CDLL(None).madvise(address, size, mmap.MADV_REMOVE)
@@ -75,13 +75,13 @@ def _receive(name: str, key: Any, file: Any, size: int, dtype: Any, shape: Seque
 
 
 def _hand_back(lease: int, process_id: int) -> None:
-    """A child may have a tensor that another thread received after `_before_fork` had run."""
+    """Mark a buffer free, unless this is a child that was forked just as the tensor came."""
     if (buffer := _held.pop(lease, None)) is not None and process_id == os.getpid():
         buffer[-1] = _FREE
 
 
 def _before_fork() -> None:
-    """A child may go on reading a tensor that its parent drops, so no worker may refill that."""
+    """Retire the held buffers, since a child may still read a tensor that its parent drops."""
     while _held:
         try:
             _held.popitem()[1][-1] = _GIVEN_UP
@@ -110,8 +110,8 @@ class _SentTensor:
 class _WorkerBuffer:
     def __init__(self, number: int, size: int) -> None:
         self.number, self.size = number, size
-        self.last_batch = 0  # that used it
-        self.descriptor: int | None = anonymous_file("batch")  # until the trainer has been sent it
+        self.last_batch = 0  # This is the number of the last batch that used the buffer.
+        self.descriptor: int | None = anonymous_file("batch")  # None once it is sent
         self.close = weakref.finalize(self, os.close, self.descriptor)
         os.ftruncate(self.descriptor, size + 1)
         self.memory = map_shared(self.descriptor, size + 1)
@@ -119,7 +119,7 @@ class _WorkerBuffer:
 
 
 class _BatchInPlace:
-    """A batch's tensor, whose rows are lent out so that each sample is made where it belongs."""
+    """A batch's tensor, whose rows are lent out so that each sample is written in place."""
 
     def __init__(self, tensor: Any, memory: Bytes) -> None:
         self.tensor, self._rows = tensor, memory.reshape(len(tensor), -1)
@@ -139,7 +139,7 @@ class _BatchInPlace:
         return not any(map(self.is_lent, self._lent))
 
     def complete(self, samples: Sequence[Any]) -> bool:
-        """Copy in the samples that were made elsewhere. False if that would overwrite another."""
+        """Copy in the samples made elsewhere. Return False if that would overwrite a sample."""
         tensor, start, step = self.tensor, self.tensor.data_ptr(), self._rows.shape[1]
         if (tensor.dtype, *tensor.shape) != (samples[0].dtype, len(samples), *samples[0].shape):
             return False
@@ -164,7 +164,7 @@ class BufferSender:
         self._buffers: dict[int, _WorkerBuffer] = {}
         # The tensors of this batch that lie in buffers, by their identities.
         self._filled: dict[int, tuple[Any, _WorkerBuffer]] = {}
-        # The dtypes and shapes of the tensors that the last batch stacked, and of this one's.
+        # These hold the dtypes and shapes of the tensors stacked for the last batch and this one.
         self._expected: list[tuple[Any, tuple[int, ...]]] = []
         self._stacked: list[tuple[Any, tuple[int, ...]]] = []
         self._in_place: dict[int, _BatchInPlace] = {}  # by their places in that list
@@ -174,7 +174,7 @@ class BufferSender:
             collate.default_collate_fn_map[torch.Tensor] = _stack_privately
 
     def allocate(self, shape: Sequence[int], dtype: Any) -> Array | None:
-        """Memory for a sample's next tensor, at the place that the last batch suggests."""
+        """Return memory for a sample's next tensor, at the place that the last batch suggests."""
         if not self._lends or not self._expected:
             return None
         row, place = divmod(self._allocations, len(self._expected))
@@ -184,11 +184,12 @@ class BufferSender:
         return self._in_place[place].lend(row, shape, dtype) if place in self._in_place else None
 
     def send(self, batch: Any) -> Any:
-        """The batch as it should be pickled. Call this after every fetch, even a failed one."""
+        """Return the batch to pickle. Call this after every fetch, even one that failed."""
         for each in self._in_place.values():
             if not each.is_all_returned():  # The dataset has kept a sample, as a cache would.
                 del self._buffers[self._filled.pop(id(each.tensor))[1].number]
-                each.tensor.set_(each.tensor.clone())  # It may change that before torch sends it.
+                # The dataset may change the sample before torch sends the batch.
+                each.tensor.set_(each.tensor.clone())
                 self._lends = False
         sent: dict[int, Any] = {}
         batch = self._replaced(batch, sent, _MAX_DEPTH)
@@ -198,7 +199,7 @@ class BufferSender:
         self._filled, self._in_place, self._allocations = {}, {}, 0
         self._expected, self._stacked = self._stacked, []
         self._count += 1
-        for buffer in self._buffers.values():  # A queue that was once long need not cost for ever.
+        for buffer in self._buffers.values():  # Buffers that stay unused give their pages back.
             if buffer.last_batch == self._count - _UNUSED_BATCHES and buffer.memory[-1] == _FREE:
                 _release_pages(buffer.memory)
         return batch
@@ -218,7 +219,7 @@ class BufferSender:
         self._stacked.append((first.dtype, shape))
         if prepared and prepared.complete(tensors):
             return prepared.tensor
-        if prepared and prepared.tensor.shape[0] == len(tensors):  # The guess is no good here.
+        if prepared and prepared.tensor.shape[0] == len(tensors):  # The guess was wrong.
             self._lends = False
         return torch.stack(tuple(tensors), out=self._new_tensor(first.dtype, shape))
 
@@ -237,12 +238,12 @@ class BufferSender:
         return sent[id(value)]
 
     def _copy_of(self, tensor: Any) -> Any:
-        """None for a tensor that torch should send, such as one that is shared or has views."""
+        """Copy a tensor to a buffer. Return None if it is shared, has views or is small."""
         if not _is_plain(tensor) or tensor.nbytes < _LEAST_BYTES or vars(tensor):
             return None
         storage = tensor.untyped_storage()
         is_whole = tensor.is_contiguous() and storage.nbytes() == tensor.nbytes
-        has_views = torch._C._storage_Use_Count(storage._cdata) > 2  # these two are its users
+        has_views = torch._C._storage_Use_Count(storage._cdata) > 2  # `tensor` and `storage` are 2.
         if not is_whole or has_views or tensor.is_shared():
             return None
         target = self._new_tensor(tensor.dtype, tensor.shape)
@@ -285,7 +286,7 @@ class BufferSender:
 
 
 def _stack_privately(tensors: Sequence[Any], **settings: Any) -> Any:
-    """For the user's own calls of default_collate, whose result is often only an intermediate."""
+    """Stack in private memory, since the user's own default_collate is often not the last step."""
     if _are_large_and_alike(tensors):
         return torch.stack(tuple(tensors))
     return collate.collate_tensor_fn(tensors, **settings)

@@ -1,7 +1,7 @@
 """The saved form of a DataLoader's position. Every later release must read what this one writes.
 
-Version 2 has the keys of version 1, which is also `Loader`'s, and adds those that it needs. The
-number also says whose order a position counts in: version 1 replaced the samplers' own orders.
+Version 2 has the keys of version 1, which is also `Loader`'s, and adds some. The version also says
+which order a position counts in, since version 1 replaced the samplers' own orders with ours.
 """
 
 import base64
@@ -36,7 +36,8 @@ NO_POSITION = {"version": 1, "route": "torch"}
 def fingerprint_of(dataset: Any, version: int = VERSION) -> str:
     try:
         return summarize(dataset, loads_arrays=version == 1).fingerprint
-    except Exception:  # it is keyed, empty or unsized, or has attributes that cannot be sampled
+    except Exception:
+        # The dataset is keyed, empty or unsized, or its attributes cannot be sampled.
         return f"{label_of(dataset)} of {length_of(dataset)}"
 
 
@@ -127,7 +128,7 @@ def verify(
                 f"the state was saved with seed={saved['seed']}, but this loader's sampler has "
                 f"{standard.seed}. Give the sampler the same seed"
             )
-        # Version 1 knew an ImageFolder that the daemon served by the folder's own records.
+        # If the daemon served an ImageFolder, version 1 identified it by the folder's records.
         if saved["fingerprint"] != fingerprint and (folder := list_folder()):
             fingerprint, order = folder[0], order_of(loader, folder[1])
     elif fingerprint == saved.get("first_fingerprint"):
@@ -149,9 +150,9 @@ def restore(loader: Any, saved: Mapping[str, Any], position: Position) -> Positi
     counts_batches = standard_sampler(loader) is None or early
     if position.offset + len(early) and counts_batches and world_size != ranks.world_size:
         raise UsageError(
-            f"the state was saved mid-epoch on {world_size} ranks, and {name} cannot go on from "
-            f"there on {ranks.world_size}. Use as many ranks, or torch's DistributedSampler with "
-            "in_order=True, or begin an epoch without the state"
+            f"the state was saved mid-epoch on {world_size} ranks, and {name} cannot resume from "
+            f"there on {ranks.world_size}. Use the same number of ranks, or torch's "
+            "DistributedSampler with in_order=True, or begin an epoch without the state"
         )
     if early and saved.get("batch_size") != getattr(loader.batch_sampler, "batch_size", None):
         raise UsageError(
@@ -164,7 +165,7 @@ def restore(loader: Any, saved: Mapping[str, Any], position: Position) -> Positi
             _warn_of_rank(rank, f"{name} draws from generators that may be seeded for each rank")
             now = {}  # restoring them would make all ranks draw alike from now on
         elif "early" in saved:
-            _warn_of_rank(rank, "with in_order=False each rank has taken other batches")
+            _warn_of_rank(rank, "with in_order=False each rank has taken different batches")
     generators.set_states(generators.generators_of(loader), now)
     return replace(position, checksum=checksum, early=early, ahead=ahead, generators=began)
 

@@ -1,4 +1,4 @@
-"""Has a daemon make an ImageFolder's batches."""
+"""The drop-in's fast route, on which a daemon makes an ImageFolder's batches."""
 
 import contextlib
 import functools
@@ -127,7 +127,7 @@ class _FolderChain:
 
 
 class DaemonRoute:
-    """What a loader keeps of its daemon between passes."""
+    """Keeps the folder's listing and the connection to the daemon between passes."""
 
     def __init__(self) -> None:
         self.listing: FolderListing | None = None
@@ -136,7 +136,7 @@ class DaemonRoute:
         self._remote: RemoteTarget | None = None
 
     def check(self, loader: Any) -> FolderDescription:
-        """Raises NeedsPython unless a daemon can serve the loader as it is now."""
+        """Raise NeedsPython unless a daemon can serve the loader as it is now."""
         folder = describe_folder(loader)
         if self._lists(folder):
             with contextlib.suppress(NotListed):  # the folder may have grown
@@ -157,7 +157,7 @@ class DaemonRoute:
     def connect(
         self, folder: FolderDescription, seed: int, loader: Any, depth: int, stages: list[Stage]
     ) -> tuple[_FolderChain, FolderListing]:
-        """A new chain, and the listing of the very data that it serves."""
+        """Return a new chain, and a listing of exactly the data that it serves."""
         for _ in range(2):
             listing = self.listing if self._lists(folder) else None
             listing = listing or self.list_folder(folder.root, loader)
@@ -171,7 +171,9 @@ class DaemonRoute:
             if chain.fingerprint == listing.fingerprint:
                 return chain, listing
             self.listing = None
-        raise DataChangedError(f"{folder.root} is changing")
+        raise DataChangedError(
+            f"{folder.root} is changing while it is being opened. Wait until nothing writes to it"
+        )
 
     def close(self) -> None:
         if self._latest:
@@ -220,9 +222,9 @@ class _DrawnBatch(NamedTuple):
 
 
 class DaemonPass(Iterator[FetchResult]):
-    """One pass. The daemon makes each batch that it can make exactly, and the dataset any other.
+    """One pass. The daemon makes each batch that it can make exactly, and the dataset the others.
 
-    So an odd file or index gives torch's batch or torch's error, whatever is odd about it.
+    So an unusual file or index gives the same batch or the same error as with torch.
     """
 
     def __init__(
@@ -299,7 +301,7 @@ class DaemonPass(Iterator[FetchResult]):
                 self._chain = None
         selected = self._folder.select(batch.index)
         if selected is None:
-            raise NeedsPython("its keys are not all indices of the dataset")
+            raise NeedsPython("the batch's keys are not all indices of the dataset")
         paths, labels = split_samples(selected[1])
         if self._chain is None:
             self._chain, self._listing = self._route.connect(
@@ -363,7 +365,10 @@ class DaemonPass(Iterator[FetchResult]):
         result = BatchFetcher(self._loader).fetch(request_for(self._sampler, batch))
         if not result.failure:
             if not self._route.in_trainer:
-                log.warning("dataserver: loading a batch in the trainer, slowly. Why: %s", reason)
+                log.warning(
+                    "dataserver: loading a batch in the trainer, which is slow. The reason is: %s",
+                    reason,
+                )
             self._route.in_trainer += 1
         return result
 
@@ -371,7 +376,7 @@ class DaemonPass(Iterator[FetchResult]):
         return result._replace(batch=transfer.pinned(result.batch)) if self._pins else result
 
     def _disconnect(self) -> None:
-        """The next call begins again with the first batch that the trainer lacks."""
+        """Close the chain. The next call begins again with the first batch not yet delivered."""
         if self._chain:
             self._chain.close()
         self._chain, self._batches = None, self._sampler.untaken()
@@ -388,7 +393,7 @@ def _to_host(tensor: Any) -> Any:
 
 
 def _depth(loader: Any, sampler: SamplerPass) -> int:
-    """How many batches to keep in flight. With no workers that is none, as with torch."""
+    """Return how many batches to keep in flight. With no workers that is 0, as with torch."""
     torchs = min(loader.num_workers * (loader.prefetch_factor or 0), MAX_DEPTH)
     if not torchs or not isinstance(loader.prefetch_factor, DefaultDepth):
         return int(torchs)
@@ -405,7 +410,7 @@ def _settings(folder: FolderDescription) -> tuple[Any, ...]:
 
 
 def _member(loader: Any) -> Member:
-    """All ranks of a host share the daemon's workers, where each would have had its own."""
+    """A host's ranks share the daemon's workers, so it gets num_workers for each of them."""
     ranks, options = local_size(find_ranks(None, None).world_size), loader._options
     workers = min(loader.num_workers * ranks, _MOST_WORKERS) or None
     return Member(workers=workers, pixel_cache=options.pixel_cache, memory=options.memory)

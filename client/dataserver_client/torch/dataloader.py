@@ -83,7 +83,7 @@ class DataLoader(data.DataLoader[_Sample_co]):  # type: ignore[misc]
         server (str): The endpoint of a standalone daemon that serves the same folder.
         pixel_cache (int | str): The bytes of decoded images that the embedded daemon keeps.
         memory (int | str): The embedded daemon's budget for batches and caches.
-        accelerate (bool): `False` runs your transforms exactly as they are, with no native steps.
+        accelerate (bool): `False` runs your transforms exactly as they are, with no native code.
     """
 
     _accelerates = True
@@ -147,7 +147,7 @@ class DataLoader(data.DataLoader[_Sample_co]):  # type: ignore[misc]
             )
             return
         if self._is_data_pipe:
-            raise UsageError("this loader cannot resume, as its dataset is an IterDataPipe")
+            raise UsageError("this loader cannot resume, because its dataset is an IterDataPipe")
         if self._is_iterable:
             self._stream.load(self, saved)
             return
@@ -190,7 +190,7 @@ class DataLoader(data.DataLoader[_Sample_co]):  # type: ignore[misc]
         }
 
     def close(self) -> None:
-        """Let go of the daemon and of persistent workers until the next pass."""
+        """Disconnect from the daemon and stop persistent workers, until the next pass."""
         self._resources.daemon.close()
         self._resources.workers = self._iterator = None
         self._stream.close()
@@ -201,7 +201,7 @@ class DataLoader(data.DataLoader[_Sample_co]):  # type: ignore[misc]
 
     @property
     def _is_data_pipe(self) -> bool:
-        """torch shards and seeds these only if it sees them itself."""
+        """torch shards and seeds an IterDataPipe only if its own loader gets it directly."""
         return isinstance(self.dataset, data.IterDataPipe)
 
     def _get_iterator(self) -> Any:
@@ -238,8 +238,8 @@ class DataLoader(data.DataLoader[_Sample_co]):  # type: ignore[misc]
             )
         if options.decode == "gpu":
             raise UsageError(
-                f'decode="gpu" is for a plain ImageFolder with known steps, but {reason}. Change '
-                'that, use dataserver_client.Loader, or pass decode="auto" or "cpu"'
+                f'decode="gpu" is for a plain ImageFolder with supported transforms, but {reason}. '
+                'Change that, use dataserver_client.Loader, or pass decode="auto" or "cpu"'
             )
         self._meter.decode.device, self._meter.decode.cpu_reason = None, reason
         for name in ("pixel_cache", "memory"):
@@ -273,7 +273,7 @@ class DataLoader(data.DataLoader[_Sample_co]):  # type: ignore[misc]
         return self._resources.route or self._choose_route()
 
     def _choose_route(self) -> tuple[FolderDescription | None, str]:
-        """What the daemon can serve, or else why it cannot."""
+        """Return the folder that the daemon can serve, or else the reason why it cannot."""
         try:
             self._resources.route = self._resources.daemon.check(self), ""
         except NeedsPython as reason:
@@ -290,7 +290,8 @@ class DataLoader(data.DataLoader[_Sample_co]):  # type: ignore[misc]
         try:
             listing = self._resources.daemon.list_folder(os.fspath(folder.root), self)
             records = listing.records([os.fspath(path) for path, _ in folder.samples])
-        except (NeedsPython, AttributeError, TypeError, ValueError):  # it is no ImageFolder
+        except (NeedsPython, AttributeError, TypeError, ValueError):
+            # The dataset is not an ImageFolder.
             return None
         for indices in reversed(subsets):
             records = records[np.asarray(indices)]
@@ -320,7 +321,7 @@ class _BatchIterator(Iterator[Any]):
 
     As with torch, the sampler starts and the workers see the dataset when this is made, except
     that with no workers a user's sampler waits for the first `next`. Lightning calls `iter` before
-    it names the epoch, so the sampler starts again if that has happened by then.
+    `set_epoch`, so the sampler starts again if the epoch is set before the first `next`.
     """
 
     def __init__(self, loader: DataLoader[Any]) -> None:
@@ -347,7 +348,7 @@ class _BatchIterator(Iterator[Any]):
         self._begun = samplers.announced_epoch(samplers.sampler_of(loader)), loader._progress.loads
 
     def _is_outdated(self) -> bool:
-        """Whether a state was loaded, or this very pass's epoch named, since its sampler began."""
+        """Whether a state was loaded, or this pass's epoch was set, since its sampler began."""
         assert self._begun is not None
         loader, (announced, loads) = self._loader, self._begun
         is_named = announced != samplers.announced_epoch(samplers.sampler_of(loader))
@@ -376,7 +377,8 @@ class _BatchIterator(Iterator[Any]):
             if sampler is None:
                 raise StopIteration
             while True:
-                if self._failed is not None:  # a state saved in between still had it to come
+                # A state saved since the failure still includes that batch.
+                if self._failed is not None:
                     sampler.take(self._failed)
                     self._failed = None
                 result = next(self._results, None)

@@ -20,7 +20,7 @@ from dataserver_client.torch.seeds import call_seeded, seed_globals
 from dataserver_client.usercode.pickles import label_of
 from dataserver_client.usercode.slow_routes import StepsSeen
 
-# The keys that version 1 gave the seeds of a dataset and of its collate_fn.
+# Version 1 derived the seeds of a dataset and of its collate_fn from these keys.
 _DATASET, _COLLATE = (PYTHON, 1 << 32, 0), 1
 _BUILT_IN_ATTRIBUTES = ("errno", "strerror", "filename", "filename2", "name", "path")
 # These say nothing about a record, so `on_error` does not apply to them.
@@ -37,7 +37,7 @@ class FetchRequest(NamedTuple):
 
 
 class FetchFailure:
-    """An error on its way to the trainer. It is no tuple, so that pinning leaves it alone."""
+    """An error on its way to the trainer. It is not a tuple, so that pinning leaves it alone."""
 
     def __init__(
         self, kind: type[DataServerError], message: str, original: BaseException | None = None
@@ -46,14 +46,14 @@ class FetchFailure:
         self.cause = None if original is None else type(original)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A worker can send a class only by its name, so a base stands in for a local one."""
+        """Classes are pickled by name, so a local class is replaced by one of its bases."""
         named = (
             base for base in getattr(self.cause, "__mro__", ()) if "<" not in base.__qualname__
         )
         return {**vars(self), "original": None, "cause": next(named, None)}
 
     def error(self) -> DataServerError:
-        """It is of the user's exception's class too, so `except` works as it does with torch."""
+        """Make an error that is also of the user's class, so `except` works as with torch."""
         cause, error = self.cause, self.kind(self.message)
         if cause and issubclass(cause, Exception) and not issubclass(cause, StopIteration):
             with contextlib.suppress(TypeError):  # the two cannot be combined
@@ -76,7 +76,7 @@ class FetchResult(NamedTuple):
     failure: FetchFailure | None = None
     busy_s: dict[str, float] | None = None  # the dataset counts as decoding
     bad: tuple[tuple[Any, str], ...] = ()  # the key and reason of each skipped or replaced record
-    seen: StepsSeen | None = None  # what this process has newly met
+    seen: StepsSeen | None = None  # the transforms that this process has seen for the first time
 
 
 def request_for(sampler: SamplerPass, batch: SampledIndices) -> FetchRequest:
@@ -146,7 +146,7 @@ class BatchFetcher:
     def _load_despite_errors(
         self, request: FetchRequest, getitems: Any, bad: list[tuple[Any, str]]
     ) -> Any:
-        """What collate_fn gets, or else a FetchFailure or _NOTHING_LEFT. This adds to `bad`."""
+        """Return the samples, a FetchFailure or _NOTHING_LEFT. Add bad records to `bad`."""
         if getitems:
             with contextlib.suppress(Exception):
                 return getitems(request.key)

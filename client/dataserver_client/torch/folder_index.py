@@ -34,7 +34,7 @@ class FolderListing:
         self._hashes = hashes[self._records]
         self._checked: list[Any] = []
         if (self._hashes[1:] == self._hashes[:-1]).any():
-            raise NeedsPython("two of its files' names cannot be told apart")
+            raise NeedsPython("two of its file names have the same hash")
 
     def records(self, paths: Sequence[str]) -> Indices:
         """The record of each path, or ABSENT for a path that is not listed."""
@@ -46,7 +46,7 @@ class FolderListing:
         return np.where(self._hashes[places] == hashes, self._records[places], ABSENT)
 
     def require(self, samples: list[Any]) -> None:
-        """Raise NeedsPython unless all are listed. Entries that were checked last time are skipped.
+        """Raise NeedsPython unless all samples are listed. Skip those that were checked before.
 
         They are compared by identity, since a label of 1.0 equals 1 but gives another batch.
         """

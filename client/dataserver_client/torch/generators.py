@@ -15,7 +15,7 @@ _KINDS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomS
 
 
 def generators_of(loader: Any) -> dict[str, Any]:
-    """The global ones, the loader's and the sampler's own, by names that suit another process."""
+    """Return the global, loader's and sampler's generators, by names that any process shares."""
     held = {"generator": loader.generator}
     for depth, sampler in enumerate(nested_samplers(sampler_of(loader))):
         attributes = getattr(sampler, "__dict__", {})
@@ -29,7 +29,7 @@ def generators_of(loader: Any) -> dict[str, Any]:
 
 
 def get_states(generators: Mapping[str, Any]) -> dict[str, Any]:
-    """Each one's state as data that JSON can hold and `==` can compare."""
+    """Return each generator's state, as data that JSON can hold and `==` can compare."""
     return {name: _plain(_get_state(generator)) for name, generator in generators.items()}
 
 
@@ -40,7 +40,7 @@ def set_states(generators: Mapping[str, Any], states: Mapping[str, Any]) -> None
 
 @contextlib.contextmanager
 def rewound(generators: Mapping[str, Any], states: Mapping[str, Any]) -> Iterator[None]:
-    """Inside, these generators have those states. Afterwards they are as they were before."""
+    """Give the generators these states inside the context, and restore them afterwards."""
     before = get_states({name: generators[name] for name in states.keys() & generators.keys()})
     set_states(generators, states)
     try:

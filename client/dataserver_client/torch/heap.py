@@ -1,7 +1,7 @@
 """Has a busy worker keep the memory that one batch frees, for the next.
 
 glibc gives a batch's memory back to the system, and getting the pages again takes longer than
-native steps do.
+native transforms do.
 """
 
 import ctypes
@@ -12,7 +12,7 @@ _IDLE_S = 0.1
 
 
 class WarmHeap:
-    """It changes the whole process, so it is only for workers."""
+    """Changes malloc's settings for the whole process, so it is only for workers."""
 
     def __init__(self) -> None:
         self._libc = ctypes.CDLL(None)

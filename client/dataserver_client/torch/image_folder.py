@@ -42,7 +42,7 @@ class FolderDescription:
         )
 
     def select(self, keys: Any) -> tuple[Indices, list[Any]] | None:
-        """The dataset's indices for a batch's keys, and their samples. None for odd keys."""
+        """Return the indices and samples for a batch's keys, or None if a key is not an index."""
         indices = chosen = as_indices(keys, len(self.subsets[0] if self.subsets else self.samples))
         for subset, inner in zip(self.subsets, (*self.subsets[1:], self.samples), strict=False):
             if chosen is not None:
@@ -53,7 +53,7 @@ class FolderDescription:
 
 
 def describe_folder(loader: Any) -> FolderDescription:
-    """Raises NeedsPython unless every part is of an exact class that is known."""
+    """Raise NeedsPython unless every part of the loader has exactly a class that we know."""
     folder, subsets = unwrap(loader.dataset)
     module, pillow = sys.modules.get(_FOLDERS), sys.modules.get("PIL.Image")
     known = (getattr(sys.modules.get("torchvision.datasets"), name, None) for name in _CLASSES)
@@ -64,8 +64,8 @@ def describe_folder(loader: Any) -> FolderDescription:
         or sys.modules["torchvision"].get_image_backend() != "PIL",
         "it has a target_transform": folder.target_transform is not None,
         "it has no transform": folder.transform is None,
-        "its samples are no plain list": type(folder.samples) is not list,
-        "its root is no path": not isinstance(folder.root, _PATHS),
+        "its samples are not a plain list": type(folder.samples) is not list,
+        "its root is not a path": not isinstance(folder.root, _PATHS),
         "batch_size is None": loader.batch_sampler is None,
         "it has its own collate_fn": loader.collate_fn is not data.default_collate,
         "it has a worker_init_fn": not _is_known_init(loader.worker_init_fn),
@@ -77,7 +77,7 @@ def describe_folder(loader: Any) -> FolderDescription:
         if holds:
             raise NeedsPython(objection)
     _require_unpatched(folder)
-    # Pillow raises from twice its limit on.
+    # Pillow raises an error only for images of more than twice its limit.
     most = pillow.MAX_IMAGE_PIXELS and max(int(2 * pillow.MAX_IMAGE_PIXELS), 1)
     pipeline = translate(folder.transform, exactly=not loader._accelerates)
     root = folder.split_folder if type(folder).__name__ == "ImageNet" else folder.root
@@ -85,7 +85,7 @@ def describe_folder(loader: Any) -> FolderDescription:
 
 
 def unwrap(dataset: Any) -> tuple[Any, tuple[Any, ...]]:
-    """What lies inside any plain Subsets, and their indices."""
+    """Return the dataset inside any plain Subsets, and their indices."""
     subsets = []
     while type(dataset) is data.Subset and type(dataset.indices) in _PLAIN_INDICES:
         if any(callable(getattr(data.Subset, name, None)) for name in vars(dataset)):

@@ -1,4 +1,4 @@
-"""The indices that a standard sampler has left from some offset on. Saved states replay these."""
+"""Gives the indices that a standard sampler has left from an offset. Saved states replay them."""
 
 import copy
 import itertools
@@ -17,7 +17,7 @@ _CHUNK = 4096
 
 
 def own_order(sampler: Any, standard: StandardSampler, offset: int) -> Iterator[Any]:
-    """What the user's sampler itself gives."""
+    """Return the indices that the user's sampler itself gives."""
     if not offset or standard.seed is None:
         return itertools.islice(sampler, offset, None)
     # A DistributedSampler's permutation is the same for any number of ranks, so the rest of it
@@ -49,7 +49,7 @@ def seeded_order(standard: StandardSampler, seed: int, epoch: int, offset: int) 
 
 
 def version_1_order(source: Any, generator: Any, seed: int, epoch: int) -> Iterator[Any]:
-    """Any other sampler as version 1 ran it: with its torch generator seeded for the epoch."""
+    """Run any other sampler as version 1 did, with its torch generator seeded for the epoch."""
     own = torch.Generator().manual_seed(key_of(seed, ORDER, epoch)).get_state()
     batches = None
     while True:
@@ -69,7 +69,7 @@ def version_1_order(source: Any, generator: Any, seed: int, epoch: int) -> Itera
 def _share(
     indices_at: Callable[[Indices], Indices], standard: StandardSampler, offset: int
 ) -> Iterator[int]:
-    """This rank's part. Offsets beyond the end wrap round, which is how torch pads."""
+    """Return this rank's indices. Offsets beyond the end wrap round, which is how torch pads."""
     ranks = standard.world_size
     stop = offset + standard.remaining(offset) * ranks
 

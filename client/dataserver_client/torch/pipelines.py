@@ -1,4 +1,4 @@
-"""Translates the drop-in's pipeline into built-in steps that give the same bytes."""
+"""Translates the drop-in's transforms into built-in transforms that give the same bytes."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -38,9 +38,9 @@ class TranslatedPipeline:
 
 
 def translate(transform: Any, exactly: bool = False) -> TranslatedPipeline:
-    """Raises NeedsPython for a pipeline with any step that is not known exactly.
+    """Raise NeedsPython if any transform has no built-in counterpart.
 
-    With `exactly`, that includes the steps whose pixels would differ a little.
+    With `exactly`, that includes transforms whose counterpart gives slightly different pixels.
     """
     try:
         return _translate(list(_flattened(transform)), exactly)
@@ -67,7 +67,7 @@ def _translate(steps: list[Any], exactly: bool) -> TranslatedPipeline:
             by_level.append(step)
         elif known_steps.role_of(step) in (Role.CONVERTS, Role.BY_LEVEL):
             if any(type(x).__name__ not in known_steps.FLIPS for x in every_transform(after)):
-                raise NoBuiltIn(f"{label_of(step)} follows the erasing")
+                raise NoBuiltIn(f"{label_of(step)} comes after RandomErasing")
             by_level.append(step)
             is_first = holds == "pil" and name in known_steps.TO_BYTES
             holds = "floats" if not is_first else "image" if name == "ToImage" else "bytes"
@@ -94,25 +94,25 @@ def _translate(steps: list[Any], exactly: bool) -> TranslatedPipeline:
 def _flattened(step: Any) -> Iterator[Any]:
     step = known_steps.unwrapped(step)
     if known_steps.role_of(step) is None:
-        raise NoBuiltIn(f"step {label_of(step)} has no built-in counterpart")
+        raise NoBuiltIn(f"transform {label_of(step)} has no built-in counterpart")
     require_unpatched_object(step)
     if known_steps.name_of(step) not in ("Compose", "Sequential"):
         yield step
         return
     if type(members := known_steps.members_of(step)) not in (list, tuple):
-        raise NoBuiltIn("Compose holds no plain list")
+        raise NoBuiltIn("Compose does not hold a plain list")
     for member in members:
         yield from _flattened(member)
 
 
 def _check_fill(step: Any) -> None:
-    """A fill must be made of levels that Pillow takes as they are."""
+    """A fill must be whole numbers from 0 to 255, which Pillow takes as they are."""
     fill: Any = step._fill["others"] if hasattr(step, "_fill") else getattr(step, "fill", 0)
     levels = list(fill) if type(fill) in (list, tuple) else [0 if fill is None else fill]
     if len(levels) not in (1, 3) or not all(
         type(x) in (int, float) and x in range(256) for x in levels
     ):
-        raise NoBuiltIn(f"{label_of(step)} has a fill that is no colour: {fill!r}")
+        raise NoBuiltIn(f"{label_of(step)} has a fill that is not a colour: {fill!r}")
 
 
 def _channels(transforms: list[T.Transform]) -> int:

@@ -21,7 +21,7 @@ from dataserver_client.torch.samplers import (
 
 _REMEMBERED_PASSES = 1024
 
-# For DistributedSamplers with equal settings: each loader's number, by the seed that it drew.
+# For DistributedSamplers with equal settings, this numbers each loader by the seed that it drew.
 _loader_numbers: defaultdict[tuple[Any, ...], dict[object, int]] = defaultdict(dict)
 
 
@@ -29,18 +29,18 @@ class Progress:
     """Follows one loader's passes. It holds no reference to the loader, to avoid a cycle."""
 
     def __init__(self) -> None:
-        self.used_generators: list[str] | None = None  # by the sampler; None until it has run
+        self.used_generators: list[str] | None = None  # None until the sampler has run
         self.loads = 0
-        self._next: Position | None = None  # where a pass begins if there has been none since
+        self._next: Position | None = None  # The next pass begins here if `_latest` is None.
         self._latest: SamplerPass | None = None
-        self._loaded: Position | None = None  # kept until a pass has done more than peek at it
-        self._peeks = 0  # at the loaded position
+        self._loaded: Position | None = None  # It is kept until a pass takes more than one batch.
+        self._peeks = 0  # This counts the passes that took only one batch from the loaded position.
         self._announced: tuple[int, int] | None = None
-        self._initial_seeds: set[int] = set()  # any other means that the generator was reseeded
+        self._initial_seeds: set[int] = set()  # Any other means that the script reseeded.
         self._starts: dict[tuple[Any, ...], Position] = {}  # by the generator's next number
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pass holds a running sampler, so a copy goes on with the next pass."""
+        """A running sampler cannot be pickled, so a copy begins with the next pass."""
         following = self._following(self._announced) if self._latest else self._next
         return {**vars(self), "_latest": None, "_next": following}
 
@@ -84,7 +84,8 @@ class Progress:
             self._initial_seeds = {generator.initial_seed()}
         position = latest.position() if latest else self._next
         named = self._named(announced)
-        # Only our own samplers' epochs count during a pass: others may count up as they start.
+        # During a pass only our own samplers' epochs count, since other samplers may increase
+        # theirs as they start.
         is_ours = announced is not None and announced[1] > 0
         if named is not None and (is_ours or position is None or not position.is_mid_pass):
             position = self._resumed(named, announced) or self._at_epoch(self._reference(), named)
@@ -110,21 +111,21 @@ class Progress:
         self._peeks, self.loads = 0, self.loads + 1
 
     def _epoch_source(self, loader: Any) -> Any:
-        """The object whose `set_epoch` names this loader's epochs."""
+        """The object whose `set_epoch` sets this loader's epochs."""
         return sampler_of(loader)
 
     def _open_pass(self, loader: Any, start: Position, draws_seed: bool) -> SamplerPass:
         return SamplerPass(loader, start, ranks_of(loader).rank, draws_seed)
 
     def _named(self, announced: tuple[int, int] | None) -> int | None:
-        """The epoch that `set_epoch` has named since the last pass began."""
+        """Return the epoch that `set_epoch` has set since the last pass began, if any."""
         return announced[0] if announced and announced != self._announced else None
 
     def _was_reseeded(self, loader: Any) -> bool:
         return seed_generator(loader).initial_seed() not in self._initial_seeds
 
     def _is_new_seed(self, loader: Any, loaded: Position) -> bool:
-        """A script may seed each epoch anew, or seed once after loading, as the saved run did."""
+        """Whether the script set a new seed after loading, and not the saved run's seed again."""
         if loaded.version_1_order or _distributed(loader):  # their seeds stay in either case
             return False
         return self._was_reseeded(loader) and seed_tag(loader) != loaded.seed_tag
@@ -140,7 +141,7 @@ class Progress:
         if loaded is None or (latest and not latest.is_peek):
             return None
         if named is None:
-            # A script that takes every batch with `next(iter(loader))` must get beyond it.
+            # A script that takes every batch with `next(iter(loader))` must still make progress.
             is_stuck = latest and latest.taken and (self._peeks or not loaded.is_mid_pass)
             return None if is_stuck and not _keeps_epoch(announced) else loaded
         if named == loaded.epoch and loaded.sampler_epoch is not None:
@@ -187,13 +188,13 @@ class Progress:
             return start
         if announced is None or not _keeps_epoch(announced):
             return start.at_start(start.epoch + 1)
-        if latest.is_peek:  # a look at one batch is not an epoch
+        if latest.is_peek:  # A pass that took only one batch is not an epoch.
             return start.at_start(start.epoch, start.repeat + 1, start.sampler_epoch)
         return start.at_start(start.epoch + 1, sampler_epoch=announced[0])
 
 
 def seed_tag(loader: Any) -> int:
-    """Tells what the loader's generator was last seeded with, in a number that JSON keeps whole."""
+    """Return a hash of the generator's initial seed, small enough for JSON to hold exactly."""
     return key_of(seed_generator(loader).initial_seed()) >> 16
 
 
@@ -203,7 +204,7 @@ def ranks_of(loader: Any) -> Ranks:
 
 
 def _keeps_epoch(announced: tuple[int, int] | None) -> bool:
-    """Whether the sampler is the user's, and stays in its epoch until it is told another."""
+    """Whether the sampler is the user's, and so stays in its epoch until `set_epoch` is called."""
     return announced is not None and not announced[1]
 
 

@@ -27,22 +27,24 @@ _POSITIONS = 1 << 62
 
 @dataclass(frozen=True)
 class Position:
-    """Where a loader stands, and all that it takes to go on from there."""
+    """A loader's position, with everything that is needed to resume from it."""
 
     seed: int
     epoch: int = 0
     # For a standard sampler this counts the records of all ranks, and for any other the batches.
     offset: int = 0
     repeat: int = 0  # how often this epoch was peeked at before
-    sampler_epoch: int | None = None  # the sampler's epoch, if passes go on without `set_epoch`
+    # This is the sampler's epoch, if the user has stopped calling `set_epoch`.
+    sampler_epoch: int | None = None
     rewinds: int = 0  # how often `set_epoch` has gone back to an epoch that had run
     version_1_order: bool = False
     seed_tag: int = 0  # a hash of the generator's initial seed when `seed` was drawn
 
     # These describe a pass that is under way.
     checksum: int | None = None  # of the indices so far
-    early: tuple[int, ...] = ()  # later batches that `in_order=False` has delivered, from 0
-    ahead: int = 0  # how many more times the sampler had been asked
+    # `in_order=False` delivered these batches early. They count from `offset`.
+    early: tuple[int, ...] = ()
+    ahead: int = 0  # how many batches the sampler had given beyond `offset`
     generators: Mapping[str, Any] = field(default_factory=dict)  # their states as the pass began
 
     @property
@@ -77,7 +79,7 @@ class SamplerPass:
         self.exhausted = False  # the trainer has seen the end
         self.batched = loader.batch_sampler is not None
         self.standard = standard_sampler(loader)
-        self.used_generators: dict[str, Any] = {}  # the states with which they began
+        self.used_generators: dict[str, Any] = {}  # Each maps to its state as the pass began.
         self._sampler, self._batch_sampler = sampler_of(loader), loader.batch_sampler
         self._length = length_of(loader.dataset)
         self._pending: dict[int, SampledIndices] = {}
@@ -126,7 +128,8 @@ class SamplerPass:
         while self._head in pending and pending[self._head].taken:
             self._reached = pending.pop(self._head)
             self._head += 1
-        # RandomSampler draws once more as it ends, which must not depend on who asks for the end.
+        # RandomSampler draws once more as it ends. That must happen at the same point in every run,
+        # so it happens here.
         standard = self.standard
         if standard and not pending and standard.remaining(self._reached.stop) < self._least_rows():
             self.batch(self._head)
@@ -140,7 +143,7 @@ class SamplerPass:
             raise error
 
     def position(self) -> Position | None:
-        """Where the trainer stands, or None once it has taken every batch."""
+        """Return the trainer's position, or None once it has taken every batch."""
         # A user's sampler may react to each step, so it is run ahead only to confirm its end.
         has_more = False
         if not self.standard:
@@ -190,8 +193,8 @@ class SamplerPass:
         before = generators.get_states(candidates)
         self._batches = self._open()
         opened = generators.get_states(candidates)
-        # A resumed pass drew this before it was saved. It draws again only where that is undone
-        # afterwards, or where the next pass would take the generator for newly seeded.
+        # A resumed pass drew its seed before it was saved. It draws again only if the generator is
+        # restored afterwards, or if the next pass would otherwise think that it was just seeded.
         is_rewound = any(candidates.get(name) is seed_generator for name in start.generators)
         is_due = draws_seed and not start.is_mid_pass
         if is_due or is_rewound or generators.is_just_seeded(seed_generator):
@@ -238,7 +241,7 @@ class SamplerPass:
             self._ended = True
             self._error = None if isinstance(error, StopIteration) else error
             return
-        if self.batched and isinstance(index, Iterator):  # a worker could not be sent it
+        if self.batched and isinstance(index, Iterator):  # An iterator cannot be sent to a worker.
             index = list(index)
         rows = (length_of(index) or 0) if self.batched else 1
         latest = self._latest
@@ -256,8 +259,8 @@ class SamplerPass:
         if self.start.checksum not in (None, self._reached.checksum):
             warnings.warn(
                 f"{type(self._sampler).__name__} has not repeated the order that it had when this "
-                "state was saved, so the rest of this epoch may repeat and miss records. Have it "
-                "draw from a generator of its own, or from a seed and its epoch",
+                "state was saved, so the rest of this epoch may repeat and miss records. Make the "
+                "sampler draw from a generator of its own, or from a seed and its epoch",
                 stacklevel=2,
             )
 

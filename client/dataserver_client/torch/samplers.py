@@ -23,7 +23,7 @@ class SetEpochMixin:
     def set_epoch(self, epoch: int) -> None:
         self.epoch = check_int("epoch", epoch, 0, _MAX_EPOCH)
         self.calls += 1
-        # Scripts look here first for a `set_epoch`, and would take this one for their sampler's.
+        # Scripts look here first for a `set_epoch`, so the call is passed on to their own sampler.
         for sampler in nested_samplers(self.batch_sampler_used):
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
@@ -63,7 +63,7 @@ class StandardSampler:
 
 
 def sampler_of(loader: Any) -> Any:
-    """The object that decides the order. A plain BatchSampler only groups its sampler's."""
+    """Return the object that decides the order. A plain BatchSampler only groups indices."""
     batches = loader.batch_sampler
     if batches is None:
         return loader.sampler
@@ -125,7 +125,7 @@ def epoch_holder(sampler: Any) -> Any:
 
 
 def length_of(dataset: Any) -> int | None:
-    """torch needs no length of a dataset whose sampler gives the keys."""
+    """Return the length, or None. torch needs none if the sampler gives the keys."""
     try:
         return len(dataset)
     except (TypeError, NotImplementedError):

@@ -50,7 +50,7 @@ def _save_numpy() -> Callable[[], Any]:
     if type(bits) is np.random.MT19937:
         address = bits.ctypes.state_address
         before = ctypes.string_at(address, _MT19937_BYTES)
-        # Normal numbers come in pairs. One that costs no bits was the spare of an earlier pair.
+        # NumPy makes normal numbers in pairs. If this draw uses no bits, it was a cached spare.
         spare = np.random.standard_normal()
         if ctypes.string_at(address, _MT19937_BYTES) != before:
             return functools.partial(_restore_numpy, address, before)

@@ -1,4 +1,4 @@
-"""Reads an IterableDataset as torch does, and says with each batch how to get back there.
+"""Reads an IterableDataset as torch does, and reports with each batch how to resume there.
 
 One reader runs in each of torch's workers, or in the trainer if there are none.
 """
@@ -20,15 +20,15 @@ from torch.utils import data
 import torch
 from dataserver_client.torch.generators import GLOBAL, get_states, rewound, set_states
 
-# Slow states are taken less often. They may take this long in a pass, this long more for each
-# batch, and this share of the time.
+# A dataset's state is taken less often if that is slow. The time allowed is the sum of these: the
+# seconds for each pass, the seconds for each batch, and a share of the elapsed time.
 _STATES_S, _STATE_S, _STATES_SHARE = 1.0, 0.005, 0.1
 _CHECKED_LEAVES, _CHECKED_VALUES = 16, 64
 
 
 @dataclass(frozen=True)
 class RestartPoint:
-    """Where a reader can begin again. It gets to any later batch by skipping."""
+    """A point from which a reader can restart. It reaches any later batch by skipping."""
 
     count: int = 0  # the batches of the pass that come before it
     states: bytes | None = None  # the pickled own states of the dataset and of its iterator
@@ -46,7 +46,7 @@ class ReaderPosition:
 
 @dataclass(frozen=True)
 class ReaderReport:
-    """Travels beside each batch. It also travels alone, to take up a reader's turn."""
+    """A reader sends a report with each batch, or alone to use up its turn."""
 
     reader: int
     has_batch: bool = False
@@ -58,7 +58,7 @@ class ReaderReport:
 
 
 class StreamReader(data.IterableDataset[Any]):  # type: ignore[misc]
-    """What torch's loader takes for its dataset. It yields a batch, or None, and a report."""
+    """The dataset that torch's loader gets. It yields a batch or None, and a report."""
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class StreamReader(data.IterableDataset[Any]):  # type: ignore[misc]
         self._init_fn, self._starts, self._idle_turns = init_fn, starts, idle_turns
 
     def initialize(self, worker: int) -> None:
-        """The worker_init_fn. The user's own must find the user's dataset."""
+        """The worker_init_fn. The user's own must find the user's dataset in get_worker_info()."""
         object.__setattr__(data.get_worker_info(), "dataset", self.dataset)
         if self._init_fn is not None:
             self._init_fn(worker)
@@ -91,7 +91,7 @@ class StreamReader(data.IterableDataset[Any]):  # type: ignore[misc]
 
 
 class ReaderPass(Iterator[tuple[Any, ReaderReport]]):
-    """It is no generator, so that it goes on after an error, as torch's own reader does."""
+    """This is not a generator, so that it can go on after an error, as torch's reader does."""
 
     def __init__(
         self, reader: StreamReader, number: int, start: ReaderPosition | None, idle_turns: int
@@ -188,7 +188,7 @@ class ReaderPass(Iterator[tuple[Any, ReaderReport]]):
             self._samples.load_state_dict(iterator_state)
 
     def _skip(self, most: int) -> ReaderReport:
-        """The batches are collated too, since that may draw random numbers."""
+        """Skip up to `most` batches. They are collated too, since that may draw random numbers."""
         if self._samples is None:
             self._open()
         differs = False
@@ -242,14 +242,14 @@ def _is_stateful(value: Any) -> bool:
 
 
 def _hugging_face_streams(dataset: Any) -> list[Any]:
-    """The dataset if it is one, or else those that it wraps."""
+    """Return the Hugging Face IterableDatasets among the dataset and its attributes."""
     kind = getattr(sys.modules.get("datasets"), "IterableDataset", ())
     members = [dataset, *getattr(dataset, "__dict__", {}).values()]
     return [x for x in members if isinstance(x, kind) and hasattr(x, "_ex_iterable")]
 
 
 def _forget_loaded_states(dataset: Any) -> None:
-    """Hugging Face would begin every later pass at the state too. The script's own is left."""
+    """Drop the states that we loaded, or Hugging Face would begin every later pass there."""
     for stream in _hugging_face_streams(dataset):
         if vars(stream).pop("_dataserver_loaded", False):
             stream._starting_state_dict = None

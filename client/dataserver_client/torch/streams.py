@@ -53,7 +53,7 @@ class StreamPosition:
         return any(reader.count for reader in self.readers)
 
     def idle_turns(self) -> list[int]:
-        """The turns without a batch after which the readers take theirs in the saved order."""
+        """Return how many turns each reader skips, so that they go on in the saved order."""
         most = max((x.count - x.restart.count for x in self.readers), default=0)
         return [most + 1 + (n < self.next_reader) for n in range(len(self.readers))]
 
@@ -63,11 +63,12 @@ class StreamProgress:
 
     def __init__(self) -> None:
         self._position = StreamPosition()
-        self._loaded: StreamPosition | None = None  # kept until a pass has done more than peek
+        self._loaded: StreamPosition | None = None  # It is kept until a pass takes 2 batches.
         self._peeks = 0
         self._reader: StreamReader | None = None  # of the latest pass, if it is in the trainer
         self._persistent: Any = None  # torch's loader, with its workers
-        # A wrapper that holds the latest batch back, with the position and generators before it.
+        # If a wrapper has read a batch ahead, this holds it and the position and generators before
+        # that batch.
         self._held_back: tuple[weakref.ref[Any], StreamPosition, dict[str, Any]] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -79,7 +80,7 @@ class StreamProgress:
     def begin(self, loader: Any) -> Iterator[Any]:
         loaded, epochs = self._loaded, _epochs_of(loader.dataset)
         if loaded and loaded.is_mid_pass and not {*epochs} <= {*loaded.dataset_epochs}:
-            loaded = self._loaded = None  # the script has named another epoch
+            loaded = self._loaded = None  # The script has set another epoch.
         if loaded is None and self._persistent is not None:
             position = StreamPosition(seeding=self._position.seeding)
             batches = iter(self._persistent)
@@ -121,7 +122,7 @@ class StreamProgress:
         return batches
 
     def advanced(self, position: StreamPosition, taken: int) -> None:
-        """A script may look at one batch before it trains, but it must not be stuck there."""
+        """Count a batch. A script may peek at one before it trains, but must not be stuck there."""
         if position is self._position and self._loaded is not None:
             self._peeks += 1
             if taken > 1 or self._peeks > 1 or not self._loaded.is_mid_pass:
@@ -208,7 +209,7 @@ class StreamProgress:
 
 
 class _StreamIterator(Iterator[Any]):
-    """One pass. It takes the readers' reports off the batches."""
+    """One pass. It separates the readers' reports from the batches."""
 
     def __init__(
         self, progress: StreamProgress, dataset: Any, items: Iterator[Any], position: StreamPosition
@@ -221,7 +222,7 @@ class _StreamIterator(Iterator[Any]):
 
     def __next__(self) -> Any:
         position = self._position
-        if not self._taken:  # Lightning names the epoch after it has begun the pass
+        if not self._taken:  # Lightning sets the epoch after it has begun the pass.
             position.dataset_epochs[1:] = _epochs_of(self._dataset)
             self._wrapper = _prefetching_caller()
         if self._wrapper:
@@ -260,7 +261,7 @@ class _StreamIterator(Iterator[Any]):
 
 
 def _prefetching_caller() -> "weakref.ref[Any] | None":
-    """Lightning takes a batch ahead from a loader without a length, and does not tell it so."""
+    """Find Lightning's fetcher, which silently reads a batch ahead if a loader has no length."""
     frame = inspect.currentframe()
     for _ in range(_CALLERS):
         if (frame := frame and frame.f_back) is None:
@@ -272,7 +273,7 @@ def _prefetching_caller() -> "weakref.ref[Any] | None":
 
 
 def _epochs_of(dataset: data.IterableDataset[Any]) -> list[int]:
-    """The epoch that the dataset's `set_epoch` has named, if it tells that."""
+    """Return the epoch that the dataset's `set_epoch` has set, if the dataset exposes it."""
     epoch = getattr(dataset, "epoch", None) if hasattr(dataset, "set_epoch") else None
     return [epoch] if type(epoch) is int else []
 
@@ -296,11 +297,12 @@ def _mismatch(loader: Any, setting: str, before: Any) -> Exception:
     now = _settings_of(loader)[setting]
     if setting == "dataset":
         return DataChangedError(
-            f"this state was saved in a pass over a {before}, not a {now}. Use that, {_WAY_OUT}"
+            f"this state was saved in a pass over a {before}, not a {now}. Use that dataset, "
+            f"{_WAY_OUT}"
         )
     return UsageError(
-        f"the state was saved mid-pass with {setting}={before}, and a stream cannot go on from "
-        f"there with {now}. Use the same setting, {_WAY_OUT}"
+        f"the state was saved mid-pass with {setting}={before}, and an IterableDataset cannot "
+        f"resume from there with {setting}={now}. Use the same setting, {_WAY_OUT}"
     )
 
 
@@ -308,9 +310,9 @@ def _for_another_rank(position: StreamPosition, rank: int, same_seed: bool) -> S
     """Another rank's own states would name that rank's records, so only its counts are used."""
     if position.is_mid_pass:
         warnings.warn(
-            f"this state is rank {rank}'s, so this rank skips as many batches of its own stream, "
-            "and cannot check that they are the ones that it had. Save and load a state on each "
-            "rank",
+            f"this state is rank {rank}'s, so this rank skips the same number of batches of its "
+            "own stream, and cannot check that it has served those before. Save and load a state "
+            "on each rank",
             stacklevel=4,
         )
     readers = [ReaderPosition(reader.count) for reader in position.readers]

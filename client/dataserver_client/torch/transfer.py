@@ -83,7 +83,7 @@ class DeviceCopier:
             if not torch.is_tensor(value):  # its tensors are hidden, so it moves on this stream
                 return value.to(self.device)
             if value.layout == torch.strided:
-                value.record_stream(stream)  # or the allocator would reuse it for the next copy
+                value.record_stream(stream)  # This keeps the allocator from reusing it.
             return value
 
         result = _map_leaves(receive, started.batch)

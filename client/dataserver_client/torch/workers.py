@@ -1,7 +1,7 @@
 """Runs a dataset in torch's own worker processes, and replaces them when one dies.
 
-torch has no public way to see its workers or to outlive one, so this file uses private attributes
-of its iterator.
+torch has no public way to see its workers or to survive the death of one, so this file uses private
+attributes of its iterator.
 """
 
 import contextlib
@@ -47,22 +47,22 @@ from dataserver_client.torch.seeds import seed_globals
 log = logging.getLogger("dataserver")
 
 _IDLE = -1
-# A batch is bad once it has cost this many workers. A signal from outside counts half.
+# A batch is bad once this many workers have died on it. SIGKILL and SIGTERM count half.
 _CRASHES = 3
 _MAX_FAILED_STARTS = 8
 _POLL_S = 0.25
 _FIXED_SEED = (
-    "worker_init_fn seeds a global generator alike in every pass, but this loader seeds each batch "
-    "afresh, so its passes will differ. To repeat a pass, give the loader a `generator` and seed "
-    "that before each pass"
+    "worker_init_fn gives a global generator the same seed in every pass, but this loader seeds "
+    "each batch anew, so its passes will differ. To repeat a pass, give the loader a `generator` "
+    "and seed that before each pass"
 )
 _OTHER_THREAD = (
     "this loader has num_workers=0 and runs in a background thread. It borrows the global random "
-    "generators for each batch, so neither its draws nor the trainer's will repeat exactly. Give "
-    "it a worker"
+    "generators for each batch, so neither its draws nor the trainer's will repeat exactly. Set "
+    "num_workers to at least 1"
 )
 
-# For each loader, the worker seed that led to each state of a generator.
+# For each loader, this maps the checksum of a generator's state to the worker seed behind it.
 _seeds_given: "weakref.WeakKeyDictionary[Any, dict[int, int]]" = weakref.WeakKeyDictionary()
 PASSED_ON = (
     *("num_workers", "prefetch_factor", "persistent_workers"),
@@ -86,7 +86,7 @@ class _WorkerDied(Exception):
 
 
 class _WorkerDataset:
-    """What torch's workers take for their dataset. Its keys are requests, and its items results."""
+    """The dataset that torch's workers get. Its keys are requests, and its items are results."""
 
     def __init__(self, loader: Any, current: Any, receiver: str) -> None:
         self._fetcher = BatchFetcher(loader)
@@ -116,7 +116,7 @@ class _WorkerDataset:
         return result
 
     def _fetch(self, request: FetchRequest) -> FetchResult:
-        """A worker begins to use its memory again once it has met images."""
+        """Fetch a batch. A worker starts to reuse its memory once it has loaded images."""
         if self._reuse is None:
             result = self._fetcher.fetch(request, in_trainer=False)
             if result.seen:
@@ -377,9 +377,9 @@ class WorkerPass(Iterator[FetchResult]):
         if self._failed_starts >= _MAX_FAILED_STARTS:
             self._failed_starts = 0
             raise DatasetError(
-                f"the workers were started {_MAX_FAILED_STARTS} times, and each time one {cause} "
-                "before a batch came. Check worker_init_fn and the memory limits, /dev/shm's too, "
-                "or try num_workers=0"
+                f"the workers were started {_MAX_FAILED_STARTS} times, and each time a worker "
+                f"{cause} before a batch arrived. Check worker_init_fn and the memory limits, "
+                "including that of /dev/shm, or try num_workers=0"
             )
 
 

@@ -1,4 +1,4 @@
-"""The transforms that draw, for each record, which of the lists that they hold is applied."""
+"""The transforms that choose at random, for each record, which of their lists to apply."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ class _Branching(_SameSize):
 
     @property
     def _branches(self) -> Sequence[Sequence[Transform]]:
-        """The lists of which a record goes through one."""
+        """The lists of transforms, of which each record gets one."""
         return self._nested
 
 
@@ -89,7 +89,7 @@ class RandomChoice(_Branching):
 
 
 def _members(transforms: Any) -> list[Any]:
-    """This takes torch's ModuleList apart too, although it can be called."""
+    """Return the transforms as a list. torch's ModuleList counts as one, though it is callable."""
     if isinstance(transforms, Iterable) and not isinstance(transforms, str | bytes | Mapping):
         return list(transforms)
     return [transforms]

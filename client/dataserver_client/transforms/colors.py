@@ -97,7 +97,7 @@ class GaussianBlur(_SameSize):
 
 @dataclass(frozen=True)
 class RandomSolarize(_SameSize):
-    """Inverts the levels from `threshold` up, with probability `p`. Levels run from 0 to 255."""
+    """Inverts the pixel values from `threshold` up to 255, with probability `p`."""
 
     threshold: float
     p: float = 0.5
@@ -108,7 +108,7 @@ class RandomSolarize(_SameSize):
 
 @dataclass(frozen=True)
 class RandomPosterize(_SameSize):
-    """Keeps only the highest `bits` of each level, with probability `p`."""
+    """Keeps only the highest `bits` of each pixel value, with probability `p`."""
 
     bits: int
     p: float = 0.5
@@ -130,7 +130,7 @@ class RandomAdjustSharpness(_SameSize):
 
 
 class RandomAutocontrast(_Sometimes):
-    """Stretches each channel to the full range of levels, with probability `p`."""
+    """Stretches each channel to the full range of pixel values, with probability `p`."""
 
 
 class RandomEqualize(_Sometimes):
@@ -138,4 +138,4 @@ class RandomEqualize(_Sometimes):
 
 
 class RandomInvert(_Sometimes):
-    """Inverts an image's levels, with probability `p`."""
+    """Inverts an image's pixel values, with probability `p`."""

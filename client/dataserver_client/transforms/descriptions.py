@@ -1,4 +1,4 @@
-"""The transforms that hold no others, and the plain-data form of any transform."""
+"""The base class of transforms, the basic transforms, and their form as plain data."""
 
 import math
 import numbers
@@ -17,7 +17,7 @@ _RANDOM_FILTERS = ("bilinear", "bicubic")
 
 @dataclass(frozen=True)
 class Transform:
-    """A description only: it checks its arguments and travels to the daemon as plain data.
+    """Describes a transform. It checks its arguments, and travels to the daemon as plain data.
 
     The daemon runs it with the op in `dataserver.ops` that names its class. A class whose name
     starts with an underscore cannot be named by a client.
@@ -45,7 +45,7 @@ class Transform:
         return bool(self._code) or any(x._runs_python for each in self._nested for x in each)
 
     def _least_size(self, before: tuple[int, int]) -> tuple[int, int]:
-        """The height and width that its result has at least, if its input has at least these."""
+        """Return the least height and width of the result, if the input has at least `before`."""
         return 1, 1
 
     def _arguments(self, code: bool) -> dict[str, Any]:
@@ -101,13 +101,13 @@ class Transform:
     def _interpolation(self, value: object) -> str:
         plain = getattr(value, "value", value)  # torchvision's and Pillow's enumerations
         name = _PILLOW_FILTERS.get(plain, plain) if isinstance(plain, int) else plain
-        if isinstance(name, int) and name > 5:  # This is no filter of Pillow's, so it is a width.
+        if isinstance(name, int) and name > 5:  # Pillow has no such filter, so this is a width.
             kind = type(self).__name__
             raise UsageError(f"{kind} takes two sides as one pair: {kind}((height, width))")
         return choice(self._title("interpolation"), name, tuple(_PILLOW_FILTERS.values()))
 
     def _interpolations(self, value: Any) -> str | tuple[str, ...]:
-        """One filter, or several of which each record draws one. "random" is timm's two."""
+        """Return one filter, or several to draw from for each record. "random" means timm's two."""
         several = _RANDOM_FILTERS if value == "random" else value
         if not is_sequence(several) or not several:
             return self._interpolation(value)
@@ -118,7 +118,7 @@ class Transform:
 
     def _set_fills(self) -> None:
         if isinstance(self._plain("fill"), Mapping):
-            raise UsageError(f"{self._title('fill')} takes no dict. For masks, use mask_fill")
+            raise UsageError(f"{self._title('fill')} cannot be a dict. For masks, use mask_fill")
         fill = (0.0,) if self._plain("fill") is None else self._numbers("fill")
         self._set(fill=fill, mask_fill=self._numbers("mask_fill")[0])
 
@@ -257,7 +257,7 @@ class RandomVerticalFlip(_Sometimes):
 class Normalize(_SameSize):
     """Gives (x - mean) / std for each channel, where uint8 is first divided by 255.
 
-    `dtype` is "float32", "float16" or "bfloat16". With `device`, the GPU does this step.
+    `dtype` is "float32", "float16" or "bfloat16". With `device`, the GPU runs this transform.
     """
 
     mean: float | Sequence[float] = 0.0
@@ -308,7 +308,7 @@ class Python(Transform):
 
 
 def to_dict(transform: Transform, code: bool = True) -> dict[str, Any]:
-    """As plain data: the form that a config file and the protocol use.
+    """Return the transform as plain data, in the form that config files and the protocol use.
 
     Without `code`, a callable is only named. That is the same in every process, as a fingerprint
     must be, but `from_dict` cannot rebuild it, and it does not tell two lambdas apart.

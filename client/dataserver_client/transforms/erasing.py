@@ -7,7 +7,7 @@ from dataserver_client.common.checks import check_int, choice
 from dataserver_client.errors import UsageError
 from dataserver_client.transforms.descriptions import _SameSize
 
-_MOST_VALUES = 6  # An instruction has room for so many.
+_MOST_VALUES = 6  # An instruction has room for this many.
 _MOST_RECTANGLES = 64
 _ASPECTS = (1e-6, 1e6)
 

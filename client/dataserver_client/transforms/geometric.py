@@ -1,4 +1,4 @@
-"""The transforms that pad, turn, or resize while keeping an image's proportions."""
+"""The transforms that pad, rotate, or resize while keeping an image's proportions."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from dataserver_client.errors import UsageError
 from dataserver_client.transforms.descriptions import MAX_SIDE, Transform, is_sequence
 
 _RIGHT_ANGLE = 90
-_LARGEST = 1e9  # of any angle, scale or coordinate, so that every matrix is finite
+_LARGEST = 1e9  # This limits angles, scales and coordinates, so that every matrix is finite.
 
 
 @dataclass(frozen=True)
@@ -157,7 +157,7 @@ class _Rotation(Transform):
 
 @dataclass(frozen=True)
 class RandomRotation(_Rotation):
-    """Turns anticlockwise by an angle drawn from `degrees`. `expand` keeps the corners."""
+    """Rotates anticlockwise by an angle drawn from `degrees`. `expand` keeps the corners."""
 
     interpolation: Any = "nearest"
     expand: bool = False
@@ -175,7 +175,7 @@ class RandomRotation(_Rotation):
 
 @dataclass(frozen=True)
 class RandomAffine(_Rotation):
-    """Turns clockwise, shifts by up to `translate` times each side, scales and shears."""
+    """Rotates clockwise, shifts by up to `translate` times each side, scales and shears."""
 
     translate: Sequence[float] | None = None
     scale: Sequence[float] | None = None

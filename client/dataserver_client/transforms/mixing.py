@@ -43,11 +43,14 @@ class _MixRows(_SameSize):
 
 
 class MixUp(_MixRows):
-    """Blends each image and its label with those of the row before, by one weight a batch."""
+    """Blends each image and its label with those of the row before, with one weight per batch."""
 
 
 class CutMix(_MixRows):
-    """Pastes one box a batch from the row before into each image, and blends labels by its area."""
+    """Pastes a box from the previous row into each image, and blends the labels by the box's area.
+
+    All rows of a batch get the same box.
+    """
 
 
 def mixers_in(transforms: Sequence[Transform]) -> list[Any]:
@@ -75,6 +78,7 @@ def _require_only_mixing(transforms: Sequence[Transform]) -> None:
                 _require_only_mixing(nested)
         elif not isinstance(each, _MixRows):
             raise UsageError(
-                f"MixUp and CutMix work on a whole batch, so {type(each).__name__} cannot follow, "
-                "hold or stand beside them. Put them last, alone or in RandomChoice or RandomApply"
+                f"MixUp and CutMix work on a whole batch, so {type(each).__name__} cannot follow "
+                "them, contain them or be an alternative to them. Put them last, alone or in "
+                "RandomChoice or RandomApply"
             )

@@ -12,7 +12,7 @@ from dataserver_client.transforms.descriptions import _SameSize, is_sequence
 
 _MOST_OPS = 64
 _MOST_BINS = 1024
-_MOST_FILLS = 24  # An instruction has room for so many.
+_MOST_FILLS = 24  # An instruction has room for this many.
 _LARGEST_MAGNITUDE = 1000
 
 TIMM_OPERATIONS = (
@@ -37,7 +37,7 @@ class _Policy(_SameSize):
 
     def _filter(self, value: object) -> str:
         plain = getattr(value, "value", value)
-        if isinstance(plain, int) and plain > 5:  # This is no filter of Pillow's.
+        if isinstance(plain, int) and plain > 5:  # Pillow has no such filter.
             choice(self._title("interpolation"), plain, ("nearest", "bilinear", "bicubic"))
         return self._interpolation(value)
 

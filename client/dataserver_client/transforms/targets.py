@@ -33,6 +33,6 @@ class SanitizeBoundingBoxes(_SameSize):
             raise UsageError(
                 f'{self._title("labels_getter")} takes names, such as ["labels", "area"], or a '
                 f"function that only looks them up, not {given!r}. For any other function, use "
-                "torchvision's own step"
+                "torchvision's own transform"
             )
         self._set(labels_getter=tuple(map(str, names)))

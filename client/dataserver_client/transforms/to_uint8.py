@@ -1,4 +1,4 @@
-"""The transform that only the translation of torchvision's steps makes."""
+"""A transform that is made only by translating torchvision's transforms."""
 
 from dataclasses import dataclass
 

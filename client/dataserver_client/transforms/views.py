@@ -1,4 +1,4 @@
-"""The transform that holds lists of others, which may be torchvision's."""
+"""The transform that makes several views of an image, each with its own list of transforms."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

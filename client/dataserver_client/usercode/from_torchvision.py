@@ -1,4 +1,4 @@
-"""Turns what a Loader is given as transforms, such as a torchvision Compose, into our own.
+"""Translates a Loader's transforms, such as a torchvision Compose, into built-in transforms.
 
 torchvision's classes are known by name, so nothing here imports torch.
 """
@@ -38,7 +38,7 @@ from dataserver_client.usercode.provenance import every_transform, source_of, wi
 
 _SEPARATOR = " > "
 _MAX_CODE_BYTES = MAX_REQUEST_BYTES * 9 // 10
-# These give back the type and dtype that they were given.
+# These transforms return the type and dtype that they were given.
 _TYPE_KEEPING = {
     *FLIPS,
     *("Resize", "CenterCrop", "RandomCrop", "RandomResizedCrop", "Pad", "RandomErasing"),
@@ -59,7 +59,7 @@ _REASONS, _NOTE = "_reasons", "_note"
 
 
 def transform_list(transforms: Any) -> tuple[T.Transform, ...]:
-    """Accepts transforms, their dicts, callables, and any list or Compose of those."""
+    """Return our transforms for any list or Compose of transforms, their dicts and callables."""
     steps = list(flattened(transforms))
     translation = _Translation(any(map(name_of, steps)))
     for number, step in enumerate(steps):
@@ -69,14 +69,14 @@ def transform_list(transforms: Any) -> tuple[T.Transform, ...]:
     size = sum(len(each._code.pickled) for each in every_transform(found) if each._code)
     if size > _MAX_CODE_BYTES:
         raise UsageError(
-            f"the Python transforms hold {byte_text(size)}, and the limit is "
-            f"{byte_text(_MAX_CODE_BYTES)}. Have them load their data on first use"
+            f"the Python transforms take {byte_text(size)} when pickled, and the limit is "
+            f"{byte_text(_MAX_CODE_BYTES)}. Make them load their data on first use"
         )
     return found
 
 
 def routes(transforms: Any) -> list[dict[str, Any]]:
-    """Each step's name, whether it runs as "built-in" or as "python", and any reason or note."""
+    """List each transform's name, its route ("built-in" or "python"), and any reason or note."""
     found: list[dict[str, Any]] = []
     for transform in transform_list(transforms):
         route = "python" if transform._runs_python else "built-in"
@@ -99,7 +99,7 @@ def routes(transforms: Any) -> list[dict[str, Any]]:
 
 
 def image_routes(transforms: Sequence[T.Transform]) -> list[dict[str, Any]]:
-    """The routes of the steps that work on images. A function of a whole sample may have none."""
+    """List the routes of the transforms of images, and not of functions of a whole sample."""
     leaves = every_transform(transforms)
     return routes([x for x in leaves if getattr(x, "input", "") != "sample"])
 
@@ -123,22 +123,24 @@ class FunctionChain:
 class _Translation:
     """Translates steps in order. It tracks the image's type, which decides what a step does.
 
-    A transform's place in the list keys its draws. The first release ran most steps as Python,
-    and gave neighbouring ones a single place. So that its built-ins keep their places, such
-    neighbours are put in a RandomApply of probability 1 if one of those built-ins draws later.
+    A transform's place in the list seeds its random draws, and saved states replay those. The first
+    release ran most steps as Python, and gave neighbouring Python steps a single place. To keep the
+    later built-ins in their places, such neighbours are wrapped in a RandomApply of probability 1,
+    but only if one of those later built-ins is random.
     """
 
     def __init__(self, is_torchvision: bool) -> None:
         self._python_source = ("Compose",) if is_torchvision else ()
         self._places: list[list[T.Transform]] = []
-        self._is_open = False  # whether the last place holds what used to run as Python
-        self._last_drawing = -1  # the last place of one of those built-ins that draws
-        self._was_python = False  # whether all of torchvision's steps from here on were
+        self._is_open = False  # The last place holds steps that used to run as Python.
+        self._last_drawing = -1  # This is the last place of a random built-in of the first release.
+        # The first release ran all of torchvision's steps from here on as Python.
+        self._was_python = False
         self._waiting: list[Any] = []  # neighbouring steps that will run as one T.Python
         self._reasons: dict[str, dict[str, str]] = {}
-        self._input = "pil"  # what the first of those is given
+        self._input = "pil"  # This is the input of the first waiting step.
         self._holds: Holds | Literal["unknown"] = "pil"
-        self._least = (1, 1)  # the height and width that an image has for certain
+        self._least = (1, 1)  # An image has at least this height and width.
 
     def add(self, step: Any, later: Sequence[Any]) -> None:
         if not callable(step):
@@ -194,10 +196,12 @@ class _Translation:
         self._is_open, self._least = False, transform._least_size(self._least)
 
     def _add_known(self, step: Any) -> None:
-        """Raises NoBuiltIn if the step must run as Python."""
+        """Raise NoBuiltIn if the step must run as Python."""
         name, holds = name_of(step), self._holds
         if holds == "unknown":
-            raise NoBuiltIn(f"{label_of(step)} follows Python whose result is not known")
+            raise NoBuiltIn(
+                f"{label_of(step)} follows a Python transform whose result's type is not known"
+            )
         if name:
             require_unpatched(step)
         if name in TO_BYTES and holds == "pil":
@@ -236,7 +240,7 @@ class _Translation:
         self._share_place(transforms)
 
     def _was_built_in(self, name: str, transforms: list[T.Transform]) -> bool:
-        if name == "CenterCrop":  # It could not pad.
+        if name == "CenterCrop":  # In the first release it could not pad.
             return all(map(operator.le, transforms[0]._size(), self._least))
         return name in ("Resize", "RandomResizedCrop", "RandomCrop")
 
@@ -257,7 +261,7 @@ class _Translation:
             return
         following = next((other for other in later if not _keeps_type(other)), None)
         if name_of(following) == "ToTensor" and not is_v2(following):
-            self._holds = "pil"  # ToTensor takes only that or an array, which is as good.
+            self._holds = "pil"  # ToTensor takes only a PIL image or an array.
         elif name_of(step) == "ToImage" and self._holds == "unknown":
             self._holds = "bytes"
         else:

@@ -1,4 +1,4 @@
-"""Pickles files, databases, locks and generators as calls that find them again in a worker."""
+"""Pickles files, databases, locks and generators as calls that reopen them in a worker."""
 
 import importlib
 import io
@@ -93,7 +93,7 @@ def _hdf5(path: str, name: str | None, plugins: bool) -> Any:
 
 
 def _reduce_tensor(tensor: Any) -> Any:
-    """Pickle it as an array that workers can share. torch would copy a view's whole storage."""
+    """Pickle a tensor as an array that workers share. torch would copy a view's whole storage."""
     if tensor.requires_grad or vars(tensor):
         return NotImplemented
     try:
@@ -109,7 +109,7 @@ def _tensor(array: Any) -> Any:
 
 
 def _reduce_memmap(array: Any) -> Any:
-    """Pickle it by path where /proc cannot find it, since NumPy would copy the whole file."""
+    """Pickle a memmap by its path if /proc cannot find it. NumPy would copy the whole file."""
     whole = array
     while isinstance(whole.base, np.ndarray):
         whole = whole.base

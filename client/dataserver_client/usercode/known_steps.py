@@ -1,4 +1,4 @@
-"""The one table of torchvision's and timm's steps, and of the built-ins that stand for them.
+"""The table of torchvision's and timm's transforms, called steps here, and of their built-ins.
 
 `Loader`, the drop-in's daemon route and `accelerate` all read it. Classes are known by name, so
 nothing here imports torch.
@@ -29,7 +29,8 @@ TO_IMAGE_NOTE = (
     "it follows ToImage, and gives the pixels that torchvision gives for a PIL image, which differ "
     "a little from those for a tensor"
 )
-# What a step is given. "image" is the uint8 tensor that ToImage made, and "bytes" any other.
+# This is the type of a step's input. "image" is the uint8 tensor that ToImage made, and "bytes" is
+# any other uint8 tensor.
 Holds: TypeAlias = Literal["pil", "image", "bytes", "floats"]
 
 _EXACT_ON_BYTES = (*FLIPS, "CenterCrop", "RandomCrop", "Pad", "RandomInvert", "RandomPosterize")
@@ -40,7 +41,7 @@ class Role(enum.Enum):
     RECOLORS = enum.auto()  # it changes their values, and may move them too
     CONTAINS = enum.auto()  # it calls the steps that it holds
     CONVERTS = enum.auto()  # it turns a PIL image into a tensor
-    BY_LEVEL = enum.auto()  # what it makes of a tensor's value depends on that and its channel
+    BY_LEVEL = enum.auto()  # each result depends only on one value and its channel
     ERASES = enum.auto()
 
 
@@ -54,7 +55,7 @@ class KnownStep(NamedTuple):
 
 
 def name_of(step: object) -> str:
-    """Such as "Resize" or "timm.RandAugment". It is empty for a subclass, which may do anything."""
+    """Return a name such as "Resize", or "" for a subclass, which may do anything."""
     kind = type(step)
     module, name = kind.__module__, kind.__name__
     if getattr(sys.modules.get(module), name, None) is not kind:
@@ -80,7 +81,7 @@ def members_of(container: Any) -> Sequence[Any]:
 
 
 def unwrapped(step: Any) -> Any:
-    """The transform that `accelerate` was given, if this is its result."""
+    """Return the original transform, if `step` is a result of `accelerate`."""
     while type(step).__module__ == "dataserver.inprocess.compose":
         step = step.__wrapped__
     return step
@@ -114,7 +115,7 @@ def require_unpatched(step: Any) -> None:
 
 
 def translated(step: Any, holds: Holds) -> list[T.Transform]:
-    """The built-ins for a step that does not convert the image. Raises NoBuiltIn."""
+    """Return the built-ins for a step that does not convert the image, or raise NoBuiltIn."""
     step = unwrapped(step)
     name, role, label = name_of(step), role_of(step), label_of(step)
     if role is None:
@@ -125,7 +126,7 @@ def translated(step: Any, holds: Holds) -> list[T.Transform]:
     if role is Role.CONTAINS and not name.startswith("timm."):
         return _with_members(step, holds)
     if role in (Role.CONVERTS, Role.BY_LEVEL):
-        raise NoBuiltIn(f"{label} has no built-in counterpart at this place")
+        raise NoBuiltIn(f"{label} has no built-in counterpart at this place in the list")
     if role is Role.ERASES:
         if holds != "floats" and not (is_v2(step) or (name, holds) == ("RandomErasing", "bytes")):
             raise NoBuiltIn(f"{label} does not follow a conversion to floats")
@@ -140,7 +141,7 @@ def translated(step: Any, holds: Holds) -> list[T.Transform]:
 def _with_members(step: Any, holds: Holds) -> list[T.Transform]:
     name, members = name_of(step), members_of(step)
     if type(members) not in (list, tuple) and type(members).__name__ != "ModuleList":
-        raise NoBuiltIn(f"{name} holds no plain list")
+        raise NoBuiltIn(f"{name} does not hold a plain list")
     branches = [translated(member, holds) for member in members]
     joined = [transform for branch in branches for transform in branch]
     try:
@@ -164,7 +165,7 @@ def differs_on_bytes(step: Any) -> bool:
 
 
 def built_in(step: Any) -> T.Transform:
-    """The built-in that does to an RGB PIL image what this step does. Raises NoBuiltIn."""
+    """Return the built-in that does to an RGB PIL image what this step does, or raise NoBuiltIn."""
     known = _TABLE.get(name_of(step))
     if known is None or known.build is None:
         raise NoBuiltIn(f"{label_of(step)} has no built-in counterpart")
@@ -236,7 +237,9 @@ def _random_crop(step: Any) -> T.Transform:
         left, right, top, bottom = padding
         padding = (left, top, right, bottom)
     if step.pad_if_needed and step.padding_mode not in ("constant", "edge"):
-        raise ValueError("pad_if_needed would reflect what has been reflected already")
+        raise ValueError(
+            "with pad_if_needed, only the constant and edge padding modes are supported"
+        )
     return _same_arguments("RandomCrop")(step, padding=padding)
 
 
@@ -271,7 +274,7 @@ def mixer(step: Any) -> T.Transform | None:
 
 def _timm_resize(step: Any) -> T.Transform:
     if step.random_scale_prob > 0 or step.random_aspect_prob > 0:
-        raise ValueError("it draws a scale or an aspect ratio")
+        raise ValueError("it has a random scale or aspect ratio")
     return _same_arguments("ResizeKeepRatio")(step)
 
 
@@ -279,7 +282,7 @@ def _timm_erasing(step: Any) -> T.Transform:
     least, most = map(math.exp, step.log_aspect_ratio)
     mode = "pixel" if step.per_pixel else "rand" if step.rand_color else "const"
     if step.device != "cpu":
-        raise ValueError(f"device={step.device!r}")
+        raise ValueError(f"its device is {step.device!r}, not 'cpu'")
     return _same_arguments("TimmRandomErasing")(step, min_aspect=least, max_aspect=most, mode=mode)
 
 

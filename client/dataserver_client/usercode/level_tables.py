@@ -1,4 +1,4 @@
-"""Folds the steps that turn levels into a tensor's values into one table."""
+"""Folds the steps that convert and normalise pixel values into one lookup table."""
 
 import sys
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ class LevelTable(NamedTuple):
 
 
 def level_table(steps: Sequence[Any], channels: int = 3) -> LevelTable:
-    """Run the steps on every level, so the rounding is theirs. None of them draws a number.
+    """Run the steps on all 256 values, so the rounding is theirs. None of the steps is random.
 
     Raises NoBuiltIn if no table can stand for them.
     """
@@ -30,10 +30,10 @@ def level_table(steps: Sequence[Any], channels: int = 3) -> LevelTable:
     try:
         for step in steps:
             if varies_by_pixel(step):
-                raise ValueError("a mean or deviation for each pixel")
+                raise ValueError("Normalize has a mean or std for each pixel")
             image = step(image)
     except Exception as error:
-        raise NoBuiltIn(f"steps raise {error!r}") from None
+        raise NoBuiltIn(f"transforms raise {error!r}") from None
     if not isinstance(image, torch.Tensor) or image.shape != (channels, 1, 256):
         raise NoBuiltIn("transform does not give a (channels, height, width) tensor")
     if image.device.type != "cpu" or image.requires_grad:

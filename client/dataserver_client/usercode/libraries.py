@@ -1,4 +1,4 @@
-"""Copies the known settings of libraries to workers, and finds the patches that cannot be."""
+"""Copies known settings of libraries to workers, and finds patches that cannot be copied."""
 
 import contextlib
 import csv
@@ -33,7 +33,7 @@ _PRELOADED = {
     *("pandas", "pyarrow", "h5py", "librosa", "kornia", "matplotlib", "seaborn", "torchmetrics"),
 }
 
-_pillow: dict[tuple[str, str], Any] = {}  # the trainer's settings, while they are not in force
+_pillow: dict[tuple[str, str], Any] = {}  # the trainer's settings, except while applied
 
 
 @dataclass(frozen=True)
@@ -189,7 +189,7 @@ def _top(module: str) -> str:
 
 
 def _imitate_process_group(rank: int, world_size: int) -> None:
-    """A worker can tell the trainer's rank, but cannot talk to the other ranks."""
+    """Let a worker report the trainer's rank. It cannot talk to the other ranks."""
 
     def refuse_collective() -> NoReturn:
         refuse(

@@ -15,7 +15,7 @@ from dataserver_client.usercode.shared_memory import shared_mappings
 _MAGIC = (0xBEEFC0DE).to_bytes(4, sys.byteorder)
 _MAX_DATABASES = 256
 _SIGNED_ENTRIES = 16
-_ADVICE = "keep the Environment alone, and call begin() and open_db() in __getitem__"
+_ADVICE = "keep only the Environment, and call begin() and open_db() in __getitem__"
 
 _environments: weakref.WeakValueDictionary[tuple[int, int], Any] = weakref.WeakValueDictionary()
 
@@ -140,7 +140,10 @@ def _find(files: Sequence[str], wanted: str) -> tuple[Any, Any]:
                     if _signature(transaction) == wanted:
                         found.append((environment, database))
     if len(found) != 1:
-        raise ValueError(f"{len(found)} open LMDBs match a handle that it holds; {_ADVICE}")
+        raise ValueError(
+            f"a transaction or database that it holds matches {len(found)} open LMDBs, and not "
+            f"exactly one; {_ADVICE}"
+        )
     return found[0]
 
 

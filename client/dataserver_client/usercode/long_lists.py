@@ -1,6 +1,6 @@
-"""Packs a long list of paths into bytes, of which all workers share one copy.
+"""Packs a long list of paths into bytes, so that all workers share one copy.
 
-Forking would not do: reading an object writes its reference count, and so copies its page.
+Forking would not share it, since reading an object writes its reference count and copies its page.
 """
 
 import functools

@@ -84,7 +84,7 @@ def pickle_with_buffers(
 def summarize(dataset: Any, loads_arrays: bool = True) -> Summary:
     """Return the length and a fingerprint that reads no record and ignores folders and addresses.
 
-    Without `loads_arrays`, an array that is not in memory, such as Zarr's, counts by its shape.
+    Without `loads_arrays`, an array that is not in memory, such as Zarr's, adds only its shape.
     """
     name = label_of(dataset)
     streams = any(kind.__name__ == "IterableDataset" for kind in type(dataset).__mro__)
@@ -95,7 +95,8 @@ def summarize(dataset: Any, loads_arrays: bool = True) -> Summary:
         )
     if isinstance(dataset, Mapping) and 0 not in dataset and len(dataset):
         raise UsageError(
-            f"this {name} has no record 0. Pass one of its values: {list(dataset)[:8]}"
+            f"this {name} has no record 0, so it is not a dataset. Pass the value of one of its "
+            f"keys: {list(dataset)[:8]}"
         )
     if not (length := len(dataset)):
         raise UsageError(f"the {name} is empty: its length is 0")
@@ -106,7 +107,7 @@ def summarize(dataset: Any, loads_arrays: bool = True) -> Summary:
 
 
 def _classes_of(dataset: Any) -> tuple[str, ...]:
-    """The names in torchvision's attribute `classes`, of a Subset's dataset too."""
+    """Return the names in torchvision's attribute `classes`, looking inside any Subset."""
     if type(dataset).__name__ == "Subset":
         return _classes_of(getattr(dataset, "dataset", None))
     names = inspect.getattr_static(dataset, "classes", None)  # A property might read the data.

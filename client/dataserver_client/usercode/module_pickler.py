@@ -204,7 +204,7 @@ def _is_found(definition: Any) -> bool:
 
 
 def _reduce_function(function: types.FunctionType) -> Any:
-    """Pickle it by value, but with its module's own globals. cloudpickle would give it copies."""
+    """Pickle a function by value but with its module's globals, which cloudpickle would copy."""
     names = (*_FUNCTION_ATTRIBUTES, "__defaults__", "__kwdefaults__")
     state = {name: getattr(function, name) for name in names}, dict(cells_of(function))
     arguments = function.__code__, function.__globals__["__name__"]

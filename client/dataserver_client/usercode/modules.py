@@ -113,7 +113,7 @@ def changed_ns(file: str) -> int:
 class UserModule:
     """The code and state of a user's module that the trainer has imported.
 
-    A worker runs `code` and then sets `values`. If the trainer's code is no longer to be found,
+    A worker runs `code` and then sets `values`. If the trainer's code can no longer be found,
     `code` is None, and the functions and classes are among the values.
     """
 
@@ -253,7 +253,7 @@ def _cached_calls(function: Any) -> Iterator[CachedCall]:
         return
     if function.cache_parameters()["typed"]:
         return
-    # No attribute gives the cache. It is the last dict that the function holds, but for `vars`.
+    # No attribute gives the cache. It is the last dict that the function holds, apart from `vars`.
     parts = gc.get_referents(function)
     caches = [x for x in parts if type(x) is dict and x is not vars(function)]
     for key in list(caches[-1]) if caches else ():

@@ -1,7 +1,7 @@
 """Flattens nested samples to columns and back. A column's name encodes its path in the sample.
 
-A name also holds the form of every container around it. So records that disagree in form give
-names that contradict each other, however the rows were split between workers.
+A name also holds the form of every container around the column. So records that differ in form
+give names that contradict each other, however the rows were split between workers.
 """
 
 import collections
@@ -76,9 +76,9 @@ def place_of(name: str) -> LeafPath:
 def disagreement(links: Iterable[PathEntry]) -> UsageError:
     where = "".join(f"[{link.key!r}]" for link in links if link.form != ALONE)
     return UsageError(
-        f"the records of a batch differ in form at sample{where}. Give them all the same keys in "
-        "the same order, the same number of members and the same kind of values, or pass a "
-        "collate_fn"
+        f"the records of a batch differ in structure at sample{where}. Give them all the same "
+        "keys in the same order, the same number of members and the same kind of values, or pass "
+        "a collate_fn"
     )
 
 
@@ -141,7 +141,8 @@ def batch_type(names: tuple[str, ...]) -> Any:
         "__slots__": (),
         "__reduce__": lambda batch: (_rebuild, (names, tuple(batch))),
     }
-    # namedtuple calls a field such as `_id` by its position, so `_1` would be Spark's column `_2`.
+    # namedtuple renames a field such as `_id` after its position, so its `_1` could be Spark's
+    # column `_2`.
     own = {
         name: number
         for number, name in enumerate(names)
@@ -196,4 +197,4 @@ def unwrap_cell(cell: Any, trusted: bool, array: Callable[[Any, str], Any]) -> A
                 f"the batch holds a {kind}, which only an embedded daemon may send. Have the "
                 "dataset return arrays, numbers and text, in tuples, lists and dicts"
             )
-    raise ProtocolError("a column holds a value that makes no sense")
+    raise ProtocolError("a column holds a malformed value")

@@ -1,4 +1,4 @@
-"""Lets a worker open the very file that the trainer has open, even one that has no name."""
+"""Lets a worker open the same file that the trainer has open, even one that has no name."""
 
 import codecs
 import contextlib
@@ -24,7 +24,7 @@ class FileLocation(NamedTuple):
         return os.open(self.find(), flags)
 
     def find(self) -> str:
-        """Return a path that still leads to this very file."""
+        """Return a path that still leads to this same file."""
         for path in self.paths:
             with contextlib.suppress(FileNotFoundError, PermissionError):
                 if identity_of(path) == self.identity:

@@ -1,4 +1,4 @@
-"""Notices that a script has replaced part of torch, torchvision, timm or Pillow."""
+"""Detects that a script has replaced part of torch, torchvision, timm or Pillow."""
 
 import functools
 import os
@@ -18,7 +18,7 @@ _STEP_MODULES = (
     *("PIL.ImageOps", "PIL.ImageEnhance"),
 )
 
-# Functions that dataserver puts in a library's place for a while, and that do what it does.
+# dataserver puts these in place of a library's functions for a while. They give the same results.
 OUR_DETOURS: set[Any] = set()
 
 
@@ -27,7 +27,7 @@ class NeedsPython(Exception):
 
 
 def require_unpatched_object(value: Any) -> None:
-    """Its classes' methods are the libraries' own, and it has neither overrides nor hooks."""
+    """Raise NeedsPython if the object has a patched method, an override or a hook."""
     kind = type(value)
     require_unpatched_class(kind)
     for name in vars(value):
@@ -57,14 +57,14 @@ def has_hooks(value: Any) -> bool:
 
 
 def require_unpatched_steps() -> None:
-    """The functions that torchvision's and timm's steps call are their libraries' own."""
+    """Raise NeedsPython if a function that torchvision's or timm's transforms call is patched."""
     require_unpatched_modules(*_STEP_MODULES)
     if pillow := sys.modules.get("PIL.Image"):
         require_unpatched("Image", vars(pillow.Image))
 
 
 def require_unpatched_pillow() -> None:
-    """Pillow opens and decodes files with its own code."""
+    """Raise NeedsPython unless Pillow opens and decodes files with its own code."""
     pillow = sys.modules["PIL.Image"]
     require_unpatched_modules("PIL.Image", "PIL.ImageOps", "PIL.ImageFile")
     require_unpatched("Image", vars(pillow.Image))

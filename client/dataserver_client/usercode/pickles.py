@@ -234,7 +234,7 @@ def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
 
 
 def _reduce_forwarding(item: Any) -> Any:
-    """Unpickling asks an empty object for `__setstate__`, which few `__getattr__`s survive."""
+    """Keep unpickling from looking up `__setstate__`, which breaks most `__getattr__` methods."""
     kind: Any = type(item)
     plain = kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
     if not plain or not hasattr(kind, "__getattr__") or hasattr(kind, "__setstate__"):

@@ -1,7 +1,7 @@
-"""Notes on a transform which torchvision steps it was translated from.
+"""Notes on each transform the torchvision transforms that it was translated from.
 
-Only a worker sees the data, so it needs this to give torchvision's result for masks, boxes, and
-images of any mode or dtype. The note is no argument: a description, and so a fingerprint, is the
+Only a worker sees the data, so it needs the note to give torchvision's result for masks, boxes, and
+images of any mode or dtype. The note is not an argument, so a description and a fingerprint are the
 same with or without it. A recipe carries the notes beside its transforms.
 """
 
@@ -16,7 +16,7 @@ ALIASED = "aliased"
 
 
 def source_of(transform: Transform) -> tuple[str, ...]:
-    """Names such as "v2.Resize", in the order that they run. Empty if it was not translated."""
+    """Return names such as "v2.Resize" in running order, or none if it was not translated."""
     source: tuple[str, ...] = getattr(transform, _ATTRIBUTE, ())
     return source
 
@@ -32,7 +32,7 @@ def with_source(transform: Transform, *names: str) -> Transform:
 
 
 def every_transform(transforms: Sequence[Transform]) -> Iterator[Transform]:
-    """Every transform in order, with the lists inside Views in place of the Views."""
+    """Yield every transform in order, with nested transforms in place of their containers."""
     for transform in transforms:
         for nested in transform._nested:
             yield from every_transform(nested)

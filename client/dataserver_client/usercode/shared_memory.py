@@ -24,7 +24,7 @@ _ANONYMOUS = (
 
 
 class SharedError(ValueError):
-    """The object is shared with other processes, so no copy can stand for it."""
+    """The object is shared with other processes, so a copy cannot replace it."""
 
 
 class MemoryMapping(NamedTuple):

@@ -1,4 +1,4 @@
-"""Words the one line that says what is on a slow route, why, and what to change."""
+"""Builds the warning that says what is on a slow route, why, and what to change."""
 
 import dataclasses
 import logging
@@ -9,8 +9,8 @@ from typing import Any
 log = logging.getLogger("dataserver")
 
 USE_OPEN_IMAGE = (
-    "It decodes whole images. With dataserver.open_image(path or bytes), only a JPEG's crop is "
-    "decoded."
+    "It decodes whole images. Call dataserver.open_image(path or bytes) in it, so that only the "
+    "crop of a JPEG is decoded."
 )
 _MOST_NAMED = 4
 _MOST_PARTS = 16
@@ -30,7 +30,7 @@ class StepsSeen:
     """What the drop-in's dataset was seen to do with images."""
 
     routes: list[list[dict[str, Any]]] = dataclasses.field(default_factory=list)  # by Compose
-    # "folder" for ImageFolder's loader. For the input of a Compose, "native", "pillow" or "other".
+    # "folder" means ImageFolder's loader. The input of a Compose is "native", "pillow" or "other".
     decoders: set[str] = dataclasses.field(default_factory=set)
 
     def add(self, other: "StepsSeen") -> None:
@@ -56,15 +56,15 @@ def about_steps(steps: Iterable[Mapping[str, Any]]) -> list[str]:
     if slow:
         reasons = _listed((step.get("reason", _unknown(step["name"])) for step in slow), "; ")
         sentences.append(
-            f"{_listed(step['name'] for step in slow)} will run as Python, slowly: {reasons}. "
-            "For native speed, use steps that dataserver_client.transforms has too, and put them "
-            "before the conversion to a tensor."
+            f"{_listed(step['name'] for step in slow)} will run as Python, which is slow: "
+            f"{reasons}. For native speed, use transforms that dataserver_client.transforms has "
+            "too, and put them before the conversion to a tensor."
         )
     if noted := [step for step in steps if "note" in step]:
         sentences.append(
             f"{_listed(step['name'] for step in noted)} will give the pixels that torchvision "
-            "gives for a PIL image, which differ a little from those after ToImage. With ToImage "
-            "after them, the two agree."
+            "gives for a PIL image, which differ a little from those for ToImage's tensor. Put "
+            "ToImage after them, and the pixels agree."
         )
     return sentences
 
@@ -79,7 +79,7 @@ def about_dataset(dataset: Any) -> list[str]:
 
 
 def decodes_files(dataset: Any, depth: int = 4) -> bool:
-    """Judged by the names in its classes' code, so it decides nothing but a piece of advice."""
+    """Guess from the names in the dataset's code. The guess only decides a piece of advice."""
     for kind in type(dataset).__mro__:
         for member in vars(kind).values():
             if type(member) is types.FunctionType:

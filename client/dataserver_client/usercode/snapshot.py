@@ -25,7 +25,7 @@ class CopiedValue(NamedTuple):
 
 
 class UncopiedValue(NamedTuple):
-    """The worker keeps what the import made if that has one of these types, or else refuses it."""
+    """A worker keeps the value that its import made if it has one of `types`, or else refuses."""
 
     types: tuple[str, ...]
     reason: str
@@ -42,7 +42,7 @@ class ObjectCopy(NamedTuple):
 class ModuleState(NamedTuple):
     file: str
     search: list[str] | None  # a package's `__path__`
-    code: bytes | None  # marshalled; without it, the values are all there is to the module
+    code: bytes | None  # This is marshalled. If it is None, the module consists only of `values`.
     values: dict[Path, Value]
     names: dict[Path, frozenset[Any]]  # the members of the module, its classes and some dicts
     reached: frozenset[str] = frozenset()  # the globals that the loader's code is seen to name
@@ -92,7 +92,7 @@ def split(spec: DatasetSpec) -> tuple[DatasetSpec, Snapshot | None]:
 
 
 def with_process_group(spec: DatasetSpec) -> DatasetSpec:
-    """A loader may be made before torch.distributed is set up, and then takes that rank."""
+    """Add the process group to the snapshot, if torch.distributed was set up after it was taken."""
     plain, snapshot = split(spec)
     if not snapshot or snapshot.libraries.process_group or not (group := process_group()):
         return spec

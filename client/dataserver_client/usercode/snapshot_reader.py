@@ -85,7 +85,7 @@ class SnapshotReader:
             os.chdir(snapshot.folder)
 
     def import_modules(self) -> None:
-        """Import them all before setting any state, since one may add to another's globals."""
+        """Import all modules before setting any state, since one may add to another's globals."""
         with self._setting_afterwards():
             for name in self._snapshot.first_imports:
                 with contextlib.suppress(Exception):  # it is raised again if the module is needed
@@ -144,7 +144,7 @@ class SnapshotReader:
 
     @contextlib.contextmanager
     def _setting_afterwards(self) -> Iterator[None]:
-        """Set the state only after the outermost import, which then sees what the trainer's saw."""
+        """Set the state only after the outermost import, so that imports run as in the trainer."""
         self._importing += 1
         try:
             yield
@@ -189,7 +189,8 @@ class SnapshotReader:
         if not wanted and (absent := (needs & snapshot.modules.keys()) - sys.modules.keys()):
             return Missing(
                 f"{name} was not copied to the workers, since it needs the module {min(absent)} "
-                "and the loader's code does not name it. Name it there, or import that module"
+                "and the loader's code does not name it. Name it in that code, or import that "
+                "module"
             )
         try:
             return find_named(*value) if isinstance(value, NamedValue) else self.copy(value.number)

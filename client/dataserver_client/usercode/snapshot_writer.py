@@ -1,7 +1,7 @@
 """Takes a snapshot in the trainer: the user's modules as they are, and the process around them.
 
 A global is copied whatever its size if the loader's code is seen to reach it, and otherwise only
-if it is small. One that is left out is refused when a worker uses it.
+if it is small. If a worker uses a global that was left out, it gets an error.
 """
 
 import argparse
@@ -60,7 +60,7 @@ _CLOCK_TICK_S = 0.011  # the time of a file's change may lag by this much
 class SnapshotWriter:
     """Takes one snapshot. Pickle the loader's Python with its `pickler`s, then call `snapshot`.
 
-    Every global is either copied faithfully, kept from the worker's own import, or refused by name.
+    Every global is copied exactly, taken from the worker's own import, or refused when it is used.
     """
 
     def __init__(self) -> None:
@@ -112,7 +112,8 @@ class SnapshotWriter:
         for patch in libraries.patches(self._libraries, self._uses):
             _warn(
                 f"{patch} has been replaced in this process. A worker has the library's own, "
-                f"unless importing your dataset's module replaces it. To keep it, use {DROP_IN}"
+                "unless importing your dataset's module replaces it. To keep your replacement, "
+                f"use {DROP_IN}"
             )
         state = libraries.library_state(self._libraries, self._imported_with(first), openers)
         self._limit = _UNREACHED_BYTES
@@ -241,7 +242,7 @@ class SnapshotWriter:
         if isinstance(cause, TooLarge):
             reason = (
                 f"{name} was not copied to the workers, since it is large and the loader's code "
-                "does not name it. Name it there, or keep it in an attribute of the dataset"
+                "does not name it. Name it in that code, or keep it in an attribute of the dataset"
             )
             values[path] = UncopiedValue((), reason)
             return
@@ -262,8 +263,9 @@ class SnapshotWriter:
             values[path] = UncopiedValue((type_name(value), *lazy), reason)
             if self._limit is None and (type(value) is not threading.local or vars(value)):
                 _warn(
-                    f"{name} cannot be copied to the workers: {cause}. Each has the one that its "
-                    f"own import of {module.name} makes. If you have changed it, use {DROP_IN}"
+                    f"{name} cannot be copied to the workers: {cause}. Each worker has the value "
+                    f"that its own import of {module.name} makes. If you have changed that value, "
+                    f"use {DROP_IN}"
                 )
 
     def _as_is(self, value: Any) -> PlainValue | NamedValue | None:
@@ -310,7 +312,7 @@ def _parts_of(value: Any) -> dict[Any, Any] | None:
 
 
 def _is_made_on_first_use(module: UserModule, path: Path) -> bool:
-    """Whether a function does as in `if connection is None: connection = connect()`."""
+    """Whether a function sets it lazily, as in `if connection is None: connection = connect()`."""
     codes = (function.__code__ for function in module.functions.values())
     return any(path[-1] in names_in(code).refreshed for code in codes)
 

@@ -1,4 +1,4 @@
-"""One remote object, in the forms in which the readers of array files take a local one."""
+"""Gives the readers of array files the same interfaces to a remote object as to a local file."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -47,7 +47,7 @@ class _RemoteStamp(FileStamp):
         self.size, self.version = remote.stored.size, tuple(remote.stored)
 
     def changed(self, thorough: bool = False) -> bool:
-        """Each request has a condition, and a source is found by its object's version."""
+        """Requests are conditional and a source is keyed by version, so one check is enough."""
         with suppress(DataChangedError):
             self.remote.store.verify([self.remote.stored])
             return False

@@ -32,7 +32,10 @@ def main() -> None:
     try:
         found = find()
     except ImportError:
-        found = {"error": "botocore is missing; pip install 'dataserver[cloud]'"}
+        found = {
+            "error": "botocore is missing. Install the extra `cloud`, as in "
+            "`pip install '.[cloud]'` in dataserver's folder"
+        }
     except Exception as error:
         # Other messages may quote a line of a file or a program's output, and so a secret.
         plain = type(error).__name__.startswith(

@@ -23,6 +23,7 @@ from urllib.parse import unquote, urlsplit
 import numpy as np
 
 from dataserver.sources.remote.credentials import Login, Variables, find_login
+from dataserver.sources.remote.failures import StoreFailure
 from dataserver_client.common.paths import title_of
 from dataserver_client.common.schema import Bytes
 from dataserver_client.common.text import without_secrets
@@ -41,10 +42,6 @@ T = TypeVar("T")
 _DEADLINE_S = 60.0
 _FIRST_CONTACT_S = 3.0  # An endpoint that has never answered is more likely mistyped than down.
 _LONGEST_PAUSE_S = 4.0
-_STATUS = re.compile(r"status code: (\d{3})( [A-Za-z ]+)?")
-_CODE = re.compile(r"<Code>(\w{1,64})</Code>")
-_PASSING_STATUSES = (408, 429, 500, *range(502, 600))
-_PASSING_CODES = ("RequestTimeout", "SlowDown")
 # These parameters sign a URL. The others may say which object it is.
 _SIGNING = re.compile(
     r"(x-amz-.*|x-goog-.*|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id"
@@ -78,7 +75,7 @@ class RemoteObject:
 
     @functools.cached_property
     def identity(self) -> str:
-        """Differs for any other content, is the same under other credentials, and holds none."""
+        """A digest of the object and its version, which does not depend on the credentials."""
         parts = self.bucket.identity, self.key, self.version
         return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
@@ -86,30 +83,6 @@ class RemoteObject:
         return DataChangedError(
             f"{self.name} was replaced or removed while in use; open the dataset again"
         )
-
-
-class _Failure(Exception):
-    """What may be shown of one of obstore's errors. A reply's body can quote the credentials."""
-
-    def __init__(self, error: Exception, secrets: set[str]) -> None:
-        head, _, causes = str(error).partition("\n\nDebug source:")
-        status, code = _STATUS.search(head), _CODE.search(head)
-        self.status, self.code = int(status[1]) if status else 0, code[1] if code else ""
-        self.of_login = "token request" in head.lower() or "TokenRequest" in causes
-        self.of_ranges = "non-partial" in head or "Range request not supported" in head
-        if status:
-            text = f"{status[1]}{status[2] or ''}".strip() + (f", {self.code}" if code else "")
-            self.passing = self.status in _PASSING_STATUSES or self.code in _PASSING_CODES
-        else:
-            text = head.rpartition(" - ")[2].partition("\n")[0]
-            cause = re.search(
-                r'message: "([\w ]+)"|(TimedOut|InvalidCertificate|dns error)', causes
-            )
-            text += f" ({cause[1] or cause[2]})" if cause else ""
-            self.passing = "HTTP error" in head and "InvalidCertificate" not in causes
-        for secret in sorted(secrets, key=len, reverse=True):
-            text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "...", text)
-        super().__init__(without_secrets(text)[:300])
 
 
 class BucketClient:
@@ -175,22 +148,22 @@ class BucketClient:
         try:
             try:
                 return self._object(key, self._retrying(key, first_byte))
-            except _Failure as failure:
+            except StoreFailure as failure:
                 if failure.status != 416 and not failure.of_ranges:
                     raise
                 meta = self._retrying(key, lambda: self._store.get(key).meta)
                 if meta["size"]:
                     raise
                 return self._object(key, meta)
-        except _Failure as failure:
-            if failure.status == 404 and not _names_no_bucket(failure):
+        except StoreFailure as failure:
+            if failure.status == 404 and not failure.names_no_bucket:
                 return None
             if optional and failure.status in (400, 401, 403):
                 raise PermissionError(errno.EACCES, str(failure), self.url_of(key)) from None
             raise self._explained(key, failure, DatasetError) from None
 
     def has_changed(self, target: RemoteObject) -> bool:
-        """Ask once. No answer is no news."""
+        """Ask the store once. If it does not answer, the object counts as unchanged."""
         try:
             try:
                 meta = self._store.head(target.key)
@@ -218,7 +191,7 @@ class BucketClient:
             seen.update(meta["path"] for meta in page)
 
     def inside(self, prefix: str) -> list[RemoteObject]:
-        """Return the objects that lie right in a folder."""
+        """Return the objects that lie directly in a folder."""
         found = self._listing(prefix, lambda: self._store.list_with_delimiter(prefix or None))
         return [self._object(meta["path"], meta) for meta in found["objects"]]
 
@@ -230,11 +203,11 @@ class BucketClient:
             )
         try:
             return self._retrying(prefix, call)
-        except _Failure as failure:
+        except StoreFailure as failure:
             raise self._explained(prefix, failure, DatasetError) from None
 
     def get(self, target: RemoteObject, start: int, stop: int) -> Bytes:
-        """Return these bytes of this very version."""
+        """Return these bytes of exactly this version."""
         options: dict[str, Any] = {"range": (start, stop)}
         if target.tag and not target.tag.startswith("W/"):  # A weak tag never matches.
             options["if_match"] = target.tag
@@ -248,14 +221,14 @@ class BucketClient:
 
         try:
             content = self._retrying(target.key, request)
-        except _Failure as failure:
+        except StoreFailure as failure:
             if failure.status in (404, 412, 416):
                 raise target.changed_error() from None
             raise self._explained(target.key, failure, ReadError) from None
         if len(content) != stop - start:
             raise ReadError(
                 f"{target.name} gave {len(content):,} bytes where {stop - start:,} were asked for. "
-                "Check the server, and any proxy before it"
+                "Check the server, and any proxy in front of it"
             )
         return content
 
@@ -271,7 +244,8 @@ class BucketClient:
             import obstore.store
         except ImportError:
             raise DatasetError(
-                f"reading {self.root} needs obstore: pip install 'dataserver[cloud]'"
+                f"reading {self.root} needs obstore. Install the extra `cloud`, as in `pip "
+                "install '.[cloud]'` in dataserver's folder"
             ) from None
         login = self._login
         # obstore's own retries are quick ones. They resume a cut body, and a listing at its page.
@@ -293,7 +267,7 @@ class BucketClient:
             ) from None
 
     def _retrying(self, key: str, call: Callable[[], T]) -> T:
-        """Raise ReadError at the deadline, and _Failure at once for a fault that will not pass."""
+        """Raise ReadError at the deadline, and StoreFailure at once for a permanent failure."""
         began, pause_s = time.monotonic(), 0.1
         while True:
             store = self._store
@@ -302,13 +276,13 @@ class BucketClient:
             except DataServerError:
                 raise
             except Exception as error:
-                failure = _Failure(error, set(self._login.secrets))
+                failure = StoreFailure(error, set(self._login.secrets))
             else:
                 self._answered = True
                 return result
             if self._reconnected(store, failure):
                 continue
-            if not failure.passing or (failure.of_login and not self._answered):
+            if not failure.is_temporary or (failure.of_login and not self._answered):
                 raise failure
             waited_s = time.monotonic() - began
             reached = self._answered or failure.status or not re.search("refused|dns", str(failure))
@@ -325,7 +299,7 @@ class BucketClient:
             time.sleep(random.uniform(pause_s / 2, pause_s))
             pause_s = min(2 * pause_s, _LONGEST_PAUSE_S, self._deadline_s / 10)
 
-    def _reconnected(self, store: Any, failure: _Failure) -> bool:
+    def _reconnected(self, store: Any, failure: StoreFailure) -> bool:
         """Try the bucket's own region or the machine's identity, if the failure asks for that."""
         login = self._login
         with self._lock:
@@ -361,7 +335,7 @@ class BucketClient:
         finally:
             connection.close()
 
-    def _explained(self, key: str, failure: _Failure, kind: type[DatasetError]) -> DatasetError:
+    def _explained(self, key: str, failure: StoreFailure, kind: type[DatasetError]) -> DatasetError:
         url = self.url_of(key)
         if failure.of_login:
             return kind(f"signing in to {self.root} failed: {failure}. {self._login.advice}")
@@ -373,10 +347,6 @@ class BucketClient:
         if failure.of_ranges:
             return kind(f"the server of {url} does not serve ranges of a file; download it first")
         return kind(f"cannot read {url}: {failure}")
-
-
-def _names_no_bucket(failure: _Failure) -> bool:
-    return failure.code in ("NoSuchBucket", "ContainerNotFound")
 
 
 def _deadline(variables: Variables) -> float:

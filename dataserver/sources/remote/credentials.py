@@ -17,7 +17,8 @@ from dataserver_client.errors import DatasetError
 Variables = Mapping[str, str]
 
 _LOOKUP_TIMEOUT_S = 60.0
-_RENEWED_AFTER_S = 900.0  # A session token in a file has no known end, but the file is rewritten.
+# A session token in a file has no known expiry, but the file is rewritten.
+_RENEWED_AFTER_S = 900.0
 _AZURE_CREDENTIALS = {
     "account_key": ("STORAGE_ACCOUNT_KEY", "STORAGE_ACCESS_KEY", "STORAGE_KEY"),
     "sas_key": ("STORAGE_SAS_TOKEN", "STORAGE_SAS_KEY"),
@@ -120,7 +121,7 @@ def _s3(variables: Variables) -> Login:
 def _renewing(
     first: dict[str, Any], variables: Variables, secrets: set[str]
 ) -> Callable[[], dict[str, Any]]:
-    """obstore calls the result whenever the credentials that it has are about to end."""
+    """obstore calls the result whenever the credentials that it has are about to expire."""
 
     def end_of(found: dict[str, Any]) -> float:
         return float(found.get("expires") or time.time() + _RENEWED_AFTER_S)

@@ -3,8 +3,8 @@
 A file holds some pages of one segment of one version of an object: a table with each page's place
 and CRC, and then the pages in the order in which they came. No page is used unless its CRC is
 right, and the CRC covers the file's name and the page's number. So readers need no lock, nothing
-is synced, and a kill or a power cut costs only the pages that it caught. Writers take turns by
-locking the file that counts the bytes in use.
+is synced, and a kill or a power cut loses only the pages that were being written. Writers take
+turns by locking the file that counts the bytes in use.
 """
 
 import fcntl
@@ -30,13 +30,14 @@ _SEGMENT_PAGES = 256
 _ENTRY = struct.Struct("<II")  # A page's offset in the file, or 0, and its CRC.
 _COUNT = struct.Struct("<qq")  # The bytes in use, and their complement as a check.
 _DISK_BLOCK = 4096
-_LEFT_FREE = 1 << 30  # A checkpoint should still fit. A small disk keeps a twentieth.
+# This leaves room for a checkpoint. A small disk keeps a twentieth of its size free.
+_LEFT_FREE = 1 << 30
 _LOCK_WAIT_S = 2.0
 _PAUSE_S = 30.0  # Nothing is written for this long after the cache or the disk was full.
 
 
 class DiskCache:
-    """Thread-safe, and never raises: a fault is a miss.
+    """The cache is thread-safe, and never raises an error: any failure counts as a miss.
 
     To make room it removes the files that were used longest ago, but never those of objects that
     this process has open. An epoch reads each page once, so replacing one by another gains nothing.
@@ -115,9 +116,8 @@ class DiskCache:
         used = self._make_room(counter, most)
         if used is None:
             return
-        _write_count(
-            counter, used + most
-        )  # A kill from here on leaves the count too high, not low.
+        # A kill from here on leaves the count too high, and never too low.
+        _write_count(counter, used + most)
         path = self._path(name)
         path.parent.mkdir(mode=0o700, exist_ok=True)
         with _descriptor(path, os.O_RDWR | os.O_CREAT) as fd:
@@ -193,7 +193,9 @@ class DiskCache:
         if not self._warned:
             self._warned = True
             log.warning(
-                "the disk cache in %s %s. What it lacks is fetched each time", self.folder, why
+                "the disk cache in %s %s. Data that is not cached is downloaded each time",
+                self.folder,
+                why,
             )
 
     def _path(self, name: str) -> Path:

@@ -46,10 +46,11 @@ class _Span:
     start: int
     stop: int
     wanted: float = 0  # Reads are expected to take this many more bytes from it.
-    given: int = 0  # Reads have taken this many since the store last vouched for it.
+    given: int = 0  # Reads have taken this many since the store last confirmed its version.
     listed: bool = False  # Reads can find it. Otherwise it belongs to one read.
     started: bool = False  # From then on it has room in the window, if it is listed.
-    seen: int = 0  # The fetcher had served this many bytes when it was last named.
+    # The fetcher had served this many bytes when the span was last announced or read.
+    seen: int = 0
     shared: bool = False  # It is or was listed, so several reads may wait for it.
     content: Bytes | None = None
     error: DataServerError | None = None
@@ -63,7 +64,7 @@ _start_of = attrgetter("start")
 
 
 class RangeFetcher:
-    """Thread-safe. `window` bounds the bytes that it holds, beyond those of reads under way."""
+    """It is thread-safe. `window` limits the bytes that it holds, beyond reads under way."""
 
     def __init__(self, window: int = 1 << 30) -> None:
         self.window = window
@@ -74,7 +75,7 @@ class RangeFetcher:
         self._spans: dict[str, list[_Span]] = {}  # By object, in order, and without overlap.
         self._urgent: deque[_Span] = deque()
         self._ahead: deque[_Span] = deque()
-        # Started spans that are listed, with the one that was named longest ago first.
+        # These are the started, listed spans, with the least recently used first.
         self._awaited: OrderedDict[_Span, None] = OrderedDict()
         self._used_up: OrderedDict[_Span, int] = OrderedDict()
         self._used_up_bytes = 0
@@ -82,12 +83,12 @@ class RangeFetcher:
 
     @property
     def ahead(self) -> int:
-        """About how many of the bytes held no read has asked for yet."""
+        """An estimate of the bytes that are held, and that no read has asked for yet."""
         with self._changed:
             return int(sum(span.wanted for span in self._awaited))
 
     def read(self, reads: Iterable[ObjectRanges], into: Bytes, keep: bool = False) -> None:
-        """With `keep`, what is fetched stays for as long as the window has no other use."""
+        """With `keep`, fetched bytes stay until the window needs the room."""
         copies: list[tuple[_Span, int, int, int]] = []
         with self._changed:
             for ranges in reads:
@@ -161,7 +162,8 @@ class RangeFetcher:
                         span.given = high - low
                 self._note_use(span)
                 copies.append((span, low, high, place + low - offset))
-        # A parser reads bytes again, and a disk cache is there to spare requests.
+        # A parser often rereads bytes, and a disk cache should save requests, so neither is
+        # checked.
         if reused and not (missing or keep or ranges.cache):
             self._urgent.append(_Span(target, None, 0, 1))
             copies.append((self._urgent[-1], 0, 0, 0))
@@ -247,7 +249,7 @@ class RangeFetcher:
                 self._unlist(next(iter(self._used_up)))
 
     def _make_room(self, size: int) -> bool:
-        """Spans that are still awaited go only once reads have passed them by for two windows."""
+        """Drop old spans. An awaited span goes only once two windows were read without it."""
         while self.held + size > self.window:
             oldest = next(iter(self._used_up or self._awaited), None)
             if oldest is None or (
@@ -285,7 +287,7 @@ class RangeFetcher:
                 threading.Thread(target=self._serve, name="dataserver-fetcher", daemon=True).start()
                 self._threads += 1
                 self._idle += 1
-        except RuntimeError:  # The system allows no more, so the present threads have to do.
+        except RuntimeError:  # The system allows no more, so the present threads must suffice.
             while not self._threads and self._urgent:
                 message = "cannot start a thread to fetch data. Raise `ulimit -u` or `ulimit -v`"
                 self._fail(self._urgent.popleft(), LimitError(message))

@@ -32,14 +32,14 @@ if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
 _FOUND_AT_ONCE = 64
-_LISTED_FROM = 32  # So many names in one folder are found sooner by listing it.
+_LISTED_FROM = 32  # From this many names in one folder, listing the folder is faster.
 _WATCH_EVERY_S = 1.0
 _REMEMBERED_OBJECTS = 50_000
 _FIRST_READ, _LONGEST_READ = 64 << 10, 8 << 20
 
 
 class RemoteStore(Store):
-    """A name holds no secret. Its version says which of the store's buckets has those."""
+    """An object's name holds no secret. Its version names the BucketClient that has the secrets."""
 
     remote = True
     scanners = 32
@@ -70,7 +70,7 @@ class RemoteStore(Store):
         places = [self._place(name) for name in names]
         found: dict[tuple[BucketClient, str], RemoteObject | None] = dict(self._listed(places))
         rest = list(dict.fromkeys(place for place in places if place not in found))
-        # A store refuses to tell a missing file from a forbidden one to those who may not list.
+        # Without permission to list, a client gets the same answer for missing and forbidden files.
         optional = self._has_found and len(rest) <= 2
 
         def stat(place: tuple[BucketClient, str]) -> RemoteObject | None:
@@ -87,7 +87,7 @@ class RemoteStore(Store):
     def _listed(
         self, places: list[tuple[BucketClient, str]]
     ) -> Iterator[tuple[tuple[BucketClient, str], RemoteObject]]:
-        """Yield those that a short listing shows. The others are asked for one by one."""
+        """Yield the objects that a short listing shows. The others are requested one by one."""
         folders: defaultdict[tuple[BucketClient, str], set[str]] = defaultdict(set)
         for bucket, key in places:
             folders[bucket, key.rpartition("/")[0]].add(key)
@@ -126,7 +126,7 @@ class RemoteStore(Store):
         self._watch([self._target(random.choice(objects))] if objects else [])
 
     def _watch(self, targets: Sequence[RemoteObject]) -> None:
-        """What a cache serves meets no condition, so one object a second is checked on the side."""
+        """Cached reads make no conditional request, so a thread checks one object per second."""
         for target in self._replaced:
             raise target.changed_error()
         if targets and time.monotonic() > self._watched_at + _WATCH_EVERY_S:
@@ -184,7 +184,7 @@ class RemoteStore(Store):
 
 
 def _forget(buckets: dict[str, BucketClient]) -> None:
-    """The collector may call this on a thread that holds the fetcher's lock."""
+    """Use a new thread, since the garbage collector may call this with the fetcher's lock held."""
     with suppress(RuntimeError):
         _thread.start_new_thread(FETCHER.forget, (set(buckets.values()),))
 
@@ -231,7 +231,8 @@ class _RemoteFile(io.RawIOBase):
 
     def _fetch(self, position: int, wanted: int) -> None:
         end = self._start + len(self._content)
-        # A request takes about as long as a megabyte does, so a shorter leap is read through.
+        # A request costs about as much as a megabyte does, so a shorter gap is read and not
+        # skipped.
         if len(self._content) and 0 <= position - end <= 1 << 20:
             start, stop = end, position + max(wanted, min(4 * len(self._content), _LONGEST_READ))
         else:

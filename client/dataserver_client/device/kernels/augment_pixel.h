@@ -62,7 +62,7 @@ typedef struct {
     unsigned char red, green, blue;
 } Color;
 
-/* Pillow's way to HSV and back, in single precision. Its rounding decides
+/* Convert to HSV and back as Pillow does, in single precision. Its rounding decides
  * some hues, so the order of the operations matters. A test compares all colours. */
 SHARED_FUNCTION Color hue_turned(Color in, int turn) {
     unsigned char red = in.red, green = in.green, blue = in.blue;
@@ -240,8 +240,9 @@ SHARED_FUNCTION int is_whole_shift(const Instruction *affine) {
            is_whole(matrix[2]) && is_whole(matrix[5]);
 }
 
-/* Pillow finds nearest pixels in fixed point if the map turns or shears and stays near. Otherwise
- * it keeps running sums, which start at `first_sum` and grow by the matrix's entries. */
+/* Pillow finds nearest pixels in fixed point if the map rotates or shears, and stays within 32768
+ * pixels. Otherwise it keeps running sums, which start at `first_sum` and grow by the matrix's
+ * entries. */
 SHARED_FUNCTION int is_fixed_point(const Instruction *affine) {
     const double *matrix = affine->reals;
     int near = matrix[1] != 0 || matrix[3] != 0;

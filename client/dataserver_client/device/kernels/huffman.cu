@@ -43,7 +43,7 @@ DEVICE u32 search(const HuffmanCode &code, int word, int shortest, int longest, 
     return 0;
 }
 
-// It always holds more than 32 bits, and loads each word one refill before it is needed.
+// The reader always holds more than 32 bits, and loads each word one refill before it is needed.
 struct BitReader {
     const u32 *next;
     u64 window;
@@ -87,8 +87,8 @@ struct ScanState {
     int queued[2], status;
 };
 
-// Decodes whole blocks, until one ends at or after `end_bit`, or `end_block` is next. It is one flat
-// loop, so that a warp's threads stay together whatever their blocks hold.
+// Decodes whole blocks, until one ends at or after `end_bit`, or `end_block` is next. It is one
+// flat loop, so that a warp's threads stay together whatever their blocks hold.
 template <bool WRITES>
 DEVICE void decode_blocks(const Jpeg &jpeg, const ScanState &state, ScanPlace &place, u32 end_bit,
                           u32 end_block, short *coefficients) {

@@ -45,7 +45,7 @@ typedef struct {
     HuffmanTable tables[3][2];        /* each component's, for DC and for AC */
 } Jpeg;
 
-/* So many zeros follow a scan. They outlast the longest block and the reader's look-ahead. */
+/* This many zeros follow a scan. They cover the longest block and the reader's look-ahead. */
 #define SCAN_PADDING 256
 /* A block's coefficients take two bytes each, and its samples one. */
 #define WORKSPACE_PER_BLOCK (3 * 64)

@@ -1,4 +1,4 @@
-"""Keeps the states of prepared loaders in another library's checkpoint folder, a file a rank."""
+"""Keeps the states of prepared loaders in another library's checkpoint, in one file per rank."""
 
 import json
 import warnings
@@ -27,9 +27,10 @@ def save_loaders(folder: Any, adapters: Sequence[Any], rank: int) -> None:
 
 
 def load_loaders(folder: Any, adapters: Sequence[Any], rank: int) -> None:
-    """A checkpoint may serve another purpose, such as training on other data, so it need not fit.
+    """Load the states, and only warn of one that does not fit, unless its loader is stateful.
 
-    Only a loader that is stateful, and so was asked to resume, raises.
+    A checkpoint may serve another purpose, such as training on other data. A stateful loader was
+    asked to resume, so it raises.
     """
     files = [Path(folder, _FILE.format(each)) for each in (rank, 0)]
     file = next(filter(Path.exists, files), None)
@@ -63,6 +64,6 @@ def _read_states(file: Path) -> list[Any]:
 def _warn(folder: Any, number: int, reason: str) -> None:
     warnings.warn(
         f"loader {number} does not resume exactly from the checkpoint {folder}, so its order and "
-        f"augmentations may differ from those of an unbroken run: {reason}",
+        f"augmentations may differ from those of an uninterrupted run: {reason}",
         stacklevel=5,
     )

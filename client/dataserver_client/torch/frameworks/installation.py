@@ -17,7 +17,7 @@ class _Library(NamedTuple):
     next_major: int
 
 
-# By the module that must have been imported first.
+# Each key is the module that must have been imported first.
 _LIBRARIES = {
     "timm.data.loader": _Library("timm_loader", (1, 0), 2),
     "accelerate": _Library("accelerate_patches", (1, 0), 2),
@@ -44,7 +44,7 @@ def _patch(module: str) -> None:
     version = str(getattr(sys.modules[name], "__version__", "of an unknown version"))
     numbers = tuple(map(int, re.findall(r"\d+", version)[:2]))
     oldest = ".".join(map(str, library.oldest))
-    problem = f"it knows the versions from {oldest} up to {library.next_major - 1}.x"
+    problem = f"it supports only the versions from {oldest} up to {library.next_major - 1}.x"
     if library.oldest <= numbers < (library.next_major,):
         try:
             importlib.import_module(f"{__package__}.{library.patches}").patch()
@@ -53,13 +53,14 @@ def _patch(module: str) -> None:
             problem = f"a part that it relies on has changed ({error})"
     warnings.warn(
         f"dataserver's install() cannot handle {name} {version}, as {problem}. It leaves {name} "
-        f"as it is, so a run may not resume exactly. Upgrade dataserver, or use another {name}",
+        "as it is, so a run may not resume exactly. Upgrade dataserver, or use another version "
+        f"of {name}",
         stacklevel=3,
     )
 
 
 class _ImportWatcher:
-    """A finder that lets the others find a library, and patches it once it has been run."""
+    """Lets the other finders find a library, and patches it once it has been imported."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None

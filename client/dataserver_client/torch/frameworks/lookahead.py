@@ -15,7 +15,7 @@ _END = object()
 
 class LookaheadPass(SamplerPass):
     def __init__(self, *arguments: Any) -> None:
-        # For each batch that the wrapper holds, the position before it and the draws up to then.
+        # This holds the position and the number of draws before each batch that the wrapper holds.
         self.held: deque[tuple[Position | None, int]] = deque()
         super().__init__(*arguments)
 
@@ -50,7 +50,7 @@ class LookaheadProgress(Progress):
 
 
 class LookaheadLoader(DataLoader[Any]):
-    """The drop-in as it stands inside a wrapper. Read by anything else, it is the usual one."""
+    """The drop-in inside a wrapper that reads ahead. Used directly, it acts like the drop-in."""
 
     _progress: LookaheadProgress
 
@@ -63,7 +63,7 @@ class LookaheadLoader(DataLoader[Any]):
         return self._held(batches) if self._progress.is_wrapper_starting else batches
 
     def delivered(self, wrapper: Iterator[Any], batches_a_step: int = 1) -> Iterator[Any]:
-        """What the wrapper yields. It must begin its pass over this loader in its first step."""
+        """Yield the wrapper's items. Its first step must begin its pass over this loader."""
         progress = self._progress
         progress.is_wrapper_starting = True
         try:

@@ -26,7 +26,7 @@ from dataserver_client.torch.samplers import (
     with_set_epoch,
 )
 
-# The generators' next numbers, for each loader that has been prepared since a pass last began.
+# These are the generators' next numbers, for each loader that was prepared since a pass last began.
 _seeds_in_use: list[int] = []
 
 
@@ -35,9 +35,9 @@ class _PreparedProgress(LookaheadProgress):
 
     def __init__(self, loader: Any) -> None:
         super().__init__()
-        self.epochs = SetEpochMixin()  # only the script names these, never Accelerate itself
+        self.epochs = SetEpochMixin()  # Only the script sets these, never Accelerate.
         generator = generators.seed_generator(loader)
-        # Drawing the number would shift the trainer's, wherever a resumed run prepares again.
+        # Drawing the number would shift the trainer's own draws when a resumed run prepares again.
         drawn = generators.next_seed(generator)
         seed = key_of(drawn, _seeds_in_use.count(drawn)) if drawn in _seeds_in_use else drawn
         _seeds_in_use.append(drawn)
@@ -102,7 +102,7 @@ class PreparedLoader(LookaheadLoader):
         self.is_stateful = is_stateful
         self._shuffler = getattr(adapter, "synchronized_generator", None) if shuffles else None
         self._ordering = _Ordering(seed=self._shuffler and self._shuffler.initial_seed())
-        self._restarts: bool | None = None  # whether a loaded pass begins again, or is left
+        self._restarts: bool | None = None  # True restarts a loaded pass, and False ends it.
         self._is_reader = not isinstance(adapter, DataLoaderDispatcher) or (
             adapter.state.process_index == 0
         )
@@ -173,7 +173,7 @@ class PreparedLoader(LookaheadLoader):
             ordering.is_open = False
 
     def _start(self, skipped: int, named: int | None) -> Position | None:
-        """Where the pass begins. None if that is at a new epoch, or if all of it is skipped."""
+        """Return where the pass begins, or None if it is a new epoch or is skipped entirely."""
         progress, restarts, self._restarts = self._progress, self._restarts, None
         if skipped:
             return skip_to(self, skipped)
@@ -195,9 +195,9 @@ class PreparedLoader(LookaheadLoader):
         if generators.GLOBAL.keys() & (self._progress.used_generators or ()):
             warnings.warn(
                 f"{type(nested_samplers(sampler_of(self))[-1]).__name__} draws from a global "
-                "generator, and no checkpoint has told this loader the order of the epoch that it "
-                "skips into, so the rest of it may repeat and miss records. Resume with "
-                "accelerator.save_state and load_state",
+                "generator, and this loader has no checkpoint with the order of the epoch whose "
+                "first batches it skips. So the rest of the epoch may repeat and miss records. "
+                "Resume with accelerator.save_state and load_state",
                 stacklevel=3,
             )
 
@@ -210,7 +210,7 @@ def _per_step(adapter: Any) -> int:
 
 
 def only_shuffles(loader: Any) -> bool:
-    """Whether its order is that of shuffle=True, with no generator of the script's behind it."""
+    """Whether the loader's order is that of shuffle=True, without a generator of the script's."""
     sampler = sampler_of(loader)
     if not isinstance(sampler, data.RandomSampler) or sampler.generator is not None:
         return False

@@ -11,7 +11,7 @@ from dataserver_client.torch.samplers import length_of, standard_sampler
 
 
 def skip_to(loader: DataLoader[Any], batches: int) -> Position | None:
-    """Where the next pass now begins, or None if the skipped batches were the whole epoch.
+    """Return where the next pass now begins, or None if the whole epoch was skipped.
 
     The number counts from the epoch's start, also if a state has been loaded that lies within it.
     """

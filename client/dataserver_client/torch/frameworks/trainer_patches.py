@@ -1,6 +1,6 @@
 """Keeps the training loader's state in the Hugging Face Trainer's checkpoints.
 
-The Trainer prepares its loaders and skips batches with Accelerate, which is patched apart. Each
+The Trainer prepares its loaders and skips batches with Accelerate, which has its own patches. Each
 run empties Accelerate's list of loaders and then prepares the one for training first.
 """
 
