@@ -338,3 +338,17 @@ def test_a_table_in_memory_has_the_same_types(write, kind):
     rows = [{"file_name": "007", **row} for row in ROWS]
     table, said = read_table(write(rows, f"table.{kind}").read_bytes(), "it", None)
     assert (table.to_pylist(), said) == (rows, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "select", "pinned"),
+    [
+        ("t.jsonl", None, "bfb684e0214628020ac7c403d3c2a603"),
+        ("t.parquet", None, "bfb684e0214628020ac7c403d3c2a603"),
+        ("t.csv", {"label": "y"}, "ee6a410b81907cb15917bbec03b2848f"),
+    ],
+)
+def test_fingerprints_stay_as_saved_states_hold_them(write, tmp_path, name, select, pinned):
+    (tmp_path / "a.ppm").write_bytes(b"P6 1 1 255\nabc")
+    rows = [{"path": "a.ppm", "y": 3, "text": "a"}, {"path": "a.ppm", "y": 4, "text": "b"}]
+    assert fingerprint(write(rows, name), select=select) == pinned
