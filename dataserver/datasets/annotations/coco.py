@@ -37,7 +37,7 @@ def head_of(path: Path, encoding: str | None = None) -> str | None:
         return None
     head = read_text(path, encoding, _HEAD_BYTES).text.lstrip()
     return (
-        head if head[:1] == "{" and _SECTION.search(head) and not _JSON_LINES.search(head) else None
+        head if head[:1] != "[" and _SECTION.search(head) and not _JSON_LINES.search(head) else None
     )
 
 
@@ -107,6 +107,11 @@ def _id_of(value: object) -> int | str:
     return int(text) if _WHOLE_NUMBER.fullmatch(text) else text
 
 
+def _name_of(category: Mapping[str, Any], id: int | str) -> str:
+    name = category.get("name")
+    return str(id if name in (None, "") else name)
+
+
 def _is_set(flag: object) -> bool:
     return bool(flag) and str(flag).lower() not in ("0", "false")
 
@@ -145,7 +150,7 @@ class _CocoReader:
             writer.add_image(file, [x.number for x in own], numbers, size, shown, fault=fault)
         has_ids = all(isinstance(id, int) for id in ids)
         fields = ["boxes", "labels", "area", "iscrowd", *["category_id"] * has_ids]
-        names = [str(categories[id].get("name", id)) for id in ids]
+        names = [_name_of(categories[id], id) for id in ids]
         writer.finish(
             self._path,
             fields=["image_id", *(["text"] if captions and not objects else fields)],
@@ -236,7 +241,11 @@ class _CocoReader:
                 points = [number for point in points for number in point]
             shapes = entry.get("segmentation")
             number = self._writer.add_object(
-                box, area, crowd, keypoints=points, segmentation=shapes != [[]] and shapes
+                box,
+                area,
+                crowd,
+                keypoints=list(map(float, points)),
+                segmentation=shapes != [[]] and shapes,
             )
             return _CocoObject(image, _id_of(entry.get("category_id")), number)
         except (ValueError, TypeError, LookupError, OverflowError, AttributeError) as error:

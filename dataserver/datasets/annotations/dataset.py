@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from dataserver.codecs.images import image_settings
+from dataserver.codecs.base import WidenedMask
+from dataserver.codecs.images import image_settings, open_image
 from dataserver.datasets.annotations.masks import SegmentationMasks
 from dataserver.datasets.annotations.orientation import Orientation, open_annotated
 from dataserver.datasets.annotations.records import OBJECT, ImageAnnotations, unpack_segmentations
@@ -32,6 +33,7 @@ _FIELDS = {
         Field("boxes", "array", "float32", role="boxes"),
         Field("labels", "array", "int64", role=PER_BOX),
         Field("masks", "mask", "uint8", role=PER_BOX, on_request=True),
+        Field("mask", "mask", "uint8", role="class_mask", on_request=True),
         Field("keypoints", "array", "float32", role="keypoints", on_request=True),
         Field("area", "array", "float32", role=PER_BOX, on_request=True),
         Field("iscrowd", "array", "int64", role=PER_BOX, on_request=True),
@@ -42,12 +44,12 @@ _FIELDS = {
 }
 _TEXT_ID = Field("image_id", "text", "str", on_request=True)
 # Coordinates are checked against the image's header, even if the batch leaves the image out.
-_NEED_THE_FILE = frozenset(("image", "boxes", "keypoints", "masks"))
+_NEED_THE_FILE = frozenset(("image", "boxes", "keypoints", "masks", "mask"))
 
 
 @dataclass(frozen=True)
 class AnnotationDecoder:
-    """It is given the reads of the annotations, and then of the files and segmentations in use."""
+    """It is given the reads of the annotations, and then of the files and the masks in use."""
 
     fields: tuple[Field, ...]
     orientation: Orientation
@@ -82,8 +84,10 @@ class AnnotationDecoder:
         if names.isdisjoint(_NEED_THE_FILE):
             return values
         boxes = objects["boxes"]
+        # A mask of the whole image must be the right way up too, even if there is no box.
+        drawn = np.zeros((1, 4)) if "mask" in names and not len(boxes) else boxes
         opened = open_annotated(
-            reads[1][row], (stored.width, stored.height), boxes, self.orientation
+            reads[1][row], (stored.width, stored.height), drawn, self.orientation
         )
         size = opened.drawn_size
         values["image"] = opened.image
@@ -95,6 +99,11 @@ class AnnotationDecoder:
         if "masks" in names:
             segmentations = unpack_segmentations(reads[2][row])
             values["masks"] = opened.masks(SegmentationMasks(segmentations, size, self.relative))
+        if "mask" in names:
+            from dataserver.codecs.masks import as_stored
+
+            mask = WidenedMask(as_stored(open_image(reads[-1][row])), np.dtype(np.uint8), 1)
+            values["mask"] = opened.masks(mask)
         return values
 
     def _keypoints(self, stored: Sequence[bytes]) -> Array:
@@ -121,10 +130,16 @@ class AnnotatedDataset(Dataset):
     reads_by_row = True
 
     def __init__(
-        self, format: str, context: OpenContext, images: FilesSource, classes: Sequence[str]
+        self,
+        format: str,
+        context: OpenContext,
+        images: FilesSource,
+        classes: Sequence[str],
+        class_masks: FilesSource | None = None,
     ) -> None:
         known: Mapping[str, Any] = images.index.metadata
         self.format, self.length, self._images = format, len(images), images
+        self._class_masks = class_masks
         self._prefix = os.fsencode(known.get("prefix", ""))
         self._annotations, self._segmentations = (
             _column(context, images, name) for name in ("annotations", "segmentations")
@@ -141,6 +156,8 @@ class AnnotatedDataset(Dataset):
         self._decoder = AnnotationDecoder(self.schema, orientation, relative, labels, ids, points)
         used = [values[known["used"]].tolist() for values in (labels, ids) if len(values)]
         self.fingerprint = fingerprint_of(format, images.fingerprint, orientation, used, points)
+        if class_masks is not None:
+            self.fingerprint = fingerprint_of(self.fingerprint, class_masks.fingerprint)
         if len(ids):
             by_label = np.full(len(served), -1, np.int64)
             by_label[labels[labels >= 0]] = ids[labels >= 0]
@@ -157,6 +174,7 @@ class AnnotatedDataset(Dataset):
         sources = [self._annotations]
         sources += [] if names.isdisjoint(_NEED_THE_FILE) else [self._images]
         sources += [self._segmentations] if "masks" in names else []
+        sources += [self._class_masks] if self._class_masks and "mask" in names else []
         return [Read(source, records) for source in sources]
 
     def keys(self, records: Indices) -> list[str]:

@@ -1,7 +1,6 @@
 """Finds images, and the annotation file of each, where the formats' tools put them."""
 
 import os
-import stat
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,7 +12,9 @@ from typing import NamedTuple, TypeAlias
 from dataserver.codecs.signatures import has_image_suffix
 from dataserver.datasets.annotations.records import AnnotationWriter
 from dataserver.datasets.context import OpenContext
+from dataserver.datasets.lists.names import UNICODE, FileFinder
 from dataserver.datasets.splits import choose_split, split_in
+from dataserver_client.common.text_files import TextEncoding
 from dataserver_client.errors import DatasetError
 
 FoundFile: TypeAlias = tuple[str, os.stat_result]
@@ -62,16 +63,10 @@ def _is_visible(name: str) -> bool:
     return not name.startswith(".") and name not in ("__MACOSX", "@eaDir")
 
 
-def find_file(folder: Path | str, name: str) -> FoundFile | None:
-    """Find a listed file, which may have been listed on Windows or macOS."""
-    slashed = name.replace("\\", "/")
-    forms = () if name.isascii() else (unicodedata.normalize(x, slashed) for x in ("NFC", "NFD"))
-    for spelling in (name, slashed, *forms):
-        with suppress(FileNotFoundError, NotADirectoryError, ValueError):
-            status = os.stat(path := os.path.join(folder, spelling))
-            if stat.S_ISREG(status.st_mode):
-                return path, status
-    return None
+def find_file(folder: Path | str, name: str, encoding: TextEncoding = UNICODE) -> FoundFile | None:
+    """Find a listed file as a list would, and give it its whole path."""
+    found = FileFinder(Path(folder), encoding).find(name)
+    return found and (os.path.join(folder, found[0]), found[1])
 
 
 def images_below(writer: AnnotationWriter, top: Path | str) -> list[FoundFile]:

@@ -3,9 +3,12 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
+
+import numpy as np
 
 from dataserver.codecs.signatures import has_image_suffix
 from dataserver.datasets.annotations.dataset import AnnotatedDataset
@@ -36,6 +39,7 @@ _SAMPLED_LINES = 16
 # A class's list has a number after each name, which says whether that class is in the image.
 _FLAG = re.compile(r"\s+-?\d$")
 _SPLIT_LIST = re.compile(r"[^_]+\.txt")  # Those with an underscore are for one class.
+_MASKS = "SegmentationClass"
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
@@ -74,7 +78,13 @@ def recognises(context: OpenContext) -> bool:
         return False
     root = root_of(context)
     folders = _folders_of(path, root)
-    if folders is None or any(find_file(root or path.parent, name) for name in names):
+    with suppress(PermissionError):
+        return folders is not None and _are_stems(names, root or path.parent, folders, is_official)
+    return False
+
+
+def _are_stems(names: Sequence[str], base: Path, folders: _VocFolders, is_official: bool) -> bool:
+    if any(find_file(base, name) for name in names):
         return False
     places = list(VOC_FILES.folders_for(os.fspath(folders.images)))
     if any(find_file(place, f"{name}.xml") for place in places for name in names):
@@ -100,10 +110,22 @@ def open_voc(context: OpenContext) -> Dataset:
             images = images_of_split(writer, path, split)
         classes = _read_files(writer, images, folders, listed is not None, context.opener.progress)
         prefix = f"{folders.images.name}/" if listed else ""
-        writer.finish(path, fields=["boxes", "labels", "difficult"], classes=classes, prefix=prefix)
+        masks = files_by_stem(writer, f"{folders.top}/{_MASKS}", ".png")
+        has_masks = all(stem_of(image) in masks for image, _ in images)
+        fields = ["boxes", "labels", "difficult", *["mask"] * has_masks]
+        writer.finish(path, fields=fields, classes=classes, prefix=prefix)
+
+    def fill_masks(writer: AnnotationWriter) -> None:
+        masks = files_by_stem(writer, f"{folders.top}/{_MASKS}", ".png")
+        for image in images.keys(np.arange(len(images))):
+            mask = masks[stem_of(os.fsdecode(image))]
+            writer.listing.add(f"{_MASKS}/{os.path.basename(mask)}", os.stat(mask))
 
     images = indexed_images(context, folders.top, fill, "voc", listed, folders.images)
-    return AnnotatedDataset("voc", context, images, images.index.metadata["classes"])
+    known, masks = images.index.metadata, None
+    if "mask" in known["fields"]:
+        masks = indexed_images(context, folders.top, fill_masks, "voc masks", images.fingerprint)
+    return AnnotatedDataset("voc", context, images, known["classes"], masks)
 
 
 def _list_of(path: Path, split: str | None) -> Path | None:
@@ -112,7 +134,13 @@ def _list_of(path: Path, split: str | None) -> Path | None:
         if split is not None:
             raise UsageError(f"{path} is one split already; leave out `split`")
         return path
-    folder = path / "ImageSets" / "Main"
+    # VOCdevkit has a folder for each year.
+    tops = [path] if (path / "ImageSets").is_dir() else [x.parent for x in path.glob("*/ImageSets")]
+    if len(tops) > 1:
+        raise UsageError(f"{path} holds several datasets; name one, such as {min(tops)}")
+    tasks = (top / "ImageSets" / task for top in tops for task in ("Main", "Segmentation", ""))
+    if (folder := next(filter(Path.is_dir, tasks), None)) is None:
+        return None
     if split is not None and find_file(folder, f"{split}.txt"):
         return folder / f"{split}.txt"
     lists = {x[:-4]: folder / x for x in some_entries(folder) if _SPLIT_LIST.fullmatch(x)}

@@ -130,9 +130,8 @@ def _images_in(writer: AnnotationWriter, entry: Path, bases: Sequence[Path]) -> 
     for number, line in enumerate(decoded.text.split("\n"), 1):
         if not (name := line.strip().removeprefix("./")):
             continue
-        spellings = (x for y in (name, decoded.encoding.file_name(name)) for x in _spellings(y))
-        file = next(filter(None, (find_file(x, y) for y in spellings for x in folders)), None)
-        if file is None:
+        tried = (find_file(x, y, decoded.encoding) for y in _spellings(name) for x in folders)
+        if (file := next(filter(None, tried), None)) is None:
             raise DatasetError(
                 f"line {number} of {entry} names {name!r}, but there is no such file; correct the "
                 "line, or set `root` to the folder where the paths start"

@@ -1,10 +1,13 @@
 import shutil
 
+import numpy as np
 import pytest
 
+from dataserver.codecs.images import all_pixels
 from dataserver_client.errors import BadRecordError, DatasetError, UsageError
 from support.annotations import voc_xml, write_text, write_voc
-from support.reading import decode, load, opened
+from support.arrays import with_palette, write_pictures
+from support.reading import decode, fingerprint, load, opened
 
 
 def test_a_splits_list(tmp_path):
@@ -69,6 +72,25 @@ def test_a_damaged_file_is_a_bad_record(tmp_path, text):
     with opened(path) as dataset, pytest.raises(BadRecordError, match=r"b\.xml is not valid"):
         decode(dataset, [1])
     assert len(load(path.with_name("val.txt"))["boxes"]) == 1
+
+
+def test_class_masks_are_offered_if_every_image_has_one(tmp_path):
+    path = write_voc(tmp_path / "VOCdevkit/VOC2012")
+    classes = np.zeros((30, 40), np.uint8)
+    classes[3:18, 4:20], classes[0] = 15, 255
+    write_pictures(path.parents[2], {"SegmentationClass/c.png": with_palette(classes)})
+    assert "mask" not in load(path)
+    before = fingerprint(path.with_name("val.txt"))
+    got = load(tmp_path / "VOCdevkit", format="voc", split="val")
+    assert np.array_equal(all_pixels(got["mask"][0])[..., 0], classes)
+    write_pictures(path.parents[2], {"SegmentationClass/c.png": with_palette(classes // 2)})
+    assert fingerprint(path.with_name("val.txt")) != before
+
+
+def test_a_line_too_long_for_a_name_stays_a_list(tmp_path):
+    write_voc(tmp_path)
+    with opened(write_text(tmp_path / "own.txt", "JPEGImages/a.jpg " + "word " * 99)) as dataset:
+        assert dataset.format == "list"
 
 
 def test_a_name_with_no_image_is_an_error(tmp_path):
