@@ -1,6 +1,6 @@
 """The op that drops the boxes that crops have ruined, with all that belongs to them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -126,6 +126,35 @@ class SanitizeOp(Op, runs=T.SanitizeBoundingBoxes):
                 )
             masks.append(ArrayImage(pixels))
         rows.columns[name] = masks
+
+
+def per_box_fields(rows: RowBatch, names: Iterable[str]) -> list[str]:
+    """The fields that a dataset says have one entry for each of its boxes."""
+    roles = {name: rows.role_of(name) for name in names}
+    own = (PER_BOX, "keypoints") if PER_BOX in roles.values() else ()
+    return [name for name, role in roles.items() if role in own]
+
+
+def drop_with_boxes(step: Any, before: Any, after: Any, names: Sequence[str]) -> None:
+    """Finish the work of torchvision's SanitizeBoundingBoxes, which drops only what it knows.
+
+    `before` is the sample's boxes before the step, and `after` the sample that the step returned.
+    """
+    from torchvision.transforms import v2
+
+    if not isinstance(after, dict) or not is_tv(after.get("boxes"), "BoundingBoxes"):
+        return
+    if not is_tv(before, "BoundingBoxes") or len(after["boxes"]) >= len(before):
+        return
+    for name in (x for x in names if is_tensor(after.get(x)) and len(after[x]) == len(before)):
+        if type(step) is not v2.SanitizeBoundingBoxes:
+            raise BadRecordError(
+                f"{type(step).__name__} drops boxes, but not their entries in {name!r}. Drop those "
+                "too, or use SanitizeBoundingBoxes as a step of its own"
+            )
+        sanitize = v2.functional.sanitize_bounding_boxes
+        kept = sanitize(before, None, None, step.min_size, step.min_area)[1]
+        after[name] = _chosen(after[name], kept.numpy())
 
 
 def _holds(rows: RowBatch, name: str, role: str) -> bool:

@@ -14,17 +14,19 @@ from dataserver.ops.base import (
     images_of,
     refuse_bfloat16,
     sizes_of,
+    spellings_of,
     title_of,
     views_of,
     whole_pixels,
 )
 from dataserver.ops.coordinates import as_coordinates, canvas_of, is_plain_array, is_tv, like
 from dataserver.ops.images import put_values
+from dataserver.ops.sanitize import drop_with_boxes, per_box_fields
 from dataserver.usercode import torchvision_steps
 from dataserver.usercode.call import call_each
 from dataserver.usercode.columns import Cells, Links, Stacked, is_tensor, leaves
-from dataserver.usercode.traits import Traits, as_input
-from dataserver_client.common.schema import COORDINATE_ROLES, SPATIAL_KINDS, Array, Kind
+from dataserver.usercode.traits import as_input
+from dataserver_client.common.schema import COORDINATE_ROLES, PER_BOX, SPATIAL_KINDS, Array, Kind
 from dataserver_client.errors import UsageError
 from dataserver_client.usercode.nesting import (
     DICT,
@@ -53,7 +55,7 @@ def column_values(rows: RowBatch, name: str) -> Sequence[Any]:
     """A column's rows in the form that a function is given them."""
     column, kind = rows.columns[name], rows.kinds.get(name)
     if kind in SPATIAL_KINDS:
-        flat = kind == "mask"
+        flat = kind == "mask" and rows.role_of(name) != PER_BOX
         return [x[..., 0] if flat and x.shape[2] == 1 else x for x in column_pixels(rows, name)]
     if isinstance(column, Cells | Stacked):
         return column.values
@@ -125,6 +127,7 @@ class _SampleRunner:
     ) -> None:
         self._rows, self._names, self._images = rows, names, images
         self._tree = tree_of(names)
+        self._per_box = [spellings_of(name)[-1] for name in per_box_fields(rows, names)]
         self._values = {x: column_values(rows, x) for x in names.values() if x not in images}
         self._traits = {name: rows.traits_of(name) for name in rows.named("mask")}
         self._given: dict[str, list[Any]] = {name: [] for name in names.values()}
@@ -184,7 +187,10 @@ class _SampleRunner:
                 sample = tree_unflatten(list(map(_wrapped, wrappers, values)), structure)
             several = torchvision_steps.is_v2(step) or torchvision_steps.needs_several(step)
             unpacks = several and type(sample) in (tuple, list) and len(sample) > 1
+            boxes = sample.get("boxes") if self._per_box and isinstance(sample, dict) else None
             sample = step(*sample) if unpacks else step(sample)
+            if boxes is not None:
+                drop_with_boxes(step, boxes, sample, self._per_box)
         return sample
 
     def _input(self, name: str, row: int) -> Any:
@@ -192,7 +198,8 @@ class _SampleRunner:
             return self._images[name](row)
         value = self._values[name][row]
         if name in self._traits:
-            return _mask_tensor(value, self._traits[name][row])
+            is_stack = self._rows.role_of(name) == PER_BOX
+            return _mask_tensor(value, self._traits[name][row].flat and not is_stack)
         if name in self._canvases:
             role, canvas = self._rows.role_of(name), self._canvases[name][row]
             return _as_tv_tensor(as_coordinates(value, role, title_of(name)), role, canvas)
@@ -260,11 +267,11 @@ def _is_same(result: Any, given: Any, original: Any) -> bool:
     return not isinstance(result, list | dict) or repr(result) == repr(original)
 
 
-def _mask_tensor(pixels: Array, traits: Traits) -> Any:
+def _mask_tensor(pixels: Array, flat: bool) -> Any:
     pixels = pixels[..., None] if pixels.ndim == 2 else pixels
     native = _SIGNED.get(pixels.dtype.name, pixels.dtype.name)
     planes = as_input(pixels.astype(native, copy=False), "tensor")
-    return planes[0] if traits.flat and len(planes) == 1 else planes
+    return planes[0] if flat and len(planes) == 1 else planes
 
 
 def _narrowed(mask: Any, original: Array) -> Any:
