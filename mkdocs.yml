@@ -43,14 +43,63 @@ nav:
       - docs/guides/from-timm.md
       - docs/guides/from-hugging-face.md
       - docs/guides/from-dali.md
+      - docs/guides/detection.md
       - docs/guides/image-text.md
       - docs/guides/language-model.md
+      - docs/guides/audio-video.md
       - docs/guides/several-gpus.md
       - docs/guides/slow.md
       - docs/guides/shared-daemon.md
+  - The Loader:
+      - docs/loader.md
+      - docs/order.md
+      - docs/resuming.md
+      - docs/unequal-sizes.md
+      - docs/memory.md
+      - docs/python.md
+      - docs/ptychography.md
+  - PyTorch:
+      - docs/torch.md
+      - docs/torch-routes.md
+      - docs/frameworks.md
+  - Transforms:
+      - docs/transforms.md
+      - docs/augmentations.md
+      - docs/detection.md
+  - Data:
+      - docs/formats.md
+      - docs/folders.md
+      - docs/lists.md
+      - docs/annotations.md
+      - docs/shards.md
+      - docs/tables.md
+      - docs/tokens.md
+      - docs/arrays.md
+      - docs/databases.md
+      - docs/caffe.md
+      - docs/images.md
+      - docs/audio.md
+      - docs/video.md
+      - docs/combining.md
+      - docs/cloud.md
+  - GPUs:
+      - docs/device.md
+      - docs/gpu-decoding.md
+  - Operating:
+      - docs/commands.md
+      - docs/operations.md
+      - docs/deploy.md
+      - docs/faults.md
+      - docs/performance.md
   - Reference:
       - docs/reference/loader.md
       - docs/reference/transforms.md
       - docs/reference/torch.md
       - docs/reference/errors.md
       - Command-line options: docs/reference/commands.md
+      - docs/glossary.md
+  - For maintainers:
+      - docs/architecture.md
+      - docs/protocol.md
+      - docs/native.md
+      - CONTRIBUTING.md

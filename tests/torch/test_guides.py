@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from support import manual
 from support.data import write_folder
@@ -18,7 +19,7 @@ from support.shards import write_shards
 pytestmark = pytest.mark.timeout(600)
 
 # The sizes of a real run are cut down to these.
-SIZES = {"EPOCHS": 2, "BATCH_SIZE": 2, "STEPS": 12, "SAVE_EVERY": 1, "CONTEXT": 64}
+SIZES = {"EPOCHS": 2, "BATCH_SIZE": 2, "STEPS": 12, "SAVE_EVERY": 1, "CONTEXT": 64, "SIDE": 64}
 # Each guide must print what its patterns match.
 PRINTS = {
     "imagenet": [r"epoch 1: accuracy \d"],
@@ -26,6 +27,8 @@ PRINTS = {
     "from-timm": ["finished epoch 1"],
     "from-hugging-face": [r"\[2, 3, 224, 224\]\) \w", "2 of 3 batches were left"],
     "from-dali": [r"float16 torch.Size\(\[2, 3, 224, 224\]\) torch.Size\(\[2\]\)"],
+    "detection": [r"epoch 1: loss \d", r"int64 torch.Size\(\[2, 512, 512\]\)"],
+    "audio-video": [r"\[2, 1, 16000\]", r"\[2, 3, 16, 224, 224\]"],
     "image-text": [r"224\]\) torch.Size\(\[2, 77\]\)", "replaced: 0"],
     "language-model": ["saved step 12 "],
     "several-gpus": ["saved step 6 "],
@@ -39,6 +42,10 @@ def data(tmp_path_factory):
     manual.write_files(folder := tmp_path_factory.mktemp("data"))
     write_folder(folder / "imagenet/train", 12, 3)
     write_folder(folder / "imagenet/val", 2, 2)
+    for kind, name in (("leftImg8bit", "leftImg8bit"), ("gtFine", "gtFine_labelIds")):
+        (town := folder / "cityscapes" / kind / "train/town").mkdir(parents=True)
+        for n in range(2):
+            Image.new("L", (40, 30), n).save(town / f"town_{n:06}_{name}.png")
     write_shards(folder / "buckets/data", [2, 1, 3, 2])
     return folder
 
