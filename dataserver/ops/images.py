@@ -92,7 +92,8 @@ def _can_be(value: Any, kind: Kind) -> bool:
     array = as_array(value)
     if array is None or array.ndim not in (2, 3):
         return False
-    if not array.size and not (kind == "mask" and is_tensor(value) and all(array.shape[-2:])):
+    sides = array.shape[-2:] if is_tensor(value) else array.shape[:2]
+    if not array.size and not (kind == "mask" and all(sides)):  # A stack may be for no object.
         return False
     return array.dtype.kind in "biuf" and (is_tensor(value) or not _is_planar(array))
 

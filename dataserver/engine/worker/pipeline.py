@@ -47,7 +47,7 @@ from dataserver.ops.python.on_gpu import FormCheck, images_for_gpu
 from dataserver.sources.base import RecordBytes
 from dataserver.usercode.opened_images import opening_headers_only
 from dataserver.usercode.traits import Traits
-from dataserver_client.common.schema import Array, Color, Columns, Field, Indices, Kind
+from dataserver_client.common.schema import PER_BOX, Array, Color, Columns, Field, Indices, Kind
 from dataserver_client.errors import BadRecordError, UsageError, unknown_name
 from dataserver_client.protocol.packets import FORMS, PACKETS
 from dataserver_client.transforms import Transform
@@ -169,11 +169,12 @@ class Pipeline:
         return self._program.finisher.run(work, memories[work.slot].content)
 
     def _ragged_columns(self, rows: RowBatch) -> set[str]:
-        """A field that has no fixed shape has none in a view either."""
+        """A field that has no fixed shape has none in a view, nor do objects after Python."""
         if not self._ragged:
             return self._ragged
-        views = (name for name in rows.columns if views_of(name))
-        return self._ragged.union(x for x in views if x.partition("/")[0] in self._ragged)
+        has_objects = PER_BOX in self._roles.values()
+        names = (name for name in rows.columns if has_objects or views_of(name))
+        return self._ragged.union(x for x in names if x.partition("/")[0] in self._ragged)
 
     def _decode(
         self,

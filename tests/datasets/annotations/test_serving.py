@@ -51,6 +51,17 @@ def test_all_that_belongs_to_a_box_is_dropped_with_it(coco, getter):
     assert [len(row) for row in area] == [1, 0, 0]
 
 
+def test_a_function_gets_a_stack_of_masks_for_any_number_of_objects(coco):
+    def check(sample):
+        assert sample["masks"].shape == (30, 40, len(sample["labels"]))
+        return sample
+
+    steps = [T.Python(check, input="sample"), T.Resize(15)]
+    found = batches(coco, 1, fields=["boxes", "labels", "masks"], transforms=steps)
+    assert [batch.masks[0].shape for batch in found] == [(n, 15, 20) for n in (2, 0, 1) * 2]
+    assert {type(column) for batch in found for column in batch} == {list}
+
+
 def test_each_view_has_objects_of_its_own(coco):
     views = T.Views(*[[T.CenterCrop(x), T.SanitizeBoundingBoxes()] for x in (24, (30, 40))])
     with Loader(coco, 3, shuffle=False, fields=["boxes", "area"], transforms=[views]) as loader:
