@@ -36,7 +36,7 @@ docs: .venv/docs-ready
 	rm -rf build/manual && mkdir -p build/manual
 	cp -r README.md CONTRIBUTING.md docs configs deploy examples build/manual
 	.venv/bin/typer dataserver.cli utils docs --name dataserver --output build/manual/docs/reference/commands.md
-	.venv/bin/mkdocs build
+	.venv/bin/zensical build --clean --strict
 	@echo "Open build/site/index.html"
 
 test-faults: .venv/ready

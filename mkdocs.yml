@@ -1,17 +1,10 @@
-# `make docs` copies the pages, and the files that they link to, into docs_dir.
+# Zensical builds the site from this. `make docs` first copies the pages into docs_dir.
 site_name: dataserver
 docs_dir: build/manual
 site_dir: build/site
 use_directory_urls: false  # The site then opens from a disk too.
-strict: true
-validation:
-  omitted_files: warn
-  absolute_links: warn
-  unrecognized_links: warn
-  anchors: warn
 
 theme:
-  name: material
   font: false
   features: [content.code.copy, navigation.sections]
 

@@ -55,3 +55,8 @@ def test_every_flag_key_and_argument_is_in_the_manual():
     )
     missing = [n for pair in names for n in pair if n and not re.search(rf"[`.\[ ]{n}\b", text)]
     assert len(names) > 100 and not missing
+
+
+def test_every_page_is_in_the_site_s_menu():
+    menu = (manual.ROOT / "mkdocs.yml").read_text()
+    assert not [page for page in manual.PAGES if f" {page.relative_to(manual.ROOT)}\n" not in menu]
