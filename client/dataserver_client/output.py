@@ -35,7 +35,7 @@ _NUMBERS = (int, float, np.number, np.bool_)
 
 @functools.lru_cache(16)
 def _tree_of(names: tuple[str, ...]) -> TreeSpec:
-    """A field of our own, where it was asked for, stands in for a sample's member of that name."""
+    """Return the columns' structure. Our "record", "key" and "range" replace a sample's own."""
     ours = tuple(name + OPENING for name in ("record", "key", "range") if name in names)
     tree = tree_of(name for name in names if not name.startswith((*ours, SIZES)))
     if sizes := [name for name in names if name.startswith(SIZES)]:
@@ -75,7 +75,9 @@ class BatchBuilder:
         self._measured = {(name,) for name in audio if length_field_of(name) in self._fields}
         self._collated = opened.collated
         if ragged and self._collated:
-            raise UsageError("with a collate_fn, a batch is what that returns; leave out `ragged`")
+            raise UsageError(
+                "with a collate_fn, a batch is what that function returns. Leave out `ragged`"
+            )
         self._ragged = ragged
         self._was_list: dict[str, bool | None] = {}  # None means that a warning has been given.
         # Most batches are just their blocks.
@@ -86,7 +88,7 @@ class BatchBuilder:
         self._to_jax = JaxConverter() if output == "jax" else None
 
     def __call__(self, columns: Columns) -> Any:
-        """Return None for a Python dataset's batch of which no record is left."""
+        """Build the batch. For a Python dataset, return None if all records were skipped."""
         if self._plain and columns.keys() == self._marks.keys():
             blocks = [columns[name] for name in self._names]
             if list not in map(type, blocks):
@@ -98,7 +100,7 @@ class BatchBuilder:
         has_rows = self._keeps_form or any(map(len, columns.values()))
         if self._ragged and has_rows:
             self._ragged.check_names(columns)
-        if not has_rows:  # What is left of a nested form would depend on earlier batches.
+        if not has_rows:  # A nested structure would depend on earlier batches, so omit it.
             columns = self._without_audio_sizes({**columns, **self._padded_without_rows()})
             tree = _tree_of(tuple(name for name in columns if OPENING not in name))
 
@@ -125,7 +127,7 @@ class BatchBuilder:
         )
 
     def _without_audio_sizes(self, columns: Columns) -> Columns:
-        """The sizes of padded audio are not served twice, if the batch has its lengths."""
+        """Drop the sizes of padded audio if the batch already has a field with its lengths."""
         if not self._measured or not self._ragged:
             return columns
         return {
@@ -141,7 +143,7 @@ class BatchBuilder:
         return tuple(f"{name}_size" for name in self._names if f"{name}_size" in added)
 
     def _padded_without_rows(self) -> Columns:
-        """No worker has padded a batch whose records were all skipped."""
+        """Return empty padded columns for a batch whose records were all skipped."""
         columns: Columns = {}
         for name, field in self._fields.items():
             if self._ragged and self._ragged.pads(field):
@@ -154,7 +156,7 @@ class BatchBuilder:
         return columns
 
     def _without_rows(self, name: str) -> Any:
-        """Every record was skipped, so only the schema can tell the field's form."""
+        """Return an empty field. All records were skipped, so its shape comes from the schema."""
         field = self._fields[name]
         shape = (0,) * (3 + (field.role == "video")) if field.kind in SPATIAL_KINDS else field.shape
         listed = shape and self._ragged and self._ragged.includes(name, field)
@@ -164,7 +166,7 @@ class BatchBuilder:
         return self._array(np.empty((0, *shape), dtype), field.dtype)
 
     def _checked_leaf(self, name: str, columns: Columns) -> Any:
-        """Without `ragged`, the sizes of a batch's rows decide between an array and a list."""
+        """Return a leaf, and complain if its rows' sizes decide between an array and a list."""
         leaf = self._leaf(name, columns)
         if self._collated or type(columns[name]) is RowList:
             return leaf
@@ -175,13 +177,13 @@ class BatchBuilder:
         if is_list and self._ragged:
             raise UsageError(
                 f"the rows of {key!r} differ in size or dtype, so they cannot be one array. Add "
-                f"{key!r} to `ragged`, or make them alike"
+                f"{key!r} to `ragged`, or give all rows the same size and dtype"
             )
         if self._was_list.setdefault(name, is_list) == (not is_list):
             self._was_list[name] = None
             log.warning(
-                "dataserver: %r is one array in some batches and a list in others, as its rows' "
-                "sizes happen to agree. Pass ragged=[%r] to always get a list",
+                "dataserver: %r is one array in batches whose rows have the same size, and a list "
+                "in the others. Pass ragged=[%r] to always get a list",
                 key,
                 key,
             )
@@ -242,7 +244,7 @@ def _has_size(value: Any) -> bool:
 
 
 def _is_present(column: Any) -> bool:
-    """A slot that was laid out for an earlier batch can have columns that this one lacks."""
+    """Whether a column has values. A slot laid out for an earlier batch may have extra columns."""
     return not (isinstance(column, list) and column and all(cell is None for cell in column))
 
 
@@ -267,6 +269,6 @@ def _numbers(values: Sequence[Any]) -> Any:
         block = np.array(values)
     except ValueError:
         return None
-    # NumPy makes floats of integers that no one dtype holds, which would round them.
+    # If no integer dtype holds all the integers, NumPy makes them floats, which rounds them.
     exact = block.dtype.kind != "f" or isinstance(first, float) or not (abs(block) >= 2**53).any()
     return block if block.dtype.kind in "biufc" and exact else None

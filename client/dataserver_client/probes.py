@@ -1,4 +1,4 @@
-"""Reads that a loader makes before its first batch, each of one field only."""
+"""Reads single fields of a dataset, which a loader needs before its first batch."""
 
 import contextlib
 import hashlib
@@ -23,9 +23,9 @@ _MOST_TRIED = 1000
 class Scan(NamedTuple):
     """The coordinates by which batches are clustered, or the sizes by which buckets are filled."""
 
-    records: Indices  # ascending, so that a plan does not depend on how a subset was named
+    records: Indices  # They ascend, so that a plan does not depend on the order of a subset.
     positions: Array
-    digests: dict[str, str]  # of both, for saved states
+    digests: dict[str, str]  # Saved states hold these digests of the records and the positions.
 
 
 def read_scan(servers: ServerPool, dataset: str, fingerprint: str, records: Indices) -> Scan:
@@ -44,7 +44,10 @@ def read_sizes(servers: ServerPool, dataset: str, fingerprint: str, records: Ind
     with contextlib.closing(servers):
         _require_same(servers, dataset, fingerprint)
         if [field.name for field in servers.open().schema] not in ([], ["size"]):
-            raise UsageError("this daemon is too old to find sizes. Upgrade it, or give an array")
+            raise UsageError(
+                "this daemon is too old to measure records. Upgrade it, or pass the sizes as an "
+                "array in `by`"
+            )
         fetcher = Fetcher(servers, Meter(), policy, 0, warns=False)
         for start in range(0, len(records), _PIECE_ROWS):
             piece = records[start : start + _PIECE_ROWS]
@@ -63,7 +66,7 @@ def given_sizes(sizes: Array, length: int, records: Indices) -> Scan:
     if len(sizes) != length:
         raise UsageError(
             f"by has {len(sizes):,} sizes, but the dataset has {length:,} records. Give one for "
-            "each, also for those that `records` leaves out"
+            "each record of the dataset, including those that `records` leaves out"
         )
     return scan_of(records, sizes[records], "sizes")
 
@@ -133,6 +136,6 @@ def has_field(servers: ServerPool, dataset: str, records: Indices | range) -> bo
                 rows = np.array([record], np.int64)
                 if not (bad := fetcher.fetch(BatchIndices(rows, rows)).bad):
                     return True
-        except UsageError:  # the loader will meet any cause but the missing field again
+        except UsageError:  # The loader will report any error other than the missing field.
             return False
     raise policy.error(*bad[0], LEAVE_IT_OUT)

@@ -67,7 +67,7 @@ class RaggedFields:
         return self.padding.pads((field.name,), is_picture or field.shape is None)
 
     def apply(self, name: str, field: Field | None, column: Column) -> Column:
-        """Single numbers have no size that could differ, so they stay one array."""
+        """Make the column a list if it should be one. A column of scalars stays one array."""
         if not self.includes(name, field):
             return column
         if isinstance(column, np.ndarray):
@@ -90,7 +90,7 @@ def _ways(given: Any) -> dict[str, str]:
         isinstance(name, str | int) and way in ("list", "pad") for name, way in pairs
     ):
         raise UsageError(
-            'ragged must be "pad", "list" or a list of fields such as ["boxes"], or a table such '
+            'ragged must be "pad", "list" or a list of fields such as ["boxes"], or a dict such '
             f'as {{"image": "pad", "boxes": "list"}}, not {given!r}'
         )
     return {str(name): way for name, way in pairs}
@@ -101,7 +101,7 @@ def _fill(given: Any) -> tuple[Any, ...]:
     values = tuple(plain) if isinstance(plain, list | tuple) else (plain,)
     if not values or not all(isinstance(x, numbers.Real) for x in values):
         raise UsageError(
-            "pad_value must be a number, one for each channel, or a table such as "
+            "pad_value must be a number, one for each channel, or a dict such as "
             f'{{"mask": 255}}, not {given!r}'
         )
     wide = (x for x in values if isinstance(x, int) and not -(1 << 63) <= x < 1 << 64)

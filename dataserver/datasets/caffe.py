@@ -1,4 +1,4 @@
-"""Caffe's databases: one Datum a record, in an LMDB or a LevelDB."""
+"""Caffe's databases, which are an LMDB or a LevelDB with one Datum for each record."""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -25,8 +25,8 @@ def with_classes(dataset: Dataset, classes: Sequence[str] | None) -> Dataset:
             given = repr(classes[label]) if label < len(classes) else "none"
             raise UsageError(
                 f"label {label} is the class {own!r} in the dataset, but `classes` gives it "
-                f"{given}, and only a folder's labels can be numbered anew. Leave out `classes`, "
-                "or in a zip give it to the folder"
+                f"{given}, and only a folder's labels can be renumbered. Leave out `classes`. In a "
+                "zip, set it on the part that is a folder"
             )
     dataset.facts = {**dataset.facts, "classes": list(classes)}
     return dataset

@@ -36,7 +36,7 @@ from dataserver_client.usercode.map_style import (
 from dataserver_client.usercode.nesting import name_of
 from dataserver_client.usercode.pickles import Code, code_of
 
-_COLLATING, _EPOCH = 1, 2  # These set the seeds of collate_fn and set_epoch apart.
+_COLLATING, _EPOCH = 1, 2  # These keys give collate_fn and set_epoch seeds of their own.
 
 
 class PythonDataset(Dataset):
@@ -108,13 +108,17 @@ def _collate_of(spec: DatasetSpec) -> Code | None:
 
 def _kinds(spec: DatasetSpec) -> dict[str, str]:
     if spec.kinds and spec.collate_fn is not None:
-        raise UsageError("with a collate_fn, a batch is what that returns; leave out `kinds`")
+        raise UsageError(
+            "with a collate_fn, a batch is what that function returns. Leave out `kinds`"
+        )
     return dict(spec.kinds or {})
 
 
 def _check_format(spec: DatasetSpec, setting: str) -> None:
     if spec.format not in (None, setting, "raw"):
-        raise UsageError(f'`{setting}` does not go with format = "{spec.format}"; leave that out')
+        raise UsageError(
+            f'`{setting}` cannot be used with format = "{spec.format}". Leave out `format`'
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +127,7 @@ class _Fetch(Transform):
 
     maker: PickledObject  # the dataset or its builder, or else a decoder
     collate: Code | None
-    token: str  # It names one opening of the dataset, so that each worker builds that once.
+    token: str  # It identifies one opening, so that each worker builds the dataset only once.
     decodes: bool = False
     length: int = 0
     kinds: Mapping[str, str] | None = None
@@ -186,7 +190,7 @@ class FetchOp(Op, runs=_Fetch):
         return load(self._fetch.maker.load, self._label)
 
     def sample_params(self, draws: Draws, sizes: Indices) -> Draws:
-        """The user's code draws for itself, so its only parameters are the seeds of its calls."""
+        """The user's code makes its own random choices, so its only parameters are seeds."""
         return draws
 
     def apply(self, draws: Draws, rows: RowBatch) -> None:
@@ -229,7 +233,7 @@ class FetchOp(Op, runs=_Fetch):
         if len(dataset) != self._fetch.length:
             raise DataChangedError(
                 f"{self._label} had {self._fetch.length:,} records, but now has {len(dataset):,}. "
-                "Its length must stay the same; for another, make a new Loader"
+                "Its length must stay the same. To change it, make a new Loader"
             )
 
     @cached_property
@@ -248,7 +252,7 @@ class FetchOp(Op, runs=_Fetch):
 
 
 def _all_at_once(dataset: Any, records: list[int]) -> list[Any] | None:
-    """A plain Hugging Face dataset draws nothing, and gives the same rows faster together."""
+    """Fetch a plain Hugging Face dataset's rows in one call, which is faster and not random."""
     if type(dataset).__module__ != "datasets.arrow_dataset" or dataset.format["type"] is not None:
         return None
     try:

@@ -23,7 +23,7 @@ _UNNAMED = "other"
 def files_of_split(
     files: FileSet, shards: Sequence[StoredObject], split: str | None
 ) -> list[StoredObject]:
-    """A pattern or a list names its files itself, so only `split` leaves any of those out."""
+    """Return one split's files. Without `split`, a pattern or a list keeps all that it names."""
     if not shards or (split is None and files.folder is None):
         return list(shards)
     return choose_split(_by_split(files, shards), split, files.title)
@@ -32,7 +32,7 @@ def files_of_split(
 def archives_of_split(
     files: FileSet, shards: Sequence[StoredObject], split: str | None
 ) -> list[StoredObject]:
-    """Archives are named freely, so only those for training beside those for testing are splits."""
+    """Like `files_of_split`, but names count as splits only if "train" is one of several."""
     if split is None:
         found = {_SPELLINGS.get(name) for name in _by_split(files, shards)} - {None}
         if "train" not in found or len(found) == 1:
@@ -55,7 +55,7 @@ def _by_split(files: FileSet, shards: Sequence[StoredObject]) -> dict[str, list[
 
 
 def choose_split(splits: Mapping[str, T], split: str | None, where: str) -> T:
-    """Splits are never joined unasked, since that would train on the test set."""
+    """Return the chosen split. Joining splits by default would train on the test set."""
     if split is None and len(splits) == 1:
         return next(iter(splits.values()))
     if split is None:

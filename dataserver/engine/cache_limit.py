@@ -16,7 +16,7 @@ from dataserver.engine import machine
 from dataserver.engine.memory import Budget
 from dataserver_client.connection.endpoints import cache_note_path
 
-_NOTE_BYTES = 1024  # Every note has this size, so one write replaces it.
+_NOTE_BYTES = 1024  # All notes have this size, so one write replaces a note.
 _LEAST_PARTS = 4  # Daemons of other users or containers leave no note here.
 
 

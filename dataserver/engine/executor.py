@@ -30,7 +30,7 @@ from dataserver_client.common.checks import byte_text
 from dataserver_client.common.schema import Indices
 from dataserver_client.errors import DataServerError, LimitError
 
-# New memory can take milliseconds a megabyte, and clients must be answered in between.
+# Allocating can take milliseconds per megabyte, so this limit lets the loop answer clients.
 _NEW_BYTES_A_ROUND = 32 << 20
 
 
@@ -44,13 +44,14 @@ class _PlannedRead(NamedTuple):
 
 
 class _TaskPlan:
-    """What one task reads and has reserved. The readers and the pool answer to it."""
+    """What one task reads and has reserved. It gets the callbacks of the readers and the pool."""
 
     def __init__(
         self, scheduler: Scheduler, cache: RecordCache, task: Task, reads: list[_PlannedRead]
     ) -> None:
         self.reads = reads
-        self.cached: tuple[CacheSegment, Indices] | None = None  # With each record's place.
+        # The array has each record's place.
+        self.cached: tuple[CacheSegment, Indices] | None = None
         self.extents: list[Extent] = []
         self.inputs: list[tuple[int, bytes, bytes]] = []
         self.reservations: tuple[Reservation | None, Reservation | None] = None, None
@@ -82,7 +83,7 @@ class _TaskPlan:
         if result and result.cacheable_bytes:
             key = task.batch.recipe.compiled.pixels
             self._cache.note_measure(key, len(task.rows), result.cacheable_bytes)
-        task.plan = None  # Without this cycle, the task is freed at once.
+        task.plan = None  # Breaking this reference cycle frees the task at once.
         self._scheduler.on_answer(task, answer, warm)
 
     def lost(self, cause: WorkerExit | None) -> None:
@@ -176,7 +177,7 @@ class Executor:
             except DataServerError:
                 if not started:
                     raise
-                break  # The error comes again at the next call, when no read is left unreported.
+                break  # The next call raises the error again, once these reads have been submitted.
             started += 1
         for reader, own in requests.items():
             reader.submit(own)
@@ -294,7 +295,7 @@ def _finish_request(batch: Batch) -> FinishRequest:
 
 
 def _plan_reads(dataset: Dataset, records: Indices, bounds: list[int]) -> list[list[_PlannedRead]]:
-    """Return the reads of each run of records. The index is consulted once, if it can be."""
+    """Return the reads of each run of records, with one look-up in the index if possible."""
     several = len(bounds) > 2
     if several and not dataset.reads_by_row:
         return [_plan_reads(dataset, records[a:b], [0, b - a])[0] for a, b in pairwise(bounds)]

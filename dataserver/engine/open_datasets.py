@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 
 class DatasetHandle(Counted):
-    """An open dataset. Its sources close when the last holder lets go."""
+    """An open dataset. Its sources are closed when the last holder releases it."""
 
     def __init__(
         self, datasets: "DatasetRegistry", dataset: Dataset, opener: "_ReportingOpener"
@@ -37,14 +37,14 @@ class DatasetHandle(Counted):
         self.sources = tuple(dict.fromkeys(opener.sources))
         self.remote = any(source.remote for source in self.sources)
         self.identity = identity_of(dataset, self.sources)
-        # What workers have met in its files. A later loader is told too, as it may hit the cache.
+        # Workers add warnings here. They are kept for later loaders, which may only hit the cache.
         self.notes: set[str] = set()
         self.holders = 1
         self._datasets = datasets
         self._opener = opener
 
     def take_snapshot(self) -> SnapshotFile | None:
-        """Hand over the opening loader's snapshot. A dataset kept for its cache needs none."""
+        """Hand over the opening loader's snapshot, so that a cached dataset does not keep it."""
         snapshot, self._opener.snapshot = self._opener.snapshot, None
         return snapshot
 
@@ -58,7 +58,7 @@ class DatasetRegistry:
 
     def __init__(self, loop: Loop, pool: WorkerPool, is_cached: Callable[[Source], bool]) -> None:
         self.handles: set[DatasetHandle] = set()
-        self.progress: dict[str, Alive] = {}  # It has the datasets that are being opened.
+        self.progress: dict[str, Alive] = {}  # The keys name the datasets that are being opened.
         self.calls = Calls(loop, pool)
         self._loop = loop
         self.registry = Registry(is_cached)
@@ -73,9 +73,9 @@ class DatasetRegistry:
         on_done: Callable[[DatasetHandle, T], None],
         on_error: Callable[[DataServerError], None],
     ) -> None:
-        """Open it afresh, so that a change on disk shows. Sources that are unchanged are reused.
+        """Open the dataset again, so that changes on disk show. Unchanged sources are reused.
 
-        `spec` and `then` run on the opening thread, and the others on the loop.
+        `spec` and `then` run on the opening thread. The other callbacks run on the event loop.
         """
         opener = _ReportingOpener(self, name)
 

@@ -41,7 +41,7 @@ class OpenRecipe(Counted):
         has_clips = any(field.role == "video" for field in compiled.program.schema)
         slow = self.dataset.compressed or compiled.runs_python or has_clips
         self.cost = CostEstimate(compiled.opened.record_bytes, slow)
-        self.quarantined: dict[int, str] = {}  # Workers do not survive these records.
+        self.quarantined: dict[int, str] = {}  # These records crash or hang workers.
         self._pool = pool
         self._cache = cache
         self._on_closed = on_closed

@@ -42,11 +42,11 @@ _SAMPLED_RECORDS = 64
 class CompiledRecipe:
     """All that the engine needs to serve one recipe on one dataset. It never changes."""
 
-    key: str  # equal for recipes whose batches are equal
+    key: str  # Recipes that give equal batches have equal keys.
     opened: Opened
     dataset: Dataset
     program: Program
-    forms: RowSpecs | None  # if the schema tells them
+    forms: RowSpecs | None  # It is None if the schema does not determine them.
     sends_keys: bool
     runs_python: bool
     pixels: CacheKey | None
@@ -54,7 +54,7 @@ class CompiledRecipe:
 
 
 def identity_of(dataset: Dataset, sources: Sequence[Source]) -> str:
-    """A name for the open dataset. Unlike a fingerprint, no dataset that differs can share it."""
+    """Return an identifier that, unlike a fingerprint, two different datasets never share."""
     content = dataset.schema, dataset.decoder(), dataset.leading
     return _digest(dataset.fingerprint, [id(source) for source in sources], content)
 
@@ -62,7 +62,7 @@ def identity_of(dataset: Dataset, sources: Sequence[Source]) -> str:
 def compile_recipe(
     name: str, dataset: Dataset, identity: str, spec: DatasetSpec, recipe: Recipe, trusted: bool
 ) -> CompiledRecipe:
-    """Raises UsageError for a recipe that does not fit the dataset. It runs no user's code."""
+    """Raises UsageError for a recipe that does not fit the dataset. No user code is run."""
     configured = tuple(map(from_dict, spec.transforms))
     transforms = configured or dataset.transforms
     if recipe.transforms is not None:
@@ -70,11 +70,11 @@ def compile_recipe(
         restore_sources(transforms, recipe.sources)
         if not trusted and any(transform._runs_python for transform in transforms):
             raise AccessError(
-                "a standalone daemon runs only the Python that its own config names. Put the "
-                "transform in the dataset's `transforms` there, or leave out server="
+                "a standalone daemon runs only the Python code that its config file names. Add "
+                "the transform to the dataset's `transforms` in that file, or leave out server="
             )
     transforms, mixers = split_off_mixing(transforms)
-    # Padding and mixing follow Normalize, so whoever runs that must do them too.
+    # Padding and mixing follow Normalize, so a client that runs Normalize must do them too.
     on_device = recipe.on_device and (recipe.finishes or not (mixers or recipe.padding))
     ops = CompiledOps(transforms, dataset.schema, dataset.leading, on_device)
     runs_python = ops.runs_python
@@ -87,7 +87,7 @@ def compile_recipe(
     if reads_all:
         needed |= {field.name for field in dataset.schema if not field.on_request}
     if transforms and any(field.role in COORDINATE_ROLES for field in fields):
-        # Coordinates move as their image does, even if the batch leaves that out.
+        # Coordinates move with their image, so it is needed even if the batch omits it.
         canvases = [f.name for kind in SPATIAL_KINDS for f in dataset.schema if f.kind == kind]
         needed = needed | set(canvases[:1])
     needed |= described_audio(dataset.schema, needed)
@@ -96,8 +96,8 @@ def compile_recipe(
     for_images = image_transforms(transforms, dataset.schema)
     if for_images and not runs_python and not any(_is_spatial(field) for field in dataset.schema):
         raise UsageError(
-            f"{name} has no image for {for_images[0]} to work on. If an array holds "
-            "images, say so in the dataset's `kinds`"
+            f"{name} has no image for {for_images[0]} to work on. If an array field holds "
+            'images, mark it as "image" in the dataset\'s `kinds`'
         )
     usual = [field.name for field in dataset.schema if not field.on_request]
     record_bytes = _record_bytes(dataset.only(usual) if 0 < len(usual) < len(own) else dataset)
@@ -180,12 +180,12 @@ def _finisher(
     mixers: tuple[Transform, ...],
     ops: CompiledOps,
 ) -> tuple[Finisher | None, tuple[Field, ...]]:
-    """What pads and mixes whole batches, if anything does, and the fields as it leaves them."""
+    """Return the Finisher that pads and mixes batches, if any, and the fields that it gives."""
     if not mixers and not recipe.padding:
         return None, fields
     if dataset.collated:
-        left_out = "MixUp and CutMix, or call torchvision's in it" if mixers else "`ragged`"
-        raise UsageError(f"with a collate_fn, a batch is what that returns; leave out {left_out}")
+        fix = "Call torchvision's MixUp and CutMix in it" if mixers else "Leave out `ragged`"
+        raise UsageError(f"with a collate_fn, a batch is what that function returns. {fix}")
     mixing = padding = None
     if mixers:
         first, classes = len(ops.host) + len(ops.device), len(classes_of(dataset))
@@ -231,7 +231,9 @@ def _fields(
     known = {field.name: field for field in (*dataset.schema, *_ALWAYS_THERE)}
     known |= {field.name: field for field in dataset.schema}
     if dataset.collated:
-        raise UsageError("with a collate_fn, a batch is what that returns; leave out `fields`")
+        raise UsageError(
+            "with a collate_fn, a batch is what that function returns. Leave out `fields`"
+        )
     for field in asked:
         if field not in known and not open_ended:
             problem = f"{name}: {unknown_name('field', field, known)}"
@@ -270,8 +272,9 @@ def _notes(name: str, schema: Sequence[Field], recipe: Recipe, dataset: Dataset)
         return tuple(own)
     return (
         *own,
-        f'{name} holds raw Datums, which come as stored: Caffe writes BGR. Pass color="rgb" to '
-        'convert them, or color="bgr" to keep them and silence this note',
+        f"{name} holds raw Datums, whose channels are served in the stored order, and Caffe "
+        'writes BGR. Pass color="rgb" to convert them, or color="bgr" to keep them and silence '
+        "this warning",
     )
 
 

@@ -100,7 +100,7 @@ class Scheduler:
         self._users.setdefault(loader.user, _User()).loaders += 1
 
     def leave(self, loader: LoaderQueue) -> None:
-        """The batches that it has begun for other loaders go on."""
+        """Remove the loader. Batches that it has started for other loaders are still finished."""
         del self._loaders[loader]
         self._users[loader.user].loaders -= 1
         if not self._users[loader.user].loaders:
@@ -131,9 +131,8 @@ class Scheduler:
     def slot_sizes(self, recipe: OpenRecipe, rows: int) -> tuple[int, int]:
         """Return the sizes of a batch's blocks and heap. The heap is a guess, so it is capped."""
         size = recipe.layout.blocks(rows)[1]
-        share = (
-            4 if recipe.layout.pads else 16
-        )  # A batch whose padding finds no room is made again.
+        # Padded batches get more, because one whose padding does not fit has to be made again.
+        share = 4 if recipe.layout.pads else 16
         most = min(self._backend.memory // share, self._settings.max_batch_bytes - size)
         return size, max(min(recipe.layout.heap_bytes(rows), most), 0)
 
@@ -163,14 +162,14 @@ class Scheduler:
             self._admit_later(batch)
 
     def offer(self, batch: Batch, original: FinishedBatch) -> None:
-        """The equal batch that this one was following is finished."""
+        """Let a batch copy the identical batch that it was waiting for, which has finished."""
         batch.move("offer")
         original.buffer.hold()
         batch.original = original
         self._admit_later(batch)
 
     def end(self, batch: Batch, outcome: Outcome | None) -> None:
-        """Deliver a batch or its error. With None, nobody wants it any more."""
+        """Deliver a batch or its error. An outcome of None cancels the batch."""
         if batch.ended:
             return
         batch.move("end")
@@ -262,7 +261,7 @@ class Scheduler:
                 self.admitting.discard(loader)
 
     def _admit(self, batch: Batch) -> bool:
-        """Take the batch as far as there is room. False means that more is left to start."""
+        """Start as much of the batch as memory allows. False means that some is left to start."""
         if batch.state == "queued" and not self._start(batch):
             return False
         if batch.unread:
@@ -332,7 +331,7 @@ class Scheduler:
             user = self._runnable[loader] = self._users.get(loader.user) or _User()
             user.worked_s = max(user.worked_s, self._turn_s - _CREDIT_S)
             loader.worked_s = max(loader.worked_s, user.turn_s - _CREDIT_S)
-        # Its batch is due before those whose rows are still waiting.
+        # A finishing task goes first, because its batch is due before the others.
         (loader.ready.appendleft if task.finishes else loader.ready.append)(task)
 
     def _standing(self, loader: LoaderQueue) -> tuple[float, float]:
@@ -340,7 +339,7 @@ class Scheduler:
         return user.worked_s if user else 0.0, loader.worked_s
 
     def _dispatch(self) -> None:
-        """Run the tasks of whoever has had the least of the workers' time."""
+        """Run the tasks of the loader that has had the least of the workers' time."""
         runnable, backend = self._runnable, self._backend
         while runnable:
             able = [x for x in runnable if backend.accepts(x.recipe.group)]
@@ -383,7 +382,7 @@ class Scheduler:
             return
         if warm:
             recipe.cost.note(rows, result.decode_s + result.transform_s)
-        if warm or not recipe.compiled.runs_python:  # Importing a user's libraries is no stage.
+        if warm or not recipe.compiled.runs_python:  # Import time is not counted.
             batch.busy_s["decode"] += result.decode_s
             batch.busy_s["transform"] += result.transform_s
         if result.heap_bytes:
@@ -399,8 +398,8 @@ class Scheduler:
         most = min(self._settings.max_batch_bytes, self._backend.memory // 4)
         if batch.heap_bytes > most:
             raise LimitError(
-                f"a batch of unequal records exceeds {byte_text(most)}. Lower batch_size, or "
-                "resize them to one size"
+                f"a batch of records that differ in size exceeds {byte_text(most)}. Lower "
+                "batch_size, or resize the records to one size"
             )
 
     def _finish_rows(self, batch: Batch, count: int, bad: dict[int, str]) -> None:
@@ -425,7 +424,7 @@ class Scheduler:
         self._check_heap(batch)
         batch.recipe.layout.note_batch(len(batch.want.records), batch.heap_bytes)
         if result.size > batch.buffer.size:
-            # Waiting for more memory while holding this could block the loader for good.
+            # To wait for more memory while holding this buffer could deadlock the loader.
             batch.least_heap = max(batch.least_heap, batch.heap_bytes) * 9 // 8 + 4096
             batch.redo()
             self._admit_later(batch)
@@ -434,7 +433,7 @@ class Scheduler:
         self.end(batch, batch.result())
 
     def _leave(self, batch: Batch) -> None:
-        """A batch keeps its memory until nothing can write to it any more."""
+        """Drop one user of the batch. Its memory is released once nothing can write to it."""
         batch.users -= 1
         if batch.ended and not batch.users and batch.state == "draining":
             batch.move("release")
@@ -461,8 +460,8 @@ class Scheduler:
                 task.own_failures += share
                 if task.own_failures > 0.99:
                     raise DataServerError(
-                        "several workers failed while they prepared for a batch, through no "
-                        f"fault of its records. The last one {cause.text}"
+                        "several workers failed while they prepared for a batch, before they "
+                        f"reached its records. The last one {cause.text}"
                     )
             elif len(task.rows) > 1 and not recipe.collated:
                 return self._narrow_down(task, "")
@@ -474,7 +473,7 @@ class Scheduler:
         return self._admit_later(batch)
 
     def _on_finisher_lost(self, batch: Batch, cause: WorkerExit | None) -> None:
-        """Rows are mixed in place, so some may have been. All of them are made again."""
+        """Make the whole batch again, because the lost worker may have mixed some rows in place."""
         batch.lost_finishers += cause is not None
         if cause and batch.lost_finishers >= _MOST_LOST_FINISHERS:
             raise DataServerError(
@@ -507,7 +506,7 @@ class Scheduler:
     def _fail(self, batch: Batch, error: Exception) -> None:
         if not isinstance(error, DataServerError):
             log.error("a batch failed", exc_info=error)
-            error = DataServerError(f"the daemon failed: {error!r}. Its log has more")
+            error = DataServerError(f"the daemon failed: {error!r}. Its log has the traceback")
         self.end(batch, error)
 
 

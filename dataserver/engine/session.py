@@ -1,4 +1,4 @@
-"""One loader's dealings with the engine: its Wants go in, and its batches come out."""
+"""The daemon's side of one loader. It takes the loader's Wants and delivers its batches."""
 
 import contextlib
 import time
@@ -27,7 +27,7 @@ _VERIFIED_ROWS = 256
 
 
 class ReplySink(Protocol):
-    """The way back to a client."""
+    """Sends replies to a client."""
 
     def send_failed(self, failed: Failed) -> None: ...
 
@@ -63,7 +63,8 @@ class Session:
         self._cache = cache
         self._settings = settings
         self._on_closed = on_closed
-        self._batches: dict[int, tuple[Batch, float]] = {}  # By slot, with the Want's arrival.
+        # The key is the slot, and the float is when the Want arrived.
+        self._batches: dict[int, tuple[Batch, float]] = {}
         self._unverified: Indices | None = None  # The latest Want's records.
         self._changed: DataServerError | None = None
         self._active: list[LoaderQueue] | None = None  # `_lanes` was worked out for these.
@@ -106,7 +107,7 @@ class Session:
         if isinstance(outcome, DataServerError):
             self._sink.send_failed(Failed.of(outcome, want.id))
             return
-        if self._active is not self._scheduler.active:  # That is about once a tick.
+        if self._active is not self._scheduler.active:  # The list is replaced about once a tick.
             self._active = self._scheduler.active
             self._lanes = self._share_of_stages(self._active)
             least = _REMOTE_PREFETCH if self.recipe.handle.remote else 0
@@ -120,7 +121,7 @@ class Session:
         self._sink.send_made(outcome, want.slot, buffer, batch.size, persistent)
 
     def _new_notes(self) -> tuple[str, ...]:
-        """The drop-in gets none, because its pixels are those of torch's own loader."""
+        """Return the warnings not yet sent. The drop-in gets none: its pixels equal torch's."""
         if self.recipe.compiled.program.like_pillow:
             return ()
         new = self.recipe.handle.notes - self._sent_notes
@@ -135,7 +136,7 @@ class Session:
         return Alive()
 
     def verify(self) -> None:
-        """Check some cached records. A read notices a changed database, but they are not read."""
+        """Check some cached records for changes on disk, since no read will notice those."""
         records, self._unverified = self._unverified, None
         if records is not None and self._cache.has(self.recipe.compiled.pixels):
             self._hint(records[:_VERIFIED_ROWS], verify=True)
@@ -194,9 +195,8 @@ class Session:
         self._hint((soon[segment.places[soon] == 0] if segment else soon)[:MAX_ROWS], verify=False)
 
     def _hint(self, records: Indices, verify: bool) -> None:
-        with contextlib.suppress(
-            DataServerError
-        ):  # A read will meet the same error, and report it.
+        # A later read will meet the same error, and report it.
+        with contextlib.suppress(DataServerError):
             for read in self.recipe.dataset.reads(records) if len(records) else ():
                 reader = self._readers[read.source]
                 # Hints must not pile up on a stalled disk.

@@ -1,4 +1,4 @@
-"""The draws of `hashing.uniforms`, for which NumPy needs some twenty calls however few they are."""
+"""A native `hashing.uniforms`. NumPy needs about twenty calls for it, even for a few draws."""
 
 import numpy as np
 from numpy.typing import NDArray

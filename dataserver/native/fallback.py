@@ -61,7 +61,7 @@ def apply_to_pil(image: Any, instruction: Any, first_channel: int = 0) -> Any:
         case Opcode.GRAY:
             channels = ints[0] or len(image.getbands())
             if channels not in (1, 3):
-                raise ValueError(f"it has {channels} channels")
+                raise ValueError(f"the image has {channels} channels")
             return image.convert("L").convert("L" if channels == 1 else "RGB")
         case Opcode.SOLARIZE:
             return ImageOps.solarize(image, ints[0])
@@ -90,7 +90,7 @@ def apply_to_pil(image: Any, instruction: Any, first_channel: int = 0) -> Any:
                 _FILTERS[ints[0]],
                 fillcolor=colour if len(fill) > 1 else fill[0],
             )
-    raise ValueError(f"{op.name} is no instruction for a PIL image")
+    raise ValueError(f"{op.name} is not an instruction for a PIL image")
 
 
 def _blurred(pixels: Array, radii: list[int], sigma: float) -> Array:

@@ -41,8 +41,8 @@ def gather_files(
 ) -> int:
     """Like `gather`, from many files, of which one is open at a time.
 
-    `files[i]` is where the path of entry i's file starts in `names`, and then that file's
-    `identity_of`. Returns -1, or an i whose file is missing, differs from that, or is too short.
+    `files[i]` has four numbers: the offset in `names` of the path of entry i's file, and that
+    file's `identity_of`. Returns -1, or an i whose file is missing, has changed, or is too short.
     """
     offsets, sizes, starts = _columns(offsets, sizes, starts)
     if files.shape != (len(sizes), 4):
@@ -110,7 +110,7 @@ def read_files(
 
 
 def stat_files(directory_fd: int, names: Bytes, name_starts: Indices) -> Indices:
-    """A row for each file, named as for `read_files`: its `state_of`, or -1s if it has none."""
+    """Return each file's `state_of`, or -1s if stat fails. Paths are as for `read_files`."""
     (name_starts,) = _columns(name_starts)
     states = np.full((len(name_starts), 3), -1, np.int64)
     # An editable install keeps its old extension until it is built again.
@@ -159,7 +159,7 @@ def _read_cached(fd: int, view: memoryview, offset: int, size: int, start: int) 
         if os.preadv(fd, [view[start : start + size]], offset, os.RWF_NOWAIT) == size:
             return True
     except OSError:
-        pass  # a real fault shows again in the blocking read
+        pass  # The blocking read will report a real error.
     os.posix_fadvise(fd, offset, size, os.POSIX_FADV_WILLNEED)
     return False
 
@@ -192,7 +192,7 @@ def _read_file(directory_fd: int, path: bytes, view: memoryview, modified: int |
     try:
         if not stat.S_ISREG(os.fstat(fd).st_mode) or not _fill(fd, view, 0):
             return False
-        status = os.fstat(fd)  # after the read, so that a write in the middle of it shows too
+        status = os.fstat(fd)  # Doing this after the read also catches a write during it.
         return status.st_size == len(view) and modified in (None, modified_at(status))
     finally:
         os.close(fd)

@@ -10,7 +10,7 @@ from dataserver_client.common.schema import Array, Indices
 
 Interpolation = Literal["bilinear", "bicubic", "nearest"]
 
-_LONGEST_SIDE = 1 << 24  # Pillow holds lengths in single precision, which is exact up to here
+_LONGEST_SIDE = 1 << 24  # Pillow holds lengths in float32, which is exact up to here.
 
 
 def resize(
@@ -95,7 +95,7 @@ def _check(source: Array, target: Array, size: tuple[int, int], origin: tuple[in
 
 
 def _nearest(length: int, new_length: int) -> Array:
-    # A running sum, as in Pillow: a product would round differently at some pixel boundaries.
+    # Pillow uses a running sum too. A product would round differently at some pixel boundaries.
     steps = np.full(new_length, length / new_length)
     steps[0] /= 2
     indices: Array = np.minimum(np.cumsum(steps).astype(np.intp), length - 1)

@@ -1,4 +1,7 @@
-"""The ops that change colours and sharpness. Saved states replay how their draws are used."""
+"""The ops that change colours and sharpness.
+
+Saved states replay their draws, so how those are used must never change.
+"""
 
 import itertools
 import math
@@ -29,7 +32,7 @@ class ColorJitterOp(InstructionOp, runs=T.ColorJitter):
         if not count:
             return []
         drawn = draws.uniform(count + 1)
-        # Each step has a draw of its own, whichever adjustment comes at that step.
+        # A draw belongs to a place in the order, whichever adjustment comes there.
         order = self._orders[(drawn[:, 0] * len(self._orders)).astype(np.intp)].T
         factors = self._least[order] + self._width[order] * drawn.T[1:]
         made = np.zeros(order.shape, INSTRUCTION)

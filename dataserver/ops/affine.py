@@ -71,7 +71,7 @@ class AffineOp(_MatrixOp, runs=T.RandomAffine):
 
 
 def _between(drawn: Array, bounds: Sequence[float]) -> Array:
-    """Each column within its pair of bounds, in single precision as torchvision draws it."""
+    """Scale each column to its pair of bounds, in single precision as torchvision draws it."""
     least, most = np.array(bounds[::2]), np.array(bounds[1::2])
     values: Array = (least + drawn * (most - least)).astype(np.float32)
     return values
@@ -85,7 +85,10 @@ def _inverse_matrix(
     shear: Sequence[float],
     center: Sequence[float],
 ) -> _Matrix:
-    """From the result to the source. v1 and v2 round apart, which can decide a nearest pixel."""
+    """Return the matrix from the result to the source.
+
+    torchvision's v1 and v2 round differently, which can change which pixel is nearest.
+    """
     turn, slant_x, slant_y = map(math.radians, (angle, *shear))
     sine, cosine = sin_cos(turn)
     slanted_sine, slanted_cosine = sin_cos(turn - slant_y) if slant_y else (sine, cosine)

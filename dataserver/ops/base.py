@@ -30,19 +30,19 @@ from dataserver_client.transforms import Transform
 from dataserver_client.usercode.nesting import ALONE, BFLOAT16, LIST, VIEWS, place_of
 from dataserver_client.usercode.provenance import source_of
 
-# A transform's place in its list, after the places of any lists around that one.
+# This is a transform's index in its list, preceded by the indices of any enclosing lists.
 Path: TypeAlias = tuple[int, ...]
-# Both return an array of (rows, height, width, channels) and a dtype, with any strides. A clip's
-# has its frames after the rows.
+# Both return an array of the given shape and dtype, with any strides. The shape is (rows, height,
+# width, channels), and for clips it has an axis of frames after the rows.
 Allocator: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 ColumnAllocator: TypeAlias = Callable[[str, tuple[int, ...], np.dtype[Any]], Array]
 
-FRAMES = LIST + "frames"  # It starts the form of a clip whose frames have a column each.
-BFLOAT16_LAST = "no transform can read bfloat16 images. If one makes them, put it last"
+FRAMES = LIST + "frames"  # This prefix marks a clip whose frames have a column each.
+BFLOAT16_LAST = "no transform can read bfloat16 images. Put the transform that makes them last"
 
 
 def scratch(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """Allocate a column for one task. It is planar, as most batches are in the end."""
+    """Allocate a temporary column. It is stored channels first, as most batches end up."""
     return from_planar(np.empty(planar_shape(shape), dtype))
 
 
@@ -74,22 +74,23 @@ class RowBatch:
     records: Indices
     epoch: int = 0
     like_pillow: bool = False
-    # Whether a dataset's PIL images keep any mode, as torchvision's steps expect, or become RGB.
+    # If true, a dataset's PIL images keep their mode, as torchvision expects, and do not become
+    # RGB.
     keeps_modes: bool = False
     clock: DecodeTimer = field(default_factory=DecodeTimer)
-    # Where the running op puts its images. For the last op, that is the slot itself.
+    # The running op gets its output arrays from this. The last op writes into the slot itself.
     allocate: ColumnAllocator = scratch
-    # Why rows were left out of a collated batch. Any other op raises BadRecordError instead.
+    # This says why rows were left out of a collated batch. Other ops raise BadRecordError.
     bad: dict[int, str] = field(default_factory=dict)
-    # The traits of the images and masks that came from Python, or whose tags Python will read.
+    # These describe the images and masks that came from Python, or whose tags Python will read.
     traits: dict[str, list[Traits]] = field(default_factory=dict)
-    # The fields that anything will read, or None for all. The others need not move.
+    # Only these fields will be read, so the others need not be transformed. None means all.
     wanted: frozenset[str] | None = None
-    # Inside Views, the titles of the record's boxes and keypoints that no op can move.
+    # Inside Views, these are the titles of the record's boxes and keypoints that no op can move.
     outside: Sequence[str] = ()
-    # Whether colour images have blue first. None if some have and others have not.
+    # This is true if colour images are BGR, and None if some are BGR and others RGB.
     bgr: bool | None = False
-    # What the dataset's `kinds` says of its fields, beyond what their columns show.
+    # This holds each field's role from the dataset's `kinds`, such as "boxes".
     roles: Mapping[str, str] = field(default_factory=dict)
 
     def named(self, *kinds: Kind) -> list[str]:
@@ -122,7 +123,7 @@ class Draws(NamedTuple):
     path: Path | None = None
 
     def of(self, op: "Op") -> "Draws":
-        # An op that says it is not random may be cached, so a draw must fail loudly.
+        # The result of an op that is not marked as random may be cached, so its draws must fail.
         return Draws(self.positions, self.seed, op.path if op.is_random else None)
 
     def uniform(self, count: int) -> NDArray[np.float64]:
@@ -131,13 +132,13 @@ class Draws(NamedTuple):
         return native.uniforms(self.positions, count, self.seed, DRAWS, *self.path)
 
     def seeds(self, *keys: int) -> list[int]:
-        """One seed a row for a user's Python. Other keys give unrelated seeds."""
+        """Return one seed per row for a user's Python. Different keys give unrelated seeds."""
         assert self.path is not None, "an op that draws must set is_random"
         return seeds_for(self.positions, self.seed, *self.path, *keys)
 
 
 class Step(Protocol):
-    """What a worker runs: one op, several fused ones, or a check."""
+    """A unit of a worker's work: one op, several fused ops, or a check."""
 
     def run(self, rows: RowBatch, draws: Draws) -> None: ...
 
@@ -152,28 +153,28 @@ def run_steps(
 
 
 class Op(ABC):
-    """Runs one transform. `class BlurOp(PixelOp, runs=T.Blur)` is all the registration it needs.
+    """Runs one transform. To register an op, write `class BlurOp(PixelOp, runs=T.Blur)`.
 
-    `sample_params` sees no pixels and is the only random half. `apply` is deterministic. A row's
-    result never depends on the other rows. The attributes below are all that other code may know
-    about an op. The daemon builds ops to read them, so a constructor never loads a user's code.
+    `sample_params` makes all random choices and sees no pixels. `apply` is deterministic. A row's
+    result never depends on the other rows. Other code may rely only on the attributes below. The
+    daemon builds ops to read those attributes, so a constructor must never load a user's code.
     """
 
     _by_transform: ClassVar[dict[type[Transform], type["Op"]]] = {}
 
     is_random = True
     is_geometric = False
-    gives_instructions = False  # whether it is an InstructionOp that fuses with its like
+    gives_instructions = False  # whether it is an InstructionOp that can fuse with others
     only_erases = False  # whether it only overwrites pixels, so that it can follow any dtype
     has_kernel = False  # whether it can record itself on DeviceImages, for decode="gpu"
     runs_on_device = False  # whether the client can run it after the CPU route, on uint8 images
-    needs_images = True  # whether arrays from a user's Python must be taken for images first
-    keeps_columns = True  # whether `output_field` tells all that it makes of a record
+    needs_images = True  # whether arrays from a user's Python must first be turned into images
+    keeps_columns = True  # whether `output_field` describes all columns that it makes
     reads_tags = False  # whether images must carry their files' EXIF tags
     reads_all_fields = False  # whether it reads fields that the batch leaves out
     may_resize_masks = False  # whether it may bring a mask to the size of its image
     drops_objects = False  # whether it may remove boxes or keypoints, with their labels
-    must_be_last = ""  # the reason, if no op can follow it
+    must_be_last = ""  # if no op can follow this one, the error message that says so
 
     def __init_subclass__(cls, runs: type[Transform] | None = None) -> None:
         if runs:
@@ -181,7 +182,7 @@ class Op(ABC):
 
     def __init__(self, transform: Any, path: Path) -> None:
         self.transform = transform
-        self.path = path  # It keys the op's draws, so saved states rely on it.
+        self.path = path  # It seeds the op's draws, so saved states rely on it.
         self.name = type(transform).__name__
         self.source = source_of(transform)  # The torchvision steps that it was translated from.
 
@@ -198,7 +199,7 @@ class Op(ABC):
 
     @property
     def host_reason(self) -> str:
-        """Why it cannot be given DeviceImages, which is empty if it can."""
+        """Why the op cannot run on DeviceImages. It is empty if the op can."""
         if self.runs_python:
             return f"{self.label} runs Python"
         return "" if self.has_kernel else f"{self.name} has no kernel for a GPU"
@@ -206,7 +207,7 @@ class Op(ABC):
     @property
     def label(self) -> str:
         code = self.transform._code
-        return f"the step {code.label}" if code else self.name
+        return f"the transform {code.label}" if code else self.name
 
     @property
     def is_cacheable(self) -> bool:
@@ -214,7 +215,7 @@ class Op(ABC):
         return not self.is_random and not self.runs_python
 
     def output_field(self, field: Field) -> Field:
-        """What becomes of a field of the schema."""
+        """Return a field of the schema as it is after this op."""
         return replace(field, shape=None) if field.kind in SPATIAL_KINDS else field
 
     def sample_params(self, draws: Draws, sizes: Indices) -> Any:
@@ -226,7 +227,7 @@ class Op(ABC):
         """Change `data`, which is a RowBatch, or a Geometry if the op is geometric."""
 
     def run(self, rows: RowBatch, draws: Draws) -> None:
-        if type(self).sample_params is Op.sample_params:  # It has no use for the sizes.
+        if type(self).sample_params is Op.sample_params:  # This op has no parameters.
             self.apply(None, rows)
             return
         names = rows.named(*SPATIAL_KINDS)
@@ -240,7 +241,7 @@ class PixelOp(Op):
     Its parameters are None, or an array with one row for each record. A record's images share them.
     """
 
-    dtype: str | None = None  # of its result, if that is not the dtype of its input
+    dtype: str | None = None  # the result's dtype, if it differs from the input's
 
     def output_field(self, field: Field) -> Field:
         field = super().output_field(field)
@@ -258,7 +259,7 @@ class PixelOp(Op):
         """
 
     def record(self, params: Any, images: DeviceImages) -> Any:
-        """The images after instructions that give the same bytes as `apply_pixels`."""
+        """Return the images with instructions added that give what `apply_pixels` gives."""
         raise NeedsHost
 
     def apply(self, params: Any, rows: RowBatch) -> None:
@@ -284,7 +285,7 @@ class PixelOp(Op):
 
 
 class OutputRows:
-    """Allocates rows one by one: in one array if they turn out alike, or else an array each."""
+    """Allocates rows one by one, in one array if they share a shape and dtype, or else apart."""
 
     def __init__(self, rows: int, allocate: Allocator | None) -> None:
         self._count = rows
@@ -311,7 +312,7 @@ class OutputRows:
 
 
 def zero_columns(rows: int, count: int) -> Indices:
-    """Zeros, stored column by column, because NumPy is slow along so short a row."""
+    """Return zeros in column-major order, because NumPy is slow along short rows."""
     return np.zeros((count, rows), np.int64).T
 
 
@@ -358,14 +359,14 @@ def views_of(name: str) -> tuple[int, ...]:
 
 @functools.lru_cache(1024)
 def spellings_of(name: str) -> tuple[str, ...]:
-    """How a setting may name a column: by its path, such as "1.boxes", or by its last key."""
+    """Return the names that a setting may use for a column: a path like "1.boxes", or a key."""
     keys = [link.key for link in place_of(name).links if not link.form.startswith((VIEWS, FRAMES))]
     last = [key for key in keys if isinstance(key, str)][-1:]
     return ".".join(map(str, keys)), *last
 
 
 def title_of(name: str) -> str:
-    """A column as a message names it: 'mask', or sample[1]['boxes']."""
+    """Return a column's name for messages, such as 'mask' or sample[1]['boxes']."""
     links = [
         link for link in place_of(name).links if not link.form.startswith((ALONE, VIEWS, FRAMES))
     ]

@@ -26,12 +26,12 @@ from dataserver_client.common.schema import SPATIAL_KINDS, Array, Column, Field,
 from dataserver_client.errors import UsageError
 from dataserver_client.usercode.nesting import place_of
 
-# What holds for a list of ops if it holds for any of them.
+# A branching op has each of these attributes if any op inside it has.
 _OF_ANY = ("reads_tags", "reads_all_fields", "drops_objects", "may_resize_masks", "needs_images")
 
 
 class BranchingOp(InstructionOp, runs=T.RandomApply):
-    """If all that it holds gives instructions, so does it. Otherwise it splits the rows."""
+    """Gives instructions if all ops inside it do. Otherwise it splits the rows by branch."""
 
     def __init__(self, transform: Any, path: Path) -> None:
         super().__init__(transform, path)
@@ -79,7 +79,7 @@ class BranchingOp(InstructionOp, runs=T.RandomApply):
             op.check_image(dtype, channels, rows)
 
     def chosen(self, draws: Draws) -> Indices:
-        """The number of each row's list."""
+        """Return the index of the list that each row goes through."""
         numbers: Indices = self._ends.searchsorted(draws.uniform(1)[:, 0], "right")
         return numbers
 
@@ -109,12 +109,13 @@ class BranchingOp(InstructionOp, runs=T.RandomApply):
         self._join(parts, picks, rows)
 
     def _join(self, parts: Sequence[RowBatch], picks: Sequence[Indices], rows: RowBatch) -> None:
-        order = np.argsort(np.concatenate(picks)).tolist()  # where each row lies among the parts'
+        # This is each row's index in the joined parts.
+        order = np.argsort(np.concatenate(picks)).tolist()
         kinds = [{name: part.kinds[name] for name in part.columns} for part in parts]
         for name, _ in (x for each in kinds for x in each.items() ^ kinds[0].items()):
             raise UsageError(
-                f"the transforms in {self.name} give {title_of(name)} another form in some rows "
-                "than in others. Each list must give the same fields, of the same types"
+                f"the transforms in {self.name} give {title_of(name)} a different type in some "
+                "records than in others. Each choice must give the same fields, of the same types"
             )
         before, rows.columns, rows.traits = rows.columns, {}, {}
         rows.kinds.update(kinds[0])
@@ -155,7 +156,7 @@ def _some_rows(rows: RowBatch, picked: Indices) -> RowBatch:
 
 
 def _replayed(images: DeviceImages, results: Sequence[Any], picks: Sequence[Indices]) -> Any:
-    """Record on all rows what each part has recorded on its own, which the other rows skip."""
+    """Merge the instructions of each part into all rows. Rows of other parts skip them."""
     if len({(result.channels, result.dtype) for result in results}) > 1:
         raise NeedsHost
     for result, picked in zip(results, picks, strict=True):
@@ -182,6 +183,6 @@ def _joined(name: str, columns: Sequence[Any], order: list[int], are_images: boo
     forms = {(x.shape[1:], x.dtype) if isinstance(x, np.ndarray) else None for x in columns}
     if len(forms) == 1 and None not in forms and not are_images:
         return np.concatenate(columns)[order]
-    # Images are not copied here. The next step, or the slot, reads each where it lies.
+    # Images are not copied here. The next step, or the slot's writer, reads them in place.
     cells = [x for column in columns for x in (images_of(column) if are_images else column)]
     return [cells[n] for n in order]

@@ -36,7 +36,8 @@ class _Transformer(Transform):
     scale: float = 1.0
     mean_values: tuple[float, ...] = ()
     mean_shape: tuple[int, ...] | None = None  # channels, height, width
-    mean_image: bytes = field(default=b"", repr=False)  # float32; unlike an array, it hashes
+    # It is float32, kept as bytes to be hashable.
+    mean_image: bytes = field(default=b"", repr=False)
 
     def check(self, height: int, width: int, channels: int) -> None:
         """Raises BadRecordError where Caffe would abort on an image of this shape."""
@@ -44,18 +45,18 @@ class _Transformer(Transform):
         if self.mean_shape not in (None, (channels, height, width)):
             raise BadRecordError(
                 f"the image is {shape} (channels x height x width), but mean_file is "
-                f"{'x'.join(map(str, self.mean_shape or ()))}; make one with `dataserver mean`, "
-                "or use mean_value"
+                f"{'x'.join(map(str, self.mean_shape or ()))}. Make a mean file of the right size "
+                "with `dataserver mean`, or use mean_value"
             )
         if len(self.mean_values) not in (0, 1, channels):
             raise BadRecordError(
                 f"the image is {shape} (channels x height x width), but mean_value is given "
-                f"{len(self.mean_values)} times; give it once, or once for each channel"
+                f"{len(self.mean_values)} times. Give it once, or once for each channel"
             )
         if self.crop_size > min(height, width):
             raise BadRecordError(
                 f"the image is {shape} (channels x height x width), which is too small for "
-                f"crop_size {self.crop_size}; lower it, or store larger images"
+                f"crop_size {self.crop_size}. Lower crop_size, or store larger images"
             )
 
 

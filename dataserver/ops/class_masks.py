@@ -11,7 +11,7 @@ _INT64 = np.dtype(np.int64)
 
 
 def finish_class_masks(rows: RowBatch) -> None:
-    """Make them int64 with no channel axis. Until now they kept their dtype, to move faster."""
+    """Make class masks int64 with no channel axis. Doing it last keeps the transforms fast."""
     for name in rows.named("mask"):
         if rows.role_of(name) != "class_mask" or not rows.keeps(name):
             continue
@@ -24,7 +24,7 @@ def finish_class_masks(rows: RowBatch) -> None:
 
 
 def widen_class_mask(rows: RowBatch, name: str) -> None:
-    """Make it int64 already, to hold a fill such as -100 that its own dtype may not."""
+    """Make a class mask int64 early, so that it can hold a fill value such as -100."""
     column = rows.columns[name]
     if isinstance(column, np.ndarray):
         rows.columns[name] = _class_numbers(column, name)[..., None]
@@ -38,12 +38,13 @@ def _class_numbers(pixels: Array, name: str) -> Array:
     if pixels.shape[-1] != 1:
         raise BadRecordError(
             f"{title_of(name)} has {pixels.shape[-1]} channels, but a class_mask holds one class "
-            'number for each pixel. Store it so, or give it the kind "mask"'
+            'number for each pixel. Store it with one channel, or give it the kind "mask"'
         )
     with np.errstate(invalid="ignore"):
         numbers = pixels[..., 0].astype(_INT64)
     if not np.can_cast(pixels.dtype, _INT64) and (numbers != pixels[..., 0]).any():
         raise BadRecordError(
-            f'{title_of(name)} holds values that are no class numbers. Give it the kind "mask"'
+            f"{title_of(name)} holds values that are not whole numbers, so it cannot be a "
+            'class_mask. Give it the kind "mask"'
         )
     return numbers

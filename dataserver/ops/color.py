@@ -15,7 +15,10 @@ def recolor(pixels: Array, stored: Color | None, wanted: Color) -> Array:
     if channels == 1:
         return pixels if wanted == "gray" else np.broadcast_to(pixels, (*pixels.shape[:-1], 3))
     if channels not in (3, 4):
-        raise UsageError(f'images of {channels} channels have no color="{wanted}"; leave it out')
+        raise UsageError(
+            f'images of {channels} channels cannot be converted to color="{wanted}". Leave out '
+            "`color`"
+        )
     rgb = pixels[..., 2::-1] if stored == "bgr" else pixels[..., :3]
     if wanted != "gray":
         return rgb[..., ::-1] if wanted == "bgr" else rgb

@@ -63,11 +63,11 @@ class CompiledOps:
         self.has_clips = "video" in roles or FRAME_NUMBERS in roles
         self.reads_tags = any(op.reads_tags for op in ops) and not leading
         self.reads_all_fields = any(op.reads_all_fields for op in ops)
-        # If so, the sizes of masks are checked after the first op instead of before it.
+        # If this is true, the sizes of masks are checked after the first op instead of before it.
         self.may_resize_masks = any(op.may_resize_masks for op in ops[:1])
 
     def needs_host(self) -> str:
-        """Why a GPU that decodes cannot run all these ops, which is empty if it can."""
+        """Return why these ops cannot all run on a GPU that decodes, or "" if they can."""
         if self.has_clips:
             return "video is decoded and transformed on the CPU"
         # A Python dataset runs in the worker, and its images reach the GPU after that.
@@ -76,9 +76,9 @@ class CompiledOps:
         return next(filter(None, reasons), "")
 
     def _why_on_host(self, ops: Sequence[Op], on_device: bool) -> list[str]:
-        """One reason for each op that stays on the host. The ops after those go to the device."""
+        """Return one reason for each op that stays on the host. Later ops go to the device."""
         images = [field for field in self._schema if field.kind == "image"]
-        unknown = "the dataset's own step" if self.leading else ""
+        unknown = "the dataset's own transform" if self.leading else ""
         reasons = []
         for op in ops:
             if op.runs_python:
@@ -88,7 +88,7 @@ class CompiledOps:
             elif not on_device:
                 reasons.append("the loader has no device")
             elif unknown:
-                reasons.append(f"what {unknown} gives it is not known in advance")
+                reasons.append(f"its input comes from {unknown}, and is not known in advance")
             elif {field.dtype for field in images} != {"uint8"}:
                 reasons.append("it is not given images of uint8")
             else:
@@ -97,14 +97,14 @@ class CompiledOps:
             unknown = unknown or ("" if op.keeps_columns else op.name)
         while reasons and not reasons[-1]:
             reasons.pop()
-        return [reason or "a later step runs on the host" for reason in reasons]
+        return [reason or "a later transform runs on the host" for reason in reasons]
 
     def placements(self) -> list[Placement]:
         """Where each of the loader's transforms runs, and why."""
         hosted = enumerate(zip(self.host, self._host_reasons, strict=True))
         return [
             *(Placement(op.name, "host", why, n < len(self.cached)) for n, (op, why) in hosted),
-            *(Placement(op.name, "device", "no later step needs the host") for op in self.device),
+            *(Placement(op.name, "device", "nothing later needs the host") for op in self.device),
         ]
 
     def output_field(self, field: Field) -> Field:
@@ -114,7 +114,7 @@ class CompiledOps:
         return field
 
     def cache_key(self) -> list[object]:
-        """All that these ops decide about the content of the pixel cache."""
+        """Return everything about these ops that affects the content of the pixel cache."""
         cached = [[to_dict(op.transform), op.source] for op in self.cached]
         return [cached, self.reads_tags, self.may_resize_masks]
 
@@ -123,8 +123,8 @@ class CompiledOps:
         cached, uncached = fuse(self.cached), fuse(self.host[len(self.cached) :], after_python)
         if self.may_resize_masks:
             uncached[0] = MaskSizeCheck(uncached[0])
-        # A record's images of different sizes are rounded when a fused run ends. So with several
-        # images, the run must end at the same op with and without a cache.
+        # When a record's images differ in size, their geometry is rounded where a fused step ends.
+        # So with several images, the steps must end at the same op with and without a cache.
         if not cached or sum(field.kind in SPATIAL_KINDS for field in self._schema) > 1:
             whole = [*cached, *uncached]
         else:
@@ -137,7 +137,7 @@ def ops_for(transforms: Sequence[Transform], within: Path = ()) -> list[Op]:
 
 
 def fuse(ops: Sequence[Op], after_python: bool = False) -> list[Step]:
-    """The steps that run these ops. Neighbours that are geometric, or give instructions, fuse."""
+    """Return the steps that run these ops. Neighbouring geometric or instruction ops fuse."""
     for number, op in enumerate(ops):
         if op.must_be_last and not all(later.only_erases for later in ops[number + 1 :]):
             raise UsageError(op.must_be_last)

@@ -40,7 +40,7 @@ def is_typed(value: object) -> bool:
 
 
 def values_of(column: Column) -> Sequence[Any]:
-    """What a user's Python returned for a column. For a stored column, that is nothing."""
+    """Return the values that a user's Python gave for a column. A stored column has none."""
     return column.values if isinstance(column, Cells | Stacked) else ()
 
 
@@ -81,8 +81,8 @@ def refuse_plain(found: Coordinates, step: str) -> None:
 
 def cannot_move(step: str, title: str) -> UsageError:
     return UsageError(
-        f"{step} moves the image, but cannot move {title}. Use the step of "
-        'torchvision.transforms.v2 instead, or move both in T.Python(fn, input="sample")'
+        f"{step} moves the image, but cannot move {title}. Use its equivalent in "
+        'torchvision.transforms.v2, or move both in T.Python(fn, input="sample")'
     )
 
 
@@ -99,7 +99,7 @@ def is_plain_array(rows: RowBatch, name: str) -> bool:
 
 
 def as_coordinates(value: Any, role: str | None, title: str) -> Array:
-    """One record's boxes or keypoints as float32, which a resize does not round to pixels."""
+    """Return one record's boxes or keypoints as float32, so that a resize does not round them."""
     widths, array = (4,) if role == "boxes" else (2, 3), as_array(value)
     if array is None:
         with contextlib.suppress(TypeError, ValueError, RuntimeError):
@@ -109,20 +109,20 @@ def as_coordinates(value: Any, role: str | None, title: str) -> Array:
             return array.astype(np.float32, copy=False)
         if not array.size:
             return np.zeros((0, widths[0]), np.float32)
-    found = "no array of numbers" if array is None else f"{array.dtype} {array.shape}"
+    found = "not an array of numbers" if array is None else f"{array.dtype} {array.shape}"
     raise BadRecordError(f"{title} is {found}, but {FORMS[str(role)]}")
 
 
 def plain_coordinates(rows: RowBatch, name: str) -> list[Array]:
     column, role = rows.columns[name], rows.role_of(name)
-    if values := values_of(column):  # A user's Python may have made anything of them.
+    if values := values_of(column):  # A user's Python may have changed their type or shape.
         title = title_of(name)
         return [as_coordinates(value, role, title) for value in values]
     return list(column)
 
 
 def like(array: Array, original: Any) -> Any:
-    """A tensor stays one, for the Python steps that may follow."""
+    """Return `array` as a tensor if `original` is one, since a Python transform may follow."""
     if not is_tensor(original):
         return array
     return sys.modules["torch"].from_numpy(np.array(array))
@@ -140,7 +140,9 @@ def canvas_of(rows: RowBatch, name: str) -> str:
     for image in rows.named(*SPATIAL_KINDS):
         if views_of(image)[: len(view)] == view:
             return image
-    raise UsageError(f"{title_of(name)} belongs to no image. Say in `kinds` which field is one")
+    raise UsageError(
+        f'{title_of(name)} has no image to belong to. Mark a field as "image" in `kinds`'
+    )
 
 
 def canvas_sizes(values: Sequence[Any]) -> Indices:

@@ -53,7 +53,7 @@ class CenterCropOp(GeometricOp, runs=T.CenterCrop):
         return np.where(spare < 0, -(-spare // 2), corners) if pads else corners, pads
 
     def apply(self, params: tuple[Indices, bool], geometry: Geometry) -> None:
-        # Padding needs a stage of its own, which large enough images are spared.
+        # Padding needs a stage of its own, so it is left out if all images are large enough.
         corners, pads = params
         geometry.crop(corners, self._size, self.padding if pads else None)
         geometry.is_uneven |= pads
@@ -137,13 +137,13 @@ def _width_height(size: tuple[int, int]) -> Indices:
 
 
 def _spare(sizes: Indices, crop: Indices, name: str) -> Indices:
-    """How many pixels each image has beside the crop, across and down."""
+    """Return by how many pixels each image is wider and taller than the crop."""
     spare = sizes - crop
     if spare.min() < 0:
         width, height = sizes[spare.min(axis=1).argmin()]
         raise BadRecordError(
-            f"{name} wants {crop[0]}x{crop[1]} pixels, but the image is only {width}x{height} "
-            "(width x height), so it needs a Resize first, or a smaller crop"
+            f"{name} needs {crop[0]}x{crop[1]} pixels, but the image is only {width}x{height} "
+            "(width x height). Put a Resize before it, or use a smaller crop"
         )
     return spare
 

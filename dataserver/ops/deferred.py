@@ -1,4 +1,4 @@
-"""A column whose pixels a device will make. Ops record instructions on it in place of running."""
+"""A column of images that a device will make. Ops add instructions to it instead of running."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,15 +10,15 @@ from dataserver_client.common.schema import Array, Indices
 
 
 class NeedsHost(Exception):
-    """No kernel does this to such images, so the worker makes the task's rows itself."""
+    """No kernel supports this op on these images, so the worker has to make the task's rows."""
 
 
 @dataclass(frozen=True, eq=False)
 class DeviceImages:
-    """One image for each row: a file as decoded, or what one instruction makes of `parent`'s.
+    """One image for each row: a decoded file, or the result of one instruction on `parent`.
 
-    Several may have one parent, as views do. An instruction gives its row's size even if it is a
-    SKIP. On the device, floats of any dtype are held as float32.
+    Several columns may share a parent, as views do. An instruction holds its row's size even if it
+    is a SKIP. On the device, floats of any dtype are held as float32.
     """
 
     sizes: Indices
@@ -26,12 +26,12 @@ class DeviceImages:
     dtype: str = "uint8"
     parent: "DeviceImages | None" = None
     instructions: Array | None = None
-    # What the kernel finds as its constant: one array for all rows, or one for each.
+    # This is the kernel's constant data: one array for all rows, or one for each row.
     constant: Array | list[Array] | None = None
-    # The box that it reads of its parent, if not all. Its first two ints are then a corner.
+    # The instruction reads only this box of the parent. Its first two ints are then a corner.
     reads: Indices | None = None
     scratch_bytes: Indices | int = 0
-    # Of a LOOK_UP, the table in the result's own dtype, so that it can be fused with the output.
+    # A LOOK_UP also keeps its table in the result's dtype, so that it can fuse with the output.
     table: Array | None = None
 
     def __len__(self) -> int:
@@ -46,7 +46,7 @@ class DeviceImages:
         return DeviceImages(sizes, parent=self, instructions=recorded, **form)
 
     def rounded(self) -> Any:
-        """Call it after arithmetic in float32, to get the values that its dtype would hold."""
+        """Round the result of float32 arithmetic to the values that the column's dtype holds."""
         return self.then(Opcode.ROUND_TO_HALF) if self.dtype == "float16" else self
 
     def looked_up(self, table: Array, dtype: str) -> Any:

@@ -1,4 +1,7 @@
-"""The ops that overwrite random rectangles. Saved states replay how their draws are used."""
+"""The ops that overwrite random rectangles.
+
+Saved states replay their draws, so how those are used must never change.
+"""
 
 import math
 from collections.abc import Sequence
@@ -36,8 +39,8 @@ class _ErasingOp(InstructionOp):
         drawn = draws.uniform(2 + most * _DRAWS)
         listed = sizes.tolist()
         made = [[packed(Opcode.SKIP, size) for size in listed] for _ in range(most)]
-        # Most rows are left alone, and the first attempt mostly fits. So a loop is quicker than
-        # arrays of all the attempts, above all for a single row.
+        # Most rows are not erased, and the first attempt usually fits. So a loop is faster than
+        # computing all attempts as arrays, especially for a single row.
         for row in (drawn[:, 0] < self._chance).nonzero()[0].tolist():
             own, size = drawn[row].tolist(), listed[row]
             count = fewest + int(own[1] * (most - fewest + 1))

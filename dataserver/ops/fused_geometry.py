@@ -36,7 +36,7 @@ from dataserver_client.common.schema import SPATIAL_KINDS, Indices
 _COARSEST_GRID = 16
 _ALL = slice(None)
 
-# Some rows of a column, and their stages.
+# Each piece is a slice of a column's rows, with the stages for those rows.
 _Pieces: TypeAlias = list[tuple[slice, list[AnyStage]]]
 
 
@@ -115,10 +115,10 @@ class FusedGeometry:
         draws: Draws,
         like_pillow: bool,
     ) -> tuple[dict[str, list[AnyStage]], list[str]]:
-        """Each column's stages, and the columns in which a row might get other values alone."""
+        """Return each column's stages, and the columns that must be planned row by row."""
         first, *others = sizes.values()
         geometry = Geometry(first, _common_grid(first, others) if others else None)
-        # Coordinates take each move by itself, so that they round as they do in torchvision.
+        # Coordinates get one stage per transform, so that they round as they do in torchvision.
         unfolded = Geometry(first, geometry.grid, folds=False) if canvases else None
         for op in self._ops:
             params = op.sample_params(draws.of(op), geometry.sizes)
@@ -178,7 +178,7 @@ def _multiples(sizes: Indices, others: Indices) -> NDArray[np.bool_]:
 
 
 def _common_grid(sizes: Indices, others: list[Indices]) -> Indices | None:
-    """The step in pixels that is a whole number of pixels in the other images too, if not 1."""
+    """Return the pixel spacing that falls on whole pixels of all images, or None if it is 1."""
     grid = np.ones_like(sizes)
     for other in others:
         factors = np.where(_multiples(sizes, other)[:, None], sizes // other, 1)

@@ -1,4 +1,4 @@
-"""Geometric ops: first where each output pixel comes from, and only then the pixels.
+"""Geometric ops first work out where each output pixel comes from. Pixels are made later.
 
 Crops and flips fold into the stage before them. A resize starts a new stage whenever folding it
 would change a pixel, so the result is always that of applying the transforms one by one.
@@ -31,7 +31,7 @@ Keywords: TypeAlias = dict[str, Any]
 
 
 class Padding(NamedTuple):
-    """What a crop puts where its window lies outside the image."""
+    """Says how a crop fills the part of its window that lies outside the image."""
 
     mode: Any  # as numpy.pad names it
     fill: Any  # one value, or one for each channel
@@ -68,13 +68,13 @@ class Stage:
     size: Indices
     window: Indices  # it may reach outside only if there is `padding`
     flips: NDArray[np.bool_]
-    interpolation: str | None = None  # None: no resize, and the box is the whole source
+    interpolation: str | None = None  # None means no resize, and that the box is the whole source.
     padding: Padding | None = None
     cropped: bool = False
     flipped: bool = False
     source: tuple[str, ...] = ()  # the torchvision step that the resize was translated from
     like_pillow: bool = False  # the resize goes vertically first where Pillow's does
-    filters: list[str] | None = None  # if given, each row's own in place of `interpolation`
+    filters: list[str] | None = None  # If given, each row's filter replaces `interpolation`.
 
     def filter_of(self, row: int) -> str | None:
         return self.filters[row] if self.filters else self.interpolation
@@ -98,7 +98,7 @@ class AffineStage:
     interpolation: str
     padding: Padding
     source: tuple[str, ...]
-    rows: list[Keywords]  # what torchvision's `rotate` or `affine` takes for the same move
+    rows: list[Keywords]  # the arguments of torchvision's `rotate` or `affine` for each row
     nudges: Array | float = 0.0  # how much further boxes and keypoints move than the pixels
 
     @property
@@ -106,7 +106,10 @@ class AffineStage:
         return whole_boxes(self.size)
 
     def forward(self) -> Array:
-        """The (2, 3) matrices from the source to the result. LAPACK's would depend on the CPU."""
+        """Return the (2, 3) matrices from the source to the result.
+
+        They are inverted by hand, because LAPACK's results depend on the CPU.
+        """
         a, b, x, c, d, y = self.matrices.T
         adjugates = np.array([[d, -b, b * y - d * x], [-c, a, c * x - a * y]])
         return np.asarray(adjugates / (a * d - b * c)).transpose(2, 0, 1)
@@ -127,16 +130,16 @@ def _identity(sizes: Indices) -> Stage:
 
 
 class Geometry:
-    """The moves of each record's first image. It holds no pixels.
+    """The crops, resizes, flips and warps of each record's first image. It holds no pixels.
 
-    `grid` keeps the corners of crops on whole pixels of the record's smaller images. Unless it
-    `folds`, every move is a stage of its own.
+    `grid` keeps the corners of crops on whole pixels of the record's smaller images. With
+    `folds=False`, each operation gets a stage of its own.
     """
 
     def __init__(self, sizes: Indices, grid: Indices | None = None, folds: bool = True) -> None:
         self.stages: list[AnyStage] = [_identity(sizes)]
         self.grid = grid
-        self.is_uneven = False  # whether some rows have stages that only others need
+        self.is_uneven = False  # whether a stage was added that only some rows need
         self._folds = folds
 
     @property
@@ -210,7 +213,7 @@ class GeometricOp(Op):
     """Moves pixels by changing a Geometry, which all of a record's images and masks follow."""
 
     is_geometric = has_kernel = True
-    padding: Padding | None = None  # if it may show what lies outside the image
+    padding: Padding | None = None  # It is set if the op may show area outside the image.
 
     @abstractmethod
     def apply(self, params: Any, geometry: Geometry) -> None: ...
@@ -235,7 +238,7 @@ class GeometricOp(Op):
 
 
 def draw_filters(choices: str | Sequence[str], draws: Draws, used: int) -> Filters:
-    """Each row's pick among several filters. The op's other parameters take `used` draws."""
+    """Draw each row's filter from several. The op's other parameters take `used` draws."""
     if isinstance(choices, str):
         return choices
     picks = (draws.uniform(used + 1)[:, used] * len(choices)).astype(np.intp)

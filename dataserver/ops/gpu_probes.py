@@ -1,4 +1,4 @@
-"""A few small JPEGs as packets, with what the CPU makes of them. A device must make the same."""
+"""A self-test for a device: a few small JPEGs as packets, and the images that the CPU makes."""
 
 import functools
 import io
@@ -38,7 +38,7 @@ _TRANSFORMS = (
 
 @functools.cache
 def probes() -> bytes:
-    """A batch's columns as a device gets them, and under "expected" its one image column."""
+    """Return the packed columns of a test batch. "expected" holds the CPU's images."""
     files, steps = [_jpeg(**kind) for kind in _KINDS], fuse(ops_for(_TRANSFORMS))
     numbers = np.arange(len(files))
     on_cpu, on_gpu = (

@@ -1,7 +1,8 @@
 """Runs a task's steps so that a device does the work on its images.
 
-The steps run as ever, but an image column only records them. A file that the kernels do not take
-is decoded here and travels as pixels. A row that the kernels cannot make at all is finished here.
+The steps run as usual, but an image column only records them as instructions. A file that the
+kernels cannot decode is decoded here and sent as pixels. A row that the kernels cannot transform
+is made entirely here.
 """
 
 import dataclasses
@@ -33,15 +34,15 @@ _LARGEST_WORKSPACE = 1 << 30  # Its offsets are 32 bits wide.
 
 
 class PacketLimits(NamedTuple):
-    """They decide only where a row is made, and never its bytes."""
+    """These limits decide whether the host or the device makes a row. They change no byte."""
 
     workspace_bytes: int  # for one row
     batch_bytes: int  # for all of a batch's packets
-    file_bytes: int  # One thread block takes each file, so a far larger one would hold up the rest.
+    file_bytes: int  # One thread block decodes each file, so a huge file would delay the rest.
 
 
 class GpuRoute:
-    """Replaces the named image columns of a task by their packets and the forms of their images."""
+    """Replaces the named image columns of a task with packets, and each image's shape and dtype."""
 
     def __init__(
         self,
@@ -69,7 +70,8 @@ class GpuRoute:
                 outputs.append(_descendants(rows, own.images))
                 own.plan(outputs[-1], self._channels_first, room, rows)
         except (NeedsHost, BadRecordError, UsageError):
-            # If the fault is real, the host meets it too, and words it as it does on its own route.
+            # Run the steps on the host. A real error then comes again, with the CPU route's
+            # message.
             vars(rows).update(vars(_copy(before, slice(None))))
             run_steps(self._steps, rows, draws)
             for number, (name, own) in enumerate(zip(self._names, files, strict=True)):
@@ -175,7 +177,7 @@ class _Files:
 
 
 def _channels(first: Any, files: Sequence[StoredJpeg | None]) -> int:
-    """A guess that decodes nothing. Rows that turn out otherwise are finished on the host."""
+    """Guess the channels without decoding. Rows that have others are made on the host."""
     if hasattr(first, "array"):
         return int(first.array.shape[2])
     known = next((1 if file.order == "gray" else 3 for file in files if file), 3)
@@ -195,7 +197,7 @@ def _descendants(rows: RowBatch, source: DeviceImages) -> dict[str, DeviceImages
 
 
 def _comes_from(column: str, source: str) -> bool:
-    """Views adds a link to the end of a column's path."""
+    """Whether a column was made from `source`. Views only appends to a column's path."""
     keys = place_of(source).keys
     return place_of(column).keys[: len(keys)] == keys
 

@@ -1,7 +1,7 @@
 """Tells which of a user's values are images and masks, and turns them into columns.
 
-Between steps an image is (height, width, channels), whatever it came as. So built-in and Python
-steps mix freely, and a batch has the loader's layout whichever came last.
+Between transforms an image is always (height, width, channels). So built-in and Python transforms
+can be mixed freely, and a batch has the loader's layout whichever kind ran last.
 """
 
 import re
@@ -39,7 +39,7 @@ _TEXT_NAME = re.compile("attention|attn|padding|token|text", re.IGNORECASE)
 _DECLARED: dict[str | None, Kind] = {"image": "image", "mask": "mask", "class_mask": "mask"}
 _MASK_MODES = ("1", "P", "I")
 _DIRECT_MODES = ("L", "RGB", "RGBA", "I", "I;16", "F")
-_LEAST_MASK_SIDE = 8  # a narrower array is more likely a table, such as of boxes
+_LEAST_MASK_SIDE = 8  # A narrower array is more likely a table, such as one of boxes.
 _COPY_BYTES = 7  # per pixel, for the copies that Pillow makes on the way to an array
 
 
@@ -103,7 +103,7 @@ def _is_planar(array: Array) -> bool:
 
 
 def _image_column(values: Sequence[Any], kind: Kind, to_rgb: bool) -> tuple[Column, list[Traits]]:
-    """With `to_rgb`, an image whose mode its array would not tell becomes RGB, or grey."""
+    """With `to_rgb`, images in modes such as "P" or "CMYK" become RGB, and mode "1" grey."""
     with blaming_record():  # Pillow decodes a file only now.
         for value in values:
             if is_pil(value) and getattr(value, "tile", None):
@@ -168,7 +168,7 @@ def image_arrays(rows: RowBatch, needed: bool) -> dict[str, tuple[Kind, Column]]
     found: dict[str, tuple[Kind, Column]] = {}
     if not needed and not images and len(arrays) < 2:
         return found
-    # The first row settles most columns, and the others are then not looked at.
+    # The first row rules out most columns, so that their other rows need no check.
     arrays = {name: values for name, values in arrays.items() if _has_image_axes(values[0])}
     if not needed and not images and len(arrays) < 2:
         return found

@@ -44,9 +44,9 @@ class InstructionOp(Op):
     gives_instructions = has_kernel = True
     needs_bytes = True  # whether it takes only images of uint8
     needs_colors = False  # whether it must know which channels are red, green and blue
-    mover = ""  # the step in it that masks, boxes and keypoints would have to follow, if any
-    channels = 0  # of its result, if that is not the number that its input has
-    per_channel: tuple[str, int] = ("", 1)  # an argument with a value for each channel; how many
+    mover = ""  # the name of an op inside that moves pixels, which masks and boxes cannot follow
+    channels = 0  # the result's number of channels, if it differs from the input's
+    per_channel: tuple[str, int] = ("", 1)  # the name and length of a per-channel argument
 
     @abstractmethod
     def sample_params(self, draws: Draws, sizes: Indices) -> list[Array]:
@@ -60,7 +60,7 @@ class InstructionOp(Op):
         FusedInstructions([self]).run(rows, draws)
 
     def check_image(self, dtype: np.dtype[Any], channels: int, rows: RowBatch) -> None:
-        """Raises UsageError if it cannot take such an image, whatever it may draw."""
+        """Raises UsageError if the op cannot take such an image. The draws must not matter."""
         if self.needs_bytes and dtype != np.uint8:
             raise UsageError(
                 f"{self.name} needs images of uint8, not of {dtype}. Put it before Normalize, "
@@ -130,7 +130,7 @@ class ErasingInPlace(NamedTuple):
 
 
 def skip_unless(chosen: Array, made: Array) -> Array:
-    """Leave alone the rows that are not chosen. It changes `made`."""
+    """Change `made` in place, so that the rows that are not chosen are skipped."""
     made["op"] *= chosen
     return made
 
@@ -158,7 +158,7 @@ def _refuse_followers(step: str, rows: RowBatch, sizes: dict[str, Indices]) -> N
     for name in kept[1:]:
         if not np.array_equal(sizes[name], sizes[kept[0]]):
             raise BadRecordError(
-                f"{step} cannot move {title_of(kept[0])} and {title_of(name)} alike, because "
+                f"{step} cannot move {title_of(kept[0])} and {title_of(name)} together, because "
                 "their sizes differ. Put a Resize before it"
             )
 
@@ -217,7 +217,7 @@ def _run_column(ops: Sequence[InstructionOp], program: Array, rows: RowBatch, na
 def _in_own_mode(
     ops: Sequence[InstructionOp], program: Array, pixels: Array, traits: Traits
 ) -> tuple[Array, Traits]:
-    """Pillow treats alpha, palettes and its other modes in ways of its own, so it does the work."""
+    """Run the instructions with Pillow, which has its own rules for alpha, palettes and so on."""
     for instruction in program:
         try:
             if instruction["op"] in (Opcode.SKIP, Opcode.GAUSSIAN_BLUR, Opcode.ERASE):

@@ -29,13 +29,13 @@ _EXACT = decimal.Context(24, decimal.ROUND_HALF_EVEN, decimal.MIN_EMIN, decimal.
 
 @dataclass(frozen=True)
 class BatchMixing:
-    """The last transforms of a recipe, which begin at place `first` of its list."""
+    """The mixing transforms at the end of a recipe. `first` is the index of the first one."""
 
     transforms: tuple[T.Transform, ...]
     first: int
     labels: str
     classes: int | None
-    needs_labels: bool  # If not, `fields` may have left them out.
+    needs_labels: bool  # It is false if `fields` may have left the labels out.
 
     @classmethod
     def of(
@@ -75,7 +75,7 @@ class BatchMixing:
         return len(mixers_in(self.transforms))
 
     def prepare(self, rows: RowBatch, decoded_later: list[str]) -> tuple[list[str], list[str]]:
-        """Make a task's labels soft. Returns the columns of images, and that of labels if any.
+        """Make a task's labels soft, and return the names of the image and label columns.
 
         `rows` lacks the images that a device will decode.
         """
@@ -91,8 +91,8 @@ class BatchMixing:
             )
         if not (images := [*rows.named("image"), *decoded_later]):
             raise UsageError(
-                f"{self.name} needs the images. Add them to `fields`, or if an array holds them, "
-                "say so in `kinds`"
+                f"{self.name} needs the images. Add them to `fields`. If an array field holds "
+                'them, mark it as "image" in `kinds`'
             )
         name = self._label_column([name for name in rows.columns if name not in images])
         if name is not None:
@@ -100,7 +100,7 @@ class BatchMixing:
         elif self.needs_labels:
             raise UsageError(
                 f"{self.name} finds no labels among {', '.join(map(title_of, rows.columns))}. Name "
-                "their field in labels_getter"
+                "the labels' field in labels_getter"
             )
         return images, [] if name is None else [name]
 
@@ -143,11 +143,11 @@ class BatchMixing:
         return soft
 
     def check_images(self, name: str, is_float: bool) -> None:
-        """This must not depend on the draws, or a recipe would fail only now and then."""
+        """Check the dtype whatever was drawn, or else a loader would fail only now and then."""
         if not is_float and any(isinstance(each, T.MixUp) for each in mixers_in(self.transforms)):
             raise UsageError(
-                f"MixUp needs images of floats, which {title_of(name)} is not. Put Normalize "
-                "before it"
+                f"MixUp needs images of floats, but {title_of(name)} holds integers. Put Normalize "
+                "before MixUp"
             )
 
     def draw(self, seed: int, position: int, width: int, height: int) -> list[Mix]:
@@ -158,7 +158,7 @@ class BatchMixing:
 
 
 def _is_at(name: str, path: str) -> bool:
-    """A number names a member of a tuple, with or without names, but never a dict's entry."""
+    """Whether a column is at this dotted path. A number indexes a tuple, but never a dict."""
     links = [link for link in place_of(name).links if link.form != ALONE]
     keys = path.split(".")
     if links and str(links[-1].key) == path and not path.isdecimal():
@@ -234,7 +234,7 @@ def _symmetric_beta(alpha: float, path: Path, draws: _BatchDraws) -> float:
 
 
 def blend_rows(rows: Sequence[Array], weight: float) -> None:
-    """Blend each row with the one before it as that was, and the first with the last."""
+    """Blend each row with the original of the row before it, and the first with the last."""
     for row, before in zip(rows[::-1], [*rows[-2::-1], rows[-1].copy()], strict=True):
         native.blend_row(row, before, weight)
 

@@ -29,7 +29,7 @@ def move_arrays(
         moved, end = points[end : end + count], end + count
         if are_boxes or value.shape[-1] == 2:
             results.append(moved.reshape(value.shape))
-        else:  # The third number, such as COCO's visibility, is no coordinate.
+        else:  # The third number, such as COCO's visibility, is not a coordinate.
             results.append(value.copy())
             results[-1][..., :2] = moved.reshape(*value.shape[:-1], 2)
     return results
@@ -58,7 +58,7 @@ def _through_stage(points: Array, owners: Indices, stage: Stage, are_boxes: bool
 
 
 def _through_matrix(points: Array, owners: Indices, stage: AffineStage, are_boxes: bool) -> Array:
-    """A box becomes the upright one around its four corners."""
+    """Apply the affine stage. A box becomes the axis-aligned box around its four corners."""
     x, y = points[..., :1], points[..., 1:]
     if are_boxes:
         x, y = x[:, [0, 0, 1, 1]], y[:, [0, 1, 0, 1]]
@@ -77,7 +77,7 @@ def _for_coordinates(stage: AffineStage) -> Array:
 
 
 def _warp_tv_tensor(value: Any, stage: AffineStage, row: int, shift: list[float]) -> Any:
-    """Turn it about the origin on the new canvas, and shift it to where the pixels went."""
+    """Rotate the value about the origin of the new canvas, and shift it to follow the pixels."""
     from torchvision import tv_tensors
     from torchvision.transforms.v2 import functional
 

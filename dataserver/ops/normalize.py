@@ -1,4 +1,4 @@
-"""The ops that turn levels into floating-point values."""
+"""The ops that turn integer pixel values into floating-point values."""
 
 import functools
 import itertools
@@ -21,7 +21,7 @@ _table = functools.lru_cache(16)(normalize.table)
 
 
 class NormalizeTableOp(PixelOp, runs=normalize.NormalizeTable):
-    """Looks each level up in a table."""
+    """Looks each pixel value up in a table."""
 
     is_random = False
     has_kernel = True
@@ -63,7 +63,7 @@ class NormalizeOp(NormalizeTableOp, runs=T.Normalize):
 
     def apply(self, params: None, rows: RowBatch) -> None:
         for name in rows.named("image") if self.dtype == BFLOAT16 else ():
-            # The schema gives the dtype of a plain field. Any other column must say it by name.
+            # The schema gives the dtype of a plain field. Other columns carry it in their name.
             if len(self.path) > 1 or OPENING in name:
                 marked = name_of(place_of(name)._replace(mark=BFLOAT16))
                 rows.columns[marked], rows.kinds[marked] = rows.columns.pop(name), "image"
@@ -88,7 +88,7 @@ class NormalizeOp(NormalizeTableOp, runs=T.Normalize):
 
 
 def unscaled_notes(ops: Sequence[Op], schema: Sequence[Field]) -> list[str]:
-    """A warning where Normalize's numbers look meant for 0 to 1, but the samples are not scaled."""
+    """Warn if Normalize's mean and std look meant for 0 to 1, but the pixels are not scaled."""
     images = [field for field in schema if field.kind == "image"]
     for op in itertools.takewhile(lambda op: op.keeps_columns, ops):
         step = op.transform
@@ -99,17 +99,17 @@ def unscaled_notes(ops: Sequence[Op], schema: Sequence[Field]) -> list[str]:
                 return [
                     f"Normalize divides only uint8 by 255, but {field.name} is {field.dtype}, so "
                     "its mean and std are taken in stored units. If they are meant for values "
-                    "from 0 to 1, multiply both by the largest level, such as 65535"
+                    "from 0 to 1, multiply both by the largest pixel value, such as 65535"
                 ]
         images = list(map(op.output_field, images))
     return []
 
 
 def _as_torchvision(values: Array, step: T.Normalize, source: Sequence[str], mode: str) -> Array:
-    """What the torchvision steps in `source` make of values that are not uint8."""
+    """Return what the torchvision transforms in `source` make of values that are not uint8."""
     values = values.astype(values.dtype.newbyteorder("="), copy=False)
     for version, _, name in (each.partition(".") for each in source):
-        if name == "ToTensor":  # it scales only uint8
+        if name == "ToTensor":  # ToTensor scales only uint8.
             values = values.astype(np.int16) if mode == "I;16" else values
         elif name == "Normalize":
             values = _normalized(values, step)
@@ -122,7 +122,7 @@ def _as_torchvision(values: Array, step: T.Normalize, source: Sequence[str], mod
 
 
 def _normalized(values: Array, step: T.Normalize) -> Array:
-    in_float32 = normalize.normalized(values, step)  # it checks the number of channels too
+    in_float32 = normalize.normalized(values, step)  # This also checks the channels.
     if values.dtype.name not in ("float16", "float64"):
         return in_float32
     mean, std = (np.array(x, values.dtype) for x in (step.mean, step.std))

@@ -1,4 +1,4 @@
-"""Runs torchvision's own step where the built-in that it was translated to would differ.
+"""Runs torchvision's own transform where the built-in that replaced it would give other pixels.
 
 The built-ins give what torchvision gives for a PIL image. Only a worker can see that a dataset's
 images are tensors instead, or arrays that the built-in does not take.
@@ -28,7 +28,7 @@ _TURNS = ("RandomRotation", "RandomAffine")
 
 
 class OriginalSteps:
-    """For some fused ops. `fused` makes the step that runs a list of such ops natively."""
+    """The fallback for some fused ops. `fused` makes the step that runs such ops natively."""
 
     def __init__(self, ops: Sequence[Op], fused: Callable[[Sequence[Op]], Step]) -> None:
         self._ops, self._fused = ops, fused
@@ -36,7 +36,7 @@ class OriginalSteps:
         self._steps: dict[str, list[Step]] = {}
 
     def ran(self, rows: RowBatch, draws: Draws) -> bool:
-        """Run the ops if the images need the originals. Otherwise do nothing."""
+        """Run the ops and return True, if the images need torchvision's own transforms."""
         form = self._may_differ and self._form_needed(rows)
         if not form:
             return False
@@ -46,7 +46,7 @@ class OriginalSteps:
         return True
 
     def _form_needed(self, rows: RowBatch) -> str:
-        """The `input` of a T.Python for these images, or nothing if the built-ins take them."""
+        """Return the `input` of a T.Python for these images, or "" if the built-ins take them."""
         for name in rows.named("image"):
             column = rows.columns[name]
             if isinstance(column, DeviceImages):
@@ -56,8 +56,8 @@ class OriginalSteps:
             forms = set(map(self._form_of, column, rows.traits_of(name)))
             if len(forms) > 1:
                 raise UsageError(
-                    f"{self._ops[0].name} is given {title_of(name)} in different forms or with "
-                    "different channels. Have the dataset convert them all alike"
+                    f"{self._ops[0].name} is given {title_of(name)} in different types or with "
+                    "different channels. Make the dataset convert all images in the same way"
                 )
             if any(forms):
                 return forms.pop()
@@ -76,7 +76,7 @@ class OriginalSteps:
     def _step(self, op: Op, form: str) -> Step:
         if op.transform._nested:
             splitting = copy.copy(op)
-            splitting.gives_instructions = False  # So each op that it holds decides for itself.
+            splitting.gives_instructions = False  # Each op inside then decides for itself.
             return splitting
         if not _has_original(op.transform):
             return self._fused([op])

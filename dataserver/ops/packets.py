@@ -36,7 +36,7 @@ def aligned(size: Any) -> Any:
 class DeviceProgram:
     """The instructions that make `outputs` from `source`, and each row's workspace for them.
 
-    A workspace holds the decoded box, the pictures that several instructions read, and then the two
+    A workspace holds the decoded box, the images that several instructions read, and then the two
     buffers between which the instructions go back and forth, and their scratch memory.
     """
 
@@ -69,9 +69,9 @@ class DeviceProgram:
         return np.maximum(self.workspace_bytes, coefficients)
 
     def heads(self) -> tuple[Bytes, list[list[tuple[int, Array]]], Indices]:
-        """Return what each packet begins with, its own constants, and where they end.
+        """Return each packet's head, each row's own constants, and the offsets where those end.
 
-        Rows that a device cannot take may come out as nonsense.
+        The values are meaningless for rows that the device cannot make.
         """
         count = len(self._source)
         end = listed = HEADER.itemsize + len(self._lines) * INSTRUCTION.itemsize
@@ -113,7 +113,7 @@ class DeviceProgram:
         return np.hstack([starts, np.max([x[:, :2] + x[:, 2:] for x in boxes], axis=0) - starts])
 
     def _visit(self, images: DeviceImages, restore: Array | None = None) -> None:
-        """Emit all that follows `images`. It is the current picture, unless `restore` makes it."""
+        """Emit the instructions that follow `images`. `restore` first makes it the current one."""
         is_current = restore is None
         children = list(self._children[images])
         if is_current and len(children) > 1:
@@ -175,7 +175,7 @@ def headers_of(heads: Bytes) -> Array:
 
 
 def finished_packet(images: Sequence[Array], channels_first: bool, reason: int) -> Bytes:
-    """A packet that only brings images that the worker has made, with their channels last."""
+    """Return a packet that only carries images that the worker has made, with channels last."""
     start = HEADER.itemsize + len(images) * INSTRUCTION.itemsize
     places = np.cumsum([start, *(aligned(image.nbytes) for image in images)]).tolist()
     packet = np.zeros(places[-1], np.uint8)
@@ -192,7 +192,7 @@ def finished_packet(images: Sequence[Array], channels_first: bool, reason: int) 
 
 class PackedJpeg(NamedTuple):
     file: StoredJpeg
-    size: int  # that `native.jpeg_pack` needs
+    size: int  # This is how many bytes `native.jpeg_pack` needs.
 
 
 class FinishedPacket(NamedTuple):
@@ -204,7 +204,7 @@ class FinishedPacket(NamedTuple):
 
 
 class PacketColumn:
-    """A task's packets, which are put together only where they are to lie.
+    """A task's packets. They are assembled directly in their destination, to save a copy.
 
     A row's source is a JPEG, the pixels of its box, or a whole packet that replaces the row's own.
     """

@@ -22,7 +22,7 @@ class PadOp(GeometricOp, runs=T.Pad):
     def apply(self, params: None, geometry: Geometry) -> None:
         margins = self._margins
         if self.padding and self.padding.mode != "constant" and margins.min() < 0:
-            # What is cut off must not be repeated.
+            # Negative margins are cropped first, so that the padding cannot repeat those pixels.
             geometry.crop(*self._window(geometry.sizes, np.minimum(margins, 0)))
             margins = np.maximum(margins, 0)
         geometry.crop(*self._window(geometry.sizes, margins), self.padding)

@@ -54,7 +54,7 @@ def _is_one_block_size(rows: RowBatch) -> bool:
 
 
 class MaskSizeCheck(NamedTuple):
-    """Runs a first step that may resize masks, and refuses those that still do not fit."""
+    """Runs a first step that may resize masks, and rejects masks that still do not fit."""
 
     step: Step
 
@@ -82,7 +82,7 @@ def _misfits(rows: RowBatch) -> Iterator[tuple[int, _ImageHeader, _ImageHeader]]
 def _pairs(
     rows: RowBatch, with_tags: bool
 ) -> Iterator[tuple[int, Sequence[_ImageHeader], _ImageHeader]]:
-    """Each row's images with each of its masks. Boxes and keypoints count by their canvas."""
+    """Yield each row's images with each of its masks. tv_tensors count by their canvas size."""
     arrays = image_arrays(rows, needed=False)
 
     def names(kind: Kind) -> list[str]:
@@ -102,7 +102,7 @@ def _pairs(
 
     masks = [headers(name, with_tags) for name in names("mask") if rows.keeps(name)]
     for name in filter(rows.keeps, find_coordinates(rows).typed):
-        if is_plain_array(rows, name):  # They have no canvas but their image.
+        if is_plain_array(rows, name):  # Plain arrays have no canvas size of their own.
             continue
         sizes = canvas_sizes(values_of(rows.columns[name])).tolist()
         masks.append([_ImageHeader(name, tuple(size)) for size in sizes])
@@ -113,7 +113,7 @@ def _pairs(
 
 
 def _orientation_fault(image: _ImageHeader, mask: _ImageHeader, from_python: bool) -> str | None:
-    """None if the tags agree, or if the sizes show that the mask was drawn on the stored pixels."""
+    """Return a message, or None if the tags agree or the mask was drawn on the stored pixels."""
     if image.orientation == mask.orientation or not is_scaled(image.upright, mask.upright):
         return None
     tagged = title_of((image if image.orientation != 1 else mask).name)
@@ -132,9 +132,9 @@ def _orientation_fault(image: _ImageHeader, mask: _ImageHeader, from_python: boo
 
 
 def _size_fault(image: _ImageHeader, mask: _ImageHeader, from_python: bool) -> str:
-    advice = "Store the two at one size, or at sizes one whole factor apart"
+    advice = "Store the two at one size, or make one size a whole multiple of the other"
     if from_python:
-        advice += ". If the second is no mask, return it as an array under a key that says so"
+        advice += ". If the second is not a mask, return it as an array under another key"
     elif is_scaled(image.size[::-1], mask.size):
         advice += ". If the mask was drawn on the stored pixels, leave out exif_orientation=True"
     return f"{image}, but {mask} (width x height), so they cannot line up. {advice}"

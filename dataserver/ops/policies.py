@@ -1,7 +1,7 @@
 """torchvision's RandAugment, TrivialAugmentWide and AutoAugment.
 
-Their magnitudes come in bins. So all the instructions that an image of one size can get are made
-once, and a row only picks from them. Saved states replay how the draws are used.
+Their magnitudes are binned. So each instruction for an image of one size is made only once, and a
+row picks from those. Saved states replay the draws, so how those are used must never change.
 """
 
 import functools
@@ -38,13 +38,13 @@ OPERATIONS = (
     *("Identity", "ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate", *_ENHANCERS),
     *("Posterize", "Solarize", "AutoContrast", "Equalize"),
 )
-_REMEMBERED = 2048  # instructions; TrivialAugmentWide has 868 for one size
+_REMEMBERED = 2048  # This many instructions are cached. TrivialAugmentWide has 868 per size.
 
 
 class _PolicyOp(InstructionOp):
     needs_colors = True
 
-    # What the last bin gives.
+    # These are the magnitudes of the last bin.
     _shear, _degrees, _change, _lost_bits = 0.3, 30.0, 0.9, 4
 
     def __init__(self, transform: Any, path: Path) -> None:

@@ -9,7 +9,7 @@ _TINY = 2.0**-30  # Below this, the sine and tangent round to the angle, and the
 
 
 def sin_cos(radians: float) -> tuple[float, float]:
-    """Both correctly rounded, so they nearly always equal `math.sin` and `math.cos`."""
+    """Return the sine and cosine, correctly rounded. They nearly always equal those of `math`."""
     if abs(radians) < _TINY:
         return radians, 1.0
     sine, cosine = _fixed_sin_cos(radians)

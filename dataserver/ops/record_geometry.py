@@ -65,7 +65,7 @@ def _resize(images: DeviceImages, stage: Stage) -> Any:
         ints[:, :2] = box[:, :2] if axis is first else 0
         ints[:, 2], ints[:, 3], ints[:, 4] = length, new_length, window[rows, axis]
         ints[:, 5], ints[:, 6] = stage.flips[rows, axis], filters
-        # Each output has its range, and the weights of a bicubic filter at most.
+        # Each output pixel needs its range, and at most the weights of a bicubic filter.
         scratch = 8 * outputs * (4 * (length // new_length) + 8)
         scratch[new_length > _LONGEST_RESIZE] = _NEVER_FITS
         images = images.then(resample, reads=box if axis is first else None, scratch_bytes=scratch)

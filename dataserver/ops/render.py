@@ -100,7 +100,7 @@ def _render_rows(
 ) -> None:
     boxes, sizes, windows = stage.box.tolist(), stage.size.tolist(), stage.window.tolist()
     if not stage.interpolation and not stage.padding:
-        # Ask for the window alone, which may spare decoding. A resize to its own size copies it.
+        # Ask only for the window, which may save decoding. The resize below then only copies.
         boxes, sizes = windows, [window[2:] for window in windows]
         windows = [(0, 0, *size) for size in sizes]
     now = time.perf_counter
@@ -113,7 +113,7 @@ def _render_rows(
         pixels = image.pixels(Box(*box))
         clock.decode_s += now() - began
         target = output.next_row((height, width, pixels.shape[2]), pixels.dtype)
-        if not target.size:  # This is a stack of masks for no object.
+        if not target.size:  # The stack of masks is empty.
             continue
         own = special.get(row)
         if stage.filters and not is_mask:
@@ -143,7 +143,7 @@ def _check_sizes(sizes: Indices) -> None:
     for width, height in sizes.tolist():
         if width * height > MAX_OUTPUT_PIXELS or max(width, height) > _LONGEST_SIDE:
             raise BadRecordError(
-                f"the transforms make it {width}x{height}, and the limits are "
+                f"the transforms would make the image {width}x{height}, and the limits are "
                 f"{MAX_OUTPUT_PIXELS:,} pixels and {_LONGEST_SIDE:,} a side. Use a smaller size, "
                 "or Resize's max_size"
             )

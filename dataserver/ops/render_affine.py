@@ -42,18 +42,19 @@ def render_affine(
     for row, image in enumerate(images_of(column)):
         pixels, own = whole_pixels(image, clock), traits[row] if traits else PLAIN
         target = output.next_row((*sizes[row], pixels.shape[2]), pixels.dtype)
-        if not target.size:  # This is a stack of masks for no object.
+        if not target.size:  # The stack of masks is empty.
             continue
         fill, matrix = stage.padding.value(pixels, is_mask), stage.matrices[row]
         if stage.source and own.form == TENSOR and kernel != "bicubic":
             moved = warp_tensor(as_input(pixels, "tensor"), stage, row, kernel, fill.tolist())
-            if moved.shape[1:] == target.shape[:2]:  # An expanded size may be rounded apart.
+            if moved.shape[1:] == target.shape[:2]:  # torch may round an expanded size differently.
                 target[...] = moved.numpy().transpose(1, 2, 0)
                 continue
         is_coded = own.mode in ("1", *CODED_MODES)  # Unlike a resize, this keeps the mode "1".
         is_special = is_coded or (stage.source and own.mode not in NATIVE_MODES)
         if is_special and not is_mask:
-            # Pillow turns by right angles without blending, which would round colours under alpha.
+            # Pillow rotates by right angles without interpolating. That matters, because
+            # interpolating would round the colours of transparent pixels.
             is_exact = _is_transposed(stage.rows[row], pixels)
             image, size = as_pil(pixels, own), sizes[row][::-1]
             target[...] = _warp_pil(image, matrix, size, "nearest" if is_exact else kernel, fill)

@@ -1,4 +1,4 @@
-"""The ops that resize an image by one factor, which each works out in its own way."""
+"""The ops that resize an image and keep its aspect ratio. Each picks the factor differently."""
 
 from abc import abstractmethod
 

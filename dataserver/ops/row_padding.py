@@ -23,8 +23,8 @@ class BatchPadding:
     def prepare(self, rows: RowBatch, decoded_later: list[str]) -> dict[str, str]:
         """Make arrays of a task's lists of numbers, and return each column to pad with its kind.
 
-        That says what its sizes are: height and width for "image" and "mask", a count for
-        "objects" and "audio", and the whole shape for "array".
+        The kind says which sizes are reported: height and width for "image" and "mask", a count
+        for "objects" and "audio", and the whole shape for "array".
         `rows` lacks the images that a device decodes.
         """
         found = find_coordinates(rows)
@@ -70,7 +70,7 @@ def as_arrays(cells: Sequence[Any], name: str, kind: str) -> list[Array] | None:
     arrays = [cell for cell in cells if isinstance(cell, np.ndarray)]
     if not arrays and not all(map(_is_empty_list, cells)):
         return None
-    # An empty row need not tell its form: torch.tensor([]) is of floats, and has one axis.
+    # Empty rows are ignored, because torch.tensor([]) has floats and one axis whatever was meant.
     telling = [x for x in arrays if x.size] or sorted(arrays, key=np.ndim)[-1:]
     forms = {(x.ndim, x.dtype) for x in telling} or {(1, np.dtype(np.int64))}
     axes, dtypes = map(set, zip(*forms, strict=True))

@@ -1,6 +1,6 @@
 """timm's RandAugment and AutoAugment, whose magnitudes are continuous and may be noisy.
 
-Saved states replay how the draws are used.
+Saved states replay their draws, so how those are used must never change.
 """
 
 import bisect
@@ -76,7 +76,7 @@ class _TimmPolicyOp(InstructionOp):
     def instruction(
         self, name: str, magnitude: float, size: Sequence[int], sign: float, kernel: float
     ) -> bytes:
-        """`sign` and `kernel` are draws. The first is the radius's draw in GaussianBlurRand."""
+        """`sign` and `kernel` are random draws. GaussianBlurRand uses `sign` for its radius."""
         level = magnitude / _FULL_MAGNITUDE
         signed, kind = -level if sign > 0.5 else level, name.removesuffix("Increasing")
         if name in _PLAIN:

@@ -48,7 +48,7 @@ class ToUint8Op(Op, runs=ToUint8):
 
 
 def has_bytes(image: object) -> bool:
-    """Whether its pixels are uint8. Nothing is decoded: a file gives no other unless it says so."""
-    while hasattr(image, "inner") and not hasattr(image, "dtype"):  # It only orders the channels.
+    """Whether an image is uint8, without decoding it. A file with no `dtype` is uint8."""
+    while hasattr(image, "inner") and not hasattr(image, "dtype"):  # A wrapper keeps the dtype.
         image = image.inner
     return bool(getattr(getattr(image, "array", image), "dtype", "uint8") == "uint8")

@@ -42,7 +42,7 @@ def resizer_for(
 
 
 def _resize_mask(pixels: Array, size: Sequence[int]) -> Array:
-    """torch takes the pixel under a new pixel's corner, where Pillow uses its centre."""
+    """Resize as torch does. It takes the pixel under a new pixel's corner, not its centre."""
 
     def nearest(length: int, new_length: int) -> Array:
         places = np.arange(new_length, dtype=np.float32) * (np.float32(length) / new_length)

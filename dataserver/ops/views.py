@@ -72,13 +72,13 @@ class ViewsOp(Op, runs=T.Views):
         if not 0 < len(names) * len(self._steps) <= _MAX_COLUMNS:
             raise UsageError(f"Views must make from 1 to {_MAX_COLUMNS} images of each record")
         own = {_plain_name(name, names, rows): name for name in names}
-        if self.drops_objects:  # The key of a mask tells whether it is a stack.
+        if self.drops_objects:  # A mask keeps its key, which tells whether it is a stack.
             own = {_mask_key(name, own, rows) or plain: name for plain, name in own.items()}
         found = find_coordinates(rows)
         labels = _labels(rows, self._per_object) if found.typed and self.drops_objects else []
         labels = [name for name in labels if name not in found.typed]
         if found.typed and self._sanitizers:
-            # A view sees too little of the record to notice what it would leave out of step.
+            # Check here, since a view cannot see all the fields that must stay in line with boxes.
             refuse_listed_masks(rows)
             if not labels and any(x.labels_getter == "default" for x in self._sanitizers):
                 labels = default_labels(rows)
@@ -124,7 +124,7 @@ def _mask_key(name: str, own: Mapping[str, str], rows: RowBatch) -> str | None:
 
 
 def _labels(rows: RowBatch, told: set[str]) -> list[str]:
-    """The columns in which torchvision looks for one label for each object, and those `told`."""
+    """Return the columns where torchvision looks for per-object labels, and those in `told`."""
     return [
         name
         for name in rows.named("array")
@@ -149,7 +149,9 @@ def _decoded(rows: RowBatch, name: str) -> Column:
 def _outer_name(own: Mapping[str, str], view: PathEntry, name: str) -> str:
     (first, *deeper), mark = place_of(name)
     if first.key not in own:
-        raise UsageError(f"inside Views, a transform must return a dict of {list(own)} alone")
+        raise UsageError(
+            f"inside Views, a transform must return a dict with only the keys {list(own)}"
+        )
     return name_of(LeafPath((*place_of(own[first.key]).links, view, *deeper), mark))
 
 

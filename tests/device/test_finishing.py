@@ -122,7 +122,7 @@ def test_a_client_that_cannot_mix_gets_finished_batches(folder, monkeypatch, lau
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"transforms": [T.Normalize(), T.CutMix()]}, "only rows of one size"),
+        ({"transforms": [T.Normalize(), T.CutMix()]}, "only records of one size"),
         ({"transforms": [CROP, T.MixUp()]}, "Put Normalize before"),
         ({"ragged": "pad", "pad_value": -1}, "cannot be padded with -1"),
     ],

@@ -311,7 +311,7 @@ def test_a_workers_own_failures_blame_no_record():
     loader = world.loader()
     batch = world.want(loader)
     world.settle(lambda task: WorkerExit("ran out of memory", own=True))
-    assert "through no fault of its records" in str(world.delivered[batch])
+    assert "before they reached its records" in str(world.delivered[batch])
     assert not loader.recipe.quarantined
 
 

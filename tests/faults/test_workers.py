@@ -79,7 +79,7 @@ def test_a_daemon_that_cannot_start_workers_says_so_and_recovers(stock, unbroken
 def test_a_worker_s_own_failure_is_blamed_on_no_record(stock, unbroken, tmp_path, fault, words):
     (tmp_path / fault).touch()
     with FaultyDaemon(tmp_path, *stock.served, "--workers=1") as daemon:
-        with pytest.raises(DataServerError, match=f"no fault of its records.*{words}"):
+        with pytest.raises(DataServerError, match=f"before they reached its records.*{words}"):
             digests(daemon.loader("photos", on_error="skip", **PHOTOS))
         (tmp_path / fault).unlink()
         assert digests(daemon.loader("photos", **PHOTOS), 2) == unbroken.photos

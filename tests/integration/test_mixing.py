@@ -155,7 +155,7 @@ def test_the_draws_are_those_that_saved_states_rely_on():
         (lambda: [T.CutMix(), T.Normalize()], {}, "Normalize cannot follow"),
         (lambda: [T.RandomChoice([T.CutMix(), T.Resize(8)])], {}, "Resize cannot follow"),
         (lambda: [T.Views([T.CutMix()])], {}, "Views cannot follow them, contain"),
-        (lambda: [T.CutMix()], {}, "only rows of one size"),
+        (lambda: [T.CutMix()], {}, "only records of one size"),
         (lambda: [T.CutMix()], {"ragged": "pad"}, "both padded and mixed"),
         (lambda: [T.CutMix()], {"fields": ["label"]}, "needs the images"),
         (lambda: [T.CutMix(labels_getter="y")], {}, "finds no labels"),

@@ -89,7 +89,7 @@ def test_where_it_cannot_be_had(tmp_path):
         rows(ARRAYS, last="even")
     with pytest.raises(UsageError, match="batches= repeats none"):
         rows(ARRAYS, size=None, last=None, batches=Clustered(by="x", count=2))
-    with pytest.raises(UsageError, match="leave out `fields`"):
+    with pytest.raises(UsageError, match="Leave out `fields`"):
         rows(samples(), collate_fn=list)
     with pytest.raises(BadRecordError, match="damaged"):
         rows(samples(bad=range(10)))

@@ -174,7 +174,7 @@ def test_without_ragged_the_rows_decide_and_a_warning_says_so(caplog):
         ({"ragged": ["audio", "tokens"]}, "Add 'boxes' to `ragged`"),
         ({"ragged": ["audio", "box"]}, "'box'.*'boxes'"),
         ({"ragged": "audio"}, r'"list" or a list of fields'),
-        ({"ragged": "list", "collate_fn": len}, "leave out `ragged`"),
+        ({"ragged": "list", "collate_fn": len}, "Leave out `ragged`"),
     ],
 )
 def test_mistakes(options, message):

@@ -133,7 +133,11 @@ def test_a_blur_and_erasing_take_floats():
     ("steps", "channels", "message"),
     [
         ([T.Normalize(), T.RandomInvert(0)], 3, "before Normalize"),
-        ([T.Normalize(dtype="bfloat16"), T.RandomErasing(), T.GaussianBlur(3)], 3, "put it last"),
+        (
+            [T.Normalize(dtype="bfloat16"), T.RandomErasing(), T.GaussianBlur(3)],
+            3,
+            "Put the transform that makes them last",
+        ),
         ([T.RandomApply([JITTER], 0)], 4, "1 or 3 channels"),
         ([T.RandAugment(fill=(1, 2, 3))], 1, "fill has 3 values for 1 channels"),
         ([T.Normalize(), T.RandomErasing(0, value=(1, 2))], 3, "value has 2 values"),

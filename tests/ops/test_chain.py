@@ -88,7 +88,7 @@ def test_a_fill_for_each_channel_and_a_mask_of_wide_values(gather):
 
 @pytest.mark.parametrize("gather", [np.asarray, list])
 def test_a_crop_larger_than_the_image_names_both_sizes(gather):
-    with pytest.raises(BadRecordError, match=r"Crop wants 9x30 .* only 40x20 .* Resize"):
+    with pytest.raises(BadRecordError, match=r"Crop needs 9x30 .* only 40x20 .* Resize"):
         transformed([T.RandomCrop((30, 9))], image=gather(noise(2, 20, 40, 3)))
 
 

@@ -209,7 +209,7 @@ def test_a_built_in_normalize_may_follow_a_tensor(folder):
     torch.testing.assert_close(served(folder, steps), expected, atol=0, rtol=0)
     for views in ([T.Views(steps)], [T.Views(steps[:2]), steps[2]]):
         torch.testing.assert_close(served(folder, views), [expected], atol=0, rtol=0)
-    with pytest.raises(UsageError, match="put it last"):
+    with pytest.raises(UsageError, match="Put the transform that makes them last"):
         served(folder, [*steps, T.Python(np.sqrt, "numpy")])
     with pytest.raises(UsageError, match="no bfloat16"):
         next(iter(Loader(folder, transforms=[T.Views(steps)], timeout=60)))

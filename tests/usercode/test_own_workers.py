@@ -82,7 +82,7 @@ class EndsEachEpoch(Calling):
 
 @pytest.mark.parametrize("kind", [EndsItsWorker, EndsEachEpoch])
 def test_a_crash_outside_the_records_is_not_skipped(batches, kind):
-    with pytest.raises(DataServerError, match=r"no fault of its records.*status 7"):
+    with pytest.raises(DataServerError, match=r"before they reached its records.*status 7"):
         batches(kind(int), on_error="skip")
 
 

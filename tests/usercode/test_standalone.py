@@ -60,7 +60,9 @@ def test_a_config_s_python_runs_in_workers_and_a_client_s_is_refused(tmp_path_fa
         with pytest.raises(AccessError, match="holds a range"):
             first("objects")
         for step in (T.Python("mine:grey"), T.Views([lambda image: image])):
-            with pytest.raises(AccessError, match="only the Python that its own config names"):
+            with pytest.raises(
+                AccessError, match="only the Python code that its config file names"
+            ):
                 first("photos", transforms=[step])
     finally:
         daemon.terminate()

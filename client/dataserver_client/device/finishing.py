@@ -35,7 +35,7 @@ def run_kernels(
 
 
 class DeviceFinishing:
-    """What one batch's columns leave to the device. `send` adds an array to its upload."""
+    """The padding and mixing that the device does for a batch. `send` uploads an array."""
 
     def __init__(
         self,
@@ -69,7 +69,7 @@ class DeviceFinishing:
     ) -> ImageKernel:
         sizes = np.array(self._columns[SIZES + name], np.int64)
         if self._padding is None or sizes.shape != (rows, 2) or sizes.min() < 0:
-            raise ProtocolError(f"the sizes of {name!r} make no sense")
+            raise ProtocolError(f"the sizes of {name!r} are negative or do not match its rows")
         sizes, rows = sizes.repeat(frames, 0), rows * frames
         fill = np.resize(self._padding.fill(place_of(name).keys, dtype, channels), channels)
         arguments = DTYPES.index(dtype), self._send(sizes), self._send(fill), rows, height, width

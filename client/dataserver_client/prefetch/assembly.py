@@ -40,7 +40,7 @@ class BlockView(NamedTuple):
     def of(cls, block: Block, rows: int) -> "BlockView":
         name, shape = block.name, block.row_shape
         if block.offset < 0 or min(shape, default=0) < RAGGED:
-            raise ProtocolError(f"column {name!r} is not inside its slot: no such place")
+            raise ProtocolError(f"column {name!r} is not inside its slot: bad offset or shape")
         if RAGGED in shape:
             return cls(name, (rows, 1 + len(shape)), np.dtype("<i8"), block.offset, False)
         dtype = plain_dtype(block.dtype)
@@ -50,7 +50,7 @@ class BlockView(NamedTuple):
     def within(self, memory: Bytes | None) -> Array:
         try:
             if memory is None:
-                raise ValueError("no such place")
+                raise ValueError("the slot has no memory")
             return np.ndarray(self.shape, self.dtype, memory, self.offset)
         except (TypeError, ValueError, OverflowError) as error:
             raise ProtocolError(f"column {self.name!r} is not inside its slot: {error}") from None
@@ -96,7 +96,7 @@ def complete(
     fields: Mapping[str, Field],
     given_ragged: RaggedFields | None,
 ) -> Columns:
-    """Return every column, without the missing rows. What needs no change stays where it is.
+    """Return every column, without the missing rows. A column is copied only if it must change.
 
     `lent` is the slot's memory if views of it may be kept, and None if they must be copied.
     """
@@ -196,7 +196,7 @@ def _joined(values: list[Any], records: Indices, field: Field | None) -> Column:
 
 
 def unequal_images(name: str, *rows: tuple[int, tuple[object, ...] | None]) -> UsageError:
-    """Each of the two rows is a record, with the shape and dtype of its image."""
+    """Build the error from two (record, (shape, dtype)) pairs."""
     first, other = (
         f"record {record} gives {' '.join(map(str, form or ['no array']))}" for record, form in rows
     )

@@ -27,9 +27,10 @@ from dataserver_client.ragged import RaggedFields
 from dataserver_client.sampling.base import BatchClaim, BatchIndices
 from dataserver_client.stats import Meter
 
-# A trainer usually holds the last batch while it takes the next. Beyond this it gets copies.
+# A trainer usually holds one batch while it takes the next. If it holds more than this many, new
+# batches are copied out of their slots.
 MAX_HELD = 4
-_REPORTED_WAIT_S = 0.005  # a shorter wait is reported to the daemon only now and then
+_REPORTED_WAIT_S = 0.005  # A shorter wait is reported to the daemon only now and then.
 _ANSWER = operator.attrgetter("answer")
 
 log = logging.getLogger("dataserver")
@@ -40,20 +41,22 @@ _ALL_LEASES: "weakref.WeakSet[SlotLeases]" = weakref.WeakSet()
 
 
 class HostBatch(NamedTuple):
-    """A batch on its way through the chain."""
+    """A batch in host memory, between the fetcher and the trainer."""
 
     columns: Columns
     rows: int
-    bad: list[tuple[int, BadRow]]  # by record; the ErrorPolicy has not counted them yet
-    # The slot that the large columns are views of, and all of its memory; None if they are copies.
+    # The int is the record. The ErrorPolicy has not counted these yet.
+    bad: list[tuple[int, BadRow]]
+    # The large columns are views of this slot and its memory. None means that they are copies.
     slot: tuple[int, Bytes] | None = None
     claim: BatchClaim | None = None
-    request: "PendingBatch | None" = None  # of a batch of packets, which may be asked for again
+    # A batch of packets keeps its request, since it may have to be requested again.
+    request: "PendingBatch | None" = None
 
 
 def lend(memory: Bytes) -> tuple[Bytes, Lease]:
-    """The same bytes, and a reference that dies with the last view of them."""
-    owner: Any = PickleBuffer(memory.data)  # the cheapest base that is no array
+    """Return a view of the memory, and a weak reference that dies with the last view of that."""
+    owner: Any = PickleBuffer(memory.data)  # This is the cheapest base that is not an array.
     return np.ndarray(len(memory), np.uint8, owner), weakref.ref(owner)
 
 
@@ -68,7 +71,7 @@ class SlotLeases:
         _ALL_LEASES.add(self)
 
     def take(self) -> tuple[int, bool]:
-        """A slot that nobody can see, and whether it needs new memory."""
+        """Return a slot of which no view is left, and whether it needs new memory."""
         if not self._free:
             self._reclaim()
         if not self._free:
@@ -84,7 +87,7 @@ class SlotLeases:
         self._free.append(slot)
 
     def lease(self, slot: int, memory: Bytes) -> Bytes | None:
-        """The slot's memory, to make views of. None if the trainer holds too many already."""
+        """Return the slot's memory to make views of, or None if the trainer holds too many."""
         if len(self._leases) >= MAX_HELD:
             self._reclaim()
             if len(self._leases) >= MAX_HELD:
@@ -105,7 +108,7 @@ class SlotLeases:
 
 
 def _before_fork() -> None:
-    """The child will have views whose end this process cannot see."""
+    """Retire the leased slots, since this process cannot tell when a child drops its views."""
     for leases in list(_ALL_LEASES):
         leases.retire_held()
 
@@ -165,7 +168,8 @@ class Fetcher:
         self._collated = servers.open().collated
         self._has_packets = servers.open().packets
         self._reported_s = meter.spent_s()
-        self.on_host: dict[int, int] = {}  # the records that a device's kernels doubted, and why
+        # This maps each record that the GPU could not decode safely to the reason.
+        self.on_host: dict[int, int] = {}
 
     def request(self, indices: BatchIndices, candidates: Indices | range) -> PendingBatch:
         records = indices.records
@@ -222,7 +226,7 @@ class Fetcher:
         return self.collect(pending)._replace(claim=batch.claim)
 
     def collect(self, pending: PendingBatch) -> HostBatch:
-        """The batch of an answered request. It stays valid while any view of it is held."""
+        """Return an answered request's batch, which stays valid while any view of it is held."""
         assert pending.answer is not None
         want, made, memory, shared = pending.answer
         if isinstance(made, Failed):

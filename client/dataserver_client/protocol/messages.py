@@ -1,4 +1,4 @@
-"""Every message. Each is one msgpack map: "type", and the fields below."""
+"""Defines all messages. Each is one msgpack map, which has "type" and the message's fields."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeAlias, get_args
@@ -23,7 +23,7 @@ class Measure:
     """Asks for the one field "size" in place of a dataset's own, without decoding any pixels."""
 
     what: Literal["aspect", "length"]
-    by: str | None = None  # This names the field to measure. None means the obvious one.
+    by: str | None = None  # This names the field to measure. With None, the daemon chooses.
 
 
 @dataclass(frozen=True)
@@ -58,9 +58,9 @@ class Member:
     workers: int | None = None
     pixel_cache: int | None = None
     memory: int | None = None
-    job: str = ""  # All ranks of one launch have the same, on any host.
+    job: str = ""  # It is equal for all ranks of one launch, on any host.
     process: int = 0
-    loader: str = ""  # All connections of one loader have the same.
+    loader: str = ""  # It is equal for all connections of one loader.
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,8 @@ class Want:
     renew: bool = False  # The slot's present memory must never be written again.
     epoch: int = 0
     soon: Indices | None = None
-    # Since the last Want, for `status`: the trainer's "wait", and the stages that it times.
+    # For `status`: the seconds that the trainer spent waiting, and in each stage that it times,
+    # since the last Want.
     spent_s: dict[str, float] = field(default_factory=dict)
     on_host: Indices | None = None  # The workers must decode these records themselves.
 
@@ -100,10 +101,10 @@ class Close:
 
 @dataclass(frozen=True)
 class Status:
-    """The daemon's owner is told more than others are."""
+    """Asks for the daemon's status. Its owner is told more than other users."""
 
-    token: bytes | None = None  # The slot socket that brought it tells the daemon who asks.
-    proof: bytes | None = None  # An empty proof asks for a Challenge, which the next answers.
+    token: bytes | None = None  # It is also sent on the slot socket, which identifies the user.
+    proof: bytes | None = None  # An empty proof asks for a Challenge. The next proof answers it.
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ class Stop:
 
 @dataclass(frozen=True)
 class Join:
-    """Makes this connection a member of a queue. It, Claim and Take are answered with a Turn."""
+    """Adds this connection to a queue. Join, Claim and Take are each answered with a Turn."""
 
     queue: str
     terms: str  # This is a digest of all that the members must agree on.
@@ -164,9 +165,10 @@ class Opened:
     notes: tuple[str, ...] = ()
     draws: bool = True  # A record may come out differently at another position.
     packets: bool = False  # Images come as packets, for the client's device to decode.
-    cpu_reason: str = ""  # This is why they do not, though the recipe asked for it.
+    cpu_reason: str = ""  # This says why the CPU decodes, though the recipe asked for the GPU.
     probes: bytes = b""  # These packets, and their images from the CPU, test a device.
-    padding: RowPadding | None = None  # It repeats the recipe's, if the daemon knows of it.
+    # It repeats the recipe's padding, if the daemon supports padding.
+    padding: RowPadding | None = None
     classes: tuple[str, ...] = ()  # These name the labels 0, 1 and so on.
     spans: tuple[int, ...] = ()  # These are the lengths of the shards or units, if there are any.
     whole_spans: tuple[bool, ...] = ()  # Each says whether its span must be unpacked whole.
@@ -214,10 +216,11 @@ class Made:
     bad: tuple[BadRow, ...] = ()
     busy_s: dict[str, float] = field(default_factory=dict)  # Each stage took this long.
     held_s: float = 0.0  # The Want arrived this long ago.
-    lanes: dict[str, float] = field(default_factory=dict)  # Its share of each stage's threads.
+    # This is the loader's share of each stage's threads.
+    lanes: dict[str, float] = field(default_factory=dict)
     heap: bool = False  # Some rows lie in the slot's heap.
     prefetch: int = 0  # This many Wants in flight would keep the client's workers busy.
-    notes: tuple[str, ...] = ()  # Warnings about the dataset's files, which this loader lacks.
+    notes: tuple[str, ...] = ()  # These are warnings about files that this loader has not had yet.
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Datasets end to end. The client's sampler decides which of them a batch draws from."""
+"""Concatenates datasets. The client's sampler decides which of them a batch draws from."""
 
 import copy
 from collections.abc import Sequence
@@ -121,7 +121,7 @@ class ConcatDataset(Dataset):
 def _require_same_steps(parts: Sequence[Part]) -> None:
     first = parts[0].dataset
     for part in parts:
-        # A step that fetches records by number would be given the mix's numbers.
+        # A Python dataset fetches records by number, and would be given the mix's numbers.
         if part.dataset.leading and len(parts) > 1 and not part.decoder.usual_reads:
             raise UsageError(
                 f"{part.name} is a Python dataset, which cannot be one of several sources; "
@@ -129,8 +129,8 @@ def _require_same_steps(parts: Sequence[Part]) -> None:
             )
         if (part.dataset.leading, part.dataset.transforms) != (first.leading, first.transforms):
             raise UsageError(
-                f"{parts[0].name} and {part.name} bring different decoders or transforms of their "
-                "own; give all sources the same, or name the databases themselves"
+                f"{parts[0].name} and {part.name} have different decoders or transforms of their "
+                "own. Give all sources the same ones, or list the databases directly"
             )
 
 
@@ -144,8 +144,8 @@ def _classes(parts: Sequence[Part]) -> object:
             if one != other:
                 raise DatasetError(
                     f"label {label} is the class {one!r} in {longest.name}, but {other!r} in "
-                    f"{part.name}. Give each the same class folders (empty ones count), or name "
-                    "all the classes in `classes`"
+                    f"{part.name}. Give each source the same class folders (empty ones count), or "
+                    "name all the classes in `classes`"
                 )
     return classes
 
@@ -156,7 +156,7 @@ def _joint_schema(parts: Sequence[Part]) -> tuple[Field, ...]:
         {x.name: x for x in part.dataset.schema if x.name in shared or not x.on_request}
         for part in parts
     )
-    unlike = set()  # A field that nobody has asked for must not stop the mix.
+    unlike = set()  # Optional fields that disagree are dropped, and cause no error.
     for part, own in zip(parts[1:], others, strict=True):
         if own.keys() != joint.keys():
             raise DatasetError(
@@ -171,14 +171,14 @@ def _joint_schema(parts: Sequence[Part]) -> tuple[Field, ...]:
             if both is None:
                 raise DatasetError(
                     f"{name} is {_described(field)} in {part.name}, but {_described(joint[name])} "
-                    "in the sources before it, so they cannot share a batch. Serve them apart"
+                    "in the sources before it, so they cannot share a batch. Use separate loaders"
                 )
             joint[name] = both
     return tuple(field for name, field in joint.items() if name not in unlike)
 
 
 def _require_same_bands(parts: Sequence[Part], schema: Sequence[Field]) -> None:
-    """A field with neither a shape nor a colour order does not tell its bands, so records must."""
+    """Compare the bands of records, for images whose schema has no shape and no colour order."""
     names = [x.name for x in schema if x.kind == "image" and not (x.shape or x.color)]
     for name in names if parts[1:] and not parts[0].dataset.leading else ():
         first, *others = (usual_form(part.dataset, name) for part in parts)
@@ -186,7 +186,7 @@ def _require_same_bands(parts: Sequence[Part], schema: Sequence[Field]) -> None:
             if form.bands != first.bands:
                 raise DatasetError(
                     f"{name} has {form} in {part.name}, but {first} in {parts[0].name}, so they "
-                    "cannot share a batch. Serve them apart"
+                    "cannot share a batch. Use separate loaders"
                 )
 
 

@@ -55,8 +55,8 @@ def matching_records(primary: Part, other: Part, progress: Progress) -> Indices 
     ]
     raise DatasetError(
         f"the keys of {primary.name} and {other.name} do not correspond: "
-        f"{', and '.join(problems) or 'some repeat, and they come in different orders'}. "
-        'If their records belong together in the order that they have, set pair_by = "order"'
+        f"{', and '.join(problems) or 'some keys repeat, and their order differs'}. "
+        'To pair the records in their stored order, set pair_by = "order"'
     )
 
 
@@ -75,7 +75,7 @@ def unpaired_example(primary: Part, other: Part, progress: Progress) -> str:
 
 
 def kinds_of_file(part: Part, path: str | None, wanted: int, progress: Progress) -> str:
-    """If a folder holds several files for each record, name them and a pattern that chooses."""
+    """Return advice for a folder that has several files per record, with a pattern to pick one."""
     if part.dataset.format != "folder" or not path:
         return ""
     keys = _keys(part, progress)

@@ -1,4 +1,4 @@
-"""Datasets side by side, as the fields of one record."""
+"""Joins datasets side by side, so that each gives some of a record's fields."""
 
 import copy
 import hashlib
@@ -37,8 +37,8 @@ from dataserver_client.spec import DatasetSpec
 class PartMapping:
     """Which of a part's fields and records make up those of the zip."""
 
-    names: Mapping[str, str]  # for each field of the zip, the part's own
-    order: Indices | None  # the part's record for each of the zip's, unless it is the same
+    names: Mapping[str, str]  # This maps the zip's field names to the part's.
+    order: Indices | None  # This maps the zip's records to the part's. None means the same order.
     on_request: frozenset[str] = frozenset()  # the zip's fields that a loader must ask for
 
     @property
@@ -83,17 +83,21 @@ def open_zip(context: OpenContext) -> Dataset:
 
 
 def implied_kinds(dataset: Dataset) -> dict[str, str]:
-    """An image named `mask` is taken for a mask. As an image it would be made RGB and blurred."""
+    """Take an image named `mask` for a mask. As an image it would be made RGB and interpolated."""
     usual = ((field.name, field.kind) for field in dataset.schema if not field.on_request)
     return {"mask": "mask"} if ("mask", "image") in usual else {}
 
 
 def _names(part: Part, field: str | None, is_repeated: bool) -> dict[str, str]:
-    """Map the zip's fields to the part's: all, or for `field` its namesake or only candidate."""
+    """Map the zip's field names to the part's.
+
+    Without `field`, all of the part's fields are kept. With it, the part gives its field of that
+    name, or else its only candidate.
+    """
     if part.dataset.leading or part.dataset.transforms:
         raise UsageError(
-            f"{part.name} brings Python or transforms of its own, which cannot be applied to "
-            "just a part of a record; zip the stored data itself"
+            f"{part.name} has Python code or transforms of its own, which cannot be applied to "
+            "only a part of a record. Zip the stored data directly"
         )
     usual = [each for each in part.dataset.schema if not each.on_request]
     own = [each.name for each in usual]
@@ -101,7 +105,7 @@ def _names(part: Part, field: str | None, is_repeated: bool) -> dict[str, str]:
         return {name: name for name in own}
     files = [x.name for x in usual if x.kind in SPATIAL_KINDS or x.role in ("audio", "video")]
     candidates = [field] if field in own else files or own
-    # A folder that is zipped as "depth" gives its pictures, even if its metadata has that column.
+    # A folder that is zipped as "depth" gives its images, even if its metadata has that column.
     is_offered = any(each.name == field for each in part.dataset.schema)
     if is_offered and (is_repeated or field == "text" or len(candidates) != 1):
         candidates = [field]
@@ -126,7 +130,7 @@ def _require_distinct(parts: Sequence[Part], names: Sequence[Mapping[str, str]])
             if (owner := owners.setdefault(name, part)) is not part:
                 raise UsageError(
                     f"{owner.name} and {part.name} both have a field {name!r}. Give `zip` as a "
-                    'table that names each field, such as {image = "...", mask = "..."}'
+                    'dict or TOML table of named parts, such as {image = "...", mask = "..."}'
                 )
 
 
@@ -151,7 +155,7 @@ def _require_equal_lengths(
 
 
 def _orders(parts: Sequence[Part], pair_by: str | None, progress: Progress) -> list[Indices | None]:
-    """The first part whose records have names sets the order."""
+    """Return each part's order of records, to match the first part whose records have names."""
     named = [x for x in parts if pair_by == "key" or (pair_by is None and has_names(x))]
     return [
         matching_records(named[0], part, progress) if part in named[1:] else None for part in parts

@@ -1,4 +1,4 @@
-"""What all layouts share: a record is one entry from each of a few groups of keys."""
+"""The base of all key-value layouts. A record has one entry from each of a few key groups."""
 
 import copy
 import logging
@@ -22,17 +22,17 @@ log = logging.getLogger("dataserver")
 
 OTHER_WAYS = (
     'format = "raw" to get each key and value as bytes, or `decoder` to a Python function that '
-    "makes a sample of them"
+    "makes a sample from them"
 )
 _SAMPLED_RECORDS = 64
 _SAMPLED_BYTES = 8 << 20
 
-# Maps records to their entries. It runs on the event loop.
+# This maps records to their entries. It runs on the event loop.
 Entries: TypeAlias = Callable[[Indices], Indices]
 
 
 class KeyGroup(NamedTuple):
-    """One entry of each record, and the fields that it holds."""
+    """A group of keys with one entry for each record, and the fields that those entries hold."""
 
     source: Source
     entries: Entries

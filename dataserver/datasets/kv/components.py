@@ -1,4 +1,4 @@
-"""Makes fields of the items of serialised lists and dicts, going by a sample of records."""
+"""Turns the items of serialised lists and dicts into fields, which are learnt from a sample."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from dataserver_client.errors import BadRecordError
 
 _MAX_ITEMS = 64
 _MAX_CHANNELS = 4
-_EXPANSION = 32  # a one-byte number in a list of its own becomes some 16 bytes
+_EXPANSION = 32  # A one-byte number in a list of its own becomes about 16 bytes.
 
 _Form: TypeAlias = Literal["file", "pixels", "numbers", "text"]
 _Items: TypeAlias = dict[int | str, Any]  # each an array, a str or bytes
@@ -32,7 +32,7 @@ class _Component(NamedTuple):
 
 
 class ComponentsDecoder:
-    """Learns the fields from `sample`. Raises BadRecordError unless most of it is alike."""
+    """Learns the fields from `sample`. Raises BadRecordError if most records do not agree."""
 
     def __init__(self, sample: Sequence[Bytes], color: Color, exif_orientation: bool) -> None:
         rows = _usual_rows(sample)
@@ -56,7 +56,8 @@ class ComponentsDecoder:
         for row in rows:
             if row.keys() != keys:
                 raise BadRecordError(
-                    f"its items are {list(row)}, but the other records' are {sorted(keys, key=str)}"
+                    f"it has the items {list(row)}, but the other records have "
+                    f"{sorted(keys, key=str)}"
                 )
         return {
             field.name: self._column(form, field, [row[key] for row in rows])
@@ -75,7 +76,7 @@ class ComponentsDecoder:
             return arrays
         channels = 1 if field.color == "gray" else 3
         if any(array.shape[2:] != (channels,) or not array.size for array in arrays):
-            raise BadRecordError(f"its {field.name} is not a picture of {channels} channels")
+            raise BadRecordError(f"its {field.name} is not an image of {channels} channels")
         return [ArrayImage(array) for array in arrays]
 
 
@@ -87,7 +88,7 @@ def _items(value: Bytes) -> _Items:
         raise BadRecordError(f"it has {len(record):,} items, and the limit is 1 to {_MAX_ITEMS}")
     pairs = record.items() if isinstance(record, dict) else enumerate(record)
     items: _Items = {}
-    budget = _EXPANSION * len(value)  # shared, as a pickle can hold one item many times
+    budget = _EXPANSION * len(value)  # All items share it, as a pickle can repeat an item.
     for key, item in pairs:
         if not isinstance(item, str | bytes):
             item = nested_array(item, budget)
@@ -97,8 +98,8 @@ def _items(value: Bytes) -> _Items:
 
 
 def _usual_rows(sample: Sequence[Bytes]) -> list[_Items]:
-    """The records that have the commonest items. The others are bad records."""
-    rows, reason = [], "its items are unlike those of most others"
+    """Return the records that have the most common items. The others are bad records."""
+    rows, reason = [], "its items differ from those of most other records"
     for value in sample:
         try:
             rows.append(_items(value))
@@ -117,7 +118,7 @@ def _form(items: list[Any]) -> _Form:
     files = 0
     for item in items:
         with suppress(BadRecordError):
-            # Over 32 bytes is longer than any signature, and than most short rows of numbers.
+            # Requiring over 32 bytes rules out most short rows of numbers that start like an image.
             files += len(file := _file(item)) > 32 and bool(image_format(file[:32].tobytes()))
     if 2 * files > len(items):
         return "file"
@@ -161,12 +162,12 @@ def _file(item: Any) -> Bytes:
         return np.frombuffer(item, np.uint8)
     if isinstance(item, np.ndarray) and item.dtype == np.uint8 and item.size in item.shape:
         return item.ravel()
-    raise BadRecordError("it holds no image file where the other records do")
+    raise BadRecordError("one of its items is not an image file, unlike in the other records")
 
 
 def _text(item: Any, field: Field) -> str | bytes:
     if isinstance(item, np.ndarray) or (field.dtype == "str" and isinstance(item, bytes)):
-        raise BadRecordError(f"its {field.name} is not text, as the other records' is")
+        raise BadRecordError(f"its {field.name} is not text, but it is text in the other records")
     if isinstance(item, str) and field.dtype == "bytes":
         return item.encode("utf-8", "surrogatepass")
     text: str | bytes = item
@@ -175,13 +176,13 @@ def _text(item: Any, field: Field) -> str | bytes:
 
 def _array(item: Any, field: Field) -> Array:
     if not isinstance(item, np.ndarray):
-        raise BadRecordError(f"its {field.name} is text, but the other records' is numbers")
+        raise BadRecordError(f"its {field.name} is text, but the other records have numbers")
     if (item.size and not np.can_cast(item.dtype, field.dtype)) or field.shape not in (
         None,
         item.shape,
     ):
         raise BadRecordError(
-            f"its {field.name} is {item.dtype} {item.shape}, but the other records' is "
+            f"its {field.name} is {item.dtype} {item.shape}, but the other records have "
             f"{field.dtype} {field.shape or ''}".rstrip()
         )
     return item.astype(field.dtype, copy=False)

@@ -45,14 +45,14 @@ def explain(database: KeyValueSource) -> str:
 
 
 def describe(head: bytes) -> str:
-    """What the first 32 bytes of a file or value show."""
+    """Describe a file or value from its first 32 bytes."""
     if kind := image_format(head):
         return f"one {kind} image"
     return f"{head!r}{'...' if len(head) == 32 else ''}" if head else "no bytes"
 
 
 def _diagnose(database: KeyValueSource) -> tuple[str | None, str | None]:
-    """What the records are, and a format that might serve them."""
+    """Return what the records seem to be, and a format that might serve them."""
     if is_digits_features(database):
         return (
             "the features of a DIGITS dataset, whose labels are in the database beside it",
@@ -66,7 +66,7 @@ def _diagnose(database: KeyValueSource) -> tuple[str | None, str | None]:
     first_key = database.keys(np.array([0]))[0]
     if re.fullmatch(rb"image-\d+", first_key) and database.prefixed(b"label-"):
         return (
-            "scene text, but without its 'num-samples' count or with pictures that are not files",
+            "scene text, but without its 'num-samples' count or with images that are not files",
             'format = "scene-text" pairs the image files and labels that it has',
         )
     if sample_datums(database)[0]:

@@ -21,7 +21,7 @@ _LSUN_KEY = re.compile(rb"[0-9a-f]{40}")
 
 
 def is_basicsr(context: OpenContext) -> bool:
-    """BasicSR stores a PNG under each picture's name, and `meta_info.txt` beside the data."""
+    """BasicSR stores a PNG under each image's name, and `meta_info.txt` beside the data."""
     database = context.database
     if database is None or not (database.path / "meta_info.txt").is_file():
         return False

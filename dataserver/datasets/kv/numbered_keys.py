@@ -61,11 +61,11 @@ def numbered_records(
         if context.spec.format is None:
             raise DatasetError(
                 f"{title_of(database)} has the {format} layout, and {warnings[0]}. Write it again, "
-                f'or set format = "{format}" to serve those'
+                f'or set format = "{format}" to serve the complete records'
             )
     elif length < most:
         warnings.append(f"up to {most - length:,} numbered keys are left out")
-        warnings[0] += ", as they lack their partners" if declared is None else f", as {says}"
+        warnings[0] += ", as their records are incomplete" if declared is None else f", as {says}"
     return NumberedRecords(length, entries, warnings)
 
 
@@ -80,7 +80,7 @@ def _shared_numbers(numberings: list[Numbering], declared: int | None) -> Indice
     shared = reduce(lambda one, other: np.intersect1d(one, other, assume_unique=True), numbers)
     if declared is None:
         return shared
-    # A longer database that was overwritten leaves higher numbers, which must not fill a gap.
+    # Overwriting a longer database leaves keys with higher numbers, which must not fill a gap.
     first = min(1, *(int(each[0]) for each in numbers))
     return shared[shared < first + declared]
 

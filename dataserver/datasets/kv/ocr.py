@@ -29,7 +29,7 @@ SCENE_TEXT = "scene-text"
 _COUNT, _IMAGE, _LABEL, _LEXICON = b"num-samples", b"image-", b"label-", b"lexicon-"
 MMOCR = "mmocr"
 _MMOCR_COUNT = b"total_number"
-# Returns the fields in one entry's text. Raises BadRecordError if the text has another form.
+# A parser returns the fields in an entry's text. It raises BadRecordError for any other form.
 Parser: TypeAlias = Callable[[str], dict[str, str]]
 
 
@@ -41,7 +41,7 @@ def is_scene_text(context: OpenContext) -> bool:
     images = database.prefixed(_IMAGE)
     if not database.prefixed(_LABEL):
         return False
-    if not images:  # a variant of the layout may keep its pictures under other keys
+    if not images:  # a variant of the layout may keep its images under other keys
         return not _other_keys(context)
     return mostly_images(database, lambda rows: rows + images.start, len(images))
 
@@ -120,13 +120,13 @@ def json_annotation(text: str) -> dict[str, str]:
         match json.loads(text):
             case {"filename": str(filename), "text": str(label)}:
                 return {"filename": filename, "label": label}
-    raise BadRecordError("it is not JSON with a filename and a text, as the other records are")
+    raise BadRecordError("it is not JSON with a filename and a text, unlike the other records")
 
 
 def line_annotation(text: str) -> dict[str, str]:
     filename, space, label = text.rstrip("\r\n").partition(" ")
     if not space or not has_image_suffix(filename):
-        raise BadRecordError("it is not an image's name and a text, as the other records are")
+        raise BadRecordError("it is not an image's name and a text, unlike the other records")
     return {"filename": filename, "label": label}
 
 

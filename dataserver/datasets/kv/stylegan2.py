@@ -1,4 +1,4 @@
-"""StyleGAN2's layout: each picture at several sizes, under keys like `256-00042`, and `length`."""
+"""StyleGAN2's layout: each image at several sizes, under keys like `256-00042`, and `length`."""
 
 import re
 
@@ -37,13 +37,13 @@ def open_stylegan2(context: OpenContext) -> KeyValueDataset:
     sizes = _sizes(database)
     if not sizes:
         raise DatasetError(f"{title_of(database)} has no keys like '256-00000'; leave out `format`")
-    held = f"{title_of(database)} holds StyleGAN2 pictures of size {', '.join(map(str, sizes))}"
+    held = f"{title_of(database)} holds StyleGAN2 images of size {', '.join(map(str, sizes))}"
     if size is None and len(sizes) > 1:
         raise DatasetError(
             f"{held}; choose one with the `size` setting, such as size = {sizes[-1]}"
         )
     if size is not None and (not isinstance(size, int) or size not in sizes):
-        raise UsageError(f"{held}, and none of {size!r}; set `size` to one that it has")
+        raise UsageError(f"{held}, but not {size!r}; set `size` to one of those sizes")
     size = size or sizes[0]
     prefix = b"%d-" % size
     length, entries, warnings = numbered_records(context, NAME, _COUNT, [prefix])

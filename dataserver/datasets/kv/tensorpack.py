@@ -1,6 +1,6 @@
-"""The layouts of tensorpack and folder2lmdb: a serialised list a record, and `__keys__`.
+"""The layouts of tensorpack and folder2lmdb: a serialised list per record, and `__keys__`.
 
-`__keys__` only lists the other keys. It is never read, because that makes an object for each key.
+`__keys__` only lists the other keys. It is never read, since that makes an object for each key.
 """
 
 import numpy as np
@@ -51,18 +51,19 @@ def open_lists(format: str, context: OpenContext) -> KeyValueDataset:
             f"{title_of(database)} has the {format} layout in {OLD_PYARROW}. Write it again with "
             f"pickle or msgpack, or set {OTHER_WAYS}"
         )
-    # tensorpack reads pictures with OpenCV, and folder2lmdb with Pillow.
+    # tensorpack reads images with OpenCV, and folder2lmdb with Pillow.
     color = spec.stored_color if format == "tensorpack" else "rgb"
     try:
         decoder = ComponentsDecoder(values, color, spec.exif_orientation)
     except BadRecordError as error:
         raise DatasetError(
             f"{title_of(database)} has the {format} layout, but its records cannot be served. "
-            f"Of one, {error}. Set {OTHER_WAYS}"
+            f"One record fails because {error}. Set {OTHER_WAYS}"
         ) from None
     warnings = [
         f"the pixel arrays of {name!r} do not say their channel order, and are taken as "
-        f"{color.upper()}" + ("; `stored_color` decides" if format == "tensorpack" else "")
+        f"{color.upper()}"
+        + ("; set `stored_color` to change that" if format == "tensorpack" else "")
         for name in decoder.assumed_colors
     ]
     group = KeyGroup(database, entries, decoder.fields, decoder, decoder.compressed)
@@ -70,7 +71,7 @@ def open_lists(format: str, context: OpenContext) -> KeyValueDataset:
 
 
 def _extremes(context: OpenContext, metadata: list[int]) -> list[int]:
-    """The smallest and the largest entry that is a record; `__keys__` is often larger still."""
+    """Return the entries of the smallest and the largest record, ignoring `__keys__`."""
     sizes = database_of(context).index.whole("sizes")
     bounds = zip([-1, *metadata], [*metadata, len(sizes)], strict=True)
     runs = [(before + 1, sizes[before + 1 : after]) for before, after in bounds]

@@ -16,7 +16,7 @@ def _format(
     return Format(recognises, open, settings=(*SHARD_SETTINGS, "split", *settings), any_path=True)
 
 
-# Which kind a tar is shows only once it has been indexed, so one entry recognises both.
+# A tar's format is known only after indexing, so the entry "webdataset" recognises both.
 FORMATS = {
     "mds": _format(mds.recognises, mds.open_mds),
     "webdataset": _format(tar_formats.FINDER.recognises, tar_formats.open_tars, "encoding"),

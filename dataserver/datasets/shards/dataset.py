@@ -1,4 +1,4 @@
-"""What the formats of shards share: a dataset over a RangeSource."""
+"""The base class of all shard formats, which is a dataset over a RangeSource."""
 
 import copy
 from abc import ABC
@@ -28,7 +28,7 @@ class ShardDataset(Dataset, ABC):
     def __init__(
         self, format: str, source: RangeSource, schema: Iterable[Field], *settings: object
     ) -> None:
-        """`settings` are whatever else decides what the records are."""
+        """`settings` are the other values that affect the records, for the fingerprint."""
         self.format, self.source, self.length = format, source, source.count
         self.fingerprint = fingerprint_of(source.fingerprint, *settings)
         self.spans = source.spans()
@@ -49,7 +49,7 @@ class ShardDataset(Dataset, ABC):
 
 
 def sample_of(source: RangeSource, part: str) -> list[Bytes]:
-    """Evenly spaced values of a part, with a short and a long one, to learn a field's form from.
+    """Return evenly spaced values of a part, and a short and a long one, to learn its form from.
 
     If the values differ in size at all, so do those of the sample.
     """
@@ -59,7 +59,7 @@ def sample_of(source: RangeSource, part: str) -> list[Bytes]:
     if not len(records):
         return []
     among = len(records)
-    if any(whole for _, whole in source.spans()):  # Each shard that is looked at is unpacked.
+    if any(whole for _, whole in source.spans()):  # Sampling a shard means unpacking it.
         shards = source.shards_of(records)
         among = int(shards.searchsorted(shards[:_LEAST_SAMPLED][-1], "right"))
     count = min(max(_SAMPLED_BYTES // int(sizes.mean()), _LEAST_SAMPLED), _MOST_SAMPLED)

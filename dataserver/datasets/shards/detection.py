@@ -18,10 +18,10 @@ from dataserver.sources.store import StoredObject
 class ShardFinder:
     test: Callable[[bytes], bool]  # It is given a file's first bytes.
     suffixes: tuple[str, ...]  # A file with one of these is a shard, even if it is damaged.
-    may_be_compressed: bool = False  # as a whole
+    may_be_compressed: bool = False  # whether a whole shard may be compressed
 
     def recognises(self, context: OpenContext) -> bool:
-        """A folder of audio or video stays one if it has more such files than shards."""
+        """A folder with more audio or video files than shards is not taken for shards."""
         files = context.files
         if not context.holds_shards(partial(self._passes, files), self.suffixes):
             return False

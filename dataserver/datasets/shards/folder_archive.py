@@ -31,9 +31,9 @@ _NAMES_AT_ONCE = 1 << 16
 
 
 def member_name(stored: bytes) -> str:
-    """A member's name as its folder would have it, or "" if a folder would not list it.
+    """Return a member's path in the archived folder, or "" if a folder's index would skip it.
 
-    No name is ever used as a path, but those that lead outside are not part of the dataset.
+    Names with ".." are left out of the dataset, though no name is ever used as a real path.
     """
     parts = [x for x in os.fsdecode(stored).replace("\\", "/").split("/") if x not in ("", ".")]
     hidden = any(part.startswith(".") or part in IGNORED_FOLDERS for part in parts)
@@ -41,9 +41,9 @@ def member_name(stored: bytes) -> str:
 
 
 def folders_without(names: Sequence[bytes], files: Sequence[bytes]) -> list[list[str]]:
-    """The folders of `names` that hold none of `files`, which may yet be classes.
+    """Return the folders in `names` that hold none of `files`, since they may be empty classes.
 
-    A folder's own name ends in a slash.
+    In `names`, the entry of a folder ends in a slash.
     """
     filled = {name.replace(b"\\", b"/").rpartition(b"/")[0] for name in files}
     folders = {name.replace(b"\\", b"/").rpartition(b"/")[0] for name in names} - filled
@@ -89,7 +89,7 @@ def open_folder_archive(
     records.fingerprint = fingerprint_of(source.fingerprint, "pictures", *settings)
     if split := index.metadata["split"]:
         records.fingerprint = fingerprint_of(records.fingerprint, split)
-    # Sorted files no longer lie shard by shard, unless each shard's names are a range.
+    # The files were sorted by name, so they stay grouped by shard only if the names are too.
     whole = any(whole for _, whole in source.spans())
     records.spans = tuple((length, whole) for length in index.metadata["runs"])
     classes = list(spec.classes or survey["classes"])
@@ -114,10 +114,10 @@ def _arranged(
             split = choose_split(splits, spec.split, str(source.path))
             contents = FolderContents([name if name.startswith(split) else "" for name in names])
         else:
-            archives_of_split(files, source.shards, spec.split)  # This refuses any other split.
+            archives_of_split(files, source.shards, spec.split)  # This raises for any other split.
     if not contents.records:
         reasons = contents.left_out(None)
-        reasons += [f"names such as {printable(x)} lead outside it" for x in outside[:1]]
+        reasons += [f"names such as {printable(x)} lead outside the archive" for x in outside[:1]]
         reason = f" that can be served, since {reasons[0]}" if reasons else "; check the archive"
         raise DatasetError(f"{source.path} holds no images, audio or video{reason}")
     prefix = _wrapper(contents, spec.classes or ())
@@ -157,7 +157,7 @@ def _folders_of_records(contents: FolderContents) -> list[list[str]]:
 
 
 def _split_folders(contents: FolderContents, split: str) -> dict[str, str]:
-    """The splits' folders among those at the top, or among those of a folder that wraps them."""
+    """Return the splits' folders, which are at the top or inside a folder that wraps them."""
     folders = _folders_of_records(contents)
     for depth in range(len(shared_parts(folders)) + 1):
         paths = {x[depth]: "/".join([*x[: depth + 1], ""]) for x in folders if x[depth:]}
@@ -167,7 +167,7 @@ def _split_folders(contents: FolderContents, split: str) -> dict[str, str]:
 
 
 def _wrapper(contents: FolderContents, classes: Sequence[str]) -> str:
-    """Folders that wrap all the records are no classes, unless `classes` names the last."""
+    """Return the prefix that all records share. It is not a class, unless `classes` says so."""
     folders = _folders_of_records(contents)
     shared = shared_parts(folders)
     if len(folders) == 1 and shared and printable(shared[-1]) in classes:

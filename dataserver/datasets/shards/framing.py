@@ -35,4 +35,4 @@ class HeaderReader:
             )
 
     def damaged(self, at: int) -> DatasetError:
-        return DatasetError(f"{self._name} has no sound record at byte {at:,}; fetch it again")
+        return DatasetError(f"{self._name} has no valid record at byte {at:,}; fetch it again")

@@ -37,7 +37,7 @@ _CODECS = {"zstd": "zstd", "br": "brotli", "snappy": "snappy"}
 class _Layout(NamedTuple):
     names: tuple[str, ...]
     encodings: tuple[str, ...]
-    sizes: tuple[int | None, ...]  # None for those that each sample states
+    sizes: tuple[int | None, ...]  # A size is None if each sample states its own.
 
 
 class _Listed(NamedTuple):
@@ -97,9 +97,12 @@ def open_mds(context: OpenContext) -> Dataset:
                 listed[stored.name] = own
                 layouts.add(_layout_of(entry))
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-            raise DatasetError(f"{index.name} is not a sound MDS index: {error!r}") from None
+            raise DatasetError(f"{index.name} is not a valid MDS index: {error!r}") from None
     if missing := places.keys() - {_stem(stored.name) for stored in shards}:
-        raise DatasetError(f"no {_INDEX} beside {min(missing)}.mds lists it; name its folder")
+        raise DatasetError(
+            f"{min(missing)}.mds is not listed in an {_INDEX} beside it; give its folder as the "
+            "path"
+        )
     shards.sort(key=lambda stored: places.get(_stem(stored.name), 0))
     if len(layouts) != 1:
         problem = "shards with different columns" if layouts else "no shards"
@@ -116,8 +119,8 @@ def _without_index(files: FileSet, split: str | None) -> Exception:
         return UsageError(f"in {files.title}: {unknown_name('split', split, splits)}")
     if splits:
         return UsageError(
-            f"{files.title} has no {_INDEX}, but its folders {', '.join(splits[:10])} have. Choose "
-            f"one with `split`, or name them all as */{_INDEX}"
+            f"{files.title} has no {_INDEX}, but its folders {', '.join(splits[:10])} do. Choose "
+            f"one with `split`, or read them all with the pattern */{_INDEX}"
         )
     return DatasetError(f"MDS shards need their {_INDEX}; {files.title} has none")
 
@@ -128,7 +131,7 @@ def _shard_of(
     if entry["format"] != "mds":
         raise DatasetError(f"{index.name} lists shards of {entry['format']}; only MDS is read")
     folder, raw = index.name.rpartition("/")[0], entry["raw_data"]
-    # The compressed file goes first, since a copy may lack the other and must have the same order.
+    # Prefer the compressed file: a copy may lack the raw one, and must give the same order.
     for data, compression in ((entry.get("zip_data"), entry.get("compression")), (raw, "")):
         if data and (stored := files.inside(folder, data["basename"])):
             if stored.size != data["bytes"]:
@@ -149,12 +152,12 @@ def _layout_of(entry: Mapping[str, Any]) -> _Layout:
         (str(name), str(x), None if size is None else int(size)) for name, x, size in columns
     ]
     if any(size is not None and not 0 <= size < 1 << 32 for _, _, size in checked):
-        raise ValueError("a column's size makes no sense")
+        raise ValueError("a column's size is out of range")
     return _Layout(*zip(*checked, strict=True))
 
 
 class _MDSScanner(Scanner):
-    """Each column is a part, so that only those which are asked for are read."""
+    """Makes each column a part, so that only the requested columns are read."""
 
     def __init__(self, layout: _Layout, listed: Mapping[str, _Listed]) -> None:
         self._layout, self._listed = layout, listed

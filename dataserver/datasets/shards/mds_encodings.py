@@ -16,13 +16,13 @@ _NUMBERS = {"int": "int64"} | {
     for bits in (8, 16, 32, 64)
     for name in (f"int{bits}", f"uint{bits}", f"float{max(bits, 16)}")
 }
-_KINDS = ("uint", "int", "float")  # by the lowest bits of an array's first byte
+_KINDS = ("uint", "int", "float")  # The lowest bits of an array's first byte index this.
 _PIL_HEADER = struct.Struct("<III")
 
 
 @dataclass(frozen=True)
 class _ArrayParser:
-    """The bytes start with whichever of the type and shape the encoding's name leaves out."""
+    """Parses an array. Its bytes start with its dtype and shape, unless the encoding has them."""
 
     dtype: str | None
     shape: tuple[int, ...] | None
@@ -55,7 +55,7 @@ def _raw_picture(content: Bytes) -> ArrayImage:
         picture = Image.frombytes(mode.tobytes().decode(), (width, height), pixels.tobytes())
         return ArrayImage(np.asarray(picture.convert("RGB")))
     except (ValueError, struct.error) as error:
-        raise BadRecordError(f"it is not a sound picture: {error}") from None
+        raise BadRecordError(f"it is not a valid image: {error}") from None
 
 
 def _as_float(content: Bytes) -> Array:
@@ -68,7 +68,7 @@ def _as_float(content: Bytes) -> Array:
 def field_of(
     name: str, encoding: str, sample: Callable[[], list[Bytes]], exif_orientation: bool
 ) -> tuple[Field, values.Parser]:
-    """Whatever is unknown comes as bytes, and so do pickles."""
+    """Return a column's field and parser. Pickles and unknown encodings come as bytes."""
     kind, *details = encoding.split(":")
     files = sample() if kind == "bytes" else []
     if kind in ("jpeg", "png") or values.are_pictures(files):

@@ -1,4 +1,4 @@
-"""MXNet's RecordIO files of pictures with labels, and InsightFace's variant of them."""
+"""MXNet's RecordIO files of images with labels, and InsightFace's variant of them."""
 
 import struct
 from array import array
@@ -25,7 +25,8 @@ from dataserver_client.spec import DatasetSpec
 
 _MAGIC = struct.pack("<I", 0xCED7230A)
 _FRAME = struct.Struct("<4sI")
-_HEADER = struct.Struct("<If16x")  # how many labels follow, or else the one label
+# This is the number of labels that follow, and the label if that is 0.
+_HEADER = struct.Struct("<If16x")
 _LENGTH_BITS = 29
 _WHOLE, _LAST = 0, 3  # The writer splits a record wherever the magic occurs in it.
 _LONGEST_WITHOUT_PICTURE = 64
@@ -47,7 +48,7 @@ class _RecordIOScanner(Scanner):
         if (bounds := _listed_bounds(shard)) is None:
             bounds = _walked_bounds(shard)
         offsets, sizes = bounds[:-1], np.diff(bounds)
-        # InsightFace adds a header and ranges of identities, which hold labels but no picture.
+        # InsightFace adds a header and ranges of identities, which hold labels but no image.
         short = np.flatnonzero(sizes <= _LONGEST_WITHOUT_PICTURE)
         faces = False
         if 0 < len(short) < len(sizes):
@@ -105,11 +106,11 @@ def _payload(record: Bytes) -> Bytes:
             if len(pieces) == 1:
                 return pieces[0]
             return np.frombuffer(_MAGIC.join(piece.data for piece in pieces), np.uint8)
-    raise BadRecordError("its framing is damaged, or the .idx file is not this file's")
+    raise BadRecordError("its framing is damaged, or the .idx file belongs to another file")
 
 
 def _contents(record: Bytes) -> tuple[Array, Bytes]:
-    """A record's labels and its picture."""
+    """A record's labels and its image."""
     payload = _payload(record)
     count = _HEADER.unpack_from(payload.data)[0] if len(payload) >= _HEADER.size else 0
     end = _HEADER.size + 4 * count
@@ -145,7 +146,9 @@ class _RecordDecoder:
         if field.dtype == "float32":
             return labels[0]
         if not _is_whole(labels[0]):
-            raise BadRecordError(f"its label is {labels[0]}, but the other records' is whole")
+            raise BadRecordError(
+                f"its label is {labels[0]}, but the other records have whole numbers"
+            )
         return int(labels[0])
 
 

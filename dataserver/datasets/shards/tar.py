@@ -1,4 +1,4 @@
-"""Groups the files of a tar into records: WebDataset's samples, or one for each picture."""
+"""Groups the files of a tar into records: WebDataset's samples, or one for each image."""
 
 import os
 import re
@@ -24,14 +24,14 @@ from dataserver.sources.scanner import Scanner, Shard, ShardIndex
 from dataserver_client.common.schema import Indices
 from dataserver_client.errors import DatasetError
 
-# These cannot be read. They count as shards, so that a folder's are refused and not left out.
+# These cannot be read. They still count as shards, so that they cause an error and are not skipped.
 _UNREAD_SUFFIXES = (".tar.zst", ".tar.zstd", ".tar.lz4")
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", *_UNREAD_SUFFIXES)
-# A part starts this much before its file, so that an empty file differs from a missing one.
+# A part's range starts this many bytes early, so that an empty file differs from a missing one.
 LEAD = 1
 _MOST_EXTENSIONS = 256
 _OTHER_PART = b"other"
-# A folder may have these beside a picture, or named like it. A sample with others is WebDataset's.
+# A plain folder may have these files beside an image. Any other extension means WebDataset.
 _ANNOTATIONS = {b"txt", b"caption", b"lab", b"xml"}
 _BOILERPLATE = re.compile(rb"(?:^|/)(?:readme|licen[cs]e)[^/]*$", re.IGNORECASE)
 _PLAIN_NAMES = re.compile(rb"(?:(?!__)[^./\0]++\.[^./\0]++\0?)++")
@@ -47,11 +47,11 @@ def role_of(extension: str) -> str | None:
 
 
 class TarScanner(Scanner):
-    """A record's parts are named by their extensions.
+    """Indexes a tar. A record's parts are named by their extensions.
 
-    A shard that was made of a folder, and not of samples, has the fact `loose`. Each picture, or
+    A shard that was made from a folder, and not from samples, has the fact `loose`. Each image, or
     else each audio or video file, is then a record whose key is its whole name. The fact `others`
-    says that more files may matter. With the format "tar", those are records too.
+    says that the shard has further files. With the format "tar", those are records too.
     """
 
     def __init__(self, format: str | None) -> None:
@@ -105,7 +105,7 @@ def _text(extension: bytes) -> str:
 
 
 def _split(names: Sequence[bytes]) -> tuple[list[int], list[bytes], list[bytes]]:
-    """The members that count, with their keys and extensions. A key ends at the first dot."""
+    """Return the members in use, with their keys and extensions. A key ends at the first dot."""
     # Most shards have only names like 000123.jpg, which can be split all at once.
     joined = b"\0".join(names)
     if _PLAIN_NAMES.fullmatch(joined):
@@ -141,12 +141,12 @@ def _is_loose(
     if shared:
         tables = (os.fsdecode(os.path.basename(x)) for x in names if b"metadata." in x)
         has_metadata = any(name in METADATA_NAMES for name in tables)
-        # `tar` stores a folder in any order, so a caption may lie far from its picture.
+        # `tar` stores a folder in any order, so a caption may lie far from its image.
         runs = sum(map(bytes.__ne__, keys, [b"", *keys]))
         return len(own) == len(distinct) and (has_metadata or runs > len(distinct | others))
     if len(own) <= len(others):
         return len(own) == len(distinct)
-    # Pictures that share a key are a sample, unless they only have dots in their names.
+    # Images that share a key form a sample, unless they share it only because of dots in names.
     if len(pictures) > _MOST_EXTENSIONS or 2 * sum(map(bytes.__eq__, own, own[1:])) <= len(
         distinct
     ):
@@ -163,7 +163,7 @@ def _ranges(
         raise DatasetError(
             f"{shard.name} has files with {len(parts):,} different extensions, such as "
             f"{key_text(members.names[kept[-1]])}. In WebDataset's format the extension starts at "
-            'the first dot; for a tar of pictures, set format = "tar"'
+            'the first dot; for a tar of images, set format = "tar"'
         )
     columns = np.fromiter(map(numbers.__getitem__, extensions), np.int64, len(extensions))
     records, count = np.cumsum(starts) - 1, int(starts.sum())

@@ -32,7 +32,7 @@ def open_tars(context: OpenContext) -> Dataset:
 
 
 def _is_folder(source: RangeSource, has_classes: bool) -> bool:
-    """Whether all files are loose, and lie in class folders or beside annotations."""
+    """Whether all shards were made from a folder that has classes or annotations."""
     filled = [x for n, x in enumerate(source.facts) if source.firsts[n] < source.firsts[n + 1]]
     folders = {folder for facts in filled for folder in facts.get("folders", ())}
     has_more = has_classes or len(folders) > 1 or any(facts.get("others") for facts in filled)

@@ -1,4 +1,4 @@
-"""Lists the regular files of a tar. It is many times as fast as `tarfile`, and notices a cut."""
+"""Lists the regular files of a tar. It is much faster than `tarfile`, and notices truncation."""
 
 import os
 from array import array
@@ -30,7 +30,7 @@ class TarMembers(NamedTuple):
     names: list[bytes]
     offsets: Indices  # of their data
     sizes: Indices
-    links: int = 0  # These are left out, since they may lead anywhere.
+    links: int = 0  # Links are only counted, since they may lead anywhere.
     folders: Sequence[bytes] = ()
 
 
@@ -39,7 +39,7 @@ def is_tar(head: bytes) -> bool:
 
 
 def _are_sound(headers: Bytes) -> bool:
-    """Whether each header has its checksum, which some old writers add up from signed bytes."""
+    """Whether every header's checksum is right. Some old writers sum signed bytes."""
     stated = np.zeros(len(headers), np.int64)
     for digit in headers[:, 148:156].T - np.uint8(ord("0")):
         stated = np.where(digit < 8, stated * 8 + digit, stated)
@@ -169,9 +169,9 @@ def walk_tar(file: BinaryIO, name: str) -> TarMembers:
 
 
 def _plain_run(window: bytes) -> tuple[TarMembers, int]:
-    """Take the ordinary members that a window starts with all at once, and say where they end.
+    """Parse the ordinary members at the start of a window all at once, and return their end.
 
-    The run ends at a header in the window, before whatever needs a closer look.
+    The run ends at a header inside the window, before any member that needs the slower parser.
     """
     blocks = np.frombuffer(window, np.uint8, len(window) // BLOCK * BLOCK).reshape(-1, BLOCK)
     places = np.flatnonzero((blocks[:, 257] == ord("u")) & (blocks[:, 258] == ord("s")))
@@ -222,7 +222,7 @@ def _pax_values(text: bytes) -> dict[bytes, bytes]:
 
 
 def listed_members(shard: Shard) -> TarMembers | None:
-    """The members that DALI's index beside the shard lists, if a sample shows that it is true."""
+    """Return the members from DALI's index beside the shard, if a sample of them is correct."""
     text = shard.side_file(shard.name.removesuffix(".tar") + ".idx", shard.name + ".idx")
     if not text or not text.startswith(b"v1.2 "):
         return None

@@ -43,7 +43,7 @@ def _checksum(content: bytes) -> bytes:
 
 
 def _is_tfrecord(head: bytes) -> bool:
-    # No record has 4 GiB, which rules out most files without the checksum's library.
+    # No record is 4 GiB long. That test rules out most files without importing the CRC library.
     return head[4:8] == bytes(4) and head[8:_HEADER] == _checksum(head[:8])
 
 
@@ -59,7 +59,7 @@ def open_tfrecords(context: OpenContext) -> Dataset:
 
 
 def _of_split(files: FileSet, shards: list[StoredObject], split: str | None) -> list[StoredObject]:
-    """The splits of a folder are never served as one, which would train on the test set."""
+    """Return one split's shards. Joining a folder's splits would train on the test set."""
     splits: dict[str, list[StoredObject]] = {}
     for shard in shards:
         match = _SPLIT.search(shard.name) or re.search(r"/(\w+)-\d+-of-\d+[^/]*$", shard.name)
@@ -70,12 +70,12 @@ def _of_split(files: FileSet, shards: list[StoredObject], split: str | None) -> 
     if split is not None and split not in named:
         raise UsageError(f"in {files.title}: {unknown_name('split', split, named)}")
     if split is None and files.folder is not None and "train" in named and len(named) > 1:
-        raise UsageError(f"{files.title} has the splits {', '.join(named)}; choose with `split`")
+        raise UsageError(f"{files.title} has the splits {', '.join(named)}; choose one in `split`")
     return shards if split is None else splits[split]
 
 
 class _TFRecordScanner(Scanner):
-    """A record's range has all its framing, so that a worker can check it."""
+    """A record's range includes its length and checksums, so that a worker can verify it."""
 
     identity = "tfrecord", 1
 
@@ -134,7 +134,7 @@ class _FeatureColumn:
         if kind not in (None, self.kind) or (self.is_single and len(items) != 1):
             usual = "one value" if self.is_single else "values"
             raise BadRecordError(
-                f"its {self.stored} has {len(items)} values of {kind}, but the other records' has "
+                f"its {self.stored} has {len(items)} values of {kind}, but the other records have "
                 f"{usual} of {self.kind}"
             )
         if self.field.kind == "image":
@@ -169,7 +169,7 @@ class ExampleDataset(ShardDataset):
     def __init__(self, source: RangeSource, spec: DatasetSpec) -> None:
         sample = _sample(source)
         counts = Counter(name for row in sample for name in row)
-        # Writers leave out an empty list, such as the boxes of a picture without objects.
+        # Writers leave out an empty list, such as the boxes of an image without objects.
         usual = {name: stored for stored, name in field_names(sorted(counts)).items()}
         chosen = chosen_fields(spec, usual, counts, str(source.path))
         self._columns = {name: _column(name, stored, sample) for name, stored in chosen.items()}

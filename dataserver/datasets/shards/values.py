@@ -21,7 +21,7 @@ from dataserver_client.errors import BadRecordError
 _ALWAYS_INFLATED_BYTES = 64 << 20
 _MOST_EXPANSION = 20
 
-# Makes a row's value of its bytes. It is pickled to the workers, so it is no lambda.
+# A parser turns bytes into a row's value. It is pickled to the workers, so it cannot be a lambda.
 Parser: TypeAlias = Callable[[Bytes], Any]
 
 
@@ -30,7 +30,7 @@ def as_bytes(content: Bytes) -> bytes:
 
 
 def as_view(content: Bytes) -> Bytes:
-    """An audio or video file is decoded where it was read to."""
+    """Return the bytes without a copy, so that audio and video are decoded in the read buffer."""
     return content
 
 
@@ -110,7 +110,7 @@ def picture_field(name: str) -> Field:
 
 
 def are_pictures(sample: Sequence[Bytes]) -> bool:
-    """Over 32 bytes is longer than any signature, and than most words that start like one."""
+    """Whether most values are image files. The least length rules out words such as "BMW"."""
     filled = [content for content in sample if len(content)]
     found = sum(len(x) > 32 and image_format(x[:32].tobytes()) is not None for x in filled)
     return 2 * found > len(filled)
@@ -146,7 +146,7 @@ def column_of(field: Field, values: list[Any]) -> Column:
     for value in map(np.asarray, values):
         if field.shape not in (None, value.shape) or not np.can_cast(value.dtype, field.dtype):
             raise BadRecordError(
-                f"its {field.name} is {value.dtype} {value.shape}, but the other records' is "
+                f"its {field.name} is {value.dtype} {value.shape}, but the other records have "
                 f"{field.dtype} {'' if field.shape is None else field.shape}".rstrip()
             )
     if field.shape is not None or len({value.shape for value in values}) == 1:

@@ -25,7 +25,7 @@ _TEXTS = {"txt", "text", "transcript", "caption", "json", "jsn"}
 @dataclass(frozen=True)
 class _SampleFile:
     field: Field
-    parts: tuple[str, ...]  # A sample has one of these, as pictures may differ in their format.
+    parts: tuple[str, ...]  # A sample has one of these, since image formats may differ.
     parser: values.Parser
 
 
@@ -84,15 +84,15 @@ class WebDataset(ShardDataset):
         if not spec.select and "image" not in usual and numbered:
             warnings.append(
                 f"a key ends at the first dot, so {source.path} has only {source.count:,} samples, "
-                f"with extensions such as .{numbered[0]}. If each picture is a record, set "
+                f"with extensions such as .{numbered[0]}. If each image is a record, set "
                 'format = "tar"'
             )
         served = {part for _, own in parts for part in own}
         if not spec.select and (rare := [part for part in source.parts if part not in served]):
             warnings.append(
                 f"fewer than half of the samples of {source.path} have a .{' or .'.join(rare[:5])} "
-                "file, so that is left out unless `select` names it. The files of a sample must "
-                "lie side by side, as `tar --sort=name` puts them"
+                "file, so those files are left out unless `select` names them. The files of a "
+                "sample must lie side by side, as `tar --sort=name` puts them"
             )
         if warnings:
             self.facts["warnings"] = warnings
@@ -115,13 +115,13 @@ class WebDataset(ShardDataset):
 def _usual_fields(source: RangeSource, groups: dict[str, tuple[str, ...]]) -> dict[str, str]:
     """Name the parts that at least half of the samples have.
 
-    A sample's one picture, sound or video may come in any format, and those are added to `groups`.
+    A sample's one image, audio or video file may have any format. Those formats go into `groups`.
     """
     usual = {}
     common = [part for part, count in source.parts.items() if 2 * count >= source.count]
     for role in ("image", "audio", "video"):
         if formats := _formats_of_one_file(source, role, common):
-            # No extension has a slash, so this stands for no stored part.
+            # No extension has a slash, so this name cannot clash with a stored part.
             groups[f"/{role}"], usual[role] = formats, f"/{role}"
             common = [part for part in common if part not in formats]
     for part, name in _USUAL_NAMES.items():
@@ -135,7 +135,7 @@ def _formats_of_one_file(source: RangeSource, role: str, common: list[str]) -> t
     """The extensions of the file of this role, if most samples have just one such file."""
     counts = source.parts
     parts = sorted((x for x in counts if role_of(x) == role), key=lambda part: -counts[part])
-    # A longer extension, such as seg.png, is another picture and not another format of the same.
+    # A longer extension, such as seg.png, is another image and not another format of the same.
     plain = [part for part in parts if "." not in part]
     if 2 * sum(counts[part] for part in plain) >= source.count and (
         len(plain) > 1 or not any("." in part for part in parts if part in common)
@@ -151,7 +151,7 @@ def _formats_of_one_file(source: RangeSource, role: str, common: list[str]) -> t
 def _member(
     source: RangeSource, name: str, parts: tuple[str, ...], spec: DatasetSpec
 ) -> _SampleFile:
-    """The last extension decides. Whatever is unknown comes as bytes, and so do pickles."""
+    """Choose a field by the last extension. Pickles and unknown extensions come as bytes."""
     extension = parts[0].removesuffix(".gz").rpartition(".")[2]
     parser: values.Parser
     if is_picture(extension):

@@ -27,7 +27,7 @@ _ENCRYPTED, _UTF8 = 1, 1 << 11
 
 
 def _is_zip(head: bytes) -> bool:
-    """An .npz is a zip too."""
+    """Whether this is a zip archive, but not NumPy's .npz, which is a zip too."""
     if not head.startswith(_MAGIC) or len(head) < _HEADER.size:
         return False
     return not head[_HEADER.size :][: _HEADER.unpack_from(head)[2]].endswith(b".npy")
@@ -46,7 +46,7 @@ def open_archive(context: OpenContext) -> Dataset:
 
 
 class _ZipScanner(Scanner):
-    """A member's range starts at its header, whose length only the header itself tells."""
+    """A member's range includes its header, because only the header tells its own length."""
 
     identity = "zip", 2
     records = "files"
@@ -65,13 +65,17 @@ class _ZipScanner(Scanner):
         for member in served:
             method = member.compress_type
             if member.flag_bits & _ENCRYPTED or method not in (0, zipfile.ZIP_DEFLATED):
-                how = "encrypted" if member.flag_bits & _ENCRYPTED else f"packed by method {method}"
+                how = (
+                    "encrypted"
+                    if member.flag_bits & _ENCRYPTED
+                    else f"compressed by method {method}"
+                )
                 raise DatasetError(
                     f"{member.filename} in {shard.name} is {how}; unpack the archive, or make it "
                     "again with `zip -0`"
                 )
             if member.compress_size >> 32:
-                raise DatasetError(f"{member.filename} in {shard.name} has over 4 GiB; unpack it")
+                raise DatasetError(f"{member.filename} in {shard.name} is over 4 GiB; unpack it")
         if not all(0 <= member.header_offset < end for member in files):
             raise DatasetError(f"{shard.name} has a damaged directory; fetch it again")
         files = [member for member in files if not member.compress_size >> 32]

@@ -56,8 +56,8 @@ class TokenDataset(Dataset):
             self.defaults = {"join_steps": True}
         elif layouts != "Megatron":
             raise UsageError(
-                f"{files.title} is one long run of tokens. Say how many make a record, as in "
-                "window=1025, stride=1024"
+                f"{files.title} is one long sequence of tokens. Say how many tokens make a record, "
+                "as in window=1025, stride=1024"
             )
         else:
             self.spans = whole.spans()
@@ -103,17 +103,19 @@ def _dtype_of(whole: RangeSource, asked: str | None) -> str:
     dtype = asked or whole.facts[0]["dtype"]
     for stored, facts in zip(whole.shards, whole.facts, strict=True):
         if facts["dtype"] != dtype and asked:
-            raise UsageError(f"{stored.name} says that it is {facts['dtype']}; leave out `dtype`")
+            raise UsageError(
+                f"{stored.name} says that it holds {facts['dtype']}; leave out `dtype`"
+            )
         if facts["dtype"] != dtype:
             raise DatasetError(
                 f"{stored.name} is {facts['dtype']}, but {whole.shards[0].name} is {dtype}. Name "
-                "only files that agree, or give them as `sources`"
+                "only files of one dtype, or give them as `sources`"
             )
     return str(dtype)
 
 
 def _token_files(context: OpenContext) -> tuple[list[StoredObject], dict[str, StoredObject]]:
-    """The data files, and Megatron's index for each that has one. Either may have been named."""
+    """Return the data files and their Megatron indexes. The path may name either of a pair."""
     files = context.files
     named = files.shards(lambda stored: _has_header(context, stored), (".bin",))
     if not named and files.folder is None:  # A pattern names bare files with any suffix.
@@ -132,7 +134,7 @@ def _token_files(context: OpenContext) -> tuple[list[StoredObject], dict[str, St
     paired = [stored.name for stored in shards if stored.name.endswith(".bin")]
     try:
         found = files.store.find([name[:-4] + ".idx" for name in paired])
-    except PermissionError:  # A bucket that may not be listed refuses the names that it lacks.
+    except PermissionError:  # A bucket that may not be listed answers so for a missing name.
         if not files.store.remote:
             raise
         return shards, {}
@@ -141,7 +143,7 @@ def _token_files(context: OpenContext) -> tuple[list[StoredObject], dict[str, St
 
 def _data_file(files: FileSet, name: str) -> StoredObject:
     if (stored := files.store.find([name])[0]) is None:
-        raise DatasetError(f"{name} is missing, though its .idx file is there; fetch it")
+        raise DatasetError(f"{name} is missing, though its .idx file is there; fetch it too")
     return stored
 
 
@@ -156,7 +158,7 @@ def _recognises(context: OpenContext) -> bool:
 
 
 def _may_be_bare(context: OpenContext) -> bool:
-    """Nothing in a bare file tells it, so every other format is tried first."""
+    """A bare file has no header to recognise it by, so every other format is tried first."""
     if context.spec.dtype or context.spec.window:
         return True
     files = context.files

@@ -38,7 +38,7 @@ def has_llmc_header(head: bytes) -> bool:
 
 @dataclass(frozen=True)
 class TokenScanner(Scanner):
-    """A file is one record that holds all its tokens, or else one for each of its sequences."""
+    """Indexes a file as one record of all its tokens, or as one record for each sequence."""
 
     dtype: str | None  # of bare files
     by_sequence: bool
@@ -84,7 +84,7 @@ class TokenScanner(Scanner):
         elif head.startswith(NUMPY_MAGIC):
             layout, (dtype, start, count) = "NumPy", _numpy_header(head, shard.name)
         elif head.startswith(b"version https://git-lfs"):
-            raise DatasetError(f"{shard.name} only points to Git LFS; run `git lfs pull`")
+            raise DatasetError(f"{shard.name} is only a Git LFS pointer; run `git lfs pull`")
         elif _COMPRESSED.match(head):
             raise DatasetError(
                 f"{shard.name} is compressed or an archive, not bare tokens; unpack it, or leave "
@@ -92,12 +92,12 @@ class TokenScanner(Scanner):
             )
         elif self.dtype is None:
             raise UsageError(
-                f"{shard.name} has no header or .idx file that says what it holds. If that is "
+                f"{shard.name} has no header or .idx file that says what it holds. If it holds "
                 'tokens, give their type and a window, as in dtype="uint16", window=1025'
             )
         elif size % np.dtype(self.dtype).itemsize:
             raise DatasetError(
-                f"{shard.name} has {size:,} bytes, which is no whole number of {self.dtype} "
+                f"{shard.name} has {size:,} bytes, which is not a whole number of {self.dtype} "
                 "tokens, so it is cut short or has another dtype"
             )
         else:
@@ -107,7 +107,7 @@ class TokenScanner(Scanner):
 
 
 def _other_width(head: bytes, dtype: str) -> str | None:
-    """The type that a bare file's first tokens suggest, if they speak against `dtype`."""
+    """Return the dtype that a bare file's first tokens suggest, if `dtype` looks wrong."""
     if len(head) < _LEAST_JUDGED_BYTES:
         return None
     pairs = np.frombuffer(head, "<u4", len(head) // 4)
@@ -128,7 +128,8 @@ def _numpy_header(head: bytes, name: str) -> tuple[str, int, int]:
         raise DatasetError(f"{name} has a damaged header ({error}); fetch it again") from None
     if len(shape) != 1 or dtype.kind not in "iu" or dtype.byteorder == ">":
         raise UsageError(
-            f"{name} is {dtype} {shape}, but `window` is for one row of integers; leave it out"
+            f"{name} is {dtype} {shape}, but `window` needs a one-dimensional array of integers. "
+            "Leave out `window`"
         )
     return dtype.name, file.tell(), shape[0]
 

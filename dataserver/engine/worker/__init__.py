@@ -1,1 +1,1 @@
-"""What runs in a worker process, and what the daemon and a worker say to each other."""
+"""The code that runs in a worker process, and the messages between it and the daemon."""

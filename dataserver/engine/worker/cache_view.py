@@ -25,7 +25,7 @@ class MappedBuffer(NamedTuple):
 
 
 class SegmentView:
-    """It lasts for one task. The daemon learns of new entries only once the task has succeeded."""
+    """One task's view of a segment. The daemon learns of new entries only if the task succeeds."""
 
     def __init__(self, access: CacheAccess, memory: MappedBuffer) -> None:
         self.places: list[int] = indices(access.places).tolist()
@@ -92,7 +92,7 @@ class SegmentView:
         self._end += size
 
     def _write(self, parts: list[Any], size: int) -> bool:
-        """False means that memory is short."""
+        """Write an entry. Return False if memory is short."""
         content, descriptor = self._memory
         target = content[self._end : self._end + size]
         if len(target) == size and populate(target):

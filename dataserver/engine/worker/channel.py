@@ -1,4 +1,4 @@
-"""Python objects and descriptors between the daemon and one of its own workers."""
+"""Sends Python objects and file descriptors between the daemon and one of its workers."""
 
 import errno
 import os

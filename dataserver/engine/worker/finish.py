@@ -27,7 +27,7 @@ _MIXED = _MIXED_IMAGE, _MIXED_LABEL, MIXES  # A column of any other kind is padd
 
 
 class _SlotRows:
-    """A batch as its tasks have left it, in which columns can be given new blocks."""
+    """A batch in its slot, after all its tasks have run. Columns can be moved to new blocks."""
 
     def __init__(self, work: FinishRequest, memory: Bytes) -> None:
         self.blocks = {block.name: block for block in work.blocks}
@@ -35,7 +35,7 @@ class _SlotRows:
         self.end = work.size
         self._rows, self._memory = work.rows, memory
         self._loose = [(part, unpack(self._content(part))) for part in work.loose]
-        self._moved: dict[str, tuple[Column, Any]] = {}  # Each has its rows, and their fill.
+        self._moved: dict[str, tuple[Column, Any]] = {}  # The values are (rows, fill value).
 
     def _content(self, part: Loose) -> Any:
         return (
@@ -96,7 +96,7 @@ class _SlotRows:
 
 
 class _RowForms(NamedTuple):
-    """A column's rows, as the trainer would get them one by one."""
+    """The shape of each of a column's rows, and their dtype, as the trainer would see them."""
 
     shapes: Array
     dtype: str
@@ -106,7 +106,7 @@ class _RowForms(NamedTuple):
 class Finisher:
     """The part of a Program that works on whole batches.
 
-    Of images that a device decodes or normalises, it only tells that device the sizes and mixes.
+    For images that a device decodes or normalises, it only passes on the sizes and the mixes.
     """
 
     padding: BatchPadding | None
@@ -132,19 +132,19 @@ class Finisher:
             )
         kinds = padded | dict.fromkeys(images, _MIXED_IMAGE) | dict.fromkeys(labels, _MIXED_LABEL)
         if self.mixing and (later or self.normalized):
-            # As one of the tasks' columns it gets a block, so the slot needs no heap for it.
+            # Adding the column here gives it a block, so the slot needs no heap for it.
             rows.columns[MIXES] = np.zeros((len(rows.records), self.mixing.most_mixes, LINE))
             kinds[MIXES] = MIXES
         return tuple((FORMS * (name in later) + name, kind) for name, kind in kinds.items())
 
     def ragged(self, to_finish: ToFinish) -> Collection[str]:
-        """These go to the heap even if a task's rows are alike, since the batch's will not be."""
+        """Return the columns that go to the heap, since their size may differ between tasks."""
         fixed = self.padding.fixed if self.padding else ()
         padded = (name for name, kind in to_finish if kind not in _MIXED)
         return [name for name in padded if name not in fixed and not is_device_column(name)]
 
     def run(self, work: FinishRequest, memory: Bytes) -> FinishResult:
-        """If the result ends beyond `memory`, nothing has been written."""
+        """Pad and mix the batch. If the result does not fit in `memory`, nothing is written."""
         began, slot = time.perf_counter(), _SlotRows(work, memory)
         sizes = set()
         for name, kind in sorted(work.columns):
@@ -203,7 +203,7 @@ class Finisher:
             slot.move(name, rows, largest, 0 if name in self.normalized else fill)
 
     def _gather_images(self, slot: _SlotRows, column: str) -> tuple[int, ...]:
-        """Returns their height and width."""
+        """Put the column's images in one block, and return their height and width."""
         assert self.mixing
         name = column.removeprefix(FORMS)
         if name != column:
@@ -237,7 +237,7 @@ class Finisher:
 
 
 def _gather(slot: _SlotRows, name: str) -> Block:
-    """The layout is a guess, so rows that are alike may still lie outside their block."""
+    """Put a column in one block. The slot's layout is a guess, so rows may lie outside it."""
     if not slot.is_one_block(name):
         rows = slot.cells(name)
         _require_alike({f"{row.shape} {row.dtype}" for row in rows}, name)
@@ -249,6 +249,6 @@ def _require_alike(forms: set[str], name: str) -> None:
     if len(forms) > 1:
         one, other, *_ = sorted(forms)
         raise UsageError(
-            f"only rows of one size can be mixed, but {title_of(name)} has {one} and {other}. Add "
-            "a transform such as RandomResizedCrop(224)"
+            f"only records of one size can be mixed, but {title_of(name)} has {one} and {other}. "
+            "Add a transform such as RandomResizedCrop(224)"
         )

@@ -14,7 +14,7 @@ from dataserver_client.protocol.messages import RAGGED, Block, Loose
 # The dtype and the shape of a column's rows. In a ragged column, every axis has the length RAGGED.
 RowSpec: TypeAlias = tuple[str, tuple[int, ...]]
 RowSpecs: TypeAlias = dict[str, RowSpec]
-# The columns that need work on the whole batch, each with a word for what that is.
+# These are pairs of a column's name and the kind of padding or mixing that it needs.
 ToFinish: TypeAlias = tuple[tuple[str, str], ...]
 
 _LIBRARIES = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "OPENCV_FOR", "RAYON", "BLOSC")
@@ -34,16 +34,16 @@ def as_ragged(spec: RowSpec) -> RowSpec:
 
 
 class AttachBuffers(NamedTuple):
-    """It comes with a descriptor for each buffer, and then one for the program if there is one."""
+    """Is sent with a descriptor for each buffer, followed by that of the program, if any."""
 
-    buffers: list[tuple[int, int, bool]]  # Each has a number and a size, and may be sparse.
+    buffers: list[tuple[int, int, bool]]  # Each is (number, size, is sparse).
     program: int | None
     forget: list[int]
 
 
 class CacheAccess(NamedTuple):
     memory: int
-    places: bytes  # Each of the task's records lies at its place, or has the place 0.
+    places: bytes  # These are the offsets of the task's records. 0 means not cached.
     free: tuple[int, int]  # The task may fill this range.
 
 
@@ -59,18 +59,18 @@ class TaskRequest(NamedTuple):
     slot_rows: int
     blocks: dict[str, tuple[str, tuple[int, ...], int]]  # Each has a row spec and an offset.
     heap_limit: int  # The slot's heap ends here. With 0, there is none.
-    rows: int | bytes  # This is the first row of a run, or else every row.
+    rows: int | bytes  # An int is the first of consecutive rows, and bytes list every row.
     pixels: CacheAccess | None
     marks: CacheAccess | None
-    measure: bool  # The result is to say what caching these records would take.
-    on_host: bytes = b""  # The files of these records must not be left to a device.
+    measure: bool  # This asks how many bytes these records would take in the cache.
+    on_host: bytes = b""  # The worker must decode these records, and not leave them to the GPU.
 
 
 class CacheWrites(NamedTuple):
     records: list[int]
     places: list[int]
     filled: int
-    lacking: int  # This many bytes found no room.
+    lacking: int  # This many bytes did not fit.
 
 
 class TaskResult(NamedTuple):
@@ -82,10 +82,10 @@ class TaskResult(NamedTuple):
     cacheable_bytes: int
     specs: RowSpecs | None  # None means that they are those of the blocks.
     loose: list[tuple[int, bytes, int, int]]  # Each has the fields of a Loose.
-    heap_bytes: int  # The rows outside fixed blocks take this much, in the heap or not.
+    heap_bytes: int  # This is the size of all rows that lie outside fixed blocks.
     heap_end: int  # The task's part of the heap ends here, or this is 0.
     to_finish: ToFinish = ()
-    notes: tuple[str, ...] = ()  # Decoding left something out of a file, as these say.
+    notes: tuple[str, ...] = ()  # These warn of parts of files that decoding left out.
 
 
 class FinishRequest(NamedTuple):
@@ -125,18 +125,18 @@ class TaskError(NamedTuple):
 
 
 class Restore(NamedTuple):
-    """It comes first, with the descriptor of the snapshot that this worker belongs to."""
+    """The first message to a worker. It is sent with the descriptor of the snapshot to restore."""
 
 
 class Fork(NamedTuple):
-    """It goes to a template, with the descriptor of the new worker's channel."""
+    """Asks a template to fork a worker. It is sent with the descriptor of the new channel."""
 
     library_path: tuple[str, ...]
     preload: tuple[str, ...]
 
 
 class WorkerReady(NamedTuple):
-    """It comes with the descriptor of a byte that is 1 while the worker is working on records."""
+    """Is sent with the descriptor of a shared byte, which is 1 while the worker is on records."""
 
     pid: int
 

@@ -47,9 +47,9 @@ class Written(NamedTuple):
 
 
 class SlotWriter:
-    """Puts each column in its block, or else in the heap. It lasts for one task.
+    """Writes each column of one task to its block, or else to the heap.
 
-    Only what finds no room in the heap travels in the task's result.
+    Rows that do not fit in the heap are sent in the task's result.
     """
 
     def __init__(
@@ -66,7 +66,7 @@ class SlotWriter:
         self._lent: dict[str, Array] = {}
 
     def room(self, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        """Return the slot itself if possible, so that the last step writes straight into it."""
+        """Return an output array, in the slot if possible, so that the last op needs no copy."""
         row_shape = planar_shape(shape[1:]) if self._channels_first else shape[1:]
         block = self._block(name, (dtype.str, row_shape))
         if block is None or name in self._lent or not isinstance(self._rows, slice):
@@ -159,7 +159,7 @@ class SlotWriter:
         return np.ndarray((self._work.slot_rows, *spec[1]), spec[0], self._slot.content, block[2])
 
     def _pixels(self, name: str, column: Column, rows: RowBatch) -> Column:
-        """Copy the pixels with the extension, which changes their layout far faster than NumPy."""
+        """Copy the pixels with the C extension, which changes the layout far faster than NumPy."""
         stages = Geometry(sizes_of(column)).stages
         column = render(column, stages, lambda *form: self.room(name, *form), rows.clock)
         if isinstance(column, np.ndarray):

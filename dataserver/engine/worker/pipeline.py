@@ -53,7 +53,8 @@ from dataserver_client.protocol.packets import FORMS, PACKETS
 from dataserver_client.transforms import Transform
 from dataserver_client.usercode.provenance import every_transform, source_of
 
-_TRAITS = "\0"  # Put before an image's name, this names the column that caches its traits.
+# This prefix and an image's name make the name of the column that caches its traits.
+_TRAITS = "\0"
 
 
 @dataclass(frozen=True)
@@ -61,11 +62,11 @@ class Program:
     """With the data, the records and their positions, this decides every byte of a batch."""
 
     decoder: Decoder
-    schema: tuple[Field, ...]  # of the decoded columns that are needed
+    schema: tuple[Field, ...]  # These are the decoded columns that are needed.
     leading: tuple[Transform, ...]
     color: Color | None
     transforms: tuple[Transform, ...]
-    fields: frozenset[str] | None  # that the batch keeps; None for all
+    fields: frozenset[str] | None  # The batch keeps these. None means all.
     channels_first: bool
     seed: int
     collated: bool
@@ -77,7 +78,7 @@ class Program:
 
 
 class Pipeline:
-    """Runs a Program on tasks. A row's bytes depend neither on a cache nor on its task's rows."""
+    """Runs a Program on tasks. A row's bytes depend neither on a cache nor on the other rows."""
 
     def __init__(self, program: Program) -> None:
         inherit_limit()
@@ -117,7 +118,7 @@ class Pipeline:
             self._decode(rows, missing, draws, work, memories)
             if marks:
                 unindexed = self._attach_indexes(rows, marks, uncached)
-        # This is set only now, because what is cached must have been checked for any loader.
+        # This is set after decoding, because cached records must be valid for every loader.
         rows.wanted = self._wanted
         slot = memories[work.slot] if work.slot else None
         writer = SlotWriter(
@@ -214,9 +215,9 @@ class Pipeline:
     def _attach_indexes(
         self, rows: RowBatch, marks: SegmentView, uncached: Indices | None
     ) -> list[tuple[int, list[Any]]]:
-        """Let JPEGs decode their crops alone. Returns the records that have no index yet.
+        """Enable crop-only decoding of JPEGs, and return the records that have no index yet.
 
-        Each comes with its entry, which its images fill as they are decoded.
+        Each record comes with a cache entry, which its images fill in as they are decoded.
         """
         records, places = rows.records.tolist(), marks.places
         if uncached is not None:
@@ -243,7 +244,7 @@ class Pipeline:
         if self._ops.runs_python:
             self._leave_samples_to_gpu(rows, draws, work.slot_rows, limits, on_host)
             return
-        if program.color:  # A dataset that has steps of its own gets here only without a colour.
+        if program.color:  # A dataset with transforms of its own gets here only without `color`.
             self._recolor(rows, program.color)
         steps = [*self._steps.leading, *self._steps.whole]
         route = GpuRoute(program.on_gpu, steps, limits, program.channels_first)
@@ -257,7 +258,11 @@ class Pipeline:
         limits: PacketLimits,
         on_host: Collection[int],
     ) -> None:
-        """A dataset may catch open_image's errors. So if a file is in doubt, it checks them all."""
+        """Run a Python dataset, and leave its images undecoded for the GPU.
+
+        The dataset may catch open_image's errors. So if any file may be damaged, the task is run
+        again with every file checked.
+        """
         program, steps = self._program, self._steps.whole
 
         def run(rows: RowBatch) -> None:
@@ -293,7 +298,7 @@ class Pipeline:
                 rows.traits[name] = [Traits(info=x.info) for x in rows.traits[name]]
 
     def _through_cache(self, rows: RowBatch, draws: Draws, cache: SegmentView) -> None:
-        """`rows` holds only the records that are not cached. Afterwards it holds them all."""
+        """Add the cached records to `rows`, which holds only the others, and cache the others."""
         if rows.columns:
             run_steps(self._steps.cached, rows, draws, _interleaved)
         kinds: dict[str, Kind] = {**self._kinds, **{_TRAITS + x: "text" for x in self._tagged}}
@@ -315,7 +320,7 @@ def _store_indexes(marks: SegmentView, entries: list[tuple[int, list[Any]]]) -> 
 
 
 def _chosen(columns: Columns, fields: frozenset[str]) -> Columns:
-    """A nested field's columns are named after it, up to a slash."""
+    """Keep the columns of these fields. A nested column's name starts with its field's name."""
     owners = {name: name.removeprefix(FORMS) for name in columns}
     owners = {name: x if x in fields else x.partition("/")[0] for name, x in owners.items()}
     for missing in fields - {*owners.values(), "record", "key"}:

@@ -26,7 +26,7 @@ def through_cache(
         values = cache.get(place) if place else list(next(decoded))
         if not place:
             images = [value for value, is_image in zip(values, spatial, strict=True) if is_image]
-            # An image that finds no room stays undecoded, so that only its crop will be.
+            # An image that does not fit stays undecoded, so that only its crop is decoded later.
             if cache.has_room(sum(map(_rough_bytes, images))):
                 values = [
                     whole_pixels(value, clock) if is_image else value

@@ -19,7 +19,7 @@ _ALWAYS_NEEDED = (
 
 
 def fork_workers(channel: Channel) -> Channel:
-    """This returns only in a new worker, with its channel."""
+    """Fork a worker for each request. This returns only in a new worker, with its channel."""
     while True:
         for fork, (descriptor,) in channel.receive():
             _preload(fork)
@@ -35,7 +35,7 @@ def _preload(fork: Fork) -> None:
     for name in (*_ALWAYS_NEEDED, *fork.preload):
         with contextlib.suppress(Exception):  # A worker that needs it will report why.
             importlib.import_module(name)
-    gc.freeze()  # Otherwise a worker's collector would write to every page.
+    gc.freeze()  # Otherwise a worker's garbage collector would write to every page.
 
 
 def _fork_orphan(theirs: Channel) -> bool:

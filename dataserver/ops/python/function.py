@@ -43,14 +43,14 @@ from dataserver_client.usercode.nesting import place_of, tree_of
 from dataserver_client.usercode.pickles import label_of
 
 _INPUTS = {ARRAY: "numpy", TENSOR: "tensor"}
-_LATER_GROUP = 1 << 32  # It sets a group's seeds apart from those of any view.
+_LATER_GROUP = 1 << 32  # This key keeps a group's seeds distinct from those of any view.
 
 
 class _CallGroup(NamedTuple):
     """Neighbouring steps that are all given the whole sample, or all the image alone."""
 
     steps: Sequence[Any]
-    keys: tuple[int, ...]  # They set its seeds apart from those of the op's other groups.
+    keys: tuple[int, ...]  # These keep its seeds distinct from those of the op's other groups.
     input: str
     kept_forms: tuple[str, ...]  # the forms of image that are not converted to `input`
     whole: bool = False
@@ -86,7 +86,7 @@ class PythonOp(Op, runs=T.Python):
 
     @cached_property
     def _alone(self) -> _CallGroup:
-        """The one call for a record in which nothing must follow the image."""
+        """The single call for a record that has no masks, boxes or keypoints."""
         if is_albumentations(self._fn):
             return _CallGroup(self._steps, (), "numpy", ())
         chained = isinstance(self._fn, FunctionChain) and self._input == "pil"
@@ -101,7 +101,7 @@ class PythonOp(Op, runs=T.Python):
             steps = list(members)
             group = self._alone._replace(steps=steps, whole=whole)
             if groups:  # This group is given whatever the group before it returned.
-                # Most v2 steps would pass over an array, and move its mask alone.
+                # Most v2 transforms ignore a NumPy image, and would move only its mask.
                 takes_arrays = not whole or torchvision_steps.converts(steps[0])
                 forms = tuple(_INPUTS) if takes_arrays else (TENSOR,)
                 keys = (_LATER_GROUP, len(groups))
@@ -115,7 +115,7 @@ class PythonOp(Op, runs=T.Python):
         return groups
 
     def sample_params(self, draws: Draws, sizes: Indices) -> Draws:
-        """The function draws for itself, so its only parameters are the seeds of its calls."""
+        """The function makes its own random choices, so its only parameters are seeds."""
         return draws
 
     def apply(self, draws: Draws, rows: RowBatch) -> None:
@@ -135,13 +135,13 @@ class PythonOp(Op, runs=T.Python):
                 return
             if rows.named("mask"):
                 raise UsageError(
-                    'albumentations needs a sample that is a dict with "image" and "mask". Name '
-                    'them in a function of your own: T.Python(fn, input="sample")'
+                    'albumentations needs a sample that is a dict with "image" and "mask". Or pass '
+                    'them to it in a function of your own: T.Python(fn, input="sample")'
                 )
         if not rows.named("image"):
             raise UsageError(
                 f"{self._code.label} is a transform of images, but the fields are "
-                f'{list(rows.columns)}. For those, use T.Python(fn, input="sample")'
+                f'{list(rows.columns)}. To transform those, use T.Python(fn, input="sample")'
             )
         found = find_coordinates(rows)
         unmoved = [UnmovedField(title_of(x), False) for x in found.typed if rows.keeps(x)]
@@ -189,7 +189,7 @@ class PythonOp(Op, runs=T.Python):
 
 
 def _as_tv_video(clip: Array) -> Any:
-    """torchvision's v2 steps would pass over an array."""
+    """Wrap a clip as a Video, because torchvision's v2 transforms ignore a NumPy array."""
     from torchvision import tv_tensors
 
     return tv_tensors.Video(to_planar(clip).copy())
@@ -201,8 +201,8 @@ def _check_can_move(rows: RowBatch, step: Any, title: str) -> None:
         raise cannot_move(f"torchvision's v1 {label}", title)
     if torchvision_steps.moves_only_images(step):
         raise UsageError(
-            f"{label} moves the image, but cannot move {title}. Use steps that can, such as v2's "
-            "RandomAffine and ColorJitter, or leave that field out of `fields`"
+            f"{label} moves the image, but cannot move {title}. Use transforms that can, such as "
+            "v2's RandomAffine and ColorJitter, or leave that field out of `fields`"
         )
     firsts: dict[tuple[int, ...], str] = {}
     for name in rows.named(*SPATIAL_KINDS) if torchvision_steps.needs_one_size(step) else ():
@@ -210,7 +210,7 @@ def _check_can_move(rows: RowBatch, step: Any, title: str) -> None:
         if not np.array_equal(sizes_of(rows.columns[first]), sizes_of(rows.columns[name])):
             raise UsageError(
                 f"{label} cannot move {title_of(name)} with {title_of(first)}, since their sizes "
-                "differ. Use the built-in crops and resizes, which keep a whole factor"
+                "differ. Use the built-in crops and resizes, which keep the ratio of the sizes"
             )
 
 
@@ -255,7 +255,7 @@ def _on_images(
 
 
 def _check_albumentations_keys(rows: RowBatch, transform: Any) -> None:
-    """albumentations would silently leave behind a field whose key it does not know."""
+    """Reject keys that albumentations does not know, since it would silently not move them."""
     if not _albumentations_moves(transform):
         return
     found = find_coordinates(rows)

@@ -13,7 +13,7 @@ from dataserver_client.errors import UsageError
 
 log = logging.getLogger("dataserver")
 
-_WAY_OUT = 'use T.Python(fn, input="sample") and move both, or a step of torchvision.transforms.v2'
+_WAY_OUT = 'use T.Python(fn, input="sample") and move both, or use torchvision.transforms.v2'
 _SAMPLED_SIDE = 8
 
 
@@ -25,7 +25,7 @@ class UnmovedField(NamedTuple):
 
 
 class MoveDetector:
-    """Raises for a move that it can prove, and warns once that it cannot see others."""
+    """Raises an error if the image has clearly moved. Otherwise it warns once that it may have."""
 
     def __init__(self, label: str) -> None:
         self._label = label
@@ -70,7 +70,7 @@ def _is_turned(old: Array, new: Array) -> bool:
 
 
 def _equal(one: Array, other: Array) -> bool:
-    """A few pixels settle most comparisons."""
+    """Compare a few pixels first, since those settle most comparisons."""
     if one.shape != other.shape:
         return False
     few = np.s_[:: len(one) // _SAMPLED_SIDE + 1, :: one.shape[1] // _SAMPLED_SIDE + 1]

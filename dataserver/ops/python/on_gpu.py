@@ -22,7 +22,7 @@ def images_for_gpu(rows: RowBatch) -> list[str]:
 
 
 class FormCheck(NamedTuple):
-    """A first step, which has the host make the images of other forms."""
+    """A first step that sends a task to the host if the kernels do not support its image modes."""
 
     names: Sequence[str]
 

@@ -68,7 +68,7 @@ def column_values(rows: RowBatch, name: str) -> Sequence[Any]:
 
 
 def copied(value: Any) -> Any:
-    """A function may change its argument, which must not reach a dataset's own storage."""
+    """Copy a value, so that a function that changes its argument cannot change the dataset."""
     if type(value) is list:
         return list(map(copied, value))
     if type(value) is dict:
@@ -143,8 +143,8 @@ class _SampleRunner:
             steps[0]
         ):
             raise UsageError(
-                f"{label} takes several arguments, but the sample is a dict. Have it take one, as "
-                'T.Python(fn, input="sample")'
+                f"{label} takes several arguments, but the sample is a dict. Make it take the "
+                'whole sample, with T.Python(fn, input="sample")'
             )
         results = call_each(lambda row: self._apply(steps, row), seeds)
         found = list(leaves(results))
@@ -181,7 +181,7 @@ class _SampleRunner:
         classes = {"image": tv_tensors.Image, "mask": tv_tensors.Mask}
         wrappers = [classes.get(kinds.get(id(value), "array")) for value in values]
         for step in steps:
-            # Steps such as ToTensor return plain tensors, which the next would pass over.
+            # Transforms such as ToTensor return plain tensors, which the next one would ignore.
             values, now = tree_flatten(sample)
             if now == structure:
                 sample = tree_unflatten(list(map(_wrapped, wrappers, values)), structure)
@@ -203,7 +203,7 @@ class _SampleRunner:
         if name in self._canvases:
             role, canvas = self._rows.role_of(name), self._canvases[name][row]
             return _as_tv_tensor(as_coordinates(value, role, title_of(name)), role, canvas)
-        if _is_numbers(value):  # ToImage would take an array for an image
+        if _is_numbers(value):  # ToImage would mistake a NumPy array for an image.
             import torch
 
             return torch.from_numpy(value.astype(value.dtype.newbyteorder("=")))
@@ -240,8 +240,8 @@ def _as_tv_tensor(array: Array, role: str | None, canvas: list[int]) -> Any:
         return tv_tensors.BoundingBoxes(array.copy(), format="XYXY", canvas_size=tuple(canvas))
     if array.shape[-1] != 2:
         raise UsageError(
-            "torchvision's steps take keypoints of two numbers only. Use the built-in steps, or "
-            "keep the third number in a field of its own"
+            "torchvision's transforms take only keypoints of two numbers. Use the built-in "
+            "transforms, or keep the third number in a field of its own"
         )
     return tv_tensors.KeyPoints(array.copy(), canvas_size=tuple(canvas))
 
@@ -257,7 +257,7 @@ def _is_numbers(value: Any) -> bool:
 
 
 def _is_same(result: Any, given: Any, original: Any) -> bool:
-    """A step may have changed its copy in place."""
+    """Whether a transform returned its input unchanged. It may have changed it in place."""
     if result is not given:
         return False
     if is_tensor(result):

@@ -126,7 +126,7 @@ def test_stylegan2_asks_which_size(write):
     path = write(entries | {b"length": b"3"})
     with pytest.raises(DatasetError, match=r"size 8, 16, 80; choose one with the `size`"):
         load(path)
-    with pytest.raises(UsageError, match="none of 32"):
+    with pytest.raises(UsageError, match="but not 32"):
         load(path, size=32)
     for size in pictures:
         np.testing.assert_array_equal(load(path, size=size)["image"], pictures[size])
@@ -175,7 +175,7 @@ OCP = b"\x80\x04ctorch_geometric.data.data\nData\n)\x81."
         ({b"0": pickle.dumps([1, 2])}, 'hold pickles.*"folder2lmdb"'),
         ({b"0": FILES[0], b"1": FILES[1], b"length": b"2"}, "hold image files"),
         ({b"image-1": FILES[0], b"label-1": b"a"}, "without its 'num-samples'"),
-        (scene_text([datum(PLANES, 0)] * 3, "abc"), "pictures that are not files"),
+        (scene_text([datum(PLANES, 0)] * 3, "abc"), "images that are not files"),
         ({b"hr-1": FILES[0], b"label-1": b"a", b"num-samples": b"1"}, "no known layout"),
     ],
 )

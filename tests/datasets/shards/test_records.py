@@ -66,7 +66,7 @@ def test_a_rare_longer_list_is_no_bad_record(tmp_path):
 def test_the_splits_of_a_folder_are_not_mixed(tmp_path):
     write_tfrecord(tmp_path / "pets-train.tfrecord-00000-of-00001", EXAMPLES[:2])
     write_tfrecord(tmp_path / "pets-test.tfrecord-00000-of-00001", EXAMPLES[2:])
-    with pytest.raises(UsageError, match="splits test, train; choose with `split`"):
+    with pytest.raises(UsageError, match="splits test, train; choose one in `split`"):
         load(tmp_path)
     assert load(tmp_path, split="test")["name"] == [b"n2"]
     with pytest.raises(UsageError, match="tset"):
@@ -196,7 +196,7 @@ def test_an_mds_index_never_leads_outside(tmp_path, name):
 
 def test_faults_of_mds(tmp_path):
     folder = write_mds(tmp_path / "train", COLUMNS, [ROWS], "zstd", cramjam.zstd.compress)
-    with pytest.raises(UsageError, match=r"folders train have\. Choose one with `split`"):
+    with pytest.raises(UsageError, match=r"folders train do\. Choose one with `split`"):
         load(tmp_path)
     assert len(load(tmp_path, split="train")["key"]) == 3
     index = json.loads((folder / "index.json").read_text())

@@ -96,8 +96,8 @@ def test_mistakes_are_named(tmp_path):
         (bare, {"dtype": "uint16", "stride": 4}, UsageError, "stride applies only"),
         (bare, {"dtype": "uint16", "window": 0}, UsageError, "window"),
         (bare, {"dtype": "uint16", "window": 104}, UsageError, "more than 103"),
-        (bare, {"dtype": "uint32", "window": 4}, DatasetError, "no whole number"),
-        (headed, {"dtype": "uint32", "window": 4}, UsageError, "says that it is uint16"),
+        (bare, {"dtype": "uint32", "window": 4}, DatasetError, "not a whole number"),
+        (headed, {"dtype": "uint32", "window": 4}, UsageError, "says that it holds uint16"),
         (f"{headed}::{wide}", {"window": 4}, DatasetError, "wide.bin is uint32"),
     ]:
         with pytest.raises(error, match=words):
