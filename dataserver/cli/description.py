@@ -10,7 +10,7 @@ import numpy as np
 from dataserver.codecs import notes as decoding_notes
 from dataserver.codecs.base import Box
 from dataserver.datasets.base import Dataset
-from dataserver.ops.base import images_of, sizes_of
+from dataserver.ops.rows import images_of, sizes_of
 from dataserver.sources.base import evenly_spaced, fetch
 from dataserver_client.common.checks import byte_text
 from dataserver_client.common.paths import title_of

@@ -12,9 +12,10 @@ import numpy as np
 
 from dataserver.codecs.waveform import Waveform
 from dataserver.datasets.base import Dataset, Decoder
-from dataserver.ops.base import Op, RowBatch, sizes_of
+from dataserver.ops.base import Op
 from dataserver.ops.coordinates import values_of
 from dataserver.ops.images import image_arrays
+from dataserver.ops.rows import RowBatch, sizes_of
 from dataserver.sources.base import Read, RecordBytes, Source
 from dataserver.sources.index import IndexedSource
 from dataserver.sources.ranges import RangeSource

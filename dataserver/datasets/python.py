@@ -14,9 +14,10 @@ import numpy as np
 
 from dataserver.datasets.base import Dataset, Decoder
 from dataserver.datasets.context import Format, OpenContext, fingerprint_of
-from dataserver.ops.base import Draws, Op, Path, RowBatch
+from dataserver.ops.base import Draws, Op, Path
 from dataserver.ops.declared import put_declared
 from dataserver.ops.images import put_values
+from dataserver.ops.rows import RowBatch
 from dataserver.sources.base import Read, RecordBytes
 from dataserver.usercode.blame import outside_records
 from dataserver.usercode.call import call_each, call_once, load

@@ -10,7 +10,8 @@ import numpy as np
 
 from dataserver.codecs.waveform import ArrayWaveform, Waveform
 from dataserver.ops.audio_resampling import ResampledWaveform, resampled_length, samples_in
-from dataserver.ops.base import Draws, Op, RowBatch
+from dataserver.ops.base import Draws, Op
+from dataserver.ops.rows import RowBatch
 from dataserver.usercode.call import call_each
 from dataserver.usercode.columns import as_array, mark_of
 from dataserver_client import transforms as T

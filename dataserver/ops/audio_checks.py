@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from dataserver.ops.audio import SAMPLE_RATE, MonoOp, ResampleOp, audio_names
-from dataserver.ops.base import Op, RowBatch
+from dataserver.ops.base import Op
+from dataserver.ops.rows import RowBatch
 from dataserver_client import transforms as T
 from dataserver_client.common.schema import SPATIAL_KINDS, Field, length_field_of
 from dataserver_client.errors import BadRecordError, UsageError

@@ -7,18 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from dataserver.ops.base import (
-    Draws,
-    Path,
-    RowBatch,
-    Step,
-    images_of,
-    run_steps,
-    title_of,
-)
+from dataserver.ops.base import Draws, Path, Step, run_steps
+from dataserver.ops.column_names import title_of
 from dataserver.ops.compiler import fuse, ops_for
 from dataserver.ops.deferred import DeviceImages, NeedsHost
 from dataserver.ops.instruction_op import InstructionOp, skip_unless
+from dataserver.ops.rows import RowBatch, images_of
 from dataserver.usercode.columns import Cells, Stacked, column_of
 from dataserver_client import transforms as T
 from dataserver_client.common.instructions import Opcode, instructions

@@ -12,9 +12,10 @@ import numpy as np
 
 from dataserver import native
 from dataserver.codecs.base import Box
-from dataserver.ops.base import ColumnAllocator, Draws, Op, OutputRows, Path, RowBatch, scratch
+from dataserver.ops.base import Draws, Op, Path
 from dataserver.ops.deferred import DeviceImages
 from dataserver.ops.record_geometry import record_cut
+from dataserver.ops.rows import ColumnAllocator, OutputRows, RowBatch, scratch
 from dataserver_client.common.instructions import Opcode, instructions
 from dataserver_client.common.schema import Array, Indices
 from dataserver_client.errors import BadRecordError

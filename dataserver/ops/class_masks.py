@@ -3,7 +3,8 @@
 import numpy as np
 
 from dataserver.codecs.base import ArrayImage
-from dataserver.ops.base import RowBatch, title_of, whole_pixels
+from dataserver.ops.column_names import title_of
+from dataserver.ops.rows import RowBatch, whole_pixels
 from dataserver_client.common.schema import Array
 from dataserver_client.errors import BadRecordError
 

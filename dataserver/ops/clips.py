@@ -10,20 +10,19 @@ import numpy as np
 
 from dataserver.codecs.base import ArrayImage, Image
 from dataserver.codecs.clips import FRAME_NUMBERS, has_channels_first, with_channels_last
-from dataserver.ops.base import (
-    FRAMES,
+from dataserver.ops.base import Draws
+from dataserver.ops.column_names import FRAMES, title_of
+from dataserver.ops.coordinates import values_of
+from dataserver.ops.geometry import Geometry
+from dataserver.ops.render import render
+from dataserver.ops.rows import (
     ColumnAllocator,
-    Draws,
     RowBatch,
     images_of,
     scratch,
     sizes_of,
-    title_of,
     whole_pixels,
 )
-from dataserver.ops.coordinates import values_of
-from dataserver.ops.geometry import Geometry
-from dataserver.ops.render import render
 from dataserver.usercode.columns import as_array, is_tensor
 from dataserver_client.common.schema import Array, Column
 from dataserver_client.errors import BadRecordError, UsageError

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from dataserver.codecs.clips import FRAME_NUMBERS
-from dataserver.ops.base import Draws, Op, Path, PixelOp, RowBatch, Step, refuse_bfloat16
+from dataserver.ops.base import Draws, Op, Path, PixelOp, Step
+from dataserver.ops.column_names import refuse_bfloat16
 from dataserver.ops.fused_geometry import FusedGeometry
 from dataserver.ops.instruction_op import ErasingInPlace, FusedInstructions
 from dataserver.ops.pairs import MaskSizeCheck, prepare_images
+from dataserver.ops.rows import RowBatch
 from dataserver_client.common.schema import SPATIAL_KINDS, Field
 from dataserver_client.errors import UsageError
 from dataserver_client.transforms import Transform, to_dict

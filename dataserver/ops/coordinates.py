@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dataserver.ops.base import RowBatch, title_of, views_of
+from dataserver.ops.column_names import title_of, views_of
+from dataserver.ops.rows import RowBatch
 from dataserver.usercode.columns import Cells, Stacked, as_array, column_of, is_tensor
 from dataserver_client.common.schema import COORDINATE_ROLES, SPATIAL_KINDS, Array, Column, Indices
 from dataserver_client.errors import BadRecordError, UsageError

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from dataserver.ops.base import RowBatch, spellings_of, title_of
 from dataserver.ops.clips import split_clips, stacked_frames
+from dataserver.ops.column_names import spellings_of, title_of
 from dataserver.ops.coordinates import as_coordinates, is_typed, like
 from dataserver.ops.images import put_values
 from dataserver.ops.pairs import prepare_images
+from dataserver.ops.rows import RowBatch
 from dataserver.usercode.call import blaming_record
 from dataserver.usercode.columns import Links, is_pil, leaves
 from dataserver_client.common.schema import COORDINATE_ROLES

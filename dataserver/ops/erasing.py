@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from dataserver.ops.base import Draws, Path, RowBatch
+from dataserver.ops.base import Draws, Path
 from dataserver.ops.crop_resize_flip import root_ratios
 from dataserver.ops.instruction_op import InstructionOp
+from dataserver.ops.rows import RowBatch
 from dataserver_client import transforms as T
 from dataserver_client.common.augmenting import ErasingMode, packed, unpacked
 from dataserver_client.common.instructions import Opcode

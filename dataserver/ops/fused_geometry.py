@@ -8,14 +8,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from dataserver.ops.base import (
-    Draws,
-    RowBatch,
-    images_of,
-    sizes_of,
-    title_of,
-)
+from dataserver.ops.base import Draws
 from dataserver.ops.class_masks import widen_class_mask
+from dataserver.ops.column_names import title_of
 from dataserver.ops.coordinates import (
     canvas_of,
     canvas_sizes,
@@ -31,6 +26,7 @@ from dataserver.ops.geometry import AffineStage, AnyStage, GeometricOp, Geometry
 from dataserver.ops.move_coordinates import move_arrays, move_tv_tensors
 from dataserver.ops.originals import OriginalSteps
 from dataserver.ops.render import render
+from dataserver.ops.rows import RowBatch, images_of, sizes_of
 from dataserver_client.common.schema import SPATIAL_KINDS, Indices
 
 _COARSEST_GRID = 16

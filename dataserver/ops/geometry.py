@@ -13,14 +13,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from dataserver.ops.base import (
-    Draws,
-    Op,
-    zero_columns,
-)
+from dataserver.ops.base import Draws, Op
 from dataserver.ops.coordinates import (
     cannot_move,
 )
+from dataserver.ops.rows import zero_columns
 from dataserver_client.common.schema import Array, Indices
 from dataserver_client.errors import UsageError
 from dataserver_client.usercode.provenance import is_from_v2

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from dataserver.codecs.images import open_image
-from dataserver.ops.base import Draws, RowBatch, run_steps
+from dataserver.ops.base import Draws, run_steps
 from dataserver.ops.compiler import fuse, ops_for
 from dataserver.ops.gpu_route import GpuRoute, PacketLimits
 from dataserver.ops.packets import PacketColumn
+from dataserver.ops.rows import RowBatch
 from dataserver_client import transforms as T
 from dataserver_client.common.hashing import uniforms
 from dataserver_client.common.schema import Bytes

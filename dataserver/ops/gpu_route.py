@@ -14,7 +14,7 @@ import numpy as np
 
 from dataserver import native
 from dataserver.codecs.base import Box, Image, StoredJpeg, stored_jpeg
-from dataserver.ops.base import Draws, RowBatch, Step, images_of, run_steps, sizes_of, whole_pixels
+from dataserver.ops.base import Draws, Step, run_steps
 from dataserver.ops.deferred import DeviceImages, NeedsHost
 from dataserver.ops.packets import (
     DeviceProgram,
@@ -23,6 +23,7 @@ from dataserver.ops.packets import (
     PacketColumn,
     finished_packet,
 )
+from dataserver.ops.rows import RowBatch, images_of, sizes_of, whole_pixels
 from dataserver_client.common.schema import SPATIAL_KINDS, Array, Column, Indices
 from dataserver_client.errors import BadRecordError, UsageError
 from dataserver_client.protocol.packets import DTYPES, FORM, FORMS, PACKETS, CpuReason

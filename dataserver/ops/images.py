@@ -13,8 +13,8 @@ import numpy as np
 
 from dataserver.codecs.base import ArrayImage
 from dataserver.codecs.images import SMALL_PIXELS, check_memory
-from dataserver.ops.base import RowBatch, is_scaled, sizes_of
 from dataserver.ops.coordinates import is_tv, is_typed, values_of
+from dataserver.ops.rows import RowBatch, is_scaled, sizes_of
 from dataserver.usercode.call import blaming_record
 from dataserver.usercode.columns import (
     Cells,

@@ -8,20 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dataserver import native
-from dataserver.ops.base import (
-    Draws,
-    Op,
-    OutputRows,
-    PixelOp,
-    RowBatch,
-    images_of,
-    sizes_of,
-    title_of,
-    whole_pixels,
-)
+from dataserver.ops.base import Draws, Op, PixelOp
+from dataserver.ops.column_names import title_of
 from dataserver.ops.coordinates import find_coordinates
 from dataserver.ops.deferred import DeviceImages
 from dataserver.ops.originals import OriginalSteps
+from dataserver.ops.rows import OutputRows, RowBatch, images_of, sizes_of, whole_pixels
 from dataserver.usercode.traits import NATIVE_MODES, Traits, as_pil, pixels_of_pil, traits_of
 from dataserver_client.common.augmenting import MIXES_CHANNELS, unpacked
 from dataserver_client.common.instructions import Opcode

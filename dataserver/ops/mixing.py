@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dataserver import native
-from dataserver.ops.base import Path, RowBatch, title_of
+from dataserver.ops.base import Path
+from dataserver.ops.column_names import title_of
 from dataserver.ops.coordinates import find_coordinates, values_of
 from dataserver.ops.pairs import prepare_images
+from dataserver.ops.rows import RowBatch
 from dataserver.usercode.columns import as_array
 from dataserver_client import transforms as T
 from dataserver_client.common.hashing import DRAWS, uniforms

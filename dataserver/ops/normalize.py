@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from dataserver import native
-from dataserver.ops.base import BFLOAT16_LAST, Op, Path, PixelOp, RowBatch
+from dataserver.ops.base import Op, Path, PixelOp
+from dataserver.ops.column_names import BFLOAT16_LAST
 from dataserver.ops.deferred import DeviceImages, NeedsHost
+from dataserver.ops.rows import RowBatch
 from dataserver_client import transforms as T
 from dataserver_client.common import normalize
 from dataserver_client.common.instructions import Opcode

@@ -13,9 +13,11 @@ from typing import Any
 import numpy as np
 
 from dataserver.codecs.base import ArrayImage
-from dataserver.ops.base import Draws, Op, RowBatch, Step, run_steps, title_of
+from dataserver.ops.base import Draws, Op, Step, run_steps
+from dataserver.ops.column_names import title_of
 from dataserver.ops.deferred import DeviceImages, NeedsHost
 from dataserver.ops.python.function import PythonOp
+from dataserver.ops.rows import RowBatch
 from dataserver.usercode.traits import MAX_CHANNELS, PLAIN, TENSOR, Traits
 from dataserver_client import transforms as T
 from dataserver_client.errors import UsageError

@@ -6,9 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from dataserver.codecs.exif import orientation_in, tags_of
-from dataserver.ops.base import Draws, RowBatch, Step, is_scaled, sizes_of, title_of
+from dataserver.ops.base import Draws, Step
+from dataserver.ops.column_names import title_of
 from dataserver.ops.coordinates import canvas_sizes, find_coordinates, is_plain_array, values_of
 from dataserver.ops.images import find_images, image_arrays
+from dataserver.ops.rows import RowBatch, is_scaled, sizes_of
 from dataserver_client.common.schema import SPATIAL_KINDS, Kind
 from dataserver_client.errors import BadRecordError
 

@@ -8,16 +8,11 @@ import numpy as np
 
 from dataserver import native
 from dataserver.codecs.base import Box, Image
-from dataserver.ops.base import (
-    Allocator,
-    DecodeTimer,
-    OutputRows,
-    images_of,
-)
 from dataserver.ops.deferred import DeviceImages
 from dataserver.ops.geometry import AffineStage, AnyStage, Padding, Stage
 from dataserver.ops.record_geometry import record_affine, record_stage
 from dataserver.ops.render_affine import render_affine
+from dataserver.ops.rows import Allocator, DecodeTimer, OutputRows, images_of
 from dataserver.ops.torchvision_resize import resizer_for
 from dataserver.usercode.traits import PLAIN, Traits
 from dataserver_client.common.pillow_order import is_vertical_first

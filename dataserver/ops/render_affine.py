@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from dataserver import native
-from dataserver.ops.base import Allocator, DecodeTimer, OutputRows, images_of, whole_pixels
 from dataserver.ops.geometry import AffineStage, Keywords
+from dataserver.ops.rows import Allocator, DecodeTimer, OutputRows, images_of, whole_pixels
 from dataserver.usercode.call import blaming_record
 from dataserver.usercode.traits import (
     CODED_MODES,

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from dataserver.ops.base import RowBatch, title_of
+from dataserver.ops.column_names import title_of
 from dataserver.ops.coordinates import find_coordinates, values_of
+from dataserver.ops.rows import RowBatch
 from dataserver.usercode.columns import Cells
 from dataserver_client.common.padding import RowPadding
 from dataserver_client.common.schema import SPATIAL_KINDS, Array

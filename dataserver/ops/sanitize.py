@@ -7,17 +7,8 @@ from typing import Any
 import numpy as np
 
 from dataserver.codecs.base import ArrayImage
-from dataserver.ops.base import (
-    Op,
-    Path,
-    RowBatch,
-    images_of,
-    sizes_of,
-    spellings_of,
-    title_of,
-    views_of,
-    whole_pixels,
-)
+from dataserver.ops.base import Op, Path
+from dataserver.ops.column_names import spellings_of, title_of, views_of
 from dataserver.ops.coordinates import (
     canvas_of,
     find_coordinates,
@@ -27,6 +18,7 @@ from dataserver.ops.coordinates import (
     put_objects,
     values_of,
 )
+from dataserver.ops.rows import RowBatch, images_of, sizes_of, whole_pixels
 from dataserver.usercode.columns import as_array, is_tensor
 from dataserver.usercode.traits import TENSOR
 from dataserver_client import transforms as T

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from dataserver.codecs.base import ArrayImage
-from dataserver.ops.base import Op, RowBatch, images_of, whole_pixels
+from dataserver.ops.base import Op
 from dataserver.ops.deferred import DeviceImages, NeedsHost
+from dataserver.ops.rows import RowBatch, images_of, whole_pixels
 from dataserver.usercode.traits import TENSOR, Traits, as_input
 from dataserver_client.common.schema import Field
 from dataserver_client.transforms.to_uint8 import ToUint8

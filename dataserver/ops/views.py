@@ -8,21 +8,12 @@ from typing import Any
 import numpy as np
 
 from dataserver.codecs.base import ArrayImage
-from dataserver.ops.base import (
-    ColumnAllocator,
-    Draws,
-    Op,
-    Path,
-    RowBatch,
-    Step,
-    refuse_bfloat16,
-    run_steps,
-    spellings_of,
-    whole_pixels,
-)
+from dataserver.ops.base import Draws, Op, Path, Step, run_steps
+from dataserver.ops.column_names import refuse_bfloat16, spellings_of
 from dataserver.ops.compiler import fuse, ops_for
 from dataserver.ops.coordinates import find_coordinates, is_series
 from dataserver.ops.deferred import DeviceImages
+from dataserver.ops.rows import ColumnAllocator, RowBatch, whole_pixels
 from dataserver.ops.sanitize import default_labels, named_labels, refuse_listed_masks
 from dataserver_client import transforms as T
 from dataserver_client.common.schema import PER_BOX, SPATIAL_KINDS, Array, Column, Field, Indices

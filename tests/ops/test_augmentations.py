@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from dataserver.ops import portable_math
-from dataserver.ops.base import Draws, RowBatch, run_steps
+from dataserver.ops.base import Draws, run_steps
 from dataserver.ops.compiler import fuse, ops_for
+from dataserver.ops.rows import RowBatch
 from dataserver_client import Loader
 from dataserver_client import transforms as T
 from dataserver_client.errors import BadRecordError, UsageError

@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dataserver.datasets.prototxt.layer import Transformer
-from dataserver.ops.base import Draws, Op, RowBatch, run_steps
+from dataserver.ops.base import Draws, Op, run_steps
 from dataserver.ops.compiler import CompiledOps, fuse, ops_for
 from dataserver.ops.geometry import Geometry
+from dataserver.ops.rows import RowBatch
 from dataserver_client import transforms as T
 from dataserver_client.common.normalize import NormalizeTable
 from dataserver_client.common.schema import Field

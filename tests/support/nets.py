@@ -4,8 +4,9 @@ import pickle
 
 import numpy as np
 
-from dataserver.ops.base import Draws, RowBatch, run_steps
+from dataserver.ops.base import Draws, run_steps
 from dataserver.ops.compiler import fuse, ops_for
+from dataserver.ops.rows import RowBatch
 from dataserver.sources.base import fetch
 from support.reading import opened
 

@@ -7,11 +7,12 @@ import pytest
 
 from dataserver.codecs.base import ArrayImage
 from dataserver.codecs.images import open_image
-from dataserver.ops.base import DecodeTimer, Draws, RowBatch, images_of, run_steps, whole_pixels
+from dataserver.ops.base import Draws, run_steps
 from dataserver.ops.color import recolor_column
 from dataserver.ops.compiler import fuse, ops_for
 from dataserver.ops.gpu_route import GpuRoute, PacketLimits
 from dataserver.ops.packets import PacketColumn
+from dataserver.ops.rows import DecodeTimer, RowBatch, images_of, whole_pixels
 from dataserver_client import Loader
 from dataserver_client.device.emulated import EmulatedDevice
 from dataserver_client.device.self_check import decode_now

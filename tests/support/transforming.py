@@ -4,9 +4,10 @@ import numpy as np
 from PIL import Image
 
 from dataserver.codecs.base import ArrayImage
-from dataserver.ops.base import DecodeTimer, Draws, Op, RowBatch, run_steps, scratch, whole_pixels
+from dataserver.ops.base import Draws, Op, run_steps
 from dataserver.ops.compiler import fuse, ops_for
 from dataserver.ops.geometry import Geometry
+from dataserver.ops.rows import DecodeTimer, RowBatch, scratch, whole_pixels
 from dataserver_client import transforms as T
 from dataserver_client.common.hashing import DRAWS, uniforms
 

@@ -14,9 +14,10 @@ from torchvision.transforms import autoaugment, v2
 from torchvision.transforms import functional as F
 
 import torch
-from dataserver.ops.base import Draws, Op, RowBatch, run_steps
+from dataserver.ops.base import Draws, Op, run_steps
 from dataserver.ops.compiler import fuse, ops_for
 from dataserver.ops.images import put_values
+from dataserver.ops.rows import RowBatch
 from dataserver.usercode.columns import leaves
 from dataserver.usercode.traits import as_pil
 from dataserver_client import transforms as T

@@ -9,10 +9,11 @@ from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as F
 
 import torch
-from dataserver.ops.base import Draws, RowBatch, images_of, run_steps, whole_pixels
+from dataserver.ops.base import Draws, run_steps
 from dataserver.ops.compiler import fuse, ops_for
 from dataserver.ops.coordinates import values_of
 from dataserver.ops.images import put_values
+from dataserver.ops.rows import RowBatch, images_of, whole_pixels
 from dataserver.usercode.columns import leaves
 from dataserver_client import Loader
 from dataserver_client import transforms as T

@@ -5,10 +5,11 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import torch
-from dataserver.ops.base import Draws, RowBatch, run_steps
+from dataserver.ops.base import Draws, run_steps
 from dataserver.ops.compiler import fuse, ops_for
 from dataserver.ops.coordinates import values_of
 from dataserver.ops.geometry import Geometry
+from dataserver.ops.rows import RowBatch
 from dataserver.usercode.columns import column_of
 from dataserver_client.usercode.from_torchvision import transform_list
 

@@ -20,8 +20,8 @@ from dataserver.datasets.combine.parts import (
 from dataserver.datasets.combine.stored_depth import usual_form
 from dataserver.datasets.context import OpenContext, fingerprint_of
 from dataserver.datasets.notes import warnings_within
-from dataserver.ops.base import images_of
 from dataserver.ops.color import recolor_column
+from dataserver.ops.rows import images_of
 from dataserver.sources.base import Read, RecordBytes
 from dataserver.sources.extents import split_runs
 from dataserver_client.common.schema import SPATIAL_KINDS, Color, Column, Columns, Field, Indices

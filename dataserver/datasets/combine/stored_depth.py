@@ -12,7 +12,7 @@ from dataserver.codecs.jpeg import JpegImage
 from dataserver.datasets.base import Dataset, Decoder
 from dataserver.datasets.combine.parts import WrappedDataset, WrappedDecoder
 from dataserver.datasets.context import fingerprint_of
-from dataserver.ops.base import images_of
+from dataserver.ops.rows import images_of
 from dataserver.sources.base import RecordBytes, evenly_spaced, fetch
 from dataserver_client.common.schema import Array, Color, Columns, Indices
 from dataserver_client.errors import BadRecordError, DatasetError, UsageError

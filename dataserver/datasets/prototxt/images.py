@@ -18,8 +18,8 @@ from dataserver.datasets.context import OpenContext, fingerprint_of
 from dataserver.datasets.prototxt.image_list import open_listed
 from dataserver.datasets.prototxt.layer import DataLayer
 from dataserver.datasets.prototxt.paths import locate
-from dataserver.ops.base import images_of
 from dataserver.ops.caffe import Transformer
+from dataserver.ops.rows import images_of
 from dataserver.sources.base import RecordBytes, Source, evenly_spaced, fetch
 from dataserver_client.common.schema import Array, Color, Column, Columns, Field, Indices
 from dataserver_client.errors import BadRecordError, DatasetError

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dataserver.engine.worker.messages import FinishRequest, FinishResult, ToFinish
-from dataserver.ops.base import RowBatch, title_of
+from dataserver.ops.column_names import title_of
 from dataserver.ops.mixing import BatchMixing, blend_rows, mix_images
 from dataserver.ops.row_padding import BatchPadding, as_arrays, pad_row, sizes_of_rows
+from dataserver.ops.rows import RowBatch
 from dataserver_client.common.padding import SIZES
 from dataserver_client.common.schema import Array, Bytes, Column
 from dataserver_client.errors import UsageError

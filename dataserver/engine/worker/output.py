@@ -15,7 +15,10 @@ from dataserver.engine.worker.messages import (
     indices,
     is_ragged,
 )
-from dataserver.ops.base import (
+from dataserver.ops.geometry import Geometry
+from dataserver.ops.packets import PacketColumn
+from dataserver.ops.render import render
+from dataserver.ops.rows import (
     RowBatch,
     from_planar,
     images_of,
@@ -25,9 +28,6 @@ from dataserver.ops.base import (
     to_planar,
     whole_pixels,
 )
-from dataserver.ops.geometry import Geometry
-from dataserver.ops.packets import PacketColumn
-from dataserver.ops.render import render
 from dataserver_client.common.schema import SPATIAL_KINDS, Array, Column, Columns
 from dataserver_client.errors import UsageError
 from dataserver_client.protocol.messages import BYTES, RAGGED

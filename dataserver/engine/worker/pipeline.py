@@ -11,11 +11,11 @@ import numpy as np
 from dataserver.codecs import notes
 from dataserver.codecs.exif import tags_of
 from dataserver.codecs.images import clip_deep_samples
-from dataserver.codecs.jpeg import IndexedJpeg, JpegImage
 from dataserver.datasets.base import Decoder
 from dataserver.engine.image_memory import inherit_limit
 from dataserver.engine.worker.cache_view import MappedBuffer, SegmentView
 from dataserver.engine.worker.finish import Finisher
+from dataserver.engine.worker.jpeg_indexes import attach_indexes, store_indexes
 from dataserver.engine.worker.messages import (
     FinishRequest,
     FinishResult,
@@ -27,27 +27,21 @@ from dataserver.engine.worker.output import SlotWriter
 from dataserver.engine.worker.pixel_cache import through_cache
 from dataserver.ops.audio import finish_audio
 from dataserver.ops.audio_checks import AudioCheck
-from dataserver.ops.base import (
-    ColumnAllocator,
-    Draws,
-    RowBatch,
-    images_of,
-    run_steps,
-    scratch,
-    views_of,
-)
+from dataserver.ops.base import Draws, run_steps
 from dataserver.ops.class_masks import finish_class_masks
 from dataserver.ops.clips import ClipJoiner, choose_clips
 from dataserver.ops.color import recolor_column
+from dataserver.ops.column_names import views_of
 from dataserver.ops.compiler import CompiledOps
 from dataserver.ops.fused_geometry import FusedGeometry
 from dataserver.ops.gpu_route import GpuRoute, PacketLimits
 from dataserver.ops.pairs import check_pairs, prepare_images
 from dataserver.ops.python.on_gpu import FormCheck, images_for_gpu
+from dataserver.ops.rows import ColumnAllocator, RowBatch, images_of, scratch
 from dataserver.sources.base import RecordBytes
 from dataserver.usercode.opened_images import opening_headers_only
 from dataserver.usercode.traits import Traits
-from dataserver_client.common.schema import PER_BOX, Array, Color, Columns, Field, Indices, Kind
+from dataserver_client.common.schema import PER_BOX, Array, Color, Columns, Field, Kind
 from dataserver_client.errors import BadRecordError, UsageError, unknown_name
 from dataserver_client.protocol.packets import FORMS, PACKETS
 from dataserver_client.transforms import Transform
@@ -117,7 +111,7 @@ class Pipeline:
             missing = records if uncached is None else records[uncached]
             self._decode(rows, missing, draws, work, memories)
             if marks:
-                unindexed = self._attach_indexes(rows, marks, uncached)
+                unindexed = attach_indexes(rows, self._images, marks, uncached)
         # This is set after decoding, because cached records must be valid for every loader.
         rows.wanted = self._wanted
         slot = memories[work.slot] if work.slot else None
@@ -152,7 +146,7 @@ class Pipeline:
             ragged = ragged.union(program.finisher.ragged(to_finish))
         written = writer.write(rows, ragged, clips)
         if marks:
-            _store_indexes(marks, unindexed)
+            store_indexes(marks, unindexed)
         return TaskResult(
             rows.clock.decode_s,
             time.perf_counter() - began - rows.clock.decode_s,
@@ -211,27 +205,6 @@ class Pipeline:
         if self._has_masks and not self._steps.leading:
             check_pairs(rows, False, self._ops.may_resize_masks)
         rows.clock.decode_s += time.perf_counter() - began
-
-    def _attach_indexes(
-        self, rows: RowBatch, marks: SegmentView, uncached: Indices | None
-    ) -> list[tuple[int, list[Any]]]:
-        """Enable crop-only decoding of JPEGs, and return the records that have no index yet.
-
-        Each record comes with a cache entry, which its images fill in as they are decoded.
-        """
-        records, places = rows.records.tolist(), marks.places
-        if uncached is not None:
-            records, places = ([each[n] for n in uncached.tolist()] for each in (records, places))
-        entries = [marks.get(place) if place else [None] * len(self._images) for place in places]
-        has_room = marks.has_room
-        for number, name in enumerate(self._images):
-            column = rows.columns.get(name)
-            if isinstance(column, list):
-                rows.columns[name] = [
-                    IndexedJpeg(x, entry, number, has_room) if type(x) is JpegImage else x
-                    for x, entry in zip(column, entries, strict=True)
-                ]
-        return [(records[n], entries[n]) for n, place in enumerate(places) if not place]
 
     def _leave_to_gpu(
         self, rows: RowBatch, draws: Draws, work: TaskRequest, limits: PacketLimits
@@ -311,12 +284,6 @@ class Pipeline:
         geometry = FusedGeometry([op for op in self._ops.cached if op.is_geometric])
         stages = geometry.stages(rows, draws)
         return channels * sum(int(each[-1].window[:, 2:].prod(axis=1).sum()) for each in stages)
-
-
-def _store_indexes(marks: SegmentView, entries: list[tuple[int, list[Any]]]) -> None:
-    for record, entry in entries:
-        if any(index is not None for index in entry):
-            marks.put(record, [False if index is None else index for index in entry])
 
 
 def _chosen(columns: Columns, fields: frozenset[str]) -> Columns:

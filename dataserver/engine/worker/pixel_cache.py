@@ -7,7 +7,7 @@ import numpy as np
 
 from dataserver.codecs.base import ArrayImage
 from dataserver.engine.worker.cache_view import SegmentView
-from dataserver.ops.base import DecodeTimer, images_of, whole_pixels
+from dataserver.ops.rows import DecodeTimer, images_of, whole_pixels
 from dataserver_client.common.schema import SPATIAL_KINDS, Column, Columns, Indices, Kind
 
 

@@ -8,18 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dataserver.ops.audio import audio_names, call_on_audio
-from dataserver.ops.base import (
-    Draws,
-    Op,
-    Path,
-    RowBatch,
-    refuse_bfloat16,
-    sizes_of,
-    title_of,
-    to_planar,
-    views_of,
-)
+from dataserver.ops.base import Draws, Op, Path
 from dataserver.ops.clips import ClipJoiner, split_clips
+from dataserver.ops.column_names import refuse_bfloat16, title_of, views_of
 from dataserver.ops.coordinates import cannot_move, find_coordinates, refuse_plain
 from dataserver.ops.images import collated_already, put_values
 from dataserver.ops.pairs import prepare_images
@@ -31,6 +22,7 @@ from dataserver.ops.python.samples import (
     put_samples,
     run_jointly,
 )
+from dataserver.ops.rows import RowBatch, sizes_of, to_planar
 from dataserver.usercode import torchvision_steps
 from dataserver.usercode.call import call_each, load
 from dataserver.usercode.columns import Cells, leaves

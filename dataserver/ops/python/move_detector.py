@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dataserver.ops.base import is_scaled
+from dataserver.ops.rows import is_scaled
 from dataserver_client.common.schema import Array
 from dataserver_client.common.text import printable
 from dataserver_client.errors import UsageError

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dataserver.ops.base import Draws, RowBatch, images_of
+from dataserver.ops.base import Draws
 from dataserver.ops.deferred import DeviceImages, NeedsHost
+from dataserver.ops.rows import RowBatch, images_of
 from dataserver.ops.to_uint8 import has_bytes
 from dataserver.usercode.traits import ARRAY
 

@@ -9,18 +9,10 @@ from typing import Any
 import numpy as np
 
 from dataserver.ops.audio import audio_names, column_samples
-from dataserver.ops.base import (
-    RowBatch,
-    images_of,
-    refuse_bfloat16,
-    sizes_of,
-    spellings_of,
-    title_of,
-    views_of,
-    whole_pixels,
-)
+from dataserver.ops.column_names import refuse_bfloat16, spellings_of, title_of, views_of
 from dataserver.ops.coordinates import as_coordinates, canvas_of, is_plain_array, is_tv, like
 from dataserver.ops.images import put_values
+from dataserver.ops.rows import RowBatch, images_of, sizes_of, whole_pixels
 from dataserver.ops.sanitize import drop_with_boxes, per_box_fields
 from dataserver.usercode import torchvision_steps
 from dataserver.usercode.call import call_each
