@@ -306,7 +306,7 @@ def _transforms(name: str, value: Any) -> tuple[Any, ...]:
 
 
 def _array(name: str, value: Any) -> Any:
-    """An array of plain values, or a list of str or of bytes."""
+    """An array of plain values, or a list of str, of bytes or of unequal arrays."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "OT" and value.ndim == 1:
         value = value.tolist()
     if isinstance(value, list | tuple) and value:
@@ -318,13 +318,34 @@ def _array(name: str, value: Any) -> Any:
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise UsageError(
-            f"{name} cannot be made into one NumPy array: {error}. "
-            "Serve rows of different shapes through a Python dataset"
-        ) from None
+        if isinstance(error, ValueError) and isinstance(value, list | tuple):
+            return _unequal_arrays(name, value)
+        raise UsageError(f"{name} cannot be made into a NumPy array: {error}") from None
     if array.dtype.hasobject:
         raise UsageError(f"{name} holds Python objects; give numbers or text, or a Python dataset")
     return array
+
+
+def _unequal_arrays(name: str, value: Sequence[Any]) -> list[Any]:
+    """Give all rows one dtype. An empty row, such as `[]`, takes the axes of the others."""
+    rows = [_array(f"{name}[{number}]", row) for number, row in enumerate(value)]
+    if not all(isinstance(row, np.ndarray) and row.dtype.kind in "biufc" for row in rows):
+        raise UsageError(
+            f"{name} has rows of different shapes, and some are not arrays of numbers. Serve them "
+            "through a Python dataset"
+        )
+    if not all(row.ndim for row in rows):
+        raise UsageError(f"{name} mixes single numbers with arrays; make them all alike")
+    filled = [row for row in rows if row.shape != (0,)]
+    first, dtype = filled[0], np.result_type(*{row.dtype for row in filled})
+    for number, row in enumerate(rows):
+        if row.shape != (0,) and row.ndim != first.ndim:
+            raise UsageError(
+                f"{name}[{number}] is {row.shape}, but an earlier row is {first.shape}. Rows of "
+                "different shapes must have equally many axes"
+            )
+    shapes = ((0, *first.shape[1:]) if row.shape == (0,) else row.shape for row in rows)
+    return [x.astype(dtype, copy=False).reshape(y) for x, y in zip(rows, shapes, strict=True)]
 
 
 def _part(name: str, value: object) -> DatasetSpec:

@@ -17,9 +17,19 @@ UNLIKE_PAGES = (
     "out. Save each page as a file to serve it"
 )
 BANDS_LAST = (
-    "some TIFF files hold an array with a short last axis, which tifffile wrote as many narrow "
-    "pages. It is served as (height, width, bands). To settle that, save them with "
-    'planarconfig="contig"'
+    "some TIFF files hold an array that tifffile wrote as many pages, without naming its axes. "
+    "By its shape, it is served as (height, width, bands). To settle that, save them with "
+    'planarconfig="contig", or with metadata={"axes": "ZYX"} if they are stacks'
+)
+BANDS_FIRST = (
+    "some TIFF files hold an array that tifffile wrote as many pages, without naming its axes. "
+    "It is served as (bands, height, width), though its last axis is the shortest. To settle "
+    'that, save them with metadata={"axes": "ZYX"}, or with planarconfig="contig" if the bands '
+    "are last"
+)
+VIDEO_CUT_TO_8_BITS = (
+    "some videos have samples of more than 8 bits, and are served as 8-bit RGB. To keep all the "
+    "bits, store their frames as arrays"
 )
 
 # A worker runs one task at a time. It empties this before each, and reports it afterwards.

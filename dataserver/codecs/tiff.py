@@ -68,11 +68,12 @@ class TiffSamples:
             self._pages, self.note = self._chosen_pages(all_pages)
             _, depth, height, width, _ = map(int, page.shaped)
             bands = len(self._pages) * depth * int(page.samplesperpixel)
-            self._bands_last = all_pages and self._has_bands_last(bands, height, width)
+            self._bands_last, doubt = self._find_bands(bands, height, width)
             self._tile_samples = math.prod(map(int, page.chunks))
             orientation = page.tags.valueof(EXIF_ORIENTATION, 1)
+        self.note = doubt or self.note
         if self._bands_last:
-            height, width, bands, self.note = bands, height, width, notes.BANDS_LAST
+            height, width, bands = bands, height, width
         self._orientation = int(orientation) if orientation in range(1, 9) else 1
         self._whole = Box(0, 0, width, height)
         self.size = (height, width) if self._orientation > 4 else (width, height)
@@ -94,12 +95,24 @@ class TiffSamples:
         alike = [x for x in pages if (x.shaped, x.dtype) == (first.shaped, first.dtype)]
         return alike, notes.UNLIKE_PAGES if untagged or len(alike) < len(pages) else ""
 
-    def _has_bands_last(self, pages: int, height: int, width: int) -> bool:
-        """By default, tifffile writes each row of a (height, width, bands) array as a page."""
-        if not width <= _FEW_BANDS or width >= min(pages, height) or pages != len(self._pages):
-            return False
+    def _find_bands(self, pages: int, height: int, width: int) -> tuple[bool, str]:
+        """Whether the bands are the pages' columns, and a note if that is a guess.
+
+        By default, tifffile writes each row of a (height, width, bands) array as a page.
+        """
+        if pages == 1 or pages != len(self._pages):
+            return False, ""
         described = (self._file.shaped_metadata or [{}])[0]
-        return described.get("shape") == [pages, height, width] and "axes" not in described
+        if axes := described.get("axes"):
+            return len(axes) == 3 and axes.upper().startswith("YX"), ""
+        is_shortest = width < min(pages, height)
+        if described.get("shape") != [pages, height, width]:
+            is_bare = not self.page.description and self.page.software == "tifffile.py"
+            if not is_bare:
+                return False, ""
+        if (is_shortest and width <= _FEW_BANDS) or pages == height != width:
+            return True, notes.BANDS_LAST
+        return False, notes.BANDS_FIRST if is_shortest else ""
 
     @property
     def is_coded(self) -> bool:

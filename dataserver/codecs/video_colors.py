@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from dataserver.codecs import notes
 from dataserver_client.common.schema import Array
 
 # The formats that FFmpeg has that shortcut for, with the rows that share one row of colour.
@@ -28,6 +29,8 @@ _FULL_RANGE = 2
 
 def to_rgb(frame: Any) -> Array:
     """A frame as (height, width, 3) uint8, as PyAV's `to_ndarray(format="rgb24")` on x86."""
+    if frame.format.name not in _SHORTCUTS and frame.format.components[0].bits > 8:
+        notes.pending.add(notes.VIDEO_CUT_TO_8_BITS)
     if frame.format.name in _SHORTCUTS and frame.height % 2 == 0 and not _ffmpeg_agrees():
         return portable_rgb(frame)
     return _ffmpeg_rgb(frame)

@@ -130,6 +130,24 @@ def test_an_array_that_tifffile_wrote_row_by_row_keeps_its_shape():
     assert notes.pending == {notes.BANDS_LAST}
 
 
+@pytest.mark.parametrize(
+    ("shape", "options", "is_last", "said"),
+    [
+        ((21, 37, 40), {"metadata": {"axes": "YXC"}}, True, set()),
+        ((21, 37, 8), {"metadata": None}, True, {notes.BANDS_LAST}),
+        ((21, 21, 31), {}, True, {notes.BANDS_LAST}),
+        ((21, 37, 20), {}, False, {notes.BANDS_FIRST}),
+        ((21, 21, 31), {"metadata": {"axes": "ZYX"}}, False, set()),
+        ((31, 21, 21), {}, False, set()),
+    ],
+)
+def test_where_the_bands_of_tifffiles_pages_are(shape, options, is_last, said):
+    array = samples(bands=shape[2], size=shape[:2])
+    expected = array if is_last else array.transpose(1, 2, 0)
+    assert_same(stored(tiff_of_array(array, **options)), expected)
+    assert notes.pending == said
+
+
 def netpbm(pixels, plain=False):
     height, width, bands = pixels.shape
     head = b"P%d\n# made here\n%d %d\n4095\n" % (2 + bands // 3 + 3 * (not plain), width, height)

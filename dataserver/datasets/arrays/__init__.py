@@ -13,7 +13,7 @@ from dataserver.datasets.arrays.field_table import FieldTable
 from dataserver.datasets.arrays.file_records import records_of
 from dataserver.datasets.arrays.hdf5 import hdf5_file, is_hdf5
 from dataserver.datasets.arrays.numpy_files import kind_of, numpy_file
-from dataserver.datasets.arrays.stored import ArrayFile, MemoryArray
+from dataserver.datasets.arrays.stored import ArrayFile, in_memory
 from dataserver.datasets.base import Dataset
 from dataserver.datasets.context import Format, OpenContext
 from dataserver.sources.changes import FileStamp
@@ -150,7 +150,7 @@ def _open_memory(context: OpenContext) -> Dataset:
     assert spec.arrays is not None
     if spec.axis == "new":
         raise UsageError('axis="new" is for files. Stack arrays in memory with numpy.stack')
-    arrays = {name: MemoryArray(values) for name, values in spec.arrays.items()}
+    arrays = {name: in_memory(values) for name, values in spec.arrays.items()}
     for name, array in arrays.items():
         if array.flaw and not spec.select:
             raise DatasetError(f"{name} in {where} {array.flaw}")

@@ -16,14 +16,15 @@ from dataserver.datasets.arrays.stored import ArrayFile, JoinedArray, StoredArra
 from dataserver_client.errors import DatasetError
 from dataserver_client.spec import DatasetSpec
 
-_PART = re.compile(r"((?:.*/)?data)_(\d{6})")
+_PART = re.compile(r"((?:.*/)?data)_([0-9]{1,6})(?![0-9])")
 _COUNTS = "entry/instrument/detector/detectorSpecific/"
 
 
 def choose_scan(file: ArrayFile, spec: DatasetSpec, where: str) -> FieldSelection | None:
     """Serve the parts end to end as `data`. Returns None for any other kind of file."""
     matches = [x for name in (*file.names, *file.broken_links) if (x := _PART.fullmatch(name))]
-    if not matches or spec.axis not in (None, 0):
+    # Numbers without leading zeros, as in `data_1` and `data_2`, may be those of two detectors.
+    if not matches or min(len(x[2]) for x in matches) < 3 or spec.axis not in (None, 0):
         return None
     whole = matches[0][1]
     numbers = {x[0]: int(x[2]) for x in sorted(matches, key=lambda x: x[2]) if x[1] == whole}
@@ -77,9 +78,10 @@ def _check_complete(
             raise file.broken_links[name]
     present = [numbers[name] for name in parts]
     if gaps := sorted(set(range(min(present[0], 1), present[-1])) - set(present)):
+        stem = names[0].rpartition("_")[0]
         raise DatasetError(
             f"{where} links {names[0]} to {names[-1]}, but not part {gaps[0]}. To join the rest, "
-            f'set select = {{"data": "{names[0][:-6]}*"}} and axis = 0'
+            f'set select = {{"data": "{stem}_*"}} and axis = 0'
         )
     count, planned = sum(part.shape[0] for part in parts.values()), _planned_frames(file)
     missing = names[len(parts) :]

@@ -11,6 +11,9 @@ from dataserver.datasets.arrays.stored import StoredArray
 from dataserver_client.errors import DatasetError, UsageError, unknown_name
 from dataserver_client.spec import DatasetSpec
 
+SPLIT_WORDS = re.compile(
+    r"(?<![a-z])(?:train(?:ing)?|val|valid|validation|test(?:ing)?|dev|eval)(?![a-z])", re.I
+)
 _LISTED = 12
 
 
@@ -68,7 +71,8 @@ def choose(
     visible = {x: y for x, y in usable.items() if not is_internal(x) or x in wanted.values()}
     axis = spec.axis if isinstance(spec.axis, int) else _usual_axis(visible)
     axes = {name: axis if len(array.shape) > 1 else 0 for name, array in visible.items()}
-    axes |= _axes_of_vectors({x: visible[x] for x in wanted.values() if x in visible}, axes, spec)
+    named = {x: visible[x] for x in wanted.values() if x in visible}
+    axes |= _other_axes(named or (visible if len(visible) == 1 else {}), axes, spec)
     lengths = {
         name: array.shape[axes[name]]
         for name, array in visible.items()
@@ -114,10 +118,15 @@ def choose(
     flaws = {name: array.flaw for name, array in arrays.items() if array.flaw}
     if spec.select:
         choice.left_out = flaws
+        choice.warnings += _doubts_of_axes(choice, where) if spec.axis is None else []
     else:
         choice.leave_out({x: flaw for x, flaw in flaws.items() if not is_internal(x)}, where)
         choice.warns_of_constants = not main
-        _offer_others(choice, rest | optional, list(wanted.values()), where)
+        # Where the records are known, long tables are the instrument's, such as its calibration.
+        tables = {x for x, y in rest.items() if main and len(y.shape) < 3}
+        tables = {x for x in tables if max(rest[x].shape, default=0) >= 2 * length}
+        unserved = {x: y for x, y in (rest | optional).items() if x not in tables}
+        _offer_others(choice, unserved, list(wanted.values()), where)
     return choice
 
 
@@ -140,20 +149,41 @@ def _vector_axis(array: StoredArray) -> int | None:
     return axes[0] if len(axes) == 1 else None
 
 
-def _axes_of_vectors(
+def _other_axes(
     chosen: Mapping[str, StoredArray], axes: Mapping[str, int], spec: DatasetSpec
 ) -> dict[str, int]:
-    """Return other axes for selected arrays that would differ in length, if vectors settle them."""
-    if len({array.shape[axes[name] :][:1] for name, array in chosen.items()}) < 2:
-        return {}
-    found = {name: axis for name, x in chosen.items() if (axis := _vector_axis(x)) is not None}
+    """Return other axes for arrays that would differ in length, if their shapes settle them."""
+    vectors = {name: axis for name, x in chosen.items() if (axis := _vector_axis(x)) is not None}
+    lengths = {array.shape[axes[name] :][:1] for name, array in chosen.items()}
+    is_matlab = spec.axis is None and any(array.is_matlab for array in chosen.values())
+    if len(lengths) < 2:
+        return vectors if is_matlab and len(vectors) == len(chosen) else {}
     # A column vector is MATLAB's, and there a table's records are its rows: the last axis here.
-    for length in {chosen[name].shape[axis] for name, axis in found.items() if axis}:
-        for name, array in chosen.items():
-            is_table = len(array.shape) > 1 and array.shape[0] != length == array.shape[-1]
-            if spec.axis is None and is_table and name not in found:
-                found[name] = len(array.shape) - 1
-    return found
+    counts = {chosen[name].shape[axis] for name, axis in vectors.items() if axis}
+    if is_matlab and not counts:
+        ends = ({*array.shape[:1], *array.shape[-1:]} for array in chosen.values())
+        counts = set.intersection(*ends) - {1}
+    if spec.axis is not None or len(counts) != 1:
+        return vectors
+    tables = {
+        name: len(array.shape) - 1
+        for name, array in chosen.items()
+        if len(array.shape) > 1 and array.shape[-1] in counts
+        if array.shape[0] not in counts or len(array.shape) == 2
+    }
+    return tables | vectors
+
+
+def _doubts_of_axes(choice: FieldSelection, where: str) -> list[str]:
+    """Warn of arrays whose first and last axes both fit, if the fields' axes differ anyway."""
+    if not any(axis for _, axis in choice.fields.values()):
+        return []
+    return [
+        f"{name} {array.shape} in {where} fits along its first and its last axis, and its records "
+        f"are taken along axis {axis}. Set `axis` to confirm or change that"
+        for name, (array, axis) in choice.fields.items()
+        if len(array.shape) > 1 and array.shape[0] == array.shape[-1] == choice.length > 1
+    ]
 
 
 def _offer_others(
@@ -169,7 +199,7 @@ def _offer_others(
         axis = _vector_axis(array) or 0
         if array.shape[axis] == length:
             offered[name] = array, axis
-        elif _could_be_records(array, length, record):
+        elif _could_be_records(array, length, record) or SPLIT_WORDS.search(name):
             doubtful[name] = array
     names = field_names([*served, *offered])
     for stored, (array, axis) in offered.items():
@@ -198,8 +228,10 @@ def _could_be_records(array: StoredArray, length: int, record: tuple[int, ...]) 
         # The records may be the colours of one picture, or the rows of MATLAB's table.
         return (length in (3, 4) and len(shape) == 2) or (len(shape) == 1 and array.shape[0] == 1)
     if len(array.shape) > 1 and array.shape[0] > 1:
-        return array.shape[1:] == record or 2 * array.shape[0] > length
-    return array.dtype.kind not in "SUO" and 0.5 < shape[0] / length < 2
+        is_stack = len(shape) > 2 and len(array.shape) == len(record) + 1
+        return is_stack or array.shape[1:] == record or 2 * array.shape[0] > length
+    # A few strings are the names of classes.
+    return shape[0] / length > (0.8 if array.dtype.kind in "SUO" else 0.5)
 
 
 def like_one_record(shape: tuple[int, ...], records: tuple[int, ...]) -> bool:

@@ -98,7 +98,7 @@ class FieldTable:
         self.schema[name] = self._widened(_field(name, array, axis), where, is_one_record)
         self.pieces.setdefault(name, []).extend(pieces)
         self.stamps += array.stamps
-        if is_one_record or (array.varies and len(pieces) > 1):
+        if is_one_record or (array.varies and pieces[0].extents is not pieces[-1].extents):
             self._unpacked.add(name)
 
     def _offer(self, offered: Mapping[str, tuple[StoredArray, int]], where: str) -> None:

@@ -21,6 +21,8 @@ from dataserver.datasets.arrays.record_axis import (
     AxisGuess,
     Member,
     guess_axis,
+    is_colour_picture,
+    is_grey_picture,
     is_picture,
     largest,
 )
@@ -50,6 +52,7 @@ SAMPLED_MEMBERS = 8
 _COMPARED_EVERY = 256
 _MAX_OTHERS = 1000
 _AS_CLASSES = 'If the groups are classes, set select = {"image": "*/*", "label": "*"}'
+_AS_PICTURES = 'If each array is one record, set select="*" and axis="new"'
 _BOTH_WAYS = 'Set axis="new" if each is one record, or axis=0 to join their rows end to end'
 
 
@@ -102,6 +105,19 @@ def _along_axis(file: ArrayFile, spec: DatasetSpec, where: str) -> FieldSelectio
     return choose(file.arrays([signal]), replace(spec, axis=spec.axis or 0), where, main=signal)
 
 
+def _as_table(file: ArrayFile, spec: DatasetSpec, where: str) -> FieldSelection:
+    """Serve the arrays as fields, with a warning if they all look like single pictures."""
+    choice = _along_axis(file, spec, where)
+    arrays = {name: array for name, (array, _) in choice.fields.items()}
+    are_pictures = all(is_colour_picture("", x) or is_grey_picture(x) for x in arrays.values())
+    if are_pictures and len(arrays) > 1 and not spec.select:
+        choice.warnings.append(
+            f"{listed(arrays)} in {where} look like pictures, but each of their rows is served as "
+            f"a record. Set axis=0 to confirm that. {_AS_PICTURES}"
+        )
+    return choice
+
+
 def _signal(file: ArrayFile) -> str | None:
     """Return the one stack of frames that a NeXus file marks as its data, if there is one."""
 
@@ -132,7 +148,7 @@ def _found_series(file: ArrayFile, spec: DatasetSpec, where: str) -> Iterator[Fi
         else:
             series = None
     if series is None:
-        yield whole_file(file, spec, where, 0) if is_asked else _along_axis(file, spec, where)
+        yield whole_file(file, spec, where, 0) if is_asked else _as_table(file, spec, where)
         return
     count, is_even = len(series.keys), _share_length(members)
     found = f"{where} holds {count:,} of {', '.join(series.patterns.values())[:200]}"
@@ -151,11 +167,11 @@ def _found_series(file: ArrayFile, spec: DatasetSpec, where: str) -> Iterator[Fi
         if count > 2 and not (is_even or is_table or spec.select):
             raise DatasetError(f"{advice}. They are {listed(file.arrays(strict=False))}")
         try:
-            choice = _along_axis(file, spec, where)
+            choice = _as_table(file, spec, where)
         except DatasetError as error:
             raise DatasetError(f"{error}. {advice}") from None
         if not spec.select and count >= (4 * MANY if is_table else 3):
-            choice.warnings.append(advice)
+            choice.warnings = [*(x for x in choice.warnings if _AS_PICTURES not in x), advice]
         yield choice
 
 

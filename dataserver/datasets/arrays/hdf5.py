@@ -16,7 +16,7 @@ from dataserver.codecs.arrays import Rows
 from dataserver.codecs.chunk_filters import import_h5py
 from dataserver.datasets.arrays.hdf5_chunks import chunk_piece
 from dataserver.datasets.arrays.hdf5_rows import varying_rows
-from dataserver.datasets.arrays.matlab import cell_array, complex_dtype, is_internal
+from dataserver.datasets.arrays.matlab import as_complex, cell_array, complex_dtype, is_internal
 from dataserver.datasets.arrays.stored import MemoryArray, Piece, StoredArray, flaw_of
 from dataserver.sources.base import Progress
 from dataserver.sources.changes import FileStamp
@@ -284,7 +284,7 @@ class Hdf5Array(StoredArray):
         if not is_remote(file.path):  # Links cross files.
             self.real_path, self.stamps = file.holder_of(array)
         self._sources: list[tuple[Any, Hdf5Array]] | None = None
-        self.shape = array.shape or ()
+        self.shape, self._is_widened = array.shape or (), False
         try:
             self.dtype = array.dtype
         except (TypeError, ValueError):
@@ -293,6 +293,7 @@ class Hdf5Array(StoredArray):
         if array.shape is None:
             self.flaw = "has no values"
         elif pairs := complex_dtype(self.dtype):
+            self._is_widened = pairs.itemsize != self.dtype.itemsize
             self.dtype, self.is_optional = pairs, True
         elif self.dtype.kind == "V" and not self.dtype.names and not self.dtype.shape:
             self.is_optional = True  # Opaque values are served as bytes.
@@ -304,6 +305,10 @@ class Hdf5Array(StoredArray):
     @property
     def label(self) -> str:
         return f"{self.array.name} in {self.real_path}"
+
+    @property
+    def is_matlab(self) -> bool:
+        return "MATLAB_class" in self.array.attrs
 
     def sources(self) -> "list[tuple[Any, Hdf5Array]]":
         """The arrays that a virtual one is made of. HDF5 would read a missing one as zeros."""
@@ -326,6 +331,8 @@ class Hdf5Array(StoredArray):
 
     def load(self) -> Column:
         self.sources()
+        if self._is_widened:
+            return np.asarray(self[()])
         with _reading(self.label):
             if self.dtype.kind != "O":
                 return np.asarray(self.array[()], self.array.dtype).view(self.dtype)
@@ -348,13 +355,14 @@ class Hdf5Array(StoredArray):
 
     def __getitem__(self, index: Any) -> Any:
         with _reading(self.label):
-            return self.array[index]
+            values = self.array[index]
+        return as_complex(np.asarray(values), self.dtype) if self._is_widened else values
 
     def _in_place(self, axis: int | None, compare: bool = True) -> list[Piece]:
         """Locate the records. With no axis, the whole array is one."""
         array, store = self.array, bytes_of(self.stamps)
         usual = self.file.h5py.h5t.py_create(array.dtype, logical=True)
-        if array.id.get_type() != usual and self.dtype.kind != "V":
+        if self._is_widened or (array.id.get_type() != usual and self.dtype.kind != "V"):
             return []  # such as 12-bit integers: the stored bytes are not NumPy's
         if array.chunks:
             piece = chunk_piece(self, store, axis, compare)

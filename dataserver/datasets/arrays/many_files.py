@@ -29,6 +29,7 @@ from dataserver.datasets.arrays.record_axis import (
     guess_axis,
     is_picture,
     largest,
+    main_array,
 )
 from dataserver.datasets.arrays.series import find_series, natural_order
 from dataserver.datasets.arrays.stored import ArrayFile, MemoryArray
@@ -45,6 +46,7 @@ from dataserver_client.errors import DatasetError
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".nxs", ".mat")
 NUMPY_SUFFIXES = (".npy", ".npz")
 _WATCHED_FILES = 256
+_TWICE = "so records may come twice"
 _DETECTOR_PART = re.compile(r"(.*)_data_\d{6}\.h5")
 
 
@@ -112,18 +114,22 @@ def gather_files(
     """Find the records of all the files. An HDF5 list is joined unless it surely holds samples."""
     spec, table = context.spec, FieldTable(len(paths))
     names = _relative_names(paths)
-    classes = _class_folders(context, names)
-    axis, is_inside = _record_axis(context, paths, title, is_hdf5_list, bool(classes), table)
+    classes = _class_folders(context, paths, names)
+    are_samples = bool(classes) and names[0].endswith(".npy")
+    axis, is_inside = _record_axis(context, paths, title, is_hdf5_list, are_samples, table)
     if not is_hdf5_list:
         _check_alike(names, title, table)
     labels = {name: number for number, name in enumerate(classes if axis == "new" else ())}
+    users: dict[Path, Path] = {}
     for number, (path, name) in enumerate(zip(paths, names, strict=True)):
         context.opener.progress("opening files", number, len(paths))
         with array_file(path, context, len(paths)) as file:
             if axis != "new" or is_inside:
+                known = len(table.stamps)
                 for choice in records_of(file, replace(spec, axis=axis), str(path)):
                     choice.key = choice.key and f"{name}/{choice.key}"
                     table.add(choice, str(path), file)
+                _check_served_once(path, table.stamps[known:], users, table)
                 continue
             choice = whole_file(file, spec, str(path), number)
             choice.key = name
@@ -133,9 +139,24 @@ def gather_files(
     return table
 
 
+def _check_served_once(
+    path: Path, stamps: Sequence[FileStamp], users: dict[Path, Path], table: FieldTable
+) -> None:
+    """Warn if links lead two files to one. `users` has the first file that led to each."""
+    for holder in {stamp.path for stamp in stamps}:
+        if (other := users.setdefault(holder, path)) != path and not any(
+            _TWICE in warning for warning in table.warnings
+        ):
+            table.warnings.append(
+                f"{other} and {path} both serve arrays of {holder}, {_TWICE}. Name only one master "
+                "file for each scan, by its path or by a pattern"
+            )
+
+
 def _add_label(choice: FieldSelection, labels: dict[str, int], name: str) -> None:
-    choice.fields["label"] = MemoryArray(np.array([labels[name.partition("/")[0]]])), 0
-    choice.classes = list(labels)
+    if "label" not in choice.fields:  # An attribute may give it.
+        choice.fields["label"] = MemoryArray(np.array([labels[name.partition("/")[0]]])), 0
+        choice.classes = list(labels)
 
 
 def _relative_names(paths: Sequence[Path]) -> list[str]:
@@ -147,10 +168,13 @@ def _relative_names(paths: Sequence[Path]) -> list[str]:
     return ["/".join(own[shared:]) for own in parts]
 
 
-def _class_folders(context: OpenContext, names: Sequence[str]) -> list[str]:
-    """A .npy file cannot hold a label, so its sub-folder is its class, as a picture's is."""
-    if not context.path.is_dir() or not all("/" in x and x.endswith(".npy") for x in names):
+def _class_folders(context: OpenContext, paths: Sequence[Path], names: Sequence[str]) -> list[str]:
+    """A file of one array holds no label, so its sub-folder is its class, as a picture's is."""
+    if not context.path.is_dir() or not all("/" in name for name in names):
         return []
+    with array_file(paths[0], context, len(paths)) as file:
+        if len(file.names) != 1 or file.names[0] in LABEL_NAMES:
+            return []
     return sorted({name.partition("/")[0] for name in names})
 
 
@@ -159,7 +183,7 @@ def _record_axis(
     paths: Sequence[Path],
     title: str,
     is_hdf5_list: bool,
-    has_classes: bool,
+    are_samples: bool,
     table: FieldTable,
 ) -> tuple[int | Literal["new"] | None, bool]:
     """Return the axis, and whether the records are arrays or groups inside each file."""
@@ -182,7 +206,7 @@ def _record_axis(
         if not all(members):
             return 0, False
         guess = guess_axis(members, len(paths), PurePosixPath(where).name)
-        shapes, main = listed(members[0]), members[0][largest(members[0])]
+        shapes, main = listed(members[0]), members[0][main_array(members[0])]
         has_label = any(name in LABEL_NAMES for name in first.attribute_names(""))
         rests = {member[largest(member)].shape[1:] for member in members}
     if guess.axis is None and (len(rests) > 1 or (has_label and len(main.shape) < 4)):
@@ -193,7 +217,7 @@ def _record_axis(
     is_numbered = all(re.search(r"\d", PurePosixPath(str(path)).stem) for path in paths[:MANY])
     if not is_hdf5_list and len(paths) < MANY and not is_numbered and not is_picture(main.shape):
         guess = guess if guess.axis == 0 or len(members[0]) > 1 else AxisGuess(None)
-    if has_classes and guess != AxisGuess(0, True):
+    if are_samples and guess != AxisGuess(0, True):
         guess = AxisGuess("new", True)
     found = f"{title} names {len(paths):,} files, and the first holds {shapes}"
     joined = f'{found}. Their rows are served end to end. Set axis="new" if each file is one '

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dataserver.datasets.arrays.stored import MemoryArray, Piece, StoredArray
-from dataserver_client.common.schema import Column
+from dataserver_client.common.schema import Array, Column
 from dataserver_client.errors import DatasetError
 
 _PAIRS = {("real", "imag"), ("re", "im"), ("r", "i"), ("real", "imaginary")}
@@ -19,15 +19,24 @@ def is_internal(name: str) -> bool:
 
 
 def complex_dtype(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
-    """Return the complex type that has the bytes of a pair of floats, if this is such a pair."""
+    """Return the complex type that holds a pair of numbers exactly, if this is such a pair."""
     if not dtype.names or tuple(name.lower() for name in dtype.names) not in _PAIRS:
         return None
     part = dtype[0]
-    if part.kind != "f" or part.itemsize not in (4, 8):
+    if part.kind not in "iuf" or part.itemsize > (8 if part.kind == "f" else 4):
         return None
     if dtype != np.dtype([(name, part) for name in dtype.names]):
         return None
-    return np.dtype(f"{part.str[0]}c{dtype.itemsize}")
+    if part.kind == "f" and part.itemsize > 2:
+        return np.dtype(f"{part.str[0]}c{dtype.itemsize}")
+    return np.result_type(part, np.complex64)
+
+
+def as_complex(pairs: Array, dtype: np.dtype[Any]) -> Array:
+    """Widen pairs of integers or of half floats, for which NumPy has no complex type."""
+    values = np.empty(pairs.shape, dtype)
+    values.real, values.imag = (pairs[name] for name in pairs.dtype.names or ())
+    return values
 
 
 def cell_array(array: Any, wrap: Callable[[Any], StoredArray]) -> StoredArray | None:

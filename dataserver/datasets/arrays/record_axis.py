@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from math import prod
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,7 +17,9 @@ MANY = 8  # Fewer like arrays than this are as likely to be the fields of one ta
 _MANY_VECTORS = 256
 _PICTURE_NAMES = ("rgb", "image", "img", "picture", "color")
 _CHANNELS = (1, 3, 4)
-_PART_WORDS = re.compile(r"(?<![a-z])(?:batch|part|chunk|shard|block)(?![a-z])|\d-of-\d", re.I)
+_PART_WORDS = re.compile(
+    r"(?<![a-z])(?:batch|part|chunk|shard|block)(?![a-z])|\d-of-\d|_data_\d{6}\.h5", re.I
+)
 _RECORD_WORDS = re.compile(
     r"(?<![a-z])(?:picture|pic|photo|image|img|frame|slice|tile|patch|sample|example|item|record|"
     r"patient|subject|case|utt|utterance|clip|video|episode|demo)s?(?![a-z])",
@@ -47,9 +50,33 @@ def is_picture(shape: tuple[int, ...]) -> bool:
     return last or (shape[0] in _CHANNELS and min(shape[1:]) > max(_CHANNELS))
 
 
+def is_colour_picture(name: str, array: StoredArray) -> bool:
+    """Whether it has three channels, and 8-bit pixels or a picture's name."""
+    is_named = name.rpartition("/")[2].lower() in _PICTURE_NAMES
+    has_colours = is_picture(array.shape) and 3 in array.shape[::2]
+    return has_colours and (array.dtype == np.uint8 or is_named)
+
+
+def is_grey_picture(array: StoredArray) -> bool:
+    shape = array.shape
+    return array.dtype == np.uint8 and len(shape) == 2 and max(shape) < 4 * min(shape)
+
+
+def main_array(member: Member) -> str:
+    """Name the largest array, or the colour picture that it belongs to, as a depth map does."""
+    shape = member[largest(member)].shape
+    for name, array in member.items():
+        # Point clouds with their colours have such shapes too, but those are equal.
+        if is_colour_picture(name, array) and array.shape != shape:
+            plane = array.shape[:2] if array.shape[2] == 3 else array.shape[1:]
+            if plane in (shape[:2], shape[-2:]) and prod(shape) <= max(_CHANNELS) * prod(plane):
+                return name
+    return largest(member)
+
+
 def guess_axis(members: Sequence[Member], count: int, name: str) -> AxisGuess:
     """Judge by some of `count` members, and by what the first of them is called."""
-    main = largest(members[0])
+    main = main_array(members[0])
     members = [member for member in members if main in member]
     first, shapes = members[0][main], [member[main].shape for member in members]
     if len({len(shape) for shape in shapes}) > 1 and min(map(len, shapes)) < 2:
@@ -62,7 +89,8 @@ def guess_axis(members: Sequence[Member], count: int, name: str) -> AxisGuess:
     lengths, rests = {shape[0] for shape in shapes}, {shape[1:] for shape in shapes}
     if _PART_WORDS.search(name) and len(rests) == 1:
         return AxisGuess(0, True)
-    if has_rows:
+    # Beside a picture's three colours, a camera's matrix or position seems to have a row for each.
+    if has_rows and not (is_colour_picture(main, first) and _has_own_plane(members, main)):
         if _RECORD_WORDS.search(name) and len(first.shape) < 4:
             return AxisGuess(None)
         return AxisGuess(0, len(first.shape) > 3)
@@ -71,16 +99,13 @@ def guess_axis(members: Sequence[Member], count: int, name: str) -> AxisGuess:
         return AxisGuess("new", True)
     if all(map(is_picture, shapes)):
         # Such a shape may as well be a stack of point clouds, of three frames, or of one-hot DNA.
-        is_colour = 3 in (first.shape[0], first.shape[2])
-        is_named = main.rpartition("/")[2].lower() in _PICTURE_NAMES
-        if (is_colour and (first.dtype == np.uint8 or is_named)) or _has_own_plane(members, main):
+        if is_colour_picture(main, first) or _has_own_plane(members, main):
             return AxisGuess("new", True)
         if first.dtype == np.uint8 and count >= MANY:
             return AxisGuess("new")
     if len(first.shape) < 4 and _RECORD_WORDS.search(name):
         return AxisGuess("new")
-    is_grey = first.dtype == np.uint8 and all(len(x) == 2 and max(x) < 4 * min(x) for x in shapes)
-    if is_grey and count >= 2 * MANY:
+    if count >= 2 * MANY and all(is_grey_picture(member[main]) for member in members):
         return AxisGuess("new")
     # A table may have more columns than rows, but seldom hundreds of them as arrays of their own.
     least = MANY if len(first.shape) > 1 else _MANY_VECTORS

@@ -7,16 +7,13 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from dataserver.codecs.signatures import has_image_suffix
-from dataserver.datasets.arrays.field_selection import field_names
+from dataserver.datasets.arrays.field_selection import SPLIT_WORDS, field_names
 from dataserver.datasets.arrays.matlab import is_internal
 
 Key: TypeAlias = tuple[str, ...]  # what the stars of a pattern stand for
 
 _DIGITS = re.compile(r"([0-9]+)")
 _NUMBERED = re.compile(r"([^0-9]*)([0-9](?:.*[0-9])?)([^0-9]*)", re.DOTALL)
-_SPLIT = re.compile(
-    r"(?<![a-z])(?:train(?:ing)?|val|valid|validation|test(?:ing)?|dev|eval)(?![a-z])", re.I
-)
 
 
 def natural_order(name: str) -> tuple[list[str | int], str]:
@@ -83,7 +80,7 @@ def pattern_fields(patterns: Sequence[str]) -> dict[str, str]:
 
 def names_splits(names: Iterable[str]) -> bool:
     """Whether the names tell a training set from a test set."""
-    return len({match[0].lower() for name in names if (match := _SPLIT.search(name))}) > 1
+    return len({match[0].lower() for name in names if (match := SPLIT_WORDS.search(name))}) > 1
 
 
 def find_series(names: Sequence[str]) -> Series | None:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from dataserver.codecs.arrays import ArrayLayout, Rows, Texts
+from dataserver.codecs.arrays import ArrayLayout, Rows, Texts, VaryingRows
 from dataserver.sources.base import Progress
 from dataserver.sources.changes import FileStamp
 from dataserver.sources.extents import Extents, MemoryStore
@@ -43,6 +43,11 @@ class StoredArray(ABC):
     # The first release left out some kinds of array. Those must not change a file's default fields
     # or its fingerprint, unless they are its main content.
     is_optional: bool = False
+
+    @property
+    def is_matlab(self) -> bool:
+        """Whether MATLAB wrote it, so that its axes are reversed and it has at least two."""
+        return False
 
     @property
     def nbytes(self) -> int:
@@ -119,6 +124,32 @@ class MemoryArray(StoredArray):
         return [Piece(Texts(is_bytes), extents, len(sizes))]
 
 
+class UnequalArrays(StoredArray):
+    """Arrays in memory, of one dtype and several shapes. Each is a record."""
+
+    varies = True
+
+    def __init__(self, rows: list[Array]) -> None:
+        self._values, self.shape, self.dtype = rows, (len(rows),), rows[0].dtype
+
+    @property
+    def nbytes(self) -> int:
+        return sum(row.nbytes for row in self._values)
+
+    def load(self) -> Column:
+        return self._values
+
+    def pieces(self, axis: int) -> list[Piece]:
+        rows = self._values
+        sizes = np.array([row.nbytes for row in rows], np.int64)
+        store = MemoryStore(np.concatenate(list(map(as_bytes, rows))), ())
+        extents = Extents(store, np.cumsum(sizes) - sizes, sizes, 1, len(rows))
+        if rows[0].ndim == 1:
+            return [Piece(VaryingRows(self.dtype), extents, len(rows))]
+        layouts = {shape: Rows(self.dtype, shape) for shape in {row.shape for row in rows}}
+        return [Piece(layouts[x.shape], extents, 1, entry=n) for n, x in enumerate(rows)]
+
+
 class OneRecord(StoredArray):
     """An array that is one record, along a new first axis."""
 
@@ -188,6 +219,11 @@ class ArrayFile(Protocol):
         """The attributes of an array or a group, of which "" is the file itself."""
 
     def attribute(self, name: str, attribute: str) -> StoredArray | None: ...
+
+
+def in_memory(values: Column) -> StoredArray:
+    is_unequal = isinstance(values, list) and isinstance(values[0], np.ndarray)
+    return UnequalArrays(list(values)) if is_unequal else MemoryArray(values)
 
 
 def as_bytes(array: Array) -> Array:

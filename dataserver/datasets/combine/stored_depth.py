@@ -40,7 +40,17 @@ def with_stored_depth(dataset: Dataset) -> Dataset:
     files = "image", "uint8", None, "rgb", None
     names = [x.name for x in dataset.schema if (x.kind, x.dtype, x.shape, x.color, x.role) == files]
     forms = {name: usual_form(dataset, name, _as_stored) for name in names if dataset.compressed}
-    return StoredDepthDataset(dataset, forms) if forms else dataset
+    # The frames of video files have a colour once they are decoded, and those of arrays have none.
+    videos = [x for x in dataset.schema if x.role == "video" and (x.kind == "text" or x.color)]
+    doubts = [
+        f"the setting `depth` does not apply to the video files of {video.name}, whose frames are "
+        "always 8-bit RGB. To keep more bits, store the frames as arrays"
+        for video in videos
+        if not video.on_request
+    ]
+    if doubts and not forms:
+        raise UsageError(f"{doubts[0]}. Otherwise leave it out")
+    return StoredDepthDataset(dataset, forms, doubts) if forms else dataset
 
 
 def usual_form(
@@ -80,7 +90,7 @@ def _as_stored(image: Image) -> Image:
 class StoredDepthDataset(WrappedDataset):
     """Every image of a field has the field's dtype and bands, or else is a bad record."""
 
-    def __init__(self, dataset: Dataset, forms: dict[str, SampleForm]) -> None:
+    def __init__(self, dataset: Dataset, forms: dict[str, SampleForm], warnings: list[str]) -> None:
         super().__init__(dataset)
         self._forms = forms
         self.schema = tuple(
@@ -92,6 +102,8 @@ class StoredDepthDataset(WrappedDataset):
         plain = [(name, *form) for name, form in forms.items()]
         self.fingerprint = fingerprint_of(dataset.fingerprint, "stored depth", plain)
         self.facts = {**dataset.facts, "depth": {name: str(form) for name, form in forms.items()}}
+        if warnings:
+            self.facts["warnings"] = [*self.facts.get("warnings", ()), *warnings]
 
     def decoder(self) -> Decoder:
         return _StoredDepthDecoder(self._part.decoder, self._forms)

@@ -204,3 +204,62 @@ def test_strings_in_another_encoding(tmp_path):
     path = write_hdf5(tmp_path / "x", {"word": stored})
     assert load(path)["word"] == words and "cp1252" in warnings_of(path)
     assert load(path, encoding="cp1251")["word"][0] == "cafй crиme"
+
+
+def test_parts_with_shorter_numbers_are_joined(tmp_path):
+    parts = {f"entry/data/data_{n + 1:04}": FRAMES[4 * n : 4 * n + 4] for n in range(3)}
+    assert_same(load(write_hdf5(tmp_path / "x", parts))["data"], FRAMES)
+
+
+def test_a_scans_files_without_its_master_or_with_two(tmp_path):
+    master = write_scan(tmp_path, (4, 4, 4))
+    assert_same(load(tmp_path / "*_data_*.h5")["data"], FRAMES)
+    assert "twice" not in warnings_of(tmp_path)
+    (tmp_path / "scan.nxs").write_bytes(master.read_bytes())
+    assert "twice" in warnings_of(tmp_path)
+
+
+def write_mat(path, **arrays):
+    with h5py.File(path, "w") as file:
+        for name, values in arrays.items():
+            file.create_dataset(name, data=values).attrs["MATLAB_class"] = np.bytes_("single")
+    return path
+
+
+def test_matlabs_vectors_and_matrices_in_select(tmp_path):
+    frames, places, square, y = (noise(x) for x in ((6, 8, 9), (2, 6), (6, 6), (1, 6)))
+    path = write_mat(tmp_path / "x.mat", frames=frames, places=places, square=square, y=y)
+    assert_same(load(path, select="y")["y"], y[0])
+    assert_same(load(write_mat(tmp_path / "y.mat", y=y))["y"], y[0])
+    assert_same(load(path, select=["frames", "places"])["places"], places.T)
+    assert not warnings_of(path, select=["frames", "places", "y"])
+    assert_same(load(path, select=["square", "y"])["square"], square.T)
+    assert "first and its last axis" in warnings_of(path, select=["square", "y"])
+    assert_same(load(path, select=["square", "y"], axis=0)["square"], square)
+
+
+@pytest.mark.parametrize(
+    ("part", "whole"), [("<i2", "complex64"), (">i4", "complex128"), ("<f2", "complex64")]
+)
+def test_complex_pairs_that_numpy_lacks_are_widened(tmp_path, part, whole):
+    waves = noise((6, 8, 9), whole)
+    pairs = np.empty(waves.shape, [("real", part), ("imag", part)])
+    pairs["real"], pairs["imag"] = waves.real, waves.imag
+    path = write_hdf5(tmp_path / "x.mat", {"wave": pairs, "probe": pairs[0]}, compression="gzip")
+    with opened(path) as dataset:
+        assert_same(decode(dataset)["wave"], waves)
+        assert_same(dataset.constants["probe"], waves[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("longer", noise((100,))),
+        ("names", np.array([b"a"] * 19)),
+        ("larger", noise((2, 5, 5))),
+        ("val_labels", noise((3,))),
+    ],
+)
+def test_other_lengths_and_splits_could_be_records(tmp_path, name, values):
+    path = write_hdf5(tmp_path / "x", {"x": noise((20, 4, 4)), "y": np.arange(20), name: values})
+    assert f"{name} {values.shape} could be records" in warnings_of(path)

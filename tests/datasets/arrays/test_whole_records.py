@@ -205,7 +205,7 @@ def test_numbered_batches_are_joined(tmp_path):
     ("name", "count", "shape", "others", "warns"),
     [
         ("feature_{}", 30, (20,), {}, False),
-        ("image_{}", 2, (20, 8, 3), {}, False),
+        ("image_{}", 2, (20, 8, 3), {}, True),
         ("band_{}", 12, (20, 8, 3), {"label": np.arange(20)}, False),
         ("layer_{}", 12, (20, 16), {}, True),
     ],
@@ -243,3 +243,54 @@ def test_the_fingerprint_covers_names_and_values(tmp_path):
     found = [fingerprint(write_hdf5(tmp_path / str(n), x)) for n, x in enumerate(variants)]
     assert len(set(found)) == 3
     assert fingerprint(write_hdf5(tmp_path / "copy", arrays)) == found[0]
+
+
+@pytest.mark.parametrize(
+    ("rgb", "others"),
+    [
+        ((3, 8, 9), {"depth": (8, 9)}),
+        ((8, 9, 3), {"depth": (8, 9)}),
+        ((3, 8, 9), {"depth": (1, 8, 9)}),
+        ((8, 9, 3), {"flow": (8, 9, 2)}),
+        ((3, 8, 9), {"depth": (8, 9), "camera": (3, 3)}),
+    ],
+)
+def test_a_picture_beside_larger_floats_is_one_sample(tmp_path, rgb, others):
+    samples = [
+        {"rgb": noise(rgb, "uint8", n)} | {x: noise(shape, seed=n) for x, shape in others.items()}
+        for n in range(3)
+    ]
+    for path in (write_samples(tmp_path, ".h5", samples), tmp_path / "all.txt"):
+        columns = load(path)
+        for name in samples[0]:
+            assert_rows(columns[name], [sample[name] for sample in samples])
+
+
+@pytest.mark.parametrize("suffix", [".h5", ".npz"])
+def test_files_of_one_array_have_their_folders_class(tmp_path, suffix):
+    for name, pictures in (("cat", PICTURES[:2]), ("dog", PICTURES[2:5])):
+        write_samples(tmp_path / name, suffix, [{"image": x} for x in pictures])
+    columns = load(tmp_path)
+    assert_same(columns["image"], PICTURES[:5])
+    assert columns["label"].tolist() == [0, 0, 1, 1, 1]
+
+
+@pytest.mark.parametrize("pictures", [PICTURES[:3], PICTURES[:3, ..., 0]])
+def test_a_few_named_pictures_get_a_warning_whose_advice_works(tmp_path, pictures):
+    path = write_hdf5(tmp_path / "x", dict(zip(("ant", "bee", "cat"), pictures, strict=True)))
+    with opened(path) as dataset:
+        assert 'select="*" and axis="new"' in dataset.facts["warnings"][0]
+    assert_same(load(path, select="*", axis="new")["data"], pictures)
+    with opened(path, axis=0) as dataset:
+        assert "warnings" not in dataset.facts
+
+
+@pytest.mark.parametrize("rest", [(), (4,), (2, 3)])
+def test_a_list_of_unequal_arrays_in_memory(rest):
+    rows = [noise((length, *rest), seed=n) for n, length in enumerate((2, 5, 5, 1))]
+    with opened(None, arrays={"x": [*rows, []], "y": range(5)}) as dataset:
+        columns = decode(dataset, [4, 2, 0, 2, 1])
+        assert_rows(columns["x"], [rows[0][:0], rows[2], rows[0], rows[2], rows[1]])
+        assert columns["y"].tolist() == [4, 2, 0, 2, 1]
+    changed = [*rows[:3], rows[3] + 1]
+    assert fingerprint(None, arrays={"x": rows}) != fingerprint(None, arrays={"x": changed})

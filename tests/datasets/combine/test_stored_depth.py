@@ -18,6 +18,7 @@ from tests.support.deep_images import samples, tiff, write_files
 from tests.support.reading import decode, fingerprint, load, opened
 from tests.support.routes import assert_same, assert_same_batches, needs_compiler
 from tests.support.tables import write_table
+from tests.support.videos import encoded, moving_pictures, video_bytes
 
 TILES = [samples(bands=5, seed=n) for n in range(4)]
 FILES = [tiff(x, planar=n % 2, compression="zlib", tile=(16, 16)) for n, x in enumerate(TILES)]
@@ -178,3 +179,20 @@ def test_the_tools_say_when_they_cut_samples(tmp_path, caplog):
     pack(spec, tmp_path / "raw", raw=True)
     write_mean(spec, tmp_path / "mean.npy")
     assert "stored as 8-bit RGB" in caplog.text and "16-bit" in caplog.text
+
+
+def test_video_files_refuse_it_or_warn(tmp_path, tiles):
+    videos = write_files(tmp_path, [video_bytes(count=2)] * len(FILES), "mp4")
+    with pytest.raises(UsageError, match="does not apply to the video files"):
+        fingerprint(videos, depth="stored")
+    parts = {"image": tiles, "clip": videos}
+    with opened(None, zip=parts, pair_by="order", depth="stored") as dataset:
+        assert "video files of clip" in " ".join(dataset.facts["warnings"])
+
+
+@pytest.mark.parametrize(("pixel_format", "warns"), [("gray16le", True), ("gray", False)])
+def test_video_that_is_cut_to_8_bits_gets_a_warning(tmp_path, caplog, pixel_format, warns):
+    content = encoded(moving_pictures(2), "matroska", "ffv1", {}, pixel_format)
+    with Loader(write_files(tmp_path, [content], "mkv"), 1, frames=2, workers=1) as loader:
+        list(loader)
+    assert ("more than 8 bits" in caplog.text) is warns
