@@ -1,4 +1,4 @@
-"""The `dataserver` command. Exit status 0, 1 for a failure, 2 for wrong usage."""
+"""The `dataserver` command. It exits with 0 for success, 1 for a failure and 2 for wrong usage."""
 
 import sys
 from typing import Annotated
@@ -19,7 +19,7 @@ from dataserver_client.common.text import message_lines
 from dataserver_client.errors import DataServerError, UsageError
 
 app = typer.Typer(
-    help="Reads, decodes and streams training batches to per-GPU trainers.",
+    help="Read, decode and transform training data, and serve the batches to trainers.",
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,

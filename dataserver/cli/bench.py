@@ -24,7 +24,7 @@ from dataserver_client.stats import table
 _CROP = 224
 _CACHES = {
     "pixels": "the pixel cache spared decoding",
-    "marks": "kept JPEG marks allowed crop-only decoding",
+    "marks": "cached JPEG marks allowed crop-only decoding",
     "shared": "batches were shared with another job",
 }
 
@@ -34,30 +34,41 @@ def bench(
     choice: dataset_args.DatasetOptions,
     target: Annotated[
         str,
-        typer.Argument(metavar="PATH_OR_NAME", help="A dataset, or the name of one of a daemon's."),
+        typer.Argument(
+            metavar="PATH_OR_NAME", help="A dataset's path, or its name in a running daemon."
+        ),
     ],
     server: Annotated[
         str | None, typer.Option(metavar="ENDPOINT", help="The daemon that serves that name.")
     ] = None,
-    seconds: Annotated[float, typer.Option(metavar="S", help="How long to run.")] = 5.0,
-    batch_size: Annotated[int, typer.Option(metavar="N", help="Records a batch.")] = 64,
+    seconds: Annotated[float, typer.Option(metavar="S", help="How many seconds to run.")] = 5.0,
+    batch_size: Annotated[
+        int, typer.Option(metavar="N", help="The number of records in a batch.")
+    ] = 64,
     workers: dataset_args.WorkersOption = None,
-    shuffle: Annotated[str, typer.Option(metavar="yes|no|blocks", help="The order.")] = "yes",
+    shuffle: Annotated[
+        str, typer.Option(metavar="yes|no|blocks", help="How to shuffle the records.")
+    ] = "yes",
     crop: Annotated[
-        int | None, typer.Option(metavar="N", help="Use RandomResizedCrop(N) and a flip.")
+        int | None, typer.Option(metavar="N", help="Apply RandomResizedCrop(N) and a random flip.")
     ] = None,
     pixel_cache: Annotated[
-        str | None, typer.Option(metavar="SIZE|auto", help="For decoded images; off by default.")
+        str | None,
+        typer.Option(
+            metavar="SIZE|auto",
+            help="The memory for caching decoded images. The cache is off by default.",
+        ),
     ] = None,
     device: Annotated[
-        str | None, typer.Option(metavar="cuda[:N]", help="Copy the batches to a GPU too.")
+        str | None, typer.Option(metavar="cuda[:N]", help="Also copy the batches to this GPU.")
     ] = None,
     decode: Annotated[
-        str, typer.Option(metavar="cpu|gpu|auto", help="Where to decode; gpu needs --device.")
+        str,
+        typer.Option(metavar="cpu|gpu|auto", help="Where to decode images. gpu needs --device."),
     ] = "cpu",
     as_json: dataset_args.JsonOption = False,
 ) -> None:
-    """Run a loader at full speed, and show each stage's rate and load, and the bottleneck."""
+    """Measure a loader at full speed. This shows each stage's rate and load, and the bottleneck."""
     orders = {"yes": True, "no": False, "blocks": "blocks"}
     if shuffle not in orders:
         raise UsageError(f"--shuffle takes yes, no or blocks, not {shuffle!r}")
@@ -73,8 +84,8 @@ def bench(
         options |= {"workers": workers, "pixel_cache": cache}
     elif settings or choice.dataset or workers is not None or pixel_cache is not None:
         raise UsageError(
-            f"{target} is a running daemon's dataset, so its settings, --workers and --pixel-cache "
-            "are that daemon's. Leave them out, or name a path"
+            f"{target} is served by a running daemon, which decides its settings, --workers and "
+            "--pixel-cache. Leave those options out, or give the dataset's path"
         )
     else:
         options["server"] = server or "local"
@@ -99,8 +110,8 @@ def _is_local_name(target: str) -> bool:
         fetch_status(resolve("local"))
     except UnavailableError:
         raise DatasetError(
-            f"{target} is no file or folder, and no local daemon runs that could serve that name. "
-            "Check the path, or name the daemon with --server"
+            f"{target} is not a file or folder, and no local daemon is running that could serve "
+            "that name. Check the path, or name the daemon with --server"
         ) from None
     return True
 
@@ -118,10 +129,10 @@ def _measure(
     single_rank: dict[str, Any] = {"rank": 0, "world_size": 1, "last": "wrap"}
     skip_errors: dict[str, Any] = {"on_error": "skip", "max_bad_records": 1 << 62}
     with Loader(data, transforms=steps, **single_rank, **skip_errors, **options) as loader:
-        len(loader)  # opens the dataset
+        len(loader)  # This opens the dataset.
         before = fetch_status(endpoint)
         batches = _endless_batches(loader)
-        next(batches)  # starting up is not timed
+        next(batches)  # Start-up is not timed.
         deadline = time.monotonic() + seconds
         for _ in batches:
             if time.monotonic() >= deadline:
@@ -129,8 +140,8 @@ def _measure(
         stats, after = loader.stats(), fetch_status(endpoint)
     if not stats["records"]:
         raise DatasetError(
-            "record {record} (key '{key}'): {reason}. No other could be served either; list them "
-            "with `dataserver inspect --check`".format(**stats["bad_records"][0])
+            "record {record} (key '{key}'): {reason}. No other record could be served either. List "
+            "the bad records with `dataserver inspect --check`".format(**stats["bad_records"][0])
         )
     served = after["datasets"]
     length = (served[data] if isinstance(data, str) else next(iter(served.values())))["records"]
@@ -170,7 +181,7 @@ def _lines(report: Mapping[str, Any]) -> Iterator[str]:
     if passes > 1:
         yield f"Page cache: warm if the data fits, after the first of {passes:,.1f} passes"
     else:
-        yield "Page cache: warm only if the data was read lately; this run read nothing twice"
+        yield "Page cache: warm only if the data was read recently; this run read nothing twice"
     hits = [
         f"{_CACHES.get(name, name)} {n:,} times" for name, n in report["cache_hits"].items() if n
     ]

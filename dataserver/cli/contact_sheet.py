@@ -1,4 +1,4 @@
-"""Draws records side by side: their pictures, with their other fields as captions."""
+"""Draws records side by side: their images, with their other fields as captions."""
 
 from bisect import bisect_right
 from collections import Counter, defaultdict
@@ -16,7 +16,7 @@ from dataserver_client.common.schema import COORDINATE_ROLES, PER_BOX, SPATIAL_K
 _SIDE, _GAP, _LINE, _SHEET_WIDTH = 176, 12, 16, 1200
 _MAX_PICTURES, _MAX_CAPTIONS = 6, 4
 _BACKGROUND, _TEXT_COLOR, _TITLE_COLOR = (238, 238, 238), (0, 0, 0), (95, 95, 95)
-_OVERLAID_SIDE = 280  # A picture needs more room if boxes and their names are drawn on it.
+_OVERLAID_SIDE = 280  # An image needs more room if boxes and their names are drawn on it.
 _WAVE_HEIGHT, _WAVE_COLOR = 65, (40, 90, 170)
 _CAPTION_LINES = 4
 
@@ -51,7 +51,7 @@ class Leaf(NamedTuple):
 class Tile(NamedTuple):
     picture: Image.Image
     title: str
-    remarks: list[str]  # how the picture differs from the stored values
+    remarks: list[str]  # how the image differs from the stored values
 
 
 class Cell(NamedTuple):
@@ -61,7 +61,7 @@ class Cell(NamedTuple):
 
 
 def cell_of(title: str, leaves: Sequence[Leaf], classes: Sequence[str]) -> Cell:
-    if any(leaf.role == "boxes" for leaf in leaves):  # Beside boxes, "masks" has one for each.
+    if any(leaf.role == "boxes" for leaf in leaves):  # Beside boxes, "masks" is one per box.
         leaves = [x._replace(role=PER_BOX) if x.key == "masks" else x for x in leaves]
     pictures = {
         leaf.names: pixels
@@ -170,7 +170,7 @@ def _tile(leaf: Leaf, pixels: Array, overlay: Overlay) -> Tile:
     elif pixels.dtype != np.uint8:
         what = "magnitude" if pixels.dtype.kind == "c" else "value"
         pixels = _scaled_to_bytes(pixels)
-        remarks.append(f"{name} is scaled from each record's least {what} to its greatest.")
+        remarks.append(f"{name} is scaled from each record's lowest {what} to its highest.")
     picture = Image.fromarray(np.ascontiguousarray(np.broadcast_to(pixels, (height, width, 3))))
     scale = (_OVERLAID_SIDE if overlay else _SIDE) / max(width, height)
     size = max(round(width * scale), 1), max(round(height * scale), 1)
@@ -224,7 +224,7 @@ def draw_sheet(heading: str, cells: Sequence[Cell]) -> Image.Image:
 
 
 def _wrapped(text: str, font: Any, space: int, most: int) -> list[str]:
-    """Break text into at most so many lines. The last ends in dots if there is more."""
+    """Break text into at most `most` lines. The last ends in dots if text is left over."""
     rest, lines = drawable(text), list[str]()
     while len(lines) < most and (rest or not lines):
         fitting = bisect_right(

@@ -19,20 +19,27 @@ if TYPE_CHECKING:
     from dataserver_client.loader import Loader
 
 RootOption = Annotated[
-    str | None, typer.Option(metavar="DIR", help="The folder where the paths in the file start.")
+    str | None,
+    typer.Option(metavar="DIR", help="The folder that the listed paths are relative to."),
 ]
 StageOption = Annotated[
-    list[str] | None, typer.Option(metavar="NAME", help="A net's stage; may be repeated.")
+    list[str] | None,
+    typer.Option(metavar="NAME", help="A stage of a Caffe net. You can repeat this option."),
 ]
 SetOption = Annotated[
     list[str] | None,
     typer.Option(
-        "--set", metavar="KEY=VALUE", help="Any dataset setting, as in a config; may be repeated."
+        "--set",
+        metavar="KEY=VALUE",
+        help="Set any dataset setting, as in a config file. You can repeat this option.",
     ),
 ]
-JsonOption = Annotated[bool, typer.Option("--json", help="For programs.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 WorkersOption = Annotated[
-    int | None, typer.Option(metavar="N", help="Most decoding processes; one a core by default.")
+    int | None,
+    typer.Option(
+        metavar="N", help="The largest number of worker processes. The default is one per core."
+    ),
 ]
 
 _ALWAYS_TEXT = ("format", "root", "split", "encoding", "python", "decoder", "collate_fn")
@@ -43,16 +50,22 @@ class DatasetOptions:
     """The options that choose a dataset and change its settings."""
 
     dataset: Annotated[
-        str | None, typer.Option(metavar="NAME", help="One of a config file's or net's datasets.")
+        str | None,
+        typer.Option(metavar="NAME", help="Which dataset of a config file or Caffe net to open."),
     ] = None
     format: Annotated[
-        str | None, typer.Option("--format", metavar="NAME", help="If not told from the content.")
+        str | None,
+        typer.Option(
+            "--format", metavar="NAME", help="The dataset's format. By default it is detected."
+        ),
     ] = None
     root: RootOption = None
     split: Annotated[
         str | None, typer.Option(metavar="NAME", help="The split to open, such as train.")
     ] = None
-    phase: Annotated[str | None, typer.Option(metavar="train|test", help="A net's phase.")] = None
+    phase: Annotated[
+        str | None, typer.Option(metavar="train|test", help="The phase of a Caffe net.")
+    ] = None
     stage: StageOption = None
     assignments: SetOption = None
 
@@ -64,7 +77,7 @@ class DatasetOptions:
 
 
 def with_dataset_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Show typer, which has no groups of options, each field of a command's first parameter."""
+    """Turn each field of a command's first parameter into an option. Typer has no option groups."""
     _, *own = inspect.signature(command).parameters.values()
     shared = inspect.signature(DatasetOptions).parameters
 
@@ -77,7 +90,7 @@ def with_dataset_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _assigned(assignments: Sequence[str] | None) -> dict[str, Any]:
-    """Parse `--set` options. A value is TOML, or else bare text. A dotted key fills a table."""
+    """Parse `--set` options. A value is TOML, or else bare text. A dotted key fills a dict."""
     settings: dict[str, Any] = {}
     for assignment in assignments or ():
         key, equals, text = (part.strip() for part in assignment.partition("="))
@@ -100,8 +113,8 @@ def _value_of(key: str, text: str) -> Any:
     except tomllib.TOMLDecodeError as error:
         if text.startswith(("[", "{")):
             raise UsageError(
-                f"--set {key}: {text} is not valid TOML ({error}). Put the text inside it in "
-                "double quotes, and the whole in single ones for the shell"
+                f"--set {key}: {text} is not valid TOML ({error}). Put each string in double "
+                "quotes, and the whole value in single quotes for the shell"
             ) from None
         return text
     return text if key in _ALWAYS_TEXT and not isinstance(value, str) else value
@@ -129,7 +142,7 @@ def choose(
         found = prototxt.datasets_of(path) if name or prototxt.needs_choice(path) else {}
     if not found:
         if name is not None:
-            raise UsageError(f"{path} is one dataset already; leave out --dataset")
+            raise UsageError(f"{path} is a single dataset; leave out --dataset")
         return _resolved(own, folders)
     changes = {setting: getattr(own, setting) for setting in settings}
     specs = {
@@ -144,12 +157,12 @@ def only_one(chosen: DatasetSpec | dict[str, DatasetSpec], path: str) -> Dataset
     if isinstance(chosen, DatasetSpec):
         return chosen
     if len(chosen) > 1:
-        raise UsageError(f"{path} has the datasets {', '.join(chosen)}; choose with --dataset")
+        raise UsageError(f"{path} has the datasets {', '.join(chosen)}; choose one with --dataset")
     return next(iter(chosen.values()))
 
 
 def in_order(spec: DatasetSpec, batch_size: int, **options: Any) -> "Loader":
-    """Return a loader of each record once, whatever the dataset's mix, defaults and collate_fn."""
+    """Return a loader that gives each record once, ignoring any mix, defaults and collate_fn."""
     from dataserver_client.loader import Loader
 
     spec = dataclasses.replace(spec, mix=None, weights=None, collate_fn=None)

@@ -1,4 +1,4 @@
-"""What a dataset is: as plain data, and as lines for a person."""
+"""Describes a dataset, both as plain data and as lines of text."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -48,7 +48,7 @@ def description_of(spec: DatasetSpec, dataset: Dataset) -> dict[str, Any]:
 
 
 def _sampled_sizes(dataset: Dataset) -> dict[str, dict[str, Any]]:
-    """The range of sizes in each field of images whose schema gives none."""
+    """Return the range of sampled sizes for each image field that has no shape in the schema."""
     sizes: dict[str, list[Any]] = {
         field.name: []
         for field in dataset.schema
@@ -59,12 +59,12 @@ def _sampled_sizes(dataset: Dataset) -> dict[str, dict[str, Any]]:
     reduced = dataset.only(list(sizes))
     decoder = reduced.decoder()
     for records in evenly_spaced(dataset.length, _SAMPLED_RECORDS)[:, None]:
-        with contextlib.suppress(BadRecordError):  # --check lists those
+        with contextlib.suppress(BadRecordError):  # --check lists bad records.
             reads = [fetch(read.source, read.entries) for read in reduced.reads(records)]
             columns = decoder(records, reads)
             for name, found in sizes.items():
                 found += sizes_of(columns[name]).tolist()
-            if not records[0]:  # Decoding notes what it leaves out, such as a sample's low bits.
+            if not records[0]:  # Decoding one image gives any warnings, such as of dropped bits.
                 for name in sizes.keys() - {x.name for x in dataset.schema if x.role == "video"}:
                     images_of(columns[name])[0].pixels(Box(0, 0, 1, 1))
     return {
@@ -110,7 +110,7 @@ def _sections(found: Mapping[str, Any]) -> Iterator[tuple[str, Sequence[str]]]:
     yield "format", [found["format"]]
     size = f" in {byte_text(found['bytes'])}" if found["bytes"] else ""
     yield "records", [f"{found['records']:,}{size}"]
-    yield "fields", [_field(x) for x in found["fields"]] or ["whatever its Python returns"]
+    yield "fields", [_field(x) for x in found["fields"]] or ["whatever its Python code returns"]
     if found["classes"]:
         yield "classes", [f"{len(found['classes']):,}: {_plain(found['classes'])}"]
     for name, constant in found["constants"].items():

@@ -34,27 +34,47 @@ def inspect(
         bool, typer.Option("--check", help="Decode every record, and list the bad ones.")
     ] = False,
     preview: Annotated[
-        Path | None, typer.Option(metavar="SHEET.png", help="Draw what a trainer would get.")
+        Path | None,
+        typer.Option(
+            metavar="SHEET.png",
+            help="Draw some records, as a trainer would get them, into this image file.",
+        ),
     ] = None,
     workers: dataset_args.WorkersOption = None,
     world_size: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Preview a plan of this many stripes.")
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=1,
+            help="With --preview, draw the clustered batches of this many ranks.",
+        ),
     ] = None,
     count: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="The plan's batches in each stripe.")
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=1,
+            help="With --preview, draw this many clustered batches for each rank.",
+        ),
     ] = None,
     method: Annotated[
-        str | None, typer.Option(metavar="NAME", help="compact, spread, stripes or random.")
+        str | None,
+        typer.Option(
+            metavar="NAME", help="How to cluster the batches: compact, spread, stripes or random."
+        ),
     ] = None,
     by: Annotated[
-        str | None, typer.Option(metavar="FIELD", help="The field that holds the positions.")
+        str | None,
+        typer.Option(metavar="FIELD", help="The field that holds the positions to cluster by."),
     ] = None,
 ) -> None:
-    """Say what a dataset is. It can also check every record, and draw some."""
+    """Describe a dataset. Optionally check every record, or draw a preview."""
     given = {"world_size": world_size, "count": count, "method": method}
     planning = {name: value for name, value in given.items() if value is not None}
     if (planning or by) and preview is None:
-        raise UsageError("--world-size, --count, --method and --by draw a plan; add --preview FILE")
+        raise UsageError(
+            "--world-size, --count, --method and --by only affect a preview; add --preview FILE"
+        )
     request = _InspectOptions(check, workers, preview, by, planning)
     chosen = dataset_args.choose(path, choice.dataset, choice.settings())
     if isinstance(chosen, dict) and preview is None:

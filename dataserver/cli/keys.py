@@ -13,11 +13,12 @@ def keys(
         Path | None,
         typer.Argument(
             metavar="[FILE]",
-            help="By default $DATASERVER_KEY, or else ~/.config/dataserver/id.key_secret.",
+            help="The key file. The default is $DATASERVER_KEY, or else "
+            "~/.config/dataserver/id.key_secret.",
         ),
     ] = None,
 ) -> None:
-    """Print your public key, after making a key pair if you have none."""
+    """Print your public key. If you have no key pair yet, make one first."""
     from dataserver_client.connection.keys import create, is_exposed, key_file, key_text, load
 
     file = file or key_file()

@@ -12,18 +12,26 @@ from dataserver_client.spec import DatasetSpec
 
 def mean(
     path: Annotated[
-        Path, typer.Argument(metavar="PATH", help="Images of one size, or a Caffe net of them.")
+        Path,
+        typer.Argument(
+            metavar="PATH",
+            help="A dataset whose images all have one size, or a Caffe net that reads one.",
+        ),
     ],
     out: Annotated[
-        Path, typer.Argument(metavar="OUT", help="A .binaryproto or .npy that does not exist yet.")
+        Path,
+        typer.Argument(
+            metavar="OUT", help="The .binaryproto or .npy file to write. It must not exist yet."
+        ),
     ],
     root: RootOption = None,
     phase: Annotated[
-        str | None, typer.Option(metavar="train|test", help="A net's phase, if not train.")
+        str | None,
+        typer.Option(metavar="train|test", help="The phase of a Caffe net. The default is train."),
     ] = None,
     stage: StageOption = None,
 ) -> None:
-    """Write the mean image (channels first, BGR), and print the mean of each channel."""
+    """Write a dataset's mean image. It is BGR, channels first. Each channel's mean is printed."""
     from dataserver.tools.mean import write_mean
 
     spec = DatasetSpec(path, root=root, phase=phase, stage=stage or None)

@@ -1,4 +1,4 @@
-"""Draws a record's boxes, keypoints and objects' masks over its picture."""
+"""Draws a record's boxes, keypoints and objects' masks over its image."""
 
 import colorsys
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from dataserver_client.common.schema import Array
 # For masks: 0 is black, 255 (usually "ignore") is white, and neighbours differ much in hue.
 _HUES = [colorsys.hsv_to_rgb(n * 0.381966 % 1, 0.8, 255 - n % 3 * 40) for n in range(254)]
 PALETTE = np.array([(0, 0, 0), *_HUES, (255, 255, 255)], np.uint8)
-_TINT = 110  # This much of 255 is a mask's colour, and the rest is the picture.
+_TINT = 110  # A mask's colour is drawn with this opacity, out of 255.
 _TAG_HEIGHT = 12
 
 
@@ -35,7 +35,7 @@ def object_color(number: int) -> tuple[int, ...]:
 
 
 def drawable(text: str) -> str:
-    """The built-in font has little beyond ASCII, and an escape says more than an empty box."""
+    """Escape what is not ASCII, since the built-in font would draw it as an empty box."""
     return "".join(c if " " <= c <= "~" else ascii(c)[1:-1] for c in text[:600])
 
 

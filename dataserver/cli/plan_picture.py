@@ -12,7 +12,7 @@ from dataserver_client.planning import Plan
 from dataserver_client.planning.positions import GRID_STEPS, Floats, checked_positions, on_grid
 
 _SIDE, _MARGIN = 800, 50
-_OVERSAMPLING = 2  # Pillow does not smooth the edges of shapes
+_OVERSAMPLING = 2  # Pillow does not smooth the edges of shapes.
 _GOLDEN_ANGLE = 0.381966  # in turns; any number of hues this far apart are evenly spread
 _MAX_LABELS = 16
 

@@ -1,4 +1,4 @@
-"""Makes the picture for `inspect --preview`, without overwriting any of the user's data."""
+"""Makes the image for `inspect --preview`, without overwriting any of the user's data."""
 
 import dataclasses
 import os
@@ -29,7 +29,7 @@ _CAPTION_FIELDS = ("text", "caption")
 
 
 def write_sheet(spec: DatasetSpec, dataset: Dataset, out: Path) -> str:
-    """Returns what the picture shows."""
+    """Draw a contact sheet of some records, and return a description of it."""
     records = evenly_spaced(dataset.length, _SHOWN_RECORDS)
     steps = [
         dataclasses.replace(step, dtype="float32") if isinstance(step, Normalize) else step
@@ -38,7 +38,7 @@ def write_sheet(spec: DatasetSpec, dataset: Dataset, out: Path) -> str:
     fields = {field.name: field for field in dataset.schema}
     classes = dataset.facts.get("classes", ())
     cells = []
-    # One record a batch, since their sizes may differ.
+    # Each batch has one record, since the records' sizes may differ.
     spec = dataclasses.replace(spec, transforms=tuple(steps))
     drawn = [field.name for field in dataset.schema if not field.on_request or _is_drawn(field)]
     asked = drawn if any(fields[name].on_request for name in drawn) else None
@@ -95,7 +95,7 @@ def _values(
 
 
 def _is_row(member: Any, is_stored: bool) -> bool:
-    """Tell a list's only row from a lone view or member, which is itself a batch of one."""
+    """Tell a list's only row from a list's only view or member, which is a batch of one row."""
     if not isinstance(member, np.ndarray):
         return not (is_stored and isinstance(member, list))
     return member.shape[:1] != (1,) or (is_stored and member.ndim < 4)
@@ -104,7 +104,7 @@ def _is_row(member: Any, is_stored: bool) -> bool:
 def write_plan(
     spec: DatasetSpec, dataset: Dataset, out: Path, by: str | None, planning: Mapping[str, Any]
 ) -> str:
-    """Returns what the picture shows. `planning` has arguments of `plan_batches`."""
+    """Draw a clustering plan, and return a description of it. `planning` goes to `plan_batches`."""
     from dataserver.cli.plan_picture import draw_plan
 
     by = _position_field(dataset, by)
@@ -128,7 +128,7 @@ def _position_field(dataset: Dataset, by: str | None) -> str:
     likely = [name for name, shape in arrays.items() if shape in ((2,), (3,))]
     if "position" not in arrays and len(likely) != 1:
         raise UsageError(
-            "a plan needs positions: name their field with --by. The array fields are: "
+            "clustered batches need positions: name their field with --by. The array fields are: "
             + (", ".join(arrays) or "none")
         )
     return "position" if "position" in arrays else likely[0]
@@ -144,7 +144,7 @@ def picture_file(out: Path, spec: DatasetSpec, sources: Sequence[Source]) -> Ite
     try:
         if _belongs_to_dataset(target, spec, sources):
             raise UsageError(
-                f"{out} is inside the dataset, which is never written to; name another"
+                f"{out} is inside the dataset, which is never written to; name another file"
             )
         if target.exists() and not _is_image(target):
             raise UsageError(f"{out} exists and is not an image; name another file")
@@ -184,7 +184,7 @@ def _belongs_to_dataset(target: Path, spec: DatasetSpec, sources: Sequence[Sourc
 
 
 def _lists_folder(source: FilesSource, folder: Path) -> bool:
-    """A new picture in a folder whose files the dataset lists would become one of its records."""
+    """Whether the dataset lists this folder's files, so that a new image would become a record."""
     watched = source.index.strings("watched", np.arange(source.index.count("watched_times")))
     named = (os.fsdecode(path).rstrip("/") for path in watched)
     return any(os.path.realpath(x) == str(folder) for x in named if x.endswith(f"/{folder.name}"))

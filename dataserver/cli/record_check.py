@@ -16,7 +16,7 @@ def find_bad_records(
     spec: DatasetSpec, dataset: Dataset, workers: int | None, progress: Progress
 ) -> list[dict[str, Any]]:
     """Return each bad record's number, key and reason, in order."""
-    # A step that takes the whole sample forces every field to be decoded. It returns no data.
+    # A transform of the whole sample forces every field to be decoded. This one returns no data.
     # Of the fields that must be asked for, only the objects' masks and keypoints can be damaged.
     roles, length = (PER_BOX, "keypoints"), dataset.length
     asked = [field.name for field in dataset.schema if field.on_request and field.role in roles]
@@ -41,6 +41,6 @@ def find_bad_records(
                 if overflowed:
                     break
         found += stats["bad_records"]
-        # A loader lists a limited number of bad records, so continue after the last with a new one.
+        # A loader lists only so many bad records, so a new loader continues after the last of them.
         start = found[-1]["record"] + 1 if overflowed else length
     return found

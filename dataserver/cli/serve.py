@@ -19,49 +19,70 @@ def serve(
         list[str],
         typer.Argument(
             metavar="NAME=PATH | CONFIG.toml | NET.prototxt ...",
-            help="What to serve. A path alone is named after its last part.",
+            help="The datasets to serve. A path without a name is named after its last part.",
         ),
     ],
     listen: Annotated[
         list[str] | None,
         typer.Option(
             metavar="ENDPOINT",
-            help="local (the default), ipc:///path or tcp://HOST:PORT. May be repeated.",
+            help="Where to listen: local (the default), ipc:///path or tcp://HOST:PORT. You can "
+            "repeat this option.",
         ),
     ] = None,
     workers: WorkersOption = None,
     memory: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="For batches and caches, such as 16GB.")
+        str | None,
+        typer.Option(
+            metavar="SIZE", help="The memory budget for batches and caches, such as 16GB."
+        ),
     ] = None,
     pixel_cache: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="For decoded images; 0 turns it off.")
+        str | None,
+        typer.Option(
+            metavar="SIZE", help="The memory for caching decoded images. 0 turns the cache off."
+        ),
     ] = None,
     disk_cache: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="For remote data, on this host's disk.")
+        str | None,
+        typer.Option(metavar="SIZE", help="The local disk space for caching remote data."),
     ] = None,
     http: Annotated[
         str | None,
-        typer.Option(metavar="[HOST:]PORT", help="Answer /health and /metrics; on loopback."),
+        typer.Option(
+            metavar="[HOST:]PORT",
+            help="Serve /health and /metrics on this port. The default host is loopback.",
+        ),
     ] = None,
     allow: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=KEY", help="Encrypt TCP, and admit this key. May be repeated."),
+        typer.Option(
+            metavar="NAME=KEY",
+            help="Encrypt TCP, and admit the client with this public key. You can repeat this "
+            "option.",
+        ),
     ] = None,
     group: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Open the local socket to this group.")
+        str | None,
+        typer.Option(
+            metavar="NAME", help="Let the members of this Unix group use the local socket."
+        ),
     ] = None,
     insecure: Annotated[
-        bool, typer.Option("--insecure", help="Allow TCP beyond loopback without keys.")
+        bool,
+        typer.Option("--insecure", help="Allow unencrypted TCP, without keys, from other hosts."),
     ] = False,
     detach: Annotated[
-        bool, typer.Option("--detach", help="Go into the background once it is ready.")
+        bool, typer.Option("--detach", help="Run in the background once the daemon is ready.")
     ] = False,
     log_file: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Add the log to this file.")
+        Path | None, typer.Option(metavar="FILE", help="Append the log to this file.")
     ] = None,
-    log_format: Annotated[str, typer.Option(metavar="plain|json")] = "plain",
+    log_format: Annotated[
+        str, typer.Option(metavar="plain|json", help="The format of the log.")
+    ] = "plain",
 ) -> None:
-    """Serve datasets to trainers until stopped."""
+    """Serve datasets to trainers. The daemon runs until you stop it."""
     from dataserver.service import logs, supervision
 
     flags = {
@@ -104,5 +125,5 @@ def _keys_by_name(pairs: list[str]) -> dict[str, str]:
     keys: dict[str, str] = {}
     for name, _, key in (pair.rpartition("=") for pair in pairs):
         if not name or keys.setdefault(name, key) != key:
-            raise UsageError("--allow takes NAME=KEY, and each NAME once")
+            raise UsageError("--allow takes NAME=KEY, and each NAME may have only one key")
     return keys

@@ -15,7 +15,11 @@ from dataserver_client.errors import ProtocolError, UnavailableError
 from dataserver_client.stats import table
 
 ServerOption = Annotated[
-    str, typer.Option(metavar="ENDPOINT", help="local, ipc:///path or tcp://[KEY@]HOST:PORT.")
+    str,
+    typer.Option(
+        metavar="ENDPOINT",
+        help="The daemon's address: local, ipc:///path or tcp://[KEY@]HOST:PORT.",
+    ),
 ]
 
 _EXTENSION = {
@@ -28,9 +32,11 @@ _EXTENSION = {
 def status(
     server: ServerOption = "local",
     as_json: JsonOption = False,
-    watch: Annotated[bool, typer.Option("--watch", help="Show it again every second.")] = False,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Refresh the status every second.")
+    ] = False,
 ) -> None:
-    """Show a daemon's datasets, clients, caches, stages and bottleneck."""
+    """Show what a daemon is doing. That covers its datasets, clients, caches and bottleneck."""
     from dataserver_client.connection.endpoints import resolve
 
     endpoint = resolve(server)
@@ -42,7 +48,7 @@ def status(
             time.sleep(1.0)
             try:
                 lines = list(show(fetch_status(endpoint)))
-            except UnavailableError as error:  # it may be restarting
+            except UnavailableError as error:  # The daemon may be restarting.
                 lines = [json.dumps({"error": str(error)}) if as_json else str(error)]
             if not as_json:
                 new_page()

@@ -24,7 +24,7 @@ def stop(server: ServerOption = "local") -> None:
     deadline = time.monotonic() + _TIMEOUT_S
     while file in connection_file.running_daemons() if file else _is_in_use(endpoint):
         if time.monotonic() > deadline:
-            raise UnavailableError(f"the daemon at {endpoint} agreed to stop, but is still there")
+            raise UnavailableError(f"the daemon at {endpoint} agreed to stop, but is still running")
         time.sleep(0.02)
     echo(f"Stopped the daemon at {endpoint}")
 

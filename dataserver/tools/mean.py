@@ -48,9 +48,9 @@ class _ImageSum:
         old, new = self.total.shape, part.shape
         if old[:2] != new[:2] or (old[2] != new[2] and {old[2], new[2]} != {1, 3}):
             raise BadRecordError(
-                f"it is {_shape_text(new)} (channels x height x width), but those before it are "
-                f"{_shape_text(old)}. A mean image needs one size: `dataserver pack --resize WxH` "
-                "makes such a database"
+                f"it is {_shape_text(new)} (channels x height x width), but the images before it "
+                f"are {_shape_text(old)}. A mean image needs images of one size, which "
+                "`dataserver pack --resize WxH` can make"
             )
         if old[2] < new[2]:
             self.total = self.total.repeat(3, axis=2)
@@ -64,14 +64,14 @@ def _shape_text(shape: tuple[int, ...]) -> str:
 def write_mean(
     spec: DatasetSpec, out: str | os.PathLike[str], progress: Progress | None = None
 ) -> tuple[Array, int]:
-    """Write the new file `out`, which appears only once it is whole.
+    """Write the new file `out`, which appears only once it is complete.
 
     Returns the (channels, height, width) float64 mean, in BGR order, and the number of records.
     """
     out = Path(out).expanduser().absolute()
     if out.suffix.lower() not in _SUFFIXES:
         raise UsageError(f"the name {out.name} must end in {' or '.join(_SUFFIXES)}")
-    with new_output(out) as draft:  # before the work, so that a wrong folder fails at once
+    with new_output(out) as draft:  # This comes first, so that a wrong folder fails at once.
         mean, count = _mean_of(spec, progress)
         with draft.open("wb") as file:
             file.write(_npy(mean) if out.suffix.lower() == ".npy" else mean_blob(mean))
@@ -121,7 +121,7 @@ def _open(spec: DatasetSpec, opener: Opener) -> tuple[Dataset, Decoder, Field]:
     if field is None:
         names = ", ".join(field.name for field in dataset.schema)
         raise DatasetError(f"{spec.path} has no images, only {names}; name a dataset of images")
-    if isinstance(dataset, CaffeDataset):  # its own decoder would convert encoded records to RGB
+    if isinstance(dataset, CaffeDataset):  # Its own decoder would convert to RGB.
         decoder = DatumsDecoder((field.name,), "native", spec.exif_orientation)
         return dataset, decoder, replace(field, color="bgr")
     dataset = dataset.only([field.name])

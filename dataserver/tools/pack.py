@@ -94,16 +94,16 @@ def pack(
     skip_bad: bool = False,
     progress: Progress | None = None,
 ) -> PackSummary:
-    """Write the new LMDB `out`, which appears only once it is whole.
+    """Write the new LMDB `out`, which appears only once it is complete.
 
     `resize` is the shorter side, or (width, height). A resized JPEG is saved as a JPEG of this
     `quality`, and any other image as a PNG. `raw` stores BGR pixels instead of files.
     """
     converter = _Converter(resize, raw, quality, spec.exif_orientation)
     out = Path(out).expanduser().absolute()
-    if out.is_dir() and not (out / "data.mdb").exists():  # never advise removing such a folder
+    if out.is_dir() and not (out / "data.mdb").exists():  # Never advise removing such a folder.
         raise UsageError(f"{out} exists already; name a new folder, such as {out / 'train_lmdb'}")
-    refuse_existing(out)  # before the source is indexed
+    refuse_existing(out)  # Fail before the source is indexed, which may be slow.
     skipped: list[str] = []
     notes.pending.clear()
     with Opener(progress=progress) as opener:
@@ -133,18 +133,18 @@ def _labels(dataset: Dataset, order: Indices, spec: DatasetSpec) -> list[int]:
     if not isinstance(dataset.only([usual[0].name] if usual else []).decoder(), FilesDecoder):
         raise UsageError(
             f"only a folder or a list of images can be packed, and {spec.path} has the format "
-            f"{dataset.format!r}. A loader reads it as it is"
+            f"{dataset.format!r}. A loader can read it without packing"
         )
     if usual[1:] != [CLASS_LABEL]:
         raise DatasetError(
-            f"a Datum holds one image and one whole number, which is not what each line of "
-            f"{spec.path} has; number its labels, or serve the list as it is"
+            f"a Datum holds one image and one whole number, but the records of {spec.path} have "
+            "other fields. Give each image one numeric label, or serve it without packing"
         )
     labelled = dataset.only(["label"])
     reads = [fetch(read.source, read.entries) for read in labelled.reads(order)]
     labels = np.asarray(labelled.decoder()(order, reads)["label"])
     if (labels != labels.astype(np.int32)).any():
-        raise DatasetError(f"{spec.path} has labels beyond a Datum's 32 bits; renumber them")
+        raise DatasetError(f"{spec.path} has labels too large for a Datum's 32 bits; renumber them")
     return list(map(int, labels))
 
 

@@ -39,7 +39,7 @@ def test_an_emulated_rate_is_called_so(cli, tmp_path):
 
 def test_no_sound_record(cli, tmp_path):
     (tmp_path / "bad.jpg").write_bytes(b"junk")
-    with pytest.raises(DatasetError, match=r"bad\.jpg.*No other could be served"):
+    with pytest.raises(DatasetError, match=r"bad\.jpg.*No other record could be served"):
         cli("bench", tmp_path, *BRIEFLY)
 
 
@@ -50,10 +50,10 @@ def test_a_daemons_dataset_and_its_warm_cache(cli, tmp_path):
             with daemon.loader("photos", 8) as loader:
                 list(loader)
         assert "warm; the pixel cache spared decoding" in cli(*served).stdout
-        with pytest.raises(UsageError, match="that daemon's"):
+        with pytest.raises(UsageError, match="which decides its settings"):
             cli(*served, "--workers", 1)
 
 
 def test_neither_a_path_nor_a_local_name(cli):
-    with pytest.raises(DatasetError, match="no file or folder, and no local daemon"):
+    with pytest.raises(DatasetError, match="not a file or folder, and no local daemon"):
         cli("bench", "photoss")

@@ -62,7 +62,7 @@ def test_a_card_gets_its_streams_checked_and_its_rates_measured(card):
     device, run = card
     result = run()
     assert result.exit_code == 0 and not device.faults, result.output
-    assert "stream lags: all right" in result.output and result.output.count("(target: ") == 6
+    assert "stream lags: all correct" in result.output and result.output.count("(target: ") == 6
 
 
 def test_a_missing_wait_between_streams_fails_the_check(card, monkeypatch):
@@ -89,4 +89,4 @@ def test_data_that_the_kernels_never_see_proves_nothing(card, tmp_path):
     (tmp_path / "png").mkdir()
     (tmp_path / "png/a.png").write_bytes(image_file(np.asarray(picture(0, 60, 60)), "png"))
     result = card[1](tmp_path / "png")
-    assert result.exit_code == 1 and "took none of its records (not a JPEG" in result.output
+    assert result.exit_code == 1 and "decoded none of its records (not a JPEG" in result.output

@@ -70,7 +70,7 @@ def test_a_config_shows_each_dataset_despite_a_missing_one(cli, report, orange, 
     assert (result.exit_code, there["records"]) == (1, 3)
     assert "does not exist" in gone["error"]
     assert report(config, "--dataset", "there") == there
-    with pytest.raises(UsageError, match="gone, there; choose with --dataset"):
+    with pytest.raises(UsageError, match="gone, there; choose one with --dataset"):
         cli("inspect", config, "--preview", tmp_path / "s.png")
 
 
@@ -182,7 +182,7 @@ def test_preview_harms_no_file(cli, orange, tmp_path):
     ]:
         with pytest.raises(DataServerError, match=message):
             cli("inspect", dataset, "--preview", tmp_path / out)
-    with pytest.raises(UsageError, match="needs positions"):
+    with pytest.raises(UsageError, match="need positions"):
         cli("inspect", photos, "--preview", tmp_path / "new.png", "--count", 2)
     assert checksums(tmp_path) == before
 

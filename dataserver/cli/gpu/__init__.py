@@ -20,15 +20,24 @@ _LONGEST_S = 600
 def check_gpu(
     choice: dataset_args.DatasetOptions,
     data: Annotated[
-        str | None, typer.Argument(metavar="[DATA]", help="Photographs; generated ones by default.")
+        str | None,
+        typer.Argument(
+            metavar="[DATA]",
+            help="A dataset of JPEG photographs. By default, the command generates some.",
+        ),
     ] = None,
     device: Annotated[
         str,
-        typer.Option(metavar="cuda[:N]|emulated", help="With emulated, only bytes are checked."),
+        typer.Option(
+            metavar="cuda[:N]|emulated",
+            help='The GPU to check. "emulated" runs the kernels on the CPU, and measures no speed.',
+        ),
     ] = "cuda",
-    seconds: Annotated[float, typer.Option(metavar="S", help="How long to time each rate.")] = 4.0,
+    seconds: Annotated[
+        float, typer.Option(metavar="S", help="How many seconds each measurement takes.")
+    ] = 4.0,
 ) -> None:
-    """Check that decoding on the GPU gives the CPU's bytes, and show how fast it is."""
+    """Test decoding on the GPU. This checks that it gives the CPU's bytes, and shows its speed."""
     from dataserver.cli.gpu import checks, rates, samples
     from dataserver_client import device as devices
     from dataserver_client.device.emulated import EMULATED

@@ -17,14 +17,14 @@ from dataserver_client.transforms.policies import TIMM_OPERATIONS
 
 NORMALIZE = T.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225), dtype="float16")
 TRAINING = (T.RandomResizedCrop(224), T.RandomHorizontalFlip(), NORMALIZE)
-# Every loader reads all the data whatever launcher's variables are set, and outlasts bad records.
+# These settings make a loader ignore a launcher's rank variables, and skip bad records.
 ALONE: dict[str, Any] = {"rank": 0, "world_size": 1, "on_error": "skip", "max_bad_records": 1 << 62}
 
 _TIMM = T.TimmRandAugment([(name, 1, 7) for name in TIMM_OPERATIONS], 3, magnitude_std=2)
 _FLOATS = T.Normalize(0.4, 0.3)
 _BLUR = T.GaussianBlur((9, 5))
 
-# They cover the augmentations too, since no test on a host shows what a card makes of those.
+# These include augmentations, since no test without a GPU shows what a real one computes.
 _RECIPES: dict[str, dict[str, Any]] = {
     "crop, flip and Normalize": {"transforms": TRAINING, "color": "rgb"},
     "bicubic resize and centre crop, BGR, NHWC": {
@@ -80,8 +80,12 @@ def same_bytes(
         wrong += stats["bad_records"] != on_cpu["bad_records"]
         decode = stats["decode"]
         if not decode.get("gpu_records"):
-            reasons = decode.get("reason") or ", ".join(decode["cpu_reasons"]) or "all are bad"
-            echo(f"{title}: the kernels took none of its records ({reasons}). Give it some JPEGs.")
+            reasons = (
+                decode.get("reason") or ", ".join(decode["cpu_reasons"]) or "all records are bad"
+            )
+            echo(
+                f"{title}: the GPU decoded none of its records ({reasons}). Use a dataset of JPEGs."
+            )
             return False
         verdict = "DIFFERENT BYTES" if wrong else "the same bytes"
         counts = f"{decode['gpu_records']:,} decoded by the kernels, {decode['cpu_records']:,} not"
@@ -104,7 +108,7 @@ def stream_order(spec: DatasetSpec, device: str, gpu: Device) -> bool:
             gpu.launch(kernels.DELAY, 1, [cycles], gpu.current_stream())
             taken.append(next(batches))
         wrong = sum(not _is_same(*pair) for pair in zip(taken, endless(cpu), strict=False))
-    verdict = f"{wrong} WRONG" if wrong else "all right"
+    verdict = f"{wrong} WRONG" if wrong else "all correct"
     echo(f"{len(taken)} batches taken while the trainer's stream lags: {verdict}")
     return not wrong
 
@@ -131,7 +135,7 @@ def _is_same(ours: Any, theirs: Any) -> bool:
     if not isinstance(theirs, np.ndarray):
         return bool(ours == theirs)
     ours = ours if isinstance(ours, np.ndarray) else ours.get()
-    if not theirs.size:  # A batch of only bad records has no settled shape.
+    if not theirs.size:  # A batch of only bad records has no defined shape.
         return not ours.size
     return (ours.dtype, ours.shape, ours.tobytes()) == (
         theirs.dtype,

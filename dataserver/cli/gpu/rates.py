@@ -30,7 +30,7 @@ def report(spec: DatasetSpec, device: str, gpu: Device, seconds: float) -> None:
     with _loader(spec, device, BATCH) as loader, gpu.selected():
         batches, peer = endless(loader), _optional("nvidia.dali", lambda: _dali(spec, gpu, cores))
         ours, theirs, costs = [], [], []
-        for _ in range(_ROUNDS):  # They take turns, so that drift favours neither.
+        for _ in range(_ROUNDS):  # The loaders take turns, so that drift favours neither.
             steps_per_s(batches, 0, lambda: _synchronize(gpu))
             before = _counters(loader)
             ours.append(BATCH * steps_per_s(batches, seconds / _ROUNDS, lambda: _synchronize(gpu)))
@@ -55,7 +55,7 @@ def report(spec: DatasetSpec, device: str, gpu: Device, seconds: float) -> None:
     )
     del peer
     _line("GPU time for a photograph", f"{kernels:.1f} µs", "5 µs")
-    _line("CPU time of daemon and workers for one", f"{served:.0f} µs", "90 µs")
+    _line("Daemon's and workers' CPU time for a photograph", f"{served:.0f} µs", "90 µs")
     _line("The trainer's CPU time for a batch", f"{trainer * BATCH / 1000:.2f} ms", "1 ms")
     share = _optional("torchvision", lambda: f"{_fed_training(spec, device, gpu, seconds):.1%}")
     _line("ResNet-50 fed by two cores, against no loading", share, "97%")
@@ -64,7 +64,7 @@ def report(spec: DatasetSpec, device: str, gpu: Device, seconds: float) -> None:
 
 
 def steps_per_s(steps: Iterator[Any], seconds: float, synchronize: Callable[[], object]) -> float:
-    """The first steps are not timed. They use up whatever was made ahead."""
+    """Time the steps. The first few are not timed, since they use up prefetched batches."""
     for _ in range(_WARM_UP):
         next(steps)
     synchronize()
@@ -81,7 +81,7 @@ def _line(measure: str, value: str, target: str) -> None:
 
 
 def _optional(module: str, measure: Callable[[], Any]) -> Any:
-    """Its result, or why there is none. Another library's failure is not this check's."""
+    """Return a measurement that needs another library, or the reason why it failed."""
     try:
         if importlib.util.find_spec(module.partition(".")[0]) and importlib.util.find_spec(module):
             return measure()
@@ -111,7 +111,7 @@ def _daemon_threads() -> list[Path]:
 
 
 def _counters(loader: Loader) -> tuple[float, ...]:
-    """Records, and the seconds of the kernels, of daemon and workers, and of this process."""
+    """Return the record count, and the busy seconds of the kernels, daemon and this process."""
     stats, served_ns = loader.stats(), 0
     for thread in _daemon_threads():
         with contextlib.suppress(OSError):
@@ -154,7 +154,7 @@ def dali_batches(files: list[str], number: int | None, threads: int) -> Iterator
 
 
 def _fed_training(spec: DatasetSpec, device: str, gpu: Device, seconds: float) -> float:
-    """The daemon and its workers are held to two cores. They end with this command."""
+    """Measure training with the daemon pinned to two cores. The daemon ends with this command."""
     cores = sorted(os.sched_getaffinity(0))[-_TRAINING_CORES:]
     with _loader(spec, device, _TRAINING_BATCH, output="torch", layout="NHWC") as loader:
         images = (batch[0].permute(0, 3, 1, 2) for batch in endless(loader))
@@ -169,7 +169,7 @@ def _fed_training(spec: DatasetSpec, device: str, gpu: Device, seconds: float) -
 
 
 def training_share(model: Any, batches: Iterator[Any], seconds: float) -> float:
-    """The model's training rate on these batches, over its rate on one that is there already."""
+    """Return the model's training rate on these batches, over its rate on one resident batch."""
     import torch
 
     first = next(batches)
