@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from dataserver_client.errors import DatasetError
 
 log = logging.getLogger("dataserver")
 
-_INDEX_VERSION = 1
+_INDEX_VERSION = 2
 
 
 def recognises(context: OpenContext) -> bool:
@@ -36,7 +36,9 @@ def open_list(context: OpenContext, table: PathTable) -> Dataset:
     format, progress = "text-list" if table.as_text else "list", context.opener.progress
     base = table.layout.base
     title = context.path if len(table.files) > 1 else table.files[0]
-    variant = format, table.encoding, table.stays_inside, _INDEX_VERSION, *table.files[1:]
+    # `select` can decide which column names the files, but only where the suffixes are left out.
+    chosen = _selected_files(context) if table.layout.paths[0].suffixes else ()
+    variant = format, table.encoding, table.stays_inside, _INDEX_VERSION, chosen, *table.files[1:]
 
     def fill(listing: Listing) -> None:
         from dataserver.datasets.lists.indexing import TableIndexer
@@ -72,7 +74,7 @@ def _table(context: OpenContext) -> PathTable | None:
     if is_parquet and context.spec.format:  # Without `format`, the Parquet format decides.
         return parquet_table(context, [context.path])
     bases, spec = _bases(context, [context.path]), context.spec
-    layout = layout_of_text(context.path, bases, spec.encoding)
+    layout = layout_of_text(context.path, bases, spec.encoding, _selected_files(context))
     if layout is None:
         return None
     stays_inside = layout.splitter is None and _is_metadata(context)
@@ -87,10 +89,17 @@ def parquet_table(context: OpenContext, files: Sequence[Path]) -> PathTable | No
     bases = _bases(context, files)
     # Hugging Face stores a picture's path beside its bytes, and downloads are not trusted.
     asked = context.spec.root is not None or context.spec.format in FORMATS
-    layout = parquet_layout(files, bases, asked)
+    layout = parquet_layout(files, bases, asked, _selected_files(context))
     if layout is None:
         return None
     return PathTable(list(files), layout, bases, True, False, None, _is_metadata(context))
+
+
+def _selected_files(context: OpenContext) -> tuple[str, ...]:
+    select = context.spec.select
+    if not isinstance(select, Mapping):
+        return ()
+    return tuple(select[role] for role in ("image", "audio", "video") if role in select)
 
 
 def _is_metadata(context: OpenContext) -> bool:

@@ -59,3 +59,7 @@ def test_a_head_may_end_inside_a_letter(tmp_path):
 def test_ascii_is_utf_8(text):
     decoded = decode_text(text.encode(), "a.txt")
     assert (decoded.text, decoded.encoding.name, decoded.warnings) == (text, "utf-8", [])
+
+
+def test_a_replacement_character_is_text_like_any_other():
+    assert decode_text("caf\ufffd".encode(), "a.txt").warnings == []

@@ -18,6 +18,7 @@ from dataserver.sources import index
 from dataserver_client import DatasetSpec, Loader
 from dataserver_client.errors import BadRecordError, DatasetError, UsageError
 from support.data import image_file, picture
+from support.folders import silence
 from support.reading import decode, fingerprint, load, opened
 from support.videos import video_bytes
 
@@ -155,6 +156,16 @@ def test_a_label_that_starts_late_is_an_error(write, header):
         ("file label\np0.png 1\np1.png 2\n", [1, 2], None),
         ("file,label\np0.png,\np1.png,\n", [0, 0], "'label' .* is empty on every line"),
         ("file,y\np0.png,\np1.png,\n", [0, 0], "'y' .* is empty on every line"),
+        ("p0.png,\np1.png,\n", [0, 0], "'column2' .* is empty on every line"),
+        ("file,y,age\np0.png,,3\np1.png,,4\n", [3, 4], "'y' .* is empty on every line"),
+        (",Unnamed: 0,file,y\n0,7,p0.png,1\n1,3,p1.png,2\n", [1, 2], None),
+        (",index,file,y\n0,7,p0.png,1\n1,3,p1.png,2\n", [1, 2], None),
+        ("file,index,y\np0.png,0,5\np1.png,1,2\n", [5, 2], None),
+        ("number,file\n7,p0.png\n3,p1.png\n", [7, 3], None),
+        ("index,file\n7,p0.png\n3,p1.png\n", [7, 3], "could be labels or row numbers"),
+        ("row,col,file\n7,1,p0.png\n3,1,p1.png\n", [[7, 1], [3, 1]], "row of the columns"),
+        ("image1,a\np0,a\np1,b\n", ["a", "b"], "line 1 .* 'image1,a'"),
+        ("x," * 12 + "image_id,label\n" + "7," * 12 + "p0,1\n" + "7," * 12 + "p1,2", [1, 2], None),
         ("file,w,y\np0.png,640,1\np1.png,80,2\n", [[640, 1], [80, 2]], "row of the columns w, y"),
         ("file,cat,dog\np0.png,0,1\np1.png,1,1\n", [[0, 1], [1, 1]], None),
         ("file,url,label\np0.png,http://a/b.jpg,1\np1.png,http://a/c.jpg,2\n", [1, 2], None),
@@ -205,6 +216,83 @@ def test_names_without_a_suffix_find_their_pictures(write, tmp_path, kind):
         load(write(rows, f"other.{kind}"), **settings)
 
 
+@pytest.mark.parametrize("kind", ["csv", "jsonl"])
+@pytest.mark.parametrize(
+    ("other", "files", "doubt"),
+    [("landmark_id", "id", True), ("patient_id", "image_id", False), ("id", "photo_id", False)],
+)
+def test_numbers_that_name_files_by_chance_are_not_taken(
+    write, tmp_path, kind, other, files, doubt
+):
+    for number in range(3):
+        (tmp_path / f"p{number}.png").rename(tmp_path / f"{number}.png")
+    rows = [{other: x, files: 2 - n, "label": n} for n, x in enumerate([1, 1, 2])]
+    path = write(rows, f"table.{kind}")
+    assert load(path)["key"] == ["2.png", "1.png", "0.png"]
+    assert any("could both name the files" in text for text in warnings(path)) == doubt
+    assert load(path, select={"image": other})["key"] == ["1.png", "1.png", "2.png"]
+
+
+@pytest.mark.parametrize("block", [1, 1000])
+def test_json_lines_as_python_writes_them(write, monkeypatch, block):
+    monkeypatch.setattr(lines, "_BLOCK_CHARACTERS", block)
+    nan, inf = float("nan"), float("inf")
+    columns = {
+        "file": ["p0.png", "p1.png", "p2.png"],
+        "age": [nan, 2, inf],
+        "note": [nan, "NaN, \ud83d", "2020-01-01"],
+        "answer": ["yes", 3, [1]],
+        "hash": [1, 2**63 + 1, 3],
+        "box": [{"xy": [1, nan]}, {"xy": []}, {"xy": [0.5]}],
+    }
+    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    path = write(rows, "table.jsonl")
+    served = load(path, select=["age", "answer", "hash", "box.xy"])
+    np.testing.assert_array_equal(served["age"], columns["age"])
+    np.testing.assert_array_equal(np.concatenate(served["box_xy"]), [1, nan, 0.5])
+    assert served["answer"] == ["yes", "3", "[1]"]
+    assert served["hash"] == ["1", str(2**63 + 1), "3"]
+    assert [re.findall("key '(.*)' of .* as text", x) for x in warnings(path)] == [
+        ["answer"],
+        ["hash"],
+    ]
+    with opened(path, select=["note"]) as dataset:
+        assert decode(dataset, [1, 2])["note"] == ["NaN, ?", "2020-01-01"]
+        with pytest.raises(BadRecordError, match="in note, the value is null"):
+            decode(dataset, [0])
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+def test_each_file_of_a_list_is_a_field(write, kind):
+    rows = [{"views_file_names": ["p2.png", f"p{n % 2}.png"], "y": n} for n in range(70)]
+    served = load(write(rows, f"metadata.{kind}"))
+    assert list(served) == ["views", "views2", "y", "key"]
+    np.testing.assert_array_equal(
+        [served["views"][0], *served["views2"][:2]], [IMAGES[2], *IMAGES[:2]]
+    )
+    for place in (1, 69):
+        uneven = [*rows[:place], {"views_file_names": ["p0.png"], "y": 0}]
+        with pytest.raises(DatasetError, match="has 1 where the first row has 2"):
+            load(write(uneven, f"uneven{place}.{kind}"), format="list")
+
+
+def test_the_index_of_pandas_is_served_only_on_request(write):
+    path = write([{"path": "p0.png", "y": 1, "__index_level_0__": 7}], "table.parquet")
+    assert usual_fields(path) == ["image", "y"]
+    assert load(path)["__index_level_0__"].tolist() == [7]
+
+
+def test_metadata_in_csv_keeps_a_label_only_where_it_had_one(write, tmp_path):
+    (tmp_path / "a.wav").write_bytes(silence(8))
+    for text, fields in [
+        ("file_name,text\np0.png,a\n", ["image", "label"]),
+        ("file_name,answer\np0.png,1\np1.png,2\np2.png,no\n", ["image", "answer"]),
+        ("file_name,text\np0,a\n", ["image", "text"]),
+        ("file_name,transcription\na.wav,a\n", ["audio", "audio_length", "transcription"]),
+    ]:
+        assert usual_fields(write(text, "metadata.csv")) == fields
+
+
 def test_a_folder_is_no_file(write, tmp_path):
     (tmp_path / "cats").mkdir()
     with pytest.raises(DatasetError, match=r"line 4 .* 'cats'"):
@@ -247,7 +335,8 @@ def test_hugging_faces_metadata(write, name):
 @pytest.mark.parametrize(
     ("line", "reason"),
     [
-        ('{"file": "p1.png", "y": "cat"}', "line 3 .* changed from number to string"),
+        ('{"file": "p1.png", "y": cat}', "line 3 .* cannot be read .Expecting value"),
+        ('{"file": "p1.png"} {"y": 1}', "line 3 .* cannot be read .Extra data"),
         ('{"file": "p1.png", "y": 1', "line 3 .* not one whole object"),
         ('{"y": 1}', "line 3 .* names no file"),
         ('{"file": "gone.png", "y": 1}', "line 3 .* 'gone.png'"),

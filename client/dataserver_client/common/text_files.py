@@ -94,8 +94,10 @@ def decode_text(
         raise found.error(title, content.count(b"\n", 0, getattr(error, "start", 0)) + 1) from None
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     warnings = found.warnings(title)
-    if (place := text.find("\ufffd")) >= 0 and not found.given and not warnings:
-        warnings.append(str(found.error(title, text.count("\n", 0, place) + 1)))
+    marks = text.count("\ufffd")
+    # Text from the web often holds this character already, and is no worse for it.
+    if marks and not warnings and marks > content.decode(found.name, "ignore").count("\ufffd"):
+        warnings.append(str(found.error(title, text.count("\n", 0, text.find("\ufffd")) + 1)))
     return DecodedText(text, found, warnings)
 
 

@@ -1,5 +1,6 @@
 """A folder of pictures, audio or video: flat, or with one sub-folder for each class."""
 
+import copy
 import hashlib
 import os
 from collections.abc import Callable
@@ -24,9 +25,16 @@ from dataserver.datasets.folder.contents import (
     listed,
     printable,
 )
-from dataserver.datasets.folder.fields import with_further_fields
+from dataserver.datasets.folder.fields import MetadataAbove, with_further_fields
+from dataserver.datasets.folder.neighbours import neighbour_advice
 from dataserver.datasets.folder.records import FolderFiles, FolderRecords, whole_file
-from dataserver.datasets.folder.survey import Survey, survey_of
+from dataserver.datasets.folder.survey import (
+    Survey,
+    is_annotated,
+    is_metadata,
+    survey_of,
+    tables_above,
+)
 from dataserver.datasets.folder.walk import FolderWalk, local_head, walk_local, walk_remote
 from dataserver.datasets.image_files import (
     CLASS_LABEL,
@@ -41,9 +49,11 @@ from dataserver.sources.files import FilesSource, Listing
 from dataserver.sources.index import IndexedSource
 from dataserver.sources.remote.objects import ObjectListing, ObjectsSource
 from dataserver_client.common.paths import title_of
+from dataserver_client.common.text_files import decode_text
 from dataserver_client.errors import DatasetError, UsageError
 
-_INDEX_VERSION = 1
+_INDEX_VERSION = 2
+_HEAD_BYTES = 16 << 10
 
 
 def recognises(context: OpenContext) -> bool:
@@ -86,9 +96,15 @@ def open_folder(context: OpenContext) -> Dataset:
         wanted = fingerprint_of(survey["captions"], survey["metadata"])
         return folder.files_of(folder.source(list_annotations, "annotations", wanted))
 
-    is_local = not context.remote and survey["role"] == "image"
-    advice = annotations_advice(Path(folder.path)) if is_local else None
-    return with_further_fields(records, survey, open_annotations, context, folder.title, advice)
+    above = None if survey["metadata"] else folder.metadata_above(survey)
+    advice = None
+    if not context.remote and survey["role"] == "image":
+        advice = annotations_advice(Path(folder.path))
+    if not (context.remote or advice or above or survey["classes"] or is_annotated(survey)):
+        advice = neighbour_advice(Path(os.path.abspath(folder.path)))
+    return with_further_fields(
+        records, survey, open_annotations, context, folder.title, advice, above
+    )
 
 
 FORMATS = {
@@ -104,10 +120,11 @@ class _Folder:
     def __init__(self, context: OpenContext) -> None:
         self._context, files = context, context.files
         self._chosen: set[str] | None = None  # the files that a pattern matches
+        self._top: str | None = None  # the folder that holds the splits
         if files.folder is not None:
             self.path = files.folder if context.remote else os.fspath(context.path)
             if context.spec.split:
-                self.path = self._of_split(context.spec.split)
+                self._top, self.path = self.path, self._of_split(context.spec.split)
         elif not files.is_pattern:
             raise DatasetError(f"{files.title} is not a folder; leave out `format`")
         elif context.spec.split:
@@ -130,6 +147,34 @@ class _Folder:
             if splits := {x: f"{parent}/{x}" for x in names if x == split or split_in(x)}:
                 return choose_split(splits, split, title_of(self.path))
         raise UsageError(f"{title_of(self.path)} has no sub-folder {split!r}; leave out `split`")
+
+    def metadata_above(self, survey: Survey) -> MetadataAbove | None:
+        """Find the table that describes all the splits, if this folder is one of them."""
+        if self._top is None:
+            return None
+        top, files, inner = copy.copy(self), self._context.files, self.path[len(self._top) + 1 :]
+        top.path = self._top
+        stored = {x.name: x for x in files.objects} if self._context.remote else None
+
+        def text_of(name: str) -> str:
+            path = f"{top.path}/{name}"
+            if stored is None:
+                head = local_head(path, _HEAD_BYTES)
+            else:
+                head = files.store.content(stored[path], 0, _HEAD_BYTES)
+            return decode_text(head, name, whole=False).text
+
+        exists = os.path.isfile if stored is None else stored.__contains__
+        names = (name for name in tables_above(inner) if exists(f"{top.path}/{name}"))
+        if not (name := next((x for x in names if is_metadata(x, survey["role"], text_of)), "")):
+            return None
+        top._chosen, top._choice = {name}, name
+
+        def open_table() -> FolderFiles:
+            return top.files_of(top.source(lambda x, walk: x.add(name, walk.files[name]), "above"))
+
+        own: Survey = {**survey, "metadata": [name], "prefix": printable(f"{inner}/")}
+        return MetadataAbove(own, open_table)
 
     def source(
         self, fill: Callable[[Listing, FolderWalk], None], *purpose: object

@@ -16,7 +16,7 @@ from dataserver_client.common.schema import Bytes, Columns, Field, Indices
 from dataserver_client.common.text_files import decode_text
 from dataserver_client.errors import BadRecordError, DatasetError
 
-_VERSION = 1
+_VERSION = 2
 _SAMPLED = 256
 
 

@@ -36,6 +36,13 @@ class _Offer(NamedTuple):
     column: str | None = None  # the metadata's column that names each row's file, if any does
 
 
+class MetadataAbove(NamedTuple):
+    """A table in a folder above a split's, with the survey as that folder would give it."""
+
+    survey: Survey
+    open_files: Callable[[], FolderFiles]
+
+
 def with_further_fields(
     records: Dataset,
     survey: Survey,
@@ -43,6 +50,7 @@ def with_further_fields(
     context: OpenContext,
     title: str,
     advice: str | None = None,
+    above: MetadataAbove | None = None,
 ) -> Dataset:
     """`advice` says how to serve annotations that are a dataset of their own.
 
@@ -56,6 +64,9 @@ def with_further_fields(
         if files and survey["captions"]:
             captions = CaptionsDataset(records, files, survey, spec.encoding)
         if files and survey["metadata"]:
+            metadata = MetadataDataset(records, files, survey, spec.encoding, context.opener)
+        elif above:
+            survey, files = above.survey, above.open_files()
             metadata = MetadataDataset(records, files, survey, spec.encoding, context.opener)
     except DataChangedError:
         raise
@@ -83,13 +94,14 @@ def with_further_fields(
     for warning in warnings:
         log.warning("%s: %s", title, warning)
     warnings += [FieldWarning.of(f"{title}: {x}", files_served) for x in survey["notices"]]
-    if further and not spec.select:
-        unserved.append(_how_to_ask(names, further, survey, bool(metadata and metadata.mismatch)))
+    waiting = further if spec.select else [name for name in further if name != "label"]
+    if waiting and not spec.select:
+        unserved.append(_how_to_ask(names, waiting, survey, bool(metadata and metadata.mismatch)))
     elif not further and offers.keys() - {role, "label"}:
         unserved.append(f"`select` leaves out its {listed(list(offers)[2:])}")
     if unserved:
         text = f"{title}: " + ". Also, ".join(unserved)
-        warnings.append(FieldWarning.of(text, files_served, further))
+        warnings.append(FieldWarning.of(text, files_served, waiting))
     for source in filter(None, (captions, metadata)):
         own = [x for x in further if chosen[x].dataset is source or chosen[x].column]
         warnings += [FieldWarning.of(f"{title}: {x}", own) for x in source.facts["warnings"] if own]
@@ -97,6 +109,8 @@ def with_further_fields(
         text = f"{title}: its splits {listed(survey['classes'])} are served together, as classes"
         warnings.append(FieldWarning.of(f'{text}. Choose one, as in split="train"', served))
     dataset.facts = {**records.facts, **({"warnings": warnings} if warnings else {})}
+    if "label" in chosen and chosen["label"].dataset is metadata and not spec.classes:
+        dataset.facts["classes"] = []  # The folders' names are not those of these labels.
     has_mask = "mask" in chosen and chosen["mask"].column
     return with_kinds(dataset, implied_kinds(dataset), None) if has_mask else dataset
 
@@ -127,9 +141,8 @@ def _usual_names(
     """Name the fields for a loader without `select`. This may add to `offers`."""
     stored = list(offers)[2:]
     # Without class folders the label would always be 0, which the metadata corrects.
-    corrects = (
-        metadata and metadata.has_class_labels and not (survey["classes"] or metadata.mismatch)
-    )
+    has_classes = not {"images", "imgs", "data", "audio", "videos"}.issuperset(survey["classes"])
+    corrects = metadata and metadata.has_class_labels and not (has_classes or metadata.mismatch)
     if offers["label"].dataset is metadata and not corrects:
         offers["/label"] = _Offer(records, "label")
         stored.append("label")

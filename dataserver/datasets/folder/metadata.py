@@ -20,7 +20,7 @@ from dataserver.datasets.folder.contents import listed, stem_of
 from dataserver.datasets.folder.records import FolderFiles
 from dataserver.datasets.folder.survey import TRANSCRIPTS, Survey
 from dataserver.datasets.lists.cells import CellColumns
-from dataserver.datasets.lists.layout import media_name
+from dataserver.datasets.lists.layout import media_name, uneven_lists
 from dataserver.sources.base import Read, RecordBytes
 from dataserver.sources.index import (
     Chunk,
@@ -36,7 +36,7 @@ from dataserver_client.common.schema import Bytes, Columns, Indices
 from dataserver_client.common.text_files import decode_text
 from dataserver_client.errors import BadRecordError, DatasetError
 
-_VERSION = 1
+_VERSION = 2
 
 
 class MetadataDataset(Dataset):
@@ -52,7 +52,7 @@ class MetadataDataset(Dataset):
         encoding: str | None,
         opener: Opener,
     ) -> None:
-        name = "metadata", encoding, *files.index_name
+        name = "metadata", encoding, survey["prefix"], *files.index_name
         stamp = _VERSION, files.index_stamp, records.fingerprint
 
         def build() -> _MetadataSource:
@@ -135,20 +135,33 @@ def _matched(
     from dataserver.datasets.lists.whole import table_cells
 
     table, folders, warnings = _joined_tables(files, survey["metadata"], encoding)
+    table, uneven = _with_lists_spread(table, survey["metadata"][0])
     columns = sorted(filter(media_name, table.column_names), key=lambda x: x != "file_name")
     if not columns:
-        raise DatasetError(f"{survey['metadata'][0]} has no column `file_name`")
+        raise DatasetError(*uneven[:1] or [f"{survey['metadata'][0]} has no column `file_name`"])
+    warnings += [f"{text}. Until then the names are served as text" for text in uneven]
+    others = [name for name in table.column_names if name not in columns]
+    if media_name(columns[0], survey["role"]) != survey["role"]:
+        columns.insert(0, columns[0])  # Each row's own file is offered under its column's name too.
     keys = records.keys(np.arange(records.length))
     finder = _RecordFinder([survey["prefix"] + key for key in keys])
     written = [table[column].to_pylist() for column in columns]
     named = np.array([list(map(finder.find, folders, names)) for names in written], np.int64)
     rows = np.flatnonzero((named >= 0).all(0))
-    lost = [str(written[named[:, row].argmin()][row]) for row in np.flatnonzero((named < 0).any(0))]
+    missed = np.flatnonzero((named < 0).any(0)).tolist()
+    lost = [str(written[named[:, row].argmin()][row]) for row in missed]
     if not len(rows):
         raise DatasetError(
             f"no row of {survey['metadata'][0]} names a file that the folder serves"
             + f". It names {listed(lost)}" * bool(lost)
         )
+    # A table above a split has rows for the other splits as well.
+    places = (_place(folders[row], name) for row, name in zip(missed, lost, strict=True))
+    lost = [
+        name
+        for name, place, row in zip(lost, places, missed, strict=True)
+        if place.startswith(survey["prefix"]) or f"{folders[row]}/".startswith(survey["prefix"])
+    ]
     if lost and not survey["has_pattern"]:
         warnings.append(f"rows of the metadata whose files it lacks are left out: {listed(lost)}")
     rows = rows[np.argsort(named[0, rows], kind="stable")]
@@ -163,7 +176,7 @@ def _matched(
             f"the metadata has {counts[odd[0]]} rows for {keys[odd[0]]}, and `fields` needs one "
             "for each file. To get a record for each row, name the fields in `select` instead"
         )
-    table = table.drop_columns(columns).take(rows) if table.column_names[len(columns) :] else None
+    table = table.select(others).take(rows) if others else None
     chunk: Chunk
     chunk, stored = table_cells(table) if table else ({}, [])
     label = table["label"] if table and "label" in table.column_names else None
@@ -172,7 +185,7 @@ def _matched(
         digest.update(cells.text.data)
     facts = {
         "columns": stored,
-        "further_files": [media_name(column) for column in columns[1:]],
+        "further_files": [media_name(column, survey["role"]) for column in columns[1:]],
         "mismatch": mismatch,
         "has_class_labels": bool(
             label and pa.types.is_integer(label.type) and not label.null_count
@@ -181,6 +194,29 @@ def _matched(
         "fingerprint": fingerprint_of(digest.hexdigest(), [x["name"] for x in stored]),
     }
     return {**chunk, **{f"records.{n}": own[rows] for n, own in enumerate(named)}}, facts
+
+
+def _with_lists_spread(table: Any, title: str) -> tuple[Any, list[str]]:
+    """Give each file of a `*_file_names` list a column. Also say which lists have no one length."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    uneven = []
+    for name in [x for x in table.column_names if media_name(f"{x}[0]") and x.endswith("s")]:
+        lists = table[name]
+        if not len(lists) or not (
+            pa.types.is_list(lists.type) or pa.types.is_large_list(lists.type)
+        ):
+            continue
+        lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+        if len(odd := np.flatnonzero(lengths != lengths[0])):
+            where = f"row {odd[0] + 1} of {title}"
+            uneven.append(uneven_lists(where, name, lengths[odd[0]], lengths[0]))
+            continue
+        table = table.drop_columns([name])
+        for place in range(lengths[0]):
+            table = table.append_column(f"{name}[{place}]", pc.list_element(lists, place))
+    return table, uneven
 
 
 def _joined_tables(
@@ -245,10 +281,14 @@ class _RecordFinder:
         name = f"{folder}/{written}" if folder else str(written)
         if name in self._records:
             return self._records[name]
-        name = posixpath.normpath(posixpath.join(folder, str(written).strip().replace("\\", "/")))
+        name = _place(folder, str(written))
         return (
             self._records[name] if name in self._records else self._alike.get(_composed(name), -1)
         )
+
+
+def _place(folder: str, written: str) -> str:
+    return posixpath.normpath(posixpath.join(folder, written.strip().replace("\\", "/")))
 
 
 def _composed(name: str) -> str:

@@ -3,6 +3,7 @@
 import posixpath
 import re
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import PurePosixPath
 from typing import TypeAlias, TypedDict
 
 from dataserver.datasets.folder.contents import FolderContents, printable, stem_of, suffix_of
@@ -15,12 +16,13 @@ TRANSCRIPTS = ".trans.txt"  # LibriSpeech has one in each folder, with a line fo
 METADATA_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 # Of endings that equally many records have, the first is taken.
 CAPTION_ENDINGS = (".txt", ".caption", ".normalized.txt", ".lab")
-_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".txt", ".lst")
-_NOTICED = (*CAPTION_ENDINGS, *_TABLE_SUFFIXES, ".parquet", ".json", ".xml")
+TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".txt", ".lst")
+_NOTICED = (*CAPTION_ENDINGS, *TABLE_SUFFIXES, ".parquet", ".json", ".xml")
 _HEAD_BYTES = 16 << 10
 _MOST_TRIED = 16
 _MOST_LINES = 50
 _CELL = re.compile(r"""[^,;\t"{}]+""")
+_QUOTED_NAME = re.compile(r'([^"/\\]{1,255}\.[A-Za-z]{3,4})"')
 _YOLO_LINE = re.compile(r"\d[\d.]*(?:,?[ \t]+-?[\d.,]+(?:e[-+]?\d+)?){4,}\s*")
 _CAPTION_FOLDER = re.compile(r"(?:^|/)(?:captions?|te?xts?|transcripts?|prompts?)/", re.IGNORECASE)
 
@@ -76,7 +78,7 @@ def survey_of(
     records = [names[place] for place in contents.records]
     stems = {stem_of(name.rpartition("/")[2]): name for name in records}
     survey["metadata"] = sorted(
-        printable(name) for name in others if _is_metadata(name, contents.role, text_of)
+        printable(name) for name in others if is_metadata(name, contents.role, text_of)
     )
     paired = sorted(x for x in others if stem_of(x.rpartition("/")[2]) in stems)
     boxes = _box_annotations(paired, list(others), text_of) if contents.role == "image" else None
@@ -92,12 +94,40 @@ def survey_of(
     if max(captions[ending]) >= 0 and not (are_labels and ending == ".txt"):
         survey["captions"] = ending
     if not survey["metadata"] and not boxes:
-        tables = {x for x in others if x.lower().endswith(_TABLE_SUFFIXES)}.difference(paired)
+        tables = {x for x in others if x.lower().endswith(TABLE_SUFFIXES)}.difference(paired)
         for name in sorted(tables, key=lambda x: (x.count("/"), x))[:_MOST_TRIED]:
             if (root := _root_of_table(name, text_of(name), stems)) is not None:
                 survey["unserved"].append(_table_advice(name, root, folder, is_local))
                 break
+    if contents.role == "image" and not (survey["metadata"] or boxes or survey["unserved"]):
+        survey["unserved"] += _json_advice(list(others), set(paired), text_of, stems)
     return survey
+
+
+def is_annotated(survey: Survey) -> bool:
+    return bool(survey["captions"] or survey["metadata"] or survey["unserved"])
+
+
+def tables_above(inner: str) -> list[str]:
+    """The names that metadata may have in the folders above a split's, the nearest first."""
+    folders = PurePosixPath(inner).parents
+    return [str(folder / name) for folder in folders for name in METADATA_NAMES]
+
+
+def _json_advice(
+    names: Sequence[str], paired: set[str], text_of: Callable[[str], str], stems: Mapping[str, str]
+) -> list[str]:
+    """JSON beside each picture, or one file that names them, may be laid out in any way."""
+    files = sorted(name for name in names if name.lower().endswith(".json"))
+    beside = [name for name in files if name in paired]
+    if 2 * len(beside) <= len(stems):
+        quoted = {x: _QUOTED_NAME.findall(text_of(x)) for x in files[:_MOST_TRIED]}
+        beside = [x for x in quoted if any(stem_of(name) in stems for name in quoted[x])]
+    return [
+        f"its annotations in JSON files, such as {printable(name)}, are not served. To get them, "
+        "write them as rows of a metadata.jsonl, or read them in a Python dataset"
+        for name in beside[:1]
+    ]
 
 
 def caption_files(records: Sequence[str], names: Sequence[str], ending: str) -> list[int]:
@@ -120,7 +150,7 @@ def caption_files(records: Sequence[str], names: Sequence[str], ending: str) -> 
     return [places.get(stem, -1) for stem in stems]
 
 
-def _is_metadata(name: str, role: str, text_of: Callable[[str], str]) -> bool:
+def is_metadata(name: str, role: str, text_of: Callable[[str], str]) -> bool:
     if name.endswith(TRANSCRIPTS):
         return role == "audio"
     if name.rpartition("/")[2] not in METADATA_NAMES:
@@ -161,8 +191,9 @@ def _root_of_table(name: str, text: str, stems: Mapping[str, str]) -> str | None
     has_ids = not is_list and re.search("id|im|file|name", "".join(lines[:1]), re.IGNORECASE)
     roots = []
     for line in lines:
-        cells = line.split() if is_list else [cell.strip() for cell in _CELL.findall(line)]
-        for cell in cells if len(cells) > 1 else ():
+        cells = [cell.strip() for cell in _CELL.findall(line)]
+        readings = [cells, line.split()] if is_list else [cells]
+        for cell in (cell for cells in readings if len(cells) > 1 for cell in cells):
             folders, _, file = cell.replace("\\", "/").rpartition("/")
             record = stems.get(stem_of(file), "")
             if not record.endswith(file):

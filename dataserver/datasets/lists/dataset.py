@@ -13,7 +13,7 @@ from dataserver.datasets.context import OpenContext, fingerprint_of, key_text
 from dataserver.datasets.field_names import chosen_fields, field_names
 from dataserver.datasets.image_files import CLASS_LABEL, FilesDecoder, NumberLabels
 from dataserver.datasets.lists.cells import CellColumns, StoredColumn, open_cells
-from dataserver.datasets.lists.layout import media_name
+from dataserver.datasets.lists.layout import media_name, numbered_name
 from dataserver.datasets.media import media_field
 from dataserver.datasets.notes import FieldWarning
 from dataserver.sources.base import Read, RecordBytes
@@ -89,11 +89,13 @@ class ListDataset(Dataset):
         numbered: dict[str, str] = {}
         for column, role in self._files.items():
             count = sum(self._files[other] == role for other in numbered.values())
-            numbered[f"{role}{count + 1 if count else ''}"] = column
+            numbered[numbered_name(role, count)] = column
         own: dict[str, str] = {}
         for column, role in self._files.items() if stored["has_header"] else ():
             several = len(self._files) > 1
-            name = media_name(column, role) or (column.removesuffix(".path") if several else role)
+            item = stored["in_lists"].get(column)
+            plain = numbered_name(*item) if item else column.removesuffix(".path")
+            name = media_name(column, role) or (plain if several else role)
             own[field_names([name], own)[name]] = column
         usual = own if stored["by_name"] else numbered
         if stored["label"] is not None:
@@ -102,7 +104,8 @@ class ListDataset(Dataset):
             x: column for column, x in field_names(self._cells.by_name, [*usual, *own]).items()
         }
         if stored["by_name"]:
-            return usual | cells, {}
+            indexes = {name: x for name, x in cells.items() if x in stored["row_numbers"]}
+            return usual | {name: x for name, x in cells.items() if name not in indexes}, indexes
         return usual, {name: x for name, x in (own | cells).items() if name not in usual}
 
     def _selected(self, context: OpenContext, usual: Mapping[str, str]) -> dict[str, str]:

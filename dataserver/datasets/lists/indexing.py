@@ -10,8 +10,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dataserver.datasets.lists.file_states import ColumnFiles
-from dataserver.datasets.lists.label import ListLabel
-from dataserver.datasets.lists.layout import PathTable, is_comment
+from dataserver.datasets.lists.label import ListLabel, empty_column
+from dataserver.datasets.lists.layout import (
+    LABEL_HEADINGS,
+    PathTable,
+    is_comment,
+    is_pandas_index,
+    media_name,
+)
 from dataserver.datasets.lists.lines import NumberedLines, TextFile, matches, opener_of
 from dataserver.datasets.lists.names import UNICODE, FileFinder
 from dataserver.datasets.lists.readers import (
@@ -22,6 +28,7 @@ from dataserver.datasets.lists.readers import (
     TextReader,
     as_strings,
     cell_strings,
+    names_at,
     names_in,
     plain_columns,
 )
@@ -48,8 +55,10 @@ class TableIndexer:
         self._reader, layout = self._open(), self._layout
         names = self._reader.names if isinstance(self._reader, TextReader) else layout.names
         self._paths = [names[column.number] for column in layout.paths]
-        others = [x for x in self._reader.columns if not _holds_paths(x, self._paths)]
+        holders = [*self._paths, *(x.item[0] for x in layout.paths if x.item)]
+        others = [x for x in self._reader.columns if not _holds_paths(x, holders)]
         left_out = [x for x in others if not x.cell and not x.is_null]
+        empty = [x.name for x in others if x.is_null and x.name.lower() in LABEL_HEADINGS]
         self._columns = [x for x in others if x.cell]
         if label := self._label:
             # Such a column would only repeat the label, or is left by a separator at a line's end.
@@ -66,6 +75,8 @@ class TableIndexer:
             "files": [[name, x.role] for name, x in zip(self._paths, layout.paths, strict=True)],
             "columns": plain_columns(self._reader, self._columns),
             "by_name": label is None or label.by_name,
+            "in_lists": {self._paths[n]: x.item[:2] for n, x in enumerate(layout.paths) if x.item},
+            "row_numbers": [x.name for x in self._columns if self._is_row_number(x.name)],
             "has_header": label is None or layout.header is not None,
             "label": label and label.form,
             "label_error": label.error if label else "",
@@ -73,6 +84,7 @@ class TableIndexer:
             "warnings": [
                 *self._reader.warnings,
                 *layout.warnings,
+                *(empty_column(name, self._table.files[0]) for name in empty),
                 *(f"the column {x.name!r} is left out: it {x.flaw}" for x in left_out[:5]),
             ],
         }
@@ -81,6 +93,11 @@ class TableIndexer:
             [] if form is None else ["label_text", "label_bounds"] if form == "text" else ["labels"]
         )
         listing.stream(self._chunks, hashed)
+
+    def _is_row_number(self, name: str) -> bool:
+        """Whether a column is the index that pandas writes."""
+        is_unnamed = name == "column1" and self._layout.header and not self._layout.names[0]
+        return bool(is_unnamed) or is_pandas_index(name)
 
     def _open(self) -> RowReader:
         table, layout = self._table, self._layout
@@ -101,7 +118,10 @@ class TableIndexer:
             table.as_text,
             self._progress,
         )
-        self._label = ListLabel(layout, reader.text_columns, reader.names, table.as_text, path)
+        is_metadata = path.stem == "metadata" and any(map(media_name, layout.names))
+        self._label = ListLabel(
+            layout, reader.text_columns, reader.names, table.as_text, path, is_metadata
+        )
         return reader
 
     def _are_records(self, lines: NumberedLines) -> Array:
@@ -149,8 +169,8 @@ class TableIndexer:
 
     def _files(self, rows: TableRows, finders: Sequence[ColumnFiles]) -> dict[str, Any]:
         found = []
-        for column, finder in zip(self._paths, finders, strict=True):
-            names = names_in(rows.values, column)
+        for name, column, finder in zip(self._paths, self._layout.paths, finders, strict=True):
+            names = names_at(rows, *column.item) if column.item else names_in(rows.values, name)
             if self._table.stays_inside:
                 _refuse_outside(names, rows)
             found.append(finder.find(names, rows))

@@ -1,5 +1,6 @@
 """Chooses the columns of a text table that make the field `label`, and converts them."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,11 +8,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dataserver.datasets.lists.layout import LABEL_HEADINGS, TableLayout, is_row_number
+from dataserver.datasets.lists.layout import (
+    LABEL_HEADINGS,
+    TableLayout,
+    is_pandas_index,
+    is_row_number,
+)
 from dataserver.datasets.lists.text_column import TextColumn
 from dataserver.datasets.tables.columns import text_cells
 from dataserver_client.common.schema import Array
 
+_IDS = re.compile(r"#|id|idx|index|no\.?|nr\.?|row[ _.]?(id|index|no|number)", re.IGNORECASE)
 _CHOOSE = 'choose one, as in select={{"label": "{}"}}'
 
 
@@ -28,6 +35,7 @@ class ListLabel:
         names: Sequence[str],
         as_text: bool,
         title: object,
+        is_metadata: bool,
     ) -> None:
         self._layout, self._names, self._title = layout, names, title
         self.warnings: list[str] = []
@@ -40,28 +48,49 @@ class ListLabel:
         self._dtype: np.dtype[Any] = np.dtype(np.int8)
         if not self.error:
             self._decide(as_text)
+        # Hugging Face's table gives its columns as its other two formats do. Only one that names
+        # pictures in full and has a label keeps that, since released programs unpack it.
+        first, headings = layout.paths[0], [names[at].lower() for at in self._chosen]
+        has_label = first.role == "image" and not first.suffixes and not self.error
+        if is_metadata and not has_label and not (self.error and "label" in headings):
+            self.by_name, self.form, self.error, self.warnings = True, None, "", []
 
     def _choose(self, columns: Mapping[int, TextColumn]) -> list[int]:
         headings = [name.lower() for name in self._layout.names]
         named = [at for x in LABEL_HEADINGS for at in columns if headings[at] == x][:1]
         chosen = named or [at for at in columns if not columns[at].is_empty]
-        if not named and chosen and chosen[0] < self._layout.paths[0].number:
-            chosen = chosen[self._is_index(columns[chosen[0]], chosen) :]
-        if not chosen or (named and columns[named[0]].is_empty):
-            if empty := named or [at for at in columns if headings[at] and columns[at].is_empty]:
-                self.warnings.append(
-                    f"the column {self._names[empty[0]]!r} of {self._title} is empty on every "
-                    "line, so it gives no labels. Fill it in, or ignore `label`"
-                )
-            return []
-        return chosen
+        if not named:
+            chosen = self._without_indexes(chosen, columns)
+        # Beside a label, an empty column with no heading comes from a separator at a line's end.
+        empty = [x for x in named or columns if columns[x].is_empty and (headings[x] or not chosen)]
+        self.warnings += [empty_column(self._names[at], self._title) for at in empty[:1]]
+        return [at for at in chosen if not columns[at].is_empty]
+
+    def _without_indexes(self, chosen: list[int], columns: Mapping[int, TextColumn]) -> list[int]:
+        """A table that pandas has read and written again has an index from each time."""
+        first_path = self._layout.paths[0].number
+        chosen = [at for at in chosen if not is_pandas_index(columns[at].heading)]
+        while chosen and chosen[0] < first_path and self._is_index(columns[chosen[0]], chosen):
+            chosen = chosen[1:]
+            if chosen and not is_row_number(columns[chosen[0]].heading or "none"):
+                break
+        counters = [
+            x for x in chosen if columns[x].counts_up and _IDS.fullmatch(columns[x].heading)
+        ]
+        return [at for at in chosen if at not in counters] or chosen
 
     def _is_index(self, first: TextColumn, chosen: Sequence[int]) -> bool:
         """Whether a column that stands before the paths only numbers the rows."""
         alone, name = len(chosen) == 1, self._names[chosen[0]]
         if self._layout.header is not None and is_row_number(first.heading):
+            if first.counts_up or not first.heading:
+                return True
+            if not _IDS.fullmatch(first.heading):
+                return False
             # A lone column of identifiers may well be the label, as in a list of faces.
-            return first.counts_up or not alone or first.heading.lower() != "id"
+            if alone and first.heading.lower() != "id":
+                self._doubt(name, "could be labels or row numbers", alone)
+            return not alone
         if not first.counts_up:
             return False
         if self._layout.header is None:
@@ -74,12 +103,15 @@ class ListLabel:
             elif alone:
                 self.error = doubt
             return True
+        self._doubt(name, "counts up as row numbers do", alone)
+        return not alone
+
+    def _doubt(self, name: str, reason: str, alone: bool) -> None:
         self.warnings.append(
-            f"the column {name!r} of {self._title} counts up as row numbers do, and is "
+            f"the column {name!r} of {self._title} {reason}, and is "
             f"{'the' if alone else 'no part of the'} label. To settle which column is the label, "
             + _CHOOSE.format(name)
         )
-        return not alone
 
     def _decide(self, as_text: bool) -> None:
         columns = list(self._chosen.values())
@@ -142,6 +174,13 @@ class ListLabel:
             "label_text": text[bounds[0] : bounds[-1]],
             "label_bounds": ends[text_before is not None :].astype(self._dtype),
         }
+
+
+def empty_column(name: str, title: object) -> str:
+    return (
+        f"the column {name!r} of {title} is empty on every line, so it gives no labels. Fill it "
+        "in, remove it, or leave it out with `select`"
+    )
 
 
 def label_error(flaw: str) -> str:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dataserver.codecs.signatures import SUFFIXES
-from dataserver.datasets.lists.names import MEDIA_SUFFIXES, FileFinder
+from dataserver.datasets.lists.names import ALL_SUFFIXES, MEDIA_SUFFIXES, FileFinder
 from dataserver.datasets.lists.splitters import (
     CONTENT,
     PADDING,
@@ -25,6 +25,7 @@ from dataserver.datasets.lists.splitters import (
     splitters_for,
 )
 from dataserver_client.common.text_files import TextEncoding, read_text
+from dataserver_client.errors import DatasetError
 
 SAMPLED_ROWS = 64
 LABEL_HEADINGS = ("label", "labels", "class", "class_id", "target", "category", "text", "caption")
@@ -36,6 +37,13 @@ _PATH_HEADING = re.compile(
     r"|\D*(\b|_)id|id_\D*",
     re.IGNORECASE,
 )
+# A column with such a heading is meant for files, whereas `patient_id` or `file_size` may not be.
+_FILE_HEADING = re.compile(
+    r"(\w*[_ ])?(file|path|image|img|pic|picture|photo|frame|audio|wav|video|clip)s?"
+    r"[\W_]?(id|name|no|nr|num|number|code|path|file|key|stem|index|idx)?",
+    re.IGNORECASE,
+)
+_LIST_ITEM = re.compile(r"(?s)(.*)\[(\d+)\]")
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,\s]*")
 # A first line like this is a record with a misspelt name, not a title.
 _NAME_AND_NUMBER = re.compile(r'\S+\.[A-Za-z]{2,4}"?[\s,;|]+"?-?\d+"?')
@@ -47,6 +55,8 @@ class PathColumn(NamedTuple):
     number: int
     role: str  # "image", "audio" or "video"
     suffixes: tuple[str, ...] = ()  # those of the first files, if the column leaves them out
+    # If each row has a list of files, this has its column, a place in it, and its length.
+    item: tuple[str, int, int] | None = None
 
 
 @dataclass
@@ -80,13 +90,33 @@ class PathTable:
 
 def media_name(column: str, role: str = "image") -> str | None:
     """Return the field that Hugging Face makes of a column such as `mask_file_name`."""
+    if item := _LIST_ITEM.fullmatch(column):  # Each file of a list is a field.
+        name = media_name(item[1].removesuffix("s"), role)
+        return name and numbered_name(name, int(item[2]))
     if column == "file_name":
         return role
     return column.removesuffix("_file_name") if column.endswith("_file_name") else None
 
 
-def layout_of_text(path: Path, bases: Sequence[Path], encoding: str | None) -> TableLayout | None:
-    """Return the layout of a list, CSV, TSV or JSON Lines file, or None if it names no files."""
+def numbered_name(name: str, place: int) -> str:
+    return f"{name}{place + 1 if place else ''}"
+
+
+def uneven_lists(where: object, column: str, found: int, wanted: int) -> str:
+    return (
+        f"the lists of files in the column {column!r} differ in length: {where} has {found} "
+        f"where the first row has {wanted}. Each file is a field, so all rows need equally many. "
+        "Write a row for each file, or read the table in a Python dataset"
+    )
+
+
+def layout_of_text(
+    path: Path, bases: Sequence[Path], encoding: str | None, selected: Sequence[str]
+) -> TableLayout | None:
+    """Return the layout of a list, CSV, TSV or JSON Lines file, or None if it names no files.
+
+    `selected` has the columns that the user has chosen as files.
+    """
     head = read_text(path, encoding, _HEAD_BYTES)
     lines = head.text.split("\n")
     if path.stat().st_size > _HEAD_BYTES and len(lines) > 1:
@@ -94,8 +124,9 @@ def layout_of_text(path: Path, bases: Sequence[Path], encoding: str | None) -> T
     if objects := json_objects(lines):
         rows = [dict(_leaves(each)) for each in objects]
         names = dict.fromkeys(name for row in rows for name in row)
-        return layout_of_columns({x: [row.get(x, "") for row in rows] for x in names}, bases, path)
-    return _FirstLines(path, lines, head.encoding).layout(bases)
+        sample = {name: [row.get(name, "") for row in rows] for name in names}
+        return layout_of_columns(sample, bases, path, selected)
+    return _FirstLines(path, lines, head.encoding, selected).layout(bases)
 
 
 def json_objects(lines: Sequence[str]) -> list[dict[str, Any]]:
@@ -103,7 +134,7 @@ def json_objects(lines: Sequence[str]) -> list[dict[str, Any]]:
     objects = []
     for line in islice(filter(str.strip, lines), SAMPLED_ROWS):
         try:
-            value = json.loads(line.strip(PADDING)) if line.lstrip().startswith("{") else None
+            value = json.loads(line.strip(PADDING), strict=False) if line.lstrip()[0] == "{" else 0
         except (ValueError, RecursionError):
             break
         if not isinstance(value, dict):
@@ -112,32 +143,76 @@ def json_objects(lines: Sequence[str]) -> list[dict[str, Any]]:
     return objects
 
 
-def _leaves(value: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def _leaves(value: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, member in value.items():
         if isinstance(member, dict):
             yield from _leaves(member, f"{prefix}{name}.")
         elif isinstance(member, str) or type(member) is int:
             yield prefix + name, str(member)
+        elif isinstance(member, list):
+            yield prefix + name, member
 
 
 def layout_of_columns(
-    sample: Mapping[str, Sequence[str]], bases: Sequence[Path], title: object
+    sample: Mapping[str, Sequence[Any]],
+    bases: Sequence[Path],
+    title: object,
+    selected: Sequence[str],
 ) -> TableLayout | None:
-    """Return the layout of a table whose columns are known, from their first values as text."""
+    """Return the layout of a table whose columns are known, from their first texts or lists."""
+    plain: dict[str, Sequence[str]] = {}
+    items: dict[str, tuple[str, int, int]] = {}
+    uneven = []
+    for name, cells in sample.items():
+        if all(isinstance(cell, str) for cell in cells):
+            plain[name] = cells
+        elif (len(cells) > 1 or name.endswith("file_names")) and (lengths := _list_lengths(cells)):
+            if odd := [length for length in lengths if length != lengths[0]]:
+                uneven.append(uneven_lists(f"a row of {title}", name, odd[0], lengths[0]))
+            for place in range(0 if odd else lengths[0]):
+                plain[f"{name}[{place}]"] = [cell[place] for cell in cells]
+                items[f"{name}[{place}]"] = name, place, lengths[0]
+    layout = _layout_of_texts(plain, bases, title, selected)
+    if layout is None:
+        if uneven:
+            raise DatasetError(uneven[0])
+        return None
+    layout.paths = [x._replace(item=items.get(layout.names[x.number])) for x in layout.paths]
+    layout.warnings += [f"{text}. Until then the names are served as text" for text in uneven]
+    return layout
+
+
+def _list_lengths(cells: Sequence[Any]) -> list[int]:
+    """Return each row's number of files, if a column holds lists of their names."""
+    lists = [cell if isinstance(cell, list) else [] for cell in cells]
+    names = [name for own in lists for name in own]
+    are_files = all(isinstance(x, str) and x.lower().endswith(ALL_SUFFIXES) for x in names)
+    return list(map(len, lists)) if names and are_files and not _holds_urls(names) else []
+
+
+def _layout_of_texts(
+    sample: Mapping[str, Sequence[str]],
+    bases: Sequence[Path],
+    title: object,
+    selected: Sequence[str],
+) -> TableLayout | None:
     names, columns = list(sample), list(sample.values())
     layouts = []
     for finder in map(FileFinder, bases):
         roles = {at: role for at, column in enumerate(columns) if (role := finder.role_of(column))}
         roles = {at: role for at, role in roles.items() if not _holds_urls(columns[at])}
         found = [at for at in roles if any(map(finder.find, columns[at]))]
-        paths = [PathColumn(at, roles[at]) for at in found] or _stem_columns(finder, names, columns)
+        paths, doubts = [PathColumn(at, roles[at]) for at in found], list[str]()
+        if not paths:
+            paths, doubts = _stem_columns(finder, names, columns, title, selected)
         if paths:
             paths += [
                 PathColumn(x, roles[x]) for x in roles if x not in found and media_name(names[x])
             ]
-            text = set(roles) - {column.number for column in paths}
-            warnings = [_served_as_text(names[at], title) for at in sorted(text)]
-            return TableLayout(finder.base, names, sorted(paths), True, warnings)
+            text = sorted(set(roles) - {column.number for column in paths})
+            lost = dict.fromkeys(_LIST_ITEM.sub(r"\1", names[at]) for at in text)
+            warnings = [_served_as_text(name, title) for name in lost]
+            return TableLayout(finder.base, names, sorted(paths), True, doubts + warnings)
         if roles:
             missing = [PathColumn(*each) for each in roles.items()]
             layouts.append(TableLayout(finder.base, names, missing, found=False))
@@ -156,32 +231,67 @@ def _served_as_text(column: str, title: object) -> str:
 
 
 def _stem_columns(
-    finder: FileFinder, names: Sequence[str], columns: Sequence[Sequence[str]]
-) -> list[PathColumn]:
-    """Return the columns that name files without their suffixes."""
-    candidates = []
-    for at, column in enumerate(columns[:_SCORED_CELLS]):
-        if names[at].lower() in LABEL_HEADINGS or not any(map(finder.suffixes_of, column[:4])):
+    finder: FileFinder,
+    names: Sequence[str],
+    columns: Sequence[Sequence[str]],
+    title: object,
+    selected: Sequence[str],
+) -> tuple[list[PathColumn], list[str]]:
+    """Return the columns that name files without their suffixes, and a warning if in doubt."""
+    ranks = {}
+    for at, column in enumerate(columns):
+        name = names[at] or f"column{at + 1}"
+        is_tried = at in _outer(range(len(columns))) or _PATH_HEADING.fullmatch(name)
+        if name not in selected and (name.lower() in LABEL_HEADINGS or not is_tried):
+            continue
+        if not any(map(finder.suffixes_of, column[:4])):
             continue
         found = {cell: own for cell in set(column) if (own := finder.suffixes_of(cell))}
         if 2 * sum(cell in found for cell in column) >= len(column):
             suffixes = tuple(sorted({suffix for own in found.values() for suffix in own}))
             role = finder.role_of([cell + own[0] for cell, own in found.items()]) or "image"
-            rank = (
-                bool(_PATH_HEADING.fullmatch(names[at])),
-                not is_row_number(names[at]),
+            # Where files are numbered, labels and row numbers name files too, but only by chance.
+            ranks[PathColumn(at, role, suffixes)] = _StemRank(
+                name in selected,
+                bool(_FILE_HEADING.fullmatch(name)),
+                not all(map(_NUMBER.fullmatch, column)),
+                bool(_PATH_HEADING.fullmatch(names[at]) or names[at].endswith(("Id", "ID"))),
+                not is_row_number(name) or name.lower() == "id",
                 len(found),
             )
-            candidates.append((rank, PathColumn(at, role, suffixes)))
-    if not candidates:
-        return []
-    # Where files are numbered, labels and row numbers name files too, but only by chance.
-    best = max(candidates, key=lambda each: each[0])[1]
-    return [
-        column
-        for (is_named, _, _), column in candidates
-        if column == best or (is_named and not all(map(_NUMBER.fullmatch, columns[column.number])))
+    if not ranks:
+        return [], []
+    best = max(ranks, key=ranks.__getitem__)
+    paths = [x for x, rank in ranks.items() if x == best or (rank.is_named and rank.has_letters)]
+    rivals = [x for x in ranks if x not in paths and ranks[x][:5] == ranks[best][:5]]
+    # Without names to go by, a column that repeats its numbers is a label.
+    rivals = [x for x in rivals if ranks[x].is_named or ranks[x].files == ranks[best].files]
+    first, *others = (names[x.number] or f"column{x.number + 1}" for x in (best, *rivals))
+    return paths, [
+        f"the columns {first!r} and {other!r} of {title} could both name the files, and {first!r} "
+        f'is taken. To settle it, name the column, as in select={{"{best.role}": "{first}", ...}}'
+        for other in others[:1]
     ]
+
+
+class _StemRank(NamedTuple):
+    """The reasons to think that a column names files, with the strongest first."""
+
+    is_selected: bool
+    is_for_files: bool
+    has_letters: bool
+    is_named: bool
+    is_no_index: bool
+    files: int
+
+
+def _outer(cells: Sequence[Any]) -> list[Any]:
+    """Trying every suffix is costly, so only the cells at the ends of a wide row are tried."""
+    return [*cells[:_SCORED_CELLS], *cells[_SCORED_CELLS:][-_SCORED_CELLS // 2 :]]
+
+
+def is_pandas_index(heading: str) -> bool:
+    return bool(re.fullmatch(r"Unnamed: 0(\.\d+)*|level_0|__index_level_\d+__", heading))
 
 
 def is_row_number(heading: str) -> bool:
@@ -193,8 +303,10 @@ def is_row_number(heading: str) -> bool:
 class _FirstLines:
     """The first lines of a text table, and the ways to read them."""
 
-    def __init__(self, path: Path, lines: Sequence[str], encoding: TextEncoding) -> None:
-        self._path, self._encoding = path, encoding
+    def __init__(
+        self, path: Path, lines: Sequence[str], encoding: TextEncoding, selected: Sequence[str]
+    ) -> None:
+        self._path, self._encoding, self._selected = path, encoding, selected
         joined = ((n, line.strip(PADDING)) for n, line in joined_lines(enumerate(lines, 1)))
         self._lines = list(islice((x for x in joined if re.search(CONTENT, x[1])), SAMPLED_ROWS))
         pictures = re.compile(rf"{any_of(SUFFIXES)}\b", re.IGNORECASE)
@@ -222,7 +334,14 @@ class _FirstLines:
 
     def _score(self, find: Callable[[str], object], split: Splitter, most: int) -> tuple[int, int]:
         """Count the files that are found, and then the names with a suffix, to break ties."""
-        cells = [x for _, line in self._lines[:most] for x in split(line)[:_SCORED_CELLS]]
+        rows = [split(line) for _, line in self._lines[:most]]
+        cells = [x for row in rows for x in _outer(row)]
+        cells += [
+            x
+            for row in rows
+            for x in row[_SCORED_CELLS : -_SCORED_CELLS // 2]
+            if self._has_suffix(x)
+        ]
         return sum(bool(find(cell)) for cell in cells), sum(map(self._has_suffix, cells))
 
     def _read(
@@ -234,8 +353,7 @@ class _FirstLines:
     ) -> TableLayout | None:
         lines = {n: line for n, line in self._lines if not is_comment(line, split, finder)}
         table = {number: split(line) for number, line in lines.items()}
-        most = _SCORED_CELLS if stems else None
-        records = {n: cells for n, cells in table.items() if any(map(is_path, cells[:most]))}
+        records = {n: x for n, x in table.items() if any(map(is_path, _outer(x) if stems else x))}
         if not records or 2 * len(records) < len(table) - 4:
             return None
         misspelt = [n for n, line in lines.items() if _NAME_AND_NUMBER.fullmatch(line)]
@@ -250,8 +368,9 @@ class _FirstLines:
         leading = next(at for at, column in enumerate(columns) if any(map(is_path, column)))
         names = _headings(above[-1][1], split, columns, leading) if above else []
         headings = (names + [""] * width)[:width]
+        doubts: list[str] = []
         if stems:
-            paths = _stem_columns(finder, headings, columns)
+            paths, doubts = _stem_columns(finder, headings, columns, self._path, self._selected)
         else:
             paths = [
                 PathColumn(at, finder.role_of(column) or "image")
@@ -260,7 +379,7 @@ class _FirstLines:
             ]
         if not paths:
             return None
-        layout = TableLayout(finder.base, [""] * width, paths, splitter=split, first_line=first)
+        layout = TableLayout(finder.base, [""] * width, paths, True, doubts, split, first)
         if names and self._is_header(names, columns, paths[0].number, above[-1], layout):
             layout.names, layout.header = names, above.pop()[1]
         layout.has_title = bool(above)
@@ -293,7 +412,8 @@ class _FirstLines:
         numeric = [at for at, column in enumerate(columns) if all(map(_NUMBER.fullmatch, column))]
         if numeric and all(_NUMBER.fullmatch(names[at]) for at in numeric):
             return False
-        if _PATH_HEADING.fullmatch(names[path_column]):
+        repeats = any(x and x in column for x, column in zip(names, columns, strict=False))
+        if _PATH_HEADING.fullmatch(names[path_column]) and not repeats:
             return True
         is_whole = all(names[at] for at, column in enumerate(columns) if at and any(column))
         if layout.splitter is None or layout.splitter.at != "separator" or not is_whole:

@@ -4,6 +4,7 @@ Each kind of table is read twice: once to learn its types, and once for its valu
 not grow with its length.
 """
 
+import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -14,11 +15,24 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyarrow import json, parquet, types
+import pyarrow.json
+from pyarrow import parquet, types
 
 from dataserver.datasets.lists.cells import StoredColumn
-from dataserver.datasets.lists.label import label_error
-from dataserver.datasets.lists.layout import SAMPLED_ROWS, TableLayout, layout_of_columns
+from dataserver.datasets.lists.json_values import (
+    array_of,
+    common_type,
+    mixed_keys,
+    settled,
+    type_of,
+)
+from dataserver.datasets.lists.label import empty_column, label_error
+from dataserver.datasets.lists.layout import (
+    SAMPLED_ROWS,
+    TableLayout,
+    layout_of_columns,
+    uneven_lists,
+)
 from dataserver.datasets.lists.lines import (
     NumberedLines,
     OpenFile,
@@ -116,6 +130,8 @@ class TextReader(RowReader):
 
     def stored(self, column: TableColumn) -> StoredColumn:
         plain, own = super().stored(column), self.text_columns.get(self.names.index(column.name))
+        if own is not None and own.is_empty:
+            return replace(plain, warning=empty_column(column.name, self._file.title))
         if own is None or own.is_text:
             return plain
         flaw, warning = own.flaw(), own.dropped_zeros()
@@ -140,58 +156,67 @@ def _distinct(names: Sequence[str]) -> list[str]:
 
 
 class JsonLinesReader(RowReader):
+    """pyarrow reads the usual blocks, and Python's `json` reads the others."""
+
     def __init__(self, file: TextFile, progress: Progress) -> None:
         self._file, self.warnings = file, file.encoding.warnings(file.title)
-        self.schema = pa.schema([])
+        kind = pa.struct([])
         for lines in self._blocks():
             progress("reading the table", int(lines.numbers[0]), None)
-            own = pa.schema(_without_dates(x) for x in self._parse(lines, None).schema)
-            try:
-                self.schema = pa.unify_schemas([self.schema, own], promote_options="permissive")
-            except pa.ArrowException as error:
-                self._parse(lines, self.schema)  # This fails too, and knows the line.
-                raise self._error(int(lines.numbers[0]), str(error)) from None
+            if (table := self._parsed(lines, None)) is not None:
+                kind = common_type(kind, settled(pa.struct(table.schema)))
+            else:
+                kind = common_type(kind, type_of(self._objects(lines)))
+        self.schema, self._mixed = pa.schema(settled(kind)), set(mixed_keys(kind))
 
     def _blocks(self) -> Iterator[NumberedLines]:
         return (lines for lines in self._file.blocks(join_cells=False) if len(lines.numbers))
 
-    def _parse(self, lines: NumberedLines, schema: Any) -> Any:
+    def _parsed(self, lines: NumberedLines, schema: Any) -> Any:
+        """Return the lines as a table, or None if pyarrow would refuse or misread them."""
         if not (are_objects := matches(lines.text, r"^\s*\{.*\}\s*$")).all():
             raise self._error(lines.numbers[are_objects.argmin()], "it is not one whole object")
+        if matches(lines.text, r"[:\[,]\s*(?:NaN|-?\d{19,})\s*[,\]}]").any():
+            return None
         content = joined_bytes(lines.text)
-        options = json.ReadOptions(use_threads=False, block_size=len(content) + 1)
+        options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1)
         try:
-            table = json.read_json(pa.BufferReader(content), options, json.ParseOptions(schema))
-        except pa.ArrowException as error:
-            reason, row = re.fullmatch(r"(?s)(.*?)(?: in row (\d+))?", str(error)).groups()  # type: ignore[union-attr]
-            line = lines.numbers[min(int(row or 0), len(lines.numbers) - 1)]
-            raise self._error(line, reason.removeprefix("JSON parse error: ")) from None
-        if len(table) != len(lines.numbers):
-            line = lines.numbers[matches(lines.text, r"\}\s*\{").argmax()]
-            raise self._error(line, "it holds several objects")
-        return table
+            parsing = pyarrow.json.ParseOptions(schema)
+            table = pyarrow.json.read_json(pa.BufferReader(content), options, parsing)
+        except pa.ArrowException:
+            return None
+        return table if len(table) == len(lines.numbers) else None
+
+    def _objects(self, lines: NumberedLines) -> list[Any]:
+        objects = []
+        for number, line in zip(lines.numbers.tolist(), lines.text.to_pylist(), strict=True):
+            try:
+                objects.append(json.loads(line, strict=False))
+            except (ValueError, RecursionError) as error:
+                raise self._error(number, getattr(error, "msg", str(error))) from None
+        return objects
 
     def _error(self, line: object, reason: str) -> DatasetError:
         return DatasetError(
-            f"line {line} of {self._file.title} cannot be read ({reason[:200].rstrip('.')}). Each "
-            "line must be one JSON object, with null in place of NaN, and each key must keep one "
-            "type on all lines"
+            f"line {line} of {self._file.title} cannot be read ({reason[:200]}). Each line must "
+            "be one JSON object"
         )
 
     def rows(self) -> Iterator[TableRows]:
         for lines in self._blocks():
-            values = self._parse(lines, self.schema)
+            if self._mixed or (values := self._parsed(lines, self.schema)) is None:
+                objects = array_of(self._objects(lines), pa.struct(self.schema))
+                values = pa.Table.from_struct_array(objects)
             yield TableRows(values, lines.numbers, _place("line", self._file.title))
 
-
-def _without_dates(field: Any) -> Any:
-    """pyarrow takes a string that looks like a date for one, but in JSON it is text."""
-    kind = field.type
-    if types.is_struct(kind):
-        return field.with_type(pa.struct(map(_without_dates, kind)))
-    if types.is_list(kind):
-        return field.with_type(pa.list_(_without_dates(kind.value_field)))
-    return field.with_type(pa.string()) if types.is_timestamp(kind) else field
+    def stored(self, column: TableColumn) -> StoredColumn:
+        if column.name not in self._mixed:
+            return super().stored(column)
+        warning = (
+            f"the key {column.name!r} of {self._file.title} has values of several types, or "
+            "numbers that are too large for int64, so all its values are served as text"
+        )
+        return replace(super().stored(column), warning=warning)
 
 
 class ParquetReader(RowReader):
@@ -248,7 +273,9 @@ class ParquetReader(RowReader):
                     first += len(batch)
 
 
-def parquet_layout(files: Sequence[Path], bases: Sequence[Path], asked: bool) -> TableLayout | None:
+def parquet_layout(
+    files: Sequence[Path], bases: Sequence[Path], asked: bool, selected: Sequence[str]
+) -> TableLayout | None:
     """Return the layout of Parquet files that hold paths in place of their files' bytes.
 
     The path in one of Hugging Face's structs counts only if that is `asked` for.
@@ -260,13 +287,20 @@ def parquet_layout(files: Sequence[Path], bases: Sequence[Path], asked: bool) ->
     kinds = "str|u?int" if asked else "str"
     names = [x.name for x in columns if x.cell and re.match(kinds, x.cell.dtype) and not x.classes]
     structs = [x.name for x in stored if x.is_media]
-    if (stored and not asked) or not (names or structs):
+    lists = [x.name for x in reader.columns if x.cell and x.cell.form == "lists" and not x.path[1:]]
+    if (stored and not asked) or not (names or structs or lists):
         return None
-    if (values := reader.head(names + structs)) is None:
+    if (values := reader.head(names + structs + lists)) is None:
         return None
     empty = [x for x in structs if _leaf(values, f"{x}.bytes").null_count == len(values)]
     sample = {x: names_in(values, x).to_pylist() for x in [*(f"{x}.path" for x in empty), *names]}
-    layout = layout_of_columns(sample, bases, files[0])
+    sample |= {name: values[name].to_pylist() for name in lists}
+    try:
+        layout = layout_of_columns(sample, bases, files[0], selected)
+    except DatasetError:
+        if asked:
+            raise
+        return None
     # Names beside a file's own bytes are only a note of where it came from.
     return layout if layout and (layout.found or len(empty) == len(stored)) else None
 
@@ -275,6 +309,16 @@ def _leaf(values: Any, column: str) -> Any:
     while column not in values.column_names and any(map(types.is_struct, values.schema.types)):
         values = values.flatten()
     return values[column].combine_chunks()
+
+
+def names_at(rows: TableRows, column: str, place: int, count: int) -> Any:
+    """Return one path from each of a column's lists, which must all have `count` of them."""
+    lists = _leaf(rows.values, column)
+    lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+    if (odd := lengths != count).any():
+        where = rows.place.format(rows.numbers[odd.argmax()])
+        raise DatasetError(uneven_lists(where, column, int(lengths[odd.argmax()]), count))
+    return pc.list_element(lists, place).cast(pa.string()).fill_null("")
 
 
 def names_in(values: Any, column: str) -> Any:

@@ -15,7 +15,7 @@ from dataserver.datasets.context import OpenContext, fingerprint_of
 from dataserver.datasets.folder.contents import IGNORED_FOLDERS, FolderContents, printable
 from dataserver.datasets.folder.fields import with_further_fields
 from dataserver.datasets.folder.records import Extractor, FolderFiles, FolderRecords
-from dataserver.datasets.folder.survey import Survey, survey_of
+from dataserver.datasets.folder.survey import METADATA_NAMES, Survey, survey_of, tables_above
 from dataserver.datasets.image_files import ClassLabels
 from dataserver.datasets.splits import archives_of_split, choose_split, split_in
 from dataserver.sources.base import Read
@@ -26,7 +26,7 @@ from dataserver_client.common.schema import Indices
 from dataserver_client.errors import BadRecordError, DatasetError
 from dataserver_client.spec import DatasetSpec
 
-_VERSION = 2
+_VERSION = 3
 _NAMES_AT_ONCE = 1 << 16
 
 
@@ -112,7 +112,11 @@ def _arranged(
     if spec.split and len(source.shards) == 1:
         if splits := _split_folders(contents, spec.split):
             split = choose_split(splits, spec.split, str(source.path))
-            contents = FolderContents([name if name.startswith(split) else "" for name in names])
+            inner = [name if name.startswith(split) else "" for name in names]
+            has_own = any(name.rpartition("/")[2] in METADATA_NAMES for name in inner)
+            for name in [x for x in tables_above(split) if not has_own and x in names][:1]:
+                inner[names.index(name)] = name
+            contents = FolderContents(inner)
         else:
             archives_of_split(files, source.shards, spec.split)  # This raises for any other split.
     if not contents.records:

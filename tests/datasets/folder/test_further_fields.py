@@ -257,3 +257,54 @@ def test_a_real_folder_with_metadata(real_data):
     columns, warnings = served(path, ["image", "ground_truth"], split="train")
     assert len(columns["image"]) == 20 and not warnings
     assert "Resourceful Frown" in columns["ground_truth"][0]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+def test_one_table_may_describe_all_splits(write, suffix):
+    pictures = {"train/a.png": 1, "train/b.png": 2, "test/a.png": 3}
+    rows = [{"file_name": name, "text": name} for name in reversed(pictures)]
+    path = write({**pictures, f"metadata.{suffix}": table(suffix, rows)})
+    for split, numbers in (("train", [1, 2]), ("test", [3])):
+        texts = [name for name in pictures if name.startswith(split)]
+        assert served(path, ["image", "text"], split=split) == (
+            {"image": numbers, "text": texts},
+            [],
+        )
+    assert 'fields=["image", "text"]' in served(path, split="train")[1][0]
+
+
+def test_each_file_of_a_list_is_a_field(write):
+    rows = [{"views_file_names": ["c.png", "a.png"], "goal_file_name": "b.png"}]
+    path = write({**PICTURES, "metadata.jsonl": table("jsonl", rows)})
+    columns, _ = served(path, select=["views", "views2", "goal"])
+    assert columns == {"views": [3], "views2": [1], "goal": [2]}
+
+
+def test_lists_of_unequal_length_are_explained(write):
+    rows = [{"file_names": ["a.png"]}, {"file_names": ["b.png", "c.png"]}]
+    _, (warning,) = served(write({**PICTURES, "metadata.jsonl": table("jsonl", rows)}))
+    assert "row 2 of" in warning and "has 2 where the first row has 1" in warning
+
+
+def test_a_folder_called_images_is_no_class(tmp_path):
+    rows = [{"file_name": "images/a.png", "label": 4, "text": "x"}]
+    path = write_tree(tmp_path, {"images/a.png": 1, "metadata.csv": table("csv", rows)})
+    columns, (warning,) = served(path)
+    assert columns["label"] == [4] and 'fields=["image", "text"]' in warning
+
+
+@pytest.mark.parametrize(
+    ("files", "advice"),
+    [
+        ({"train/captions.txt": "image,caption\na.png,A dog .\nb.png,A cat .\n"}, "captions.txt"),
+        ({"train/a.json": "{}", "train/b.json": "{}"}, "JSON files, such as a.json"),
+        ({"train/all.json": '{"a.png": "A dog"}'}, "JSON files, such as all.json"),
+        ({"train.csv": "id,breed\na,1\nb,0\n"}, 'train.csv", ..., root="'),
+        ({"labels.csv": "id,breed\ntrain/a.png,1\n"}, 'labels.csv", ...)'),
+        ({"train.csv": "id,breed\nx,1\n", "train/info.json": '{"year": 2020}'}, None),
+    ],
+)
+def test_tables_and_json_files_get_one_warning(tmp_path, files, advice):
+    write_tree(tmp_path, {"train/a.png": 1, "train/b.png": 2, **files})
+    _, warnings = served(tmp_path / "train")
+    assert [advice in warning for warning in warnings] == [True] * bool(advice)
