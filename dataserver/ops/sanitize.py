@@ -127,26 +127,30 @@ def per_box_fields(rows: RowBatch, names: Iterable[str]) -> list[str]:
     return [name for name, role in roles.items() if role in own]
 
 
-def drop_with_boxes(step: Any, before: Any, after: Any, names: Sequence[str]) -> None:
+def drop_with_boxes(step: Any, before: Any, after: Any, names: Sequence[str]) -> Array | None:
     """Finish the work of torchvision's SanitizeBoundingBoxes, which drops only what it knows.
 
     `before` is the sample's boxes before the step, and `after` the sample that the step returned.
+    This returns which boxes the step kept, if it is that transform and has dropped any.
     """
     from torchvision.transforms import v2
 
     if not isinstance(after, dict) or not is_tv(after.get("boxes"), "BoundingBoxes"):
-        return
+        return None
     if not is_tv(before, "BoundingBoxes") or len(after["boxes"]) >= len(before):
-        return
+        return None
+    kept: Array | None = None
+    if type(step) is v2.SanitizeBoundingBoxes:
+        sanitize = v2.functional.sanitize_bounding_boxes
+        kept = sanitize(before, None, None, step.min_size, step.min_area)[1].numpy()
     for name in (x for x in names if is_tensor(after.get(x)) and len(after[x]) == len(before)):
-        if type(step) is not v2.SanitizeBoundingBoxes:
+        if kept is None:
             raise BadRecordError(
                 f"{type(step).__name__} drops boxes, but not their entries in {name!r}. Drop those "
                 "too, or use SanitizeBoundingBoxes as a step of its own"
             )
-        sanitize = v2.functional.sanitize_bounding_boxes
-        kept = sanitize(before, None, None, step.min_size, step.min_area)[1]
-        after[name] = _chosen(after[name], kept.numpy())
+        after[name] = _chosen(after[name], kept)
+    return kept
 
 
 def _holds(rows: RowBatch, name: str, role: str) -> bool:

@@ -49,3 +49,16 @@ def test_a_step_that_would_leave_entries_behind_is_refused(tmp_path):
         pytest.raises(BadRecordError, match="drops boxes, but not their entries in 'area'"),
     ):
         next(iter(loader))
+
+
+def test_keypoints_keep_their_visibility_through_torchvisions_steps(tmp_path):
+    path, fields = write_coco(tmp_path), ["image", "boxes", "labels", "keypoints"]
+    steps = [v2.RandomAffine((0, 0)), v2.RandomHorizontalFlip(1), v2.CenterCrop((30, 24))]
+    steps += [v2.SanitizeBoundingBoxes()]
+    with Loader(path, 3, shuffle=False, fields=fields, transforms=steps, output="torch") as loader:
+        points = next(iter(loader)).keypoints
+        assert [x.shape for x in points] == [(1, 2, 3), (0, 2, 3), (0, 2, 3)]
+        torch.testing.assert_close(points[0], torch.tensor([[[26.0, 6, 2], [31, 0, 0]]]))
+    loader = Loader(path, 3, fields=fields, transforms=[Unchanged()])
+    with loader, pytest.raises(BadRecordError, match="keypoints of two numbers"):
+        next(iter(loader))

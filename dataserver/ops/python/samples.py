@@ -161,10 +161,20 @@ class _SampleRunner:
         from torchvision import tv_tensors
 
         kinds: dict[int, Kind] = {}
+        # A user's step may swap keypoints, and their visibilities would then stay behind.
+        is_known = not torchvision_steps.opaque(steps)
+        visibilities: dict[str, Array] = {}
 
         def leaf(inner: str) -> Any:
             name = self._names[inner]
-            self._given[name].append(value := self._input(name, row))
+            key = spellings_of(inner)[-1]
+            if is_known and key in self._per_box and self._has_visibility(name, row):
+                points = self._values[name][row]
+                visibilities[key] = points[..., 2:]
+                value = _as_tv_tensor(points[..., :2], "keypoints", self._canvases[name][row])
+            else:
+                value = self._input(name, row)
+            self._given[name].append(value)
             kinds[id(value)] = self._rows.kinds[name]
             return value
 
@@ -182,8 +192,16 @@ class _SampleRunner:
             boxes = sample.get("boxes") if self._per_box and isinstance(sample, dict) else None
             sample = step(*sample) if unpacks else step(sample)
             if boxes is not None:
-                drop_with_boxes(step, boxes, sample, self._per_box)
+                kept = drop_with_boxes(step, boxes, sample, self._per_box)
+                if kept is not None:
+                    visibilities = {key: own[kept] for key, own in visibilities.items()}
+        for key, own in visibilities.items():
+            sample[key] = _with_visibility(sample[key], own)
         return sample
+
+    def _has_visibility(self, name: str, row: int) -> bool:
+        is_points = name in self._canvases and self._rows.role_of(name) == "keypoints"
+        return is_points and np.shape(self._values[name][row])[2:] == (3,)
 
     def _input(self, name: str, row: int) -> Any:
         if name in self._images:
@@ -236,6 +254,15 @@ def _as_tv_tensor(array: Array, role: str | None, canvas: list[int]) -> Any:
             "transforms, or keep the third number in a field of its own"
         )
     return tv_tensors.KeyPoints(array.copy(), canvas_size=tuple(canvas))
+
+
+def _with_visibility(points: Any, visibility: Array) -> Array:
+    if tuple(points.shape[:-1]) != visibility.shape[:-1]:
+        raise UsageError(
+            "a transform drops keypoints by themselves, so their visibilities no longer fit. Use "
+            "SanitizeBoundingBoxes, which drops whole objects"
+        )
+    return np.concatenate([points.numpy(), visibility], axis=-1, dtype=visibility.dtype)
 
 
 def _unwrapped(value: Any, original: Any) -> Any:
