@@ -9,8 +9,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from dataserver.datasets.annotations.dataset import AnnotatedDataset, distinct_names
-from dataserver.datasets.annotations.layout import FoundFile, find_file, root_of, some_entries
+from dataserver.datasets.annotations.layout import (
+    LONGEST_PATH,
+    FoundFile,
+    find_file,
+    root_of,
+    some_entries,
+)
 from dataserver.datasets.annotations.masks import extent_of
 from dataserver.datasets.annotations.records import AnnotationWriter, declared_size
 from dataserver.datasets.annotations.source import indexed_images
@@ -110,6 +118,15 @@ def _id_of(value: object) -> int | str:
 def _name_of(category: Mapping[str, Any], id: int | str) -> str:
     name = category.get("name")
     return str(id if name in (None, "") else name)
+
+
+def _number_in(value: Any) -> float | None:
+    """Some converters write every number as text."""
+    try:
+        number = float(value)
+    except (ValueError, TypeError):
+        return None
+    return number if number == number else None
 
 
 def _is_set(flag: object) -> bool:
@@ -233,8 +250,7 @@ class _CocoReader:
     def _object(self, image: int | str, entry: Any) -> _CocoObject:
         try:
             box = _box_of(entry)
-            area = entry.get("area")
-            if not isinstance(area, int | float) or area != area:
+            if (area := _number_in(entry.get("area"))) is None:
                 area = (box[2] - box[0]) * (box[3] - box[1])
             crowd, points = _is_set(entry.get("iscrowd")), entry.get("keypoints") or ()
             if points and isinstance(points[0], list):
@@ -284,7 +300,8 @@ class _CocoReader:
         Only folders that all names share are cut off, so two names never become one.
         """
         sample = [names[number] for number in evenly_spaced(len(names), _SAMPLED_IMAGES)]
-        folders, ends = self._likely_folders(), (x.end() for x in re.finditer(r"[/\\]", names[0]))
+        folders = self._likely_folders()
+        ends = (x.end() for x in re.finditer(r"[/\\]", names[0][:LONGEST_PATH]))
         for dropped in [0, *ends]:
             if not all(name.startswith(names[0][:dropped]) for name in names):
                 break
@@ -325,7 +342,7 @@ def _box_of(entry: Mapping[str, Any]) -> Sequence[float]:
         return min(x, x + width), min(y, y + height), max(x, x + width), max(y, y + height)
     if segmentation := entry.get("segmentation"):
         return extent_of(segmentation)
-    points = entry["keypoints"]
+    points = np.array(entry["keypoints"], np.float64).ravel().tolist()
     seen = [points[n : n + 2] for n in range(0, len(points), 3) if points[n + 2]]
     return extent_of([seen or [0, 0]])
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from dataserver.codecs.base import WidenedMask
 from dataserver.codecs.images import image_settings, open_image
+from dataserver.datasets.annotations.mask_colors import ClassNumbers
 from dataserver.datasets.annotations.masks import SegmentationMasks
 from dataserver.datasets.annotations.orientation import Orientation, open_annotated
 from dataserver.datasets.annotations.records import OBJECT, ImageAnnotations, unpack_segmentations
@@ -45,6 +46,7 @@ _FIELDS = {
 _TEXT_ID = Field("image_id", "text", "str", on_request=True)
 # Coordinates are checked against the image's header, even if the batch leaves the image out.
 _NEED_THE_FILE = frozenset(("image", "boxes", "keypoints", "masks", "mask"))
+_MOST_KEYPOINTS = 1 << 22  # for one image
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class AnnotationDecoder:
     labels: Indices  # These two are indexed by the class as the file numbers it.
     category_ids: Indices
     keypoint_shape: tuple[int, int]
+    mask_colors: tuple[int, ...]
 
     def __call__(self, records: Indices, reads: Sequence[RecordBytes]) -> Columns:
         names = {field.name for field in self.fields}
@@ -102,12 +105,17 @@ class AnnotationDecoder:
         if "mask" in names:
             from dataserver.codecs.masks import as_stored
 
-            mask = WidenedMask(as_stored(open_image(reads[-1][row])), np.dtype(np.uint8), 1)
-            values["mask"] = opened.masks(mask)
+            mask = ClassNumbers(as_stored(open_image(reads[-1][row])), self.mask_colors)
+            values["mask"] = opened.masks(WidenedMask(mask, np.dtype(np.uint8), 1))
         return values
 
     def _keypoints(self, stored: Sequence[bytes]) -> Array:
         """An object with fewer keypoints than others gets zeros, which mean "not labelled"."""
+        if len(stored) * self.keypoint_shape[0] > _MOST_KEYPOINTS:
+            raise BadRecordError(
+                f"its {len(stored):,} objects each need {self.keypoint_shape[0]:,} keypoints, "
+                "since one object of the dataset has so many; correct that annotation"
+            )
         points = np.zeros((len(stored), *self.keypoint_shape))
         for number, own in enumerate(map(np.frombuffer, stored)):
             if len(own) % self.keypoint_shape[1]:
@@ -153,11 +161,14 @@ class AnnotatedDataset(Dataset):
         ids, width = np.array(known.get("category_ids", ()), np.int64), known.get("point_width", 3)
         relative, points = format == "yolo", (-(-known["keypoint_numbers"] // width), width)
         orientation = _orientation(context, "upright" if relative else "sizes")
-        self._decoder = AnnotationDecoder(self.schema, orientation, relative, labels, ids, points)
+        colors = tuple(known.get("mask_colors", ()))
+        self._decoder = AnnotationDecoder(
+            self.schema, orientation, relative, labels, ids, points, colors
+        )
         used = [values[known["used"]].tolist() for values in (labels, ids) if len(values)]
         self.fingerprint = fingerprint_of(format, images.fingerprint, orientation, used, points)
         if class_masks is not None:
-            self.fingerprint = fingerprint_of(self.fingerprint, class_masks.fingerprint)
+            self.fingerprint = fingerprint_of(self.fingerprint, class_masks.fingerprint, *colors)
         if len(ids):
             by_label = np.full(len(served), -1, np.int64)
             by_label[labels[labels >= 0]] = ids[labels >= 0]

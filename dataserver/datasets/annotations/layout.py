@@ -2,7 +2,7 @@
 
 import os
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -22,6 +22,8 @@ FoundFile: TypeAlias = tuple[str, os.stat_result]
 IMAGE_FOLDERS = ("images", "jpegimages", "imgs", "img")  # They are compared in lower case.
 _OTHER_FILES = ("classes", "labels", "readme", "train", "val", "valid", "test")
 _MOST_ENTRIES = 20_000
+_MOST_VISITS = 64
+LONGEST_PATH = 4096  # Linux opens none that is longer.
 
 
 class LabelFiles(NamedTuple):
@@ -73,10 +75,17 @@ def images_below(writer: AnnotationWriter, top: Path | str) -> list[FoundFile]:
     """Return the images in a folder and in its sub-folders, sorted by path."""
     found: list[FoundFile] = []
     pending: list[tuple[str, frozenset[str]]] = [(os.fspath(top), frozenset())]
+    visits: Counter[str] = Counter()
     while pending:
         folder, above = pending.pop()
         if (real := os.path.realpath(folder)) in above:
             continue
+        visits[real] += 1
+        if visits[real] > _MOST_VISITS:  # Each level of such links multiplies the paths.
+            raise DatasetError(
+                f"the links in {top} lead to {real} more than {_MOST_VISITS} times; name the "
+                "folder of the images itself"
+            )
         writer.listing.watch(folder)
         with os.scandir(folder) as entries:
             for entry in (entry for entry in entries if _is_visible(entry.name)):

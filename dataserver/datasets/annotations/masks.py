@@ -12,6 +12,7 @@ from dataserver_client.errors import BadRecordError
 
 # pycocotools allocates for the length of an outline, so a wild corner could take all memory.
 _MOST_IMAGES_AWAY = 16
+_LONGEST_OUTLINE = 1 << 21  # pixels
 _LONGEST_COUNT = 7  # characters
 
 
@@ -50,6 +51,8 @@ class SegmentationMasks:
         polygons = [points * self._scale for points in polygons_of(segmentation) if len(points) > 2]
         if not all((abs(x) <= _MOST_IMAGES_AWAY * max(self.size)).all() for x in polygons):
             raise ValueError("a corner lies far outside the image")
+        if sum(abs(np.diff(x, axis=0)).sum() for x in polygons) > _LONGEST_OUTLINE:
+            raise ValueError(f"its outline is longer than {_LONGEST_OUTLINE:,} pixels")
         if not polygons:
             return np.array([width * height])
         parts = mask.frPyObjects([x.ravel().tolist() for x in polygons], height, width)

@@ -24,6 +24,7 @@ VERSION = 1
 OBJECT = np.dtype([("boxes", "<f8", 4), ("area", "<f4"), ("iscrowd", "u1"), ("difficult", "u1")])
 _OBJECT = struct.Struct("<4df??")
 _LARGEST = 1e30  # A float32 holds this.
+_LARGEST_FILE = 1 << 31
 _TEXT_ERRORS = "surrogatepass"  # JSON can spell half of a surrogate pair.
 
 
@@ -90,6 +91,8 @@ class AnnotationWriter:
     def read(self, path: str | os.PathLike[str]) -> DecodedText:
         """Read an annotation file, and have any later change to it outdate the index."""
         self.listing.watch(os.fspath(path))
+        if not os.path.isfile(path):  # A device or a pipe may never end.
+            raise DatasetError(f"{path} is not a regular file, or is a broken link; correct it")
         decoded = read_text(path, self._encoding)
         self.text_warnings = self.text_warnings or decoded.warnings
         return decoded
@@ -128,6 +131,8 @@ class AnnotationWriter:
         fault: str = "",
     ) -> None:
         """Add a record. With a `fault` it is a bad one, which a loader may skip."""
+        if file[1].st_size > _LARGEST_FILE:  # It would be read into memory whole.
+            raise DatasetError(f"{file[0]} is over 2 GiB, too large for an image; correct its name")
         if fault:
             # The stored reason names no folder, so that a copy has the same fingerprint.
             self._faults.append(text := key_text(fault.encode(errors="backslashreplace")))

@@ -25,6 +25,7 @@ from dataserver.datasets.annotations.layout import (
     some_entries,
     stem_of,
 )
+from dataserver.datasets.annotations.mask_colors import COLOR_FILE, listed_colors
 from dataserver.datasets.annotations.records import AnnotationWriter, declared_size
 from dataserver.datasets.annotations.source import indexed_images
 from dataserver.datasets.base import Dataset
@@ -113,7 +114,11 @@ def open_voc(context: OpenContext) -> Dataset:
         masks = files_by_stem(writer, f"{folders.top}/{_MASKS}", ".png")
         has_masks = all(stem_of(image) in masks for image, _ in images)
         fields = ["boxes", "labels", "difficult", *["mask"] * has_masks]
-        writer.finish(path, fields=fields, classes=classes, prefix=prefix)
+        colors = []
+        if has_masks:
+            writer.listing.watch(os.fspath(table := folders.top / COLOR_FILE))
+            colors = listed_colors(writer.read(table).text) if table.is_file() else []
+        writer.finish(path, fields=fields, classes=classes, prefix=prefix, mask_colors=colors)
 
     def fill_masks(writer: AnnotationWriter) -> None:
         masks = files_by_stem(writer, f"{folders.top}/{_MASKS}", ".png")
@@ -212,7 +217,10 @@ def _all_files(writer: AnnotationWriter, folders: _VocFolders) -> list[str]:
 
 def _read_file(writer: AnnotationWriter, path: str) -> _VocFile:
     try:
-        top = ElementTree.fromstring(writer.read(path).text.strip(" \t\n\x1a"))
+        text = writer.read(path).text.strip(" \t\n\x1a")
+        if "<!ENTITY" in text:  # A few nested ones can stand for gigabytes.
+            raise ValueError("it defines an <!ENTITY>, which VOC's files never do")
+        top = ElementTree.fromstring(text)
         if top.tag.rpartition("}")[2].lower() != "annotation":
             raise ValueError(f"it holds <{top.tag}>, not <annotation>")
         objects, names = [], []

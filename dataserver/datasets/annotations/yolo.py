@@ -10,6 +10,7 @@ from dataserver.codecs.signatures import has_image_suffix
 from dataserver.datasets.annotations.dataset import AnnotatedDataset, distinct_names
 from dataserver.datasets.annotations.layout import (
     IMAGE_FOLDERS,
+    LONGEST_PATH,
     YOLO_FILES,
     FoundFile,
     find_file,
@@ -103,6 +104,8 @@ def _spellings(name: str) -> Iterator[str]:
 
     Roboflow's "../train/images" means "train/images", so that comes first.
     """
+    if len(name) > LONGEST_PATH or "\0" in name:
+        return
     parts = os.path.expanduser(name.replace("\\", "/")).rstrip("/").split("/")
     if parts[0] == ".." and parts[1:]:
         yield "/".join(parts[1:])
@@ -195,6 +198,12 @@ def _class_of(value: float, count: int) -> int:
     return int(value)
 
 
+def _has_pixel_keypoints(numbers: Sequence[float], width: int) -> bool:
+    """A point that is not labelled may lie anywhere, and one without a visibility is then at -1."""
+    points = (numbers[n : n + width] for n in range(0, len(numbers), width))
+    return any(max(point[:2]) > 1 + _MARGIN for point in points if all(point[2:]))
+
+
 def _add_object(
     writer: AnnotationWriter, values: list[float], keypoint_shape: tuple[int, int] | None
 ) -> int:
@@ -210,6 +219,10 @@ def _add_object(
         raise ValueError(
             "has coordinates far outside 0 to 1; divide pixels by the image's width and height"
             + ". If they are keypoints, give `kpt_shape` in data.yaml" * is_polygon
+        )
+    if keypoint_shape and _has_pixel_keypoints(values[4:], keypoint_shape[1]):
+        raise ValueError(
+            "has keypoints far outside 0 to 1; divide pixels by the image's width and height"
         )
     if is_polygon:
         box = min(shape[::2]), min(shape[1::2]), max(shape[::2]), max(shape[1::2])

@@ -57,6 +57,7 @@ def read_config(path: Path, encoding: str | None) -> YoloConfig:
         raise DatasetError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(given, dict):
         raise DatasetError(f"{path} is not a YOLO dataset's data.yaml; name that, or its folder")
+    _check_size(given, path)
     given = {key: value for key, value in given.items() if value not in _NOTHING and value}
     splits = {
         key: [str(entry) for entry in (value if isinstance(value, list) else [value])]
@@ -70,6 +71,21 @@ def read_config(path: Path, encoding: str | None) -> YoloConfig:
         raise DatasetError(f"{path} is not valid: {error}; correct it") from None
     folder = str(given.get("path", ""))
     return YoloConfig(names, "names" in given, shape, folder, splits, decoded.warnings)
+
+
+def _check_size(document: object, path: Path) -> None:
+    """YAML's aliases repeat a value at no cost, so a short file can stand for gigabytes."""
+    room, pending = _LARGEST_YAML, [document]
+    while pending:
+        value = pending.pop()
+        room -= len(value) if isinstance(value, str | list | dict) else 0
+        if room < 0:
+            raise DatasetError(
+                f"{path} holds more than {_LARGEST_YAML >> 20} MiB once its aliases are filled in, "
+                "so it is not a YOLO dataset's data.yaml; correct it"
+            )
+        if isinstance(value, list | dict):
+            pending += [*value, *value.values()] if isinstance(value, dict) else value
 
 
 def _names(given: dict[str, Any], folder: Path, encoding: str | None) -> list[str]:

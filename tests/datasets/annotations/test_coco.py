@@ -211,3 +211,12 @@ def test_real_files(real_data):
         boxes = decode(dataset)["boxes"]
     assert (len(boxes), sum(map(len, boxes))) == (30, 155)
     assert boxes[0][0].tolist() == pytest.approx([62, 39, 126.44, 121.22])
+
+
+def test_numbers_written_as_text(tmp_path):
+    document = coco_document()
+    document["annotations"][0]["area"] = "110.5"
+    points = ["5", "6", "2", "9", "8", "1", "0", "0", "0"]
+    document["annotations"][2] = {"image_id": "9", "category_id": "1", "keypoints": points}
+    got = load(write_coco(tmp_path, document))
+    assert got["area"][0].tolist() == [110.5, 8] and got["boxes"][0][1].tolist() == [5, 6, 9, 8]

@@ -104,3 +104,19 @@ def test_real_files(real_data):
     lists = real_data / "modern/voc/datumaro/ImageSets/Main"
     assert load(lists / "train.txt")["boxes"][0].tolist() == [[1, 2, 3, 4], [4, 5, 6, 7]]
     assert load(lists / "test.txt")["boxes"][0].shape == (0, 4)
+
+
+def test_masks_of_colours_give_class_numbers(tmp_path):
+    path = write_voc(tmp_path).with_name("val.txt")
+    pixels = np.zeros((30, 40, 3), np.uint8)
+    pixels[0, :3] = (192, 128, 128), (224, 224, 192), (0, 64, 128)
+    write_pictures(tmp_path, {"SegmentationClass/c.png": pixels})
+    assert all_pixels(load(path)["mask"][0])[0, :4, 0].tolist() == [15, 255, 20, 0]
+    before = fingerprint(path)
+    table = "# label:color_rgb:parts:actions\nbackground:0,0,0::\na:0,64,128::\nb:192,128,128::\n"
+    write_text(tmp_path / "labelmap.txt", table)
+    with pytest.raises(BadRecordError, match=r"#e0e0c0, .* in labelmap\.txt"):
+        all_pixels(load(path)["mask"][0])
+    write_text(tmp_path / "labelmap.txt", table + "c:224,224,192::\n")
+    assert all_pixels(load(path)["mask"][0])[0, :4, 0].tolist() == [2, 3, 1, 0]
+    assert fingerprint(path) != before

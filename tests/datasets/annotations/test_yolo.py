@@ -141,3 +141,12 @@ def test_real_files(real_data):
     got = load(real_data / "modern/yolo/barcodes/data.yaml", split="test")
     assert [len(x) for x in got["boxes"]] == [1] * 17
     assert load(real_data / "modern/yolo/darknet", format="yolo")["labels"][0].tolist() == [2, 4]
+
+
+def test_keypoints_in_pixels_are_a_bad_record(tmp_path):
+    config = write_text(write_yolo(tmp_path), "val: images/val\nnc: 1\nkpt_shape: [1, 3]")
+    write_text(tmp_path / "labels/val/d.txt", "0 0.5 0.5 0.2 0.2 20 15 0")
+    assert load(config)["keypoints"][0].shape == (1, 1, 3)
+    write_text(tmp_path / "labels/val/d.txt", "0 0.5 0.5 0.2 0.2 20 15 2.0")
+    with pytest.raises(BadRecordError, match="keypoints far outside"):
+        load(config)
