@@ -7,10 +7,10 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from dataserver.cli.description import brief
-from dataserver.cli.overlays import PALETTE, Overlay, draw_overlay, drawable
+from dataserver.cli.overlays import PALETTE, Overlay, draw_overlay, drawable, text_font
 from dataserver_client.common.schema import COORDINATE_ROLES, PER_BOX, SPATIAL_KINDS, Array, Field
 
 _SIDE, _GAP, _LINE, _SHEET_WIDTH = 176, 12, 16, 1200
@@ -195,7 +195,7 @@ def draw_sheet(heading: str, cells: Sequence[Cell]) -> Image.Image:
     headings = [heading, *dict.fromkeys(remark for tile in tiles for remark in tile.remarks)]
     side = max([_SIDE, *(max(tile.picture.size) for tile in tiles)])
     room = max(len(cell.tiles) for cell in cells) * (side + 2) if tiles else 2 * side
-    font = ImageFont.load_default(12)
+    font = text_font(12)
     texts = [
         [
             *_wrapped(cell.title, font, room, 1),

@@ -1,8 +1,11 @@
 """Draws a record's boxes, keypoints and objects' masks over its image."""
 
 import colorsys
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -14,6 +17,9 @@ _HUES = [colorsys.hsv_to_rgb(n * 0.381966 % 1, 0.8, 255 - n % 3 * 40) for n in r
 PALETTE = np.array([(0, 0, 0), *_HUES, (255, 255, 255)], np.uint8)
 _TINT = 110  # A mask's colour is drawn with this opacity, out of 255.
 _TAG_HEIGHT = 12
+_BEYOND_ASCII = re.compile(r"[^ -~]")
+# This leaves out Latin, Greek and Cyrillic letters, and the usual dashes and quotation marks.
+_BEYOND_ALPHABETS = re.compile(r"[^ -~\xa1-\u024f\u0384-\u04ff\u2010-\u2026]")
 
 
 @dataclass
@@ -34,9 +40,23 @@ def object_color(number: int) -> tuple[int, ...]:
     return tuple(PALETTE[number % 254 + 1].tolist())
 
 
+@cache
+def _system_font(size: int) -> Any:
+    try:
+        return ImageFont.truetype("DejaVuSansCondensed.ttf", size)
+    except OSError:
+        return None
+
+
+def text_font(size: int) -> Any:
+    """Prefer a font that most systems have, since Pillow's own lacks even accented letters."""
+    return _system_font(size) or ImageFont.load_default(size)
+
+
 def drawable(text: str) -> str:
-    """Escape what is not ASCII, since the built-in font would draw it as an empty box."""
-    return "".join(c if " " <= c <= "~" else ascii(c)[1:-1] for c in text[:600])
+    """Escape the characters that the font would draw as empty boxes."""
+    others = _BEYOND_ALPHABETS if _system_font(12) else _BEYOND_ASCII
+    return others.sub(lambda found: ascii(found[0])[1:-1], text[:600])
 
 
 def draw_overlay(picture: Image.Image, size: tuple[int, int], overlay: Overlay) -> None:
@@ -67,7 +87,7 @@ def draw_overlay(picture: Image.Image, size: tuple[int, int], overlay: Overlay) 
 def _draw_tag(
     pen: ImageDraw.ImageDraw, x: float, y: float, name: str, color: tuple[int, ...]
 ) -> None:
-    font, text = ImageFont.load_default(10), drawable(name[:24])
+    font, text = text_font(10), drawable(name[:24])
     x, y = max(x, 0), max(y - _TAG_HEIGHT, 0)
     pen.rectangle((x, y, x + pen.textlength(text, font) + 3, y + _TAG_HEIGHT - 1), color)
     pen.text((x + 2, y), text, "black", font)

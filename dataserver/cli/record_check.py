@@ -17,8 +17,8 @@ def find_bad_records(
 ) -> list[dict[str, Any]]:
     """Return each bad record's number, key and reason, in order."""
     # A transform of the whole sample forces every field to be decoded. This one returns no data.
-    # Of the fields that must be asked for, only the objects' masks and keypoints can be damaged.
-    roles, length = (PER_BOX, "keypoints"), dataset.length
+    # Of the fields that must be asked for, only masks and keypoints can be damaged.
+    roles, length = (PER_BOX, "keypoints", "class_mask"), dataset.length
     asked = [field.name for field in dataset.schema if field.on_request and field.role in roles]
     discard = Python(lambda sample: dict.fromkeys(["decoded", *asked], True), input="sample")
     found: list[dict[str, Any]] = []

@@ -5,11 +5,18 @@ import json
 import numpy as np
 import pytest
 
-from dataserver.cli import preview
+from dataserver.cli import overlays, preview
 from dataserver.cli.contact_sheet import Leaf, cell_of, draw_sheet
 from dataserver.cli.overlays import object_color
 from dataserver_client import UsageError
-from support.annotations import coco_document, white_box, write_coco, write_yolo
+from support.annotations import (
+    coco_document,
+    white_box,
+    write_coco,
+    write_image,
+    write_voc,
+    write_yolo,
+)
 
 FLIP = '{name="RandomHorizontalFlip",p=1}'
 
@@ -78,6 +85,18 @@ def test_a_long_caption_takes_several_lines():
         return draw_sheet("", [cell_of("", leaves, ())]).height
 
     assert height("A dog.") < height("A dog runs. " * 4) < height("A dog runs. " * 99)
+
+
+def test_only_what_the_font_lacks_is_escaped(monkeypatch):
+    for font, shown in ((object(), r"Bär\n\u732b"), (None, r"B\xe4r\n\u732b")):
+        monkeypatch.setattr(overlays, "_system_font", lambda size, font=font: font)
+        assert overlays.drawable("Bär\n猫") == shown
+
+
+def test_check_finds_a_damaged_class_mask(cli, tmp_path):
+    path = write_voc(tmp_path).with_name("val.txt")
+    write_image(tmp_path / "SegmentationClass/c.png")
+    assert "#ffffff" in cli("inspect", path, "--check", "--json").stdout
 
 
 def test_a_clip_shows_its_first_frame(cells, tmp_path):
