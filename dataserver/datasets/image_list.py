@@ -58,7 +58,7 @@ def open_list(context: OpenContext, table: PathTable) -> Dataset:
             *dataset.facts.get("warnings", ()),
         ]
     for warning in notes_of(dataset, [x.name for x in dataset.schema if not x.on_request]):
-        log.warning("%s", warning)
+        log.info("%s", warning)  # Each loader gives its own user the warning.
     return dataset
 
 

@@ -161,6 +161,8 @@ def test_a_label_that_starts_late_is_an_error(write, header):
         (",Unnamed: 0,file,y\n0,7,p0.png,1\n1,3,p1.png,2\n", [1, 2], None),
         (",index,file,y\n0,7,p0.png,1\n1,3,p1.png,2\n", [1, 2], None),
         ("file,index,y\np0.png,0,5\np1.png,1,2\n", [5, 2], None),
+        ("file breed label\np0.png pug 4\np1.png lab 2\n", [4, 2], None),
+        (",file\ncat,p0.png\ndog,p1.png\n", ["cat", "dog"], None),
         ("number,file\n7,p0.png\n3,p1.png\n", [7, 3], None),
         ("index,file\n7,p0.png\n3,p1.png\n", [7, 3], "could be labels or row numbers"),
         ("row,col,file\n7,1,p0.png\n3,1,p1.png\n", [[7, 1], [3, 1]], "row of the columns"),
@@ -441,3 +443,9 @@ def test_fingerprints_stay_as_saved_states_hold_them(write, tmp_path, name, sele
     (tmp_path / "a.ppm").write_bytes(b"P6 1 1 255\nabc")
     rows = [{"path": "a.ppm", "y": 3, "text": "a"}, {"path": "a.ppm", "y": 4, "text": "b"}]
     assert fingerprint(write(rows, name), select=select) == pinned
+
+
+def test_a_loader_is_warned_once(write, caplog, capfd):
+    with Loader(write("My set\np0.png 1\n"), 1, workers=1) as loader:
+        next(iter(loader))
+    assert (caplog.text + capfd.readouterr().err).count("as a title") == 1

@@ -42,7 +42,8 @@ def suffix_of(name: str) -> str:
 
 
 def stem_of(name: str) -> str:
-    return name.removesuffix(suffix_of(name))
+    stem, dot, suffix = name.rpartition(".")
+    return stem if dot and "/" not in suffix else name
 
 
 def kind_of(name: str) -> str | None:

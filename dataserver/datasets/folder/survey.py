@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import TypeAlias, TypedDict
 
@@ -87,7 +87,9 @@ def survey_of(
             f"it has {boxes[0]} annotations, such as {printable(boxes[1])}, which are not served. "
             f"They are read only from a local folder, so {_way_to_disk(folder)}"
         )
-    captions = {x: caption_files(records, list(others), x) for x in CAPTION_ENDINGS}
+    # A large folder with a README should not pay for a search for captions.
+    akin = [x for x in others if _may_be_caption(x.rpartition("/")[2], stems)]
+    captions = {x: caption_files(records, akin, x) for x in CAPTION_ENDINGS}
     ending = max(captions, key=lambda x: len(records) - captions[x].count(-1))
     # Darknet keeps its labels where captions would be.
     are_labels = boxes and boxes[0] == "YOLO" and stem_of(boxes[1]) in set(map(stem_of, records))
@@ -128,6 +130,11 @@ def _json_advice(
         "write them as rows of a metadata.jsonl, or read them in a Python dataset"
         for name in beside[:1]
     ]
+
+
+def _may_be_caption(file: str, stems: Container[str]) -> bool:
+    stem = stem_of(file)
+    return stem in stems or stem_of(stem) in stems
 
 
 def caption_files(records: Sequence[str], names: Sequence[str], ending: str) -> list[int]:

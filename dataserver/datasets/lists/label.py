@@ -84,7 +84,7 @@ class ListLabel:
         alone, name = len(chosen) == 1, self._names[chosen[0]]
         if self._layout.header is not None and is_row_number(first.heading):
             if first.counts_up or not first.heading:
-                return True
+                return first.counts_up or not (alone and first.is_text)
             if not _IDS.fullmatch(first.heading):
                 return False
             # A lone column of identifiers may well be the label, as in a list of faces.

@@ -360,7 +360,7 @@ class _FirstLines:
         first = min([*records, *misspelt])
         above = [(number, line) for number, line in lines.items() if number < first]
         written = [lines[number] for number in records]
-        if above and split.at == "suffixes" and _are_named_numbers(above[-1][1], written):
+        if above and split.at == "suffixes" and _are_named_cells(above[-1][1], written):
             split = Splitter("spaces")
             records = {number: split(lines[number]) for number in records}
         width = max(map(len, records.values()))
@@ -467,11 +467,17 @@ def _headings(
     return []
 
 
-def _are_named_numbers(header: str, records: Sequence[str]) -> bool:
-    """Whether each line is a path and several numbers, and the header names each of those."""
+def _are_named_cells(header: str, records: Sequence[str]) -> bool:
+    """Whether each line is a path and several cells, and the header names each of those.
+
+    Words may belong together, so they are cells only if a later heading is that of a label.
+    """
     names = header.split()
     count = len(names) - bool(_PATH_HEADING.fullmatch(names[0]))
+    has_label = any(name.lower() in LABEL_HEADINGS for name in names[len(names) - count + 1 :])
     return count > 1 and all(
-        len(numbers) == count and all(map(_NUMBER.fullmatch, numbers)) and path[-1].isalnum()
-        for path, *numbers in map(str.split, records)
+        len(cells) == count
+        and (has_label or all(map(_NUMBER.fullmatch, cells)))
+        and path[-1].isalnum()
+        for path, *cells in map(str.split, records)
     )

@@ -182,8 +182,10 @@ def _forms_of(cells: Any, sizes: Array) -> Array:
 
 def _numbers_in(cells: Any) -> Array:
     words = pc.ascii_ltrim(pc.ascii_split_whitespace(cells).flatten(), "+")
+    # A cast that fails is slow, since it words an error for each value.
+    has_dots = pc.any(pc.match_substring(words, ".")).as_py()
     try:
-        numbers: Array = words.cast(pa.int64()).to_numpy()
+        numbers: Array = words.cast(pa.float64() if has_dots else pa.int64()).to_numpy()
     except pa.ArrowInvalid:
         numbers = words.cast(pa.float64()).to_numpy()
     return numbers
