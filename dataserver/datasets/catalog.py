@@ -163,6 +163,9 @@ def _format_of_files(context: OpenContext) -> str:
 
 
 def _recognise(context: OpenContext) -> str:
+    # Some spreadsheets are zip files, whose embedded pictures must not pass for a dataset.
+    if context.path.suffix.lower() in (".xlsx", ".xls", ".ods") and context.path.is_file():
+        raise DatasetError(f"{context.path} is a spreadsheet; save it as CSV, and name that file")
     for name, candidate in FORMATS.items():
         if candidate.recognises and candidate.recognises(context):
             return name
@@ -176,6 +179,10 @@ def _recognise(context: OpenContext) -> str:
     if context.path.suffix.lower() in (".txt", ".csv", ".tsv", ".lst", ".jsonl"):
         seen += ", and its first lines name no image files"
         advice = "If they name files without a suffix, set `root` to the folder that holds those"
+    if head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"[") and b"{" in head:
+        advice = "If it is a JSON array of records, save it as JSON Lines, with one object a line"
+    elif context.path.name.lower().endswith((".csv.gz", ".tsv.gz", ".jsonl.gz", ".txt.gz")):
+        advice = "If it is a table of paths, unpack it first"
     raise DatasetError(
         f"{context.path} is not an LMDB, a LevelDB, a folder of images or a list of image files, "
         f"nor a shard, an HDF5, NumPy or prototxt file: it holds {seen}. {advice}"
