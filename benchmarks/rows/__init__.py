@@ -28,7 +28,7 @@ GROUPS = {
     "columns": columns.ROWS,
     "annotations": annotations.ROWS,
     "shards": shards.ROWS,
-    "flac": audio.ROWS,
+    "audio": audio.ROWS,
     "video": video.ROWS,
     "cloud": cloud.ROWS,
     "datums": datums.ROWS,

@@ -72,6 +72,6 @@ _whole, _seeking = (
 _WHAT = "One-second windows of 30 s FLAC files"
 
 ROWS = [
-    Row("flac-whole", _WHAT, "windows/s", _ours, _whole["rate"], at_least=5),
-    Row("flac-seeking", _WHAT, "windows/s", _ours, _seeking["rate"], at_least=1.2),
+    Row("audio-whole", _WHAT, "windows/s", _ours, _whole["rate"], at_least=5),
+    Row("audio-seeking", _WHAT, "windows/s", _ours, _seeking["rate"], at_least=1.2),
 ]

@@ -15,7 +15,6 @@ from dataserver.codecs.buffer_file import BufferFile
 from dataserver.codecs.mp3_frames import after_tags, mp3_frames
 from dataserver.codecs.ogg_pages import ogg_pages, uses_silk
 from dataserver.codecs.waveform import ArrayWaveform, Waveform
-from dataserver.native.flac import flac_window
 from dataserver_client.common.schema import Array, Bytes
 from dataserver_client.errors import BadRecordError, DatasetError
 
@@ -130,8 +129,6 @@ class _FileWaveform(Waveform):
 
     def samples(self, start: int, stop: int) -> Array:
         _check_count((stop - start) * self.channels)
-        if (window := flac_window(self._data, self.channels, start, stop)) is not None:
-            return window
         first = max(start - self._lead_in, 0)
         result = np.empty((stop - first, self.channels), np.float32)
         # A lossy decoder's state depends on earlier reads, so each read has a decoder of its own.

@@ -4,13 +4,11 @@ Both give the same bytes. Arguments that do not fit together raise ValueError. A
 target must not overlap.
 """
 
-from dataserver.native.audio_filter import polyphase
 from dataserver.native.blending import blend_row
 from dataserver.native.crops import cut
 from dataserver.native.draws import uniforms
 from dataserver.native.extension import MODE
 from dataserver.native.fallback import apply_to_array, apply_to_pil
-from dataserver.native.flac import flac_window
 from dataserver.native.interpreter import affine, affine_instructions, run_instructions
 from dataserver.native.jpeg import jpeg_marks, jpeg_pack, jpeg_packed_size, jpeg_splice
 from dataserver.native.levels import lookup, subtract_scale
@@ -27,7 +25,6 @@ __all__ = [
     "blend_row",
     "cut",
     "erase",
-    "flac_window",
     "gather",
     "gather_files",
     "jpeg_marks",
@@ -36,7 +33,6 @@ __all__ = [
     "jpeg_splice",
     "lookup",
     "normal_of",
-    "polyphase",
     "read_files",
     "resize",
     "resize_batch",

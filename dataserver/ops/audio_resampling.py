@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from dataserver.codecs.waveform import Waveform
-from dataserver.native.audio_filter import LANES, polyphase
+from dataserver.native.polyphase import LANES, polyphase
 from dataserver_client.common.schema import Array
 from dataserver_client.errors import BadRecordError
 

@@ -9,7 +9,6 @@ import pytest
 
 from dataserver.codecs import audio
 from dataserver.codecs.audio import open_audio
-from dataserver.native import extension
 from dataserver_client.errors import BadRecordError, DatasetError
 from tests.support.sounds import decoded, encoded, encoded_by_ffmpeg, sound
 
@@ -58,7 +57,6 @@ def test_seeking_in_an_mp3_prints_nothing(capfd):
 
 def test_only_the_window_of_a_flac_is_read(monkeypatch):
     content, counts = encoded(sound(400_000)), []
-    monkeypatch.setattr(extension, "compiled", None)
     read = audio.BufferFile.readinto
     monkeypatch.setattr(
         audio.BufferFile, "readinto", lambda *given: counts.append(read(*given)) or counts[-1]

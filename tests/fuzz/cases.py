@@ -17,14 +17,12 @@ import simplejpeg
 
 from dataserver import native
 from dataserver.native import extension
-from dataserver.native.audio_filter import polyphase
-from dataserver.native.flac import flac_window
+from dataserver.native.polyphase import polyphase
 from dataserver_client.common.augmenting import unpacked
 from dataserver_client.device.emulated import EmulatedDevice
 from fuzz import kernel_cases
 from fuzz.samples import SAMPLINGS, check_splice, make_jpeg, mutate, random_box, strided
 from support.augmenting import random_program
-from support.sounds import encoded, sound
 
 EXTREMES = [-(2**63), -(2**40), -1, 0, 2**24 + 1, 2**40, 2**63 - 1]
 EXTREME_REALS = [np.nan, np.inf, -1e308, 1e308, -32767.9, 65535.0, 1e-320, 0, -1, 4e6, 999]
@@ -155,25 +153,6 @@ def audio_filters(rng):
     compare(target, lambda: polyphase(source, weights, down, phase, target))
 
 
-@functools.cache
-def flac_file(number):
-    samples = sound(9000, 1 + number % 2, number)
-    return encoded(samples, subtype=("PCM_16", "PCM_24")[number // 2], compression_level=number / 3)
-
-
-def flac_windows(rng):
-    number = int(rng.integers(4))
-    content = bytearray(flac_file(number))
-    for _ in range(rng.integers(4)):
-        at = int(rng.integers(rng.choice([42, 200, len(content)])))
-        zeros = bytes(int(rng.choice([0, 0, 0, 99])))
-        content[at : at + int(rng.choice([1, 1, 1, 9999]))] = zeros + rng.bytes(1)
-    # An array of its own has no spare byte at its end, so the sanitizer sees any overrun.
-    data, start = np.array(content, np.uint8).data, int(rng.choice([0, rng.integers(9000)]))
-    window = flac_window(data, 1 + number % 2, start, start + int(rng.integers(1, 6000)))
-    tally["FLAC windows refused" if window is None else "FLAC windows decoded"] += 1
-
-
 def programs(rng):
     shape = side(rng), side(rng), int(rng.choice([1, 3, 3, 3, 4]))
     program, result = random_program(rng, shape, int(rng.integers(4)))
@@ -203,7 +182,7 @@ def gathers(rng):
 
 
 CASES = [damaged_jpegs, wrong_marks, resizes, resizes, batch_resizes, cuts, cuts, levels, gathers]
-CASES += [programs] * 3 + [audio_filters, flac_windows]
+CASES += [programs] * 3 + [audio_filters]
 CASES += [functools.partial(kernel_cases.files_on_kernels, tally=tally)] * 2
 CASES += [functools.partial(kernel_cases.headers_packed, tally=tally)]
 

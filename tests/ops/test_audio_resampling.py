@@ -7,7 +7,7 @@ import pytest
 
 from dataserver.codecs.waveform import ArrayWaveform
 from dataserver.native import extension
-from dataserver.native.audio_filter import polyphase
+from dataserver.native.polyphase import polyphase
 from dataserver.ops.audio_resampling import ResampledWaveform
 from dataserver_client.errors import BadRecordError
 

@@ -14,9 +14,9 @@ def sound(length, channels=1, seed=0):
     return (np.rint(tone + noise) / 32768).astype(np.float32)
 
 
-def encoded(samples, rate=16000, format="FLAC", subtype=None, **options):
+def encoded(samples, rate=16000, format="FLAC", subtype=None):
     file = io.BytesIO()
-    soundfile.write(file, samples.T, rate, format=format, subtype=subtype, **options)
+    soundfile.write(file, samples.T, rate, format=format, subtype=subtype)
     return file.getvalue()
 
 

@@ -1,4 +1,4 @@
-/* The functions that Python calls to decode and resample audio. */
+/* The function that Python calls to resample audio. */
 #include "arguments.h"
 
 static PyObject *py_polyphase(PyObject *module, PyObject *arguments) {
@@ -28,30 +28,7 @@ static PyObject *py_polyphase(PyObject *module, PyObject *arguments) {
     return finish(&call);
 }
 
-static PyObject *py_flac_window(PyObject *module, PyObject *arguments) {
-    PyObject *objects[2];
-    Size start;
-    int channels;
-    if (!PyArg_ParseTuple(arguments, "OniO", objects, &start, &channels, objects + 1))
-        return NULL;
-    Call call = {0};
-    Scratch scratch;
-    scratch_open(&scratch);
-    Span file = hold_bytes(&call, objects[0], false), target = hold_bytes(&call, objects[1], true);
-    bool decoded = false;
-    if (require(&call, channels > 0, "there must be a channel")) {
-        Size count = target.size / 4 / channels;
-        Py_BEGIN_ALLOW_THREADS
-        decoded = flac_window(file, start, count, channels, (uint8_t *)target.at, &scratch);
-        Py_END_ALLOW_THREADS
-    }
-    scratch_close(&scratch);
-    release(&call);
-    return call.failed ? NULL : PyBool_FromLong(decoded);
-}
-
 PyMethodDef audio_functions[] = {
-    {"flac_window", py_flac_window, METH_VARARGS, NULL},
     {"polyphase", py_polyphase, METH_VARARGS, NULL},
     {0},
 };

@@ -180,8 +180,4 @@ Size packed_jpeg_size(Span file, Size width, Size height);
 /* Returns the workspace that the box's blocks need, or -1 if the arguments do not fit together. */
 Size pack_jpeg(Span file, Box box, uint8_t *target, Size room);
 
-/* flac.c: the target gets `count` floats for each channel. False leaves the file to a library. */
-bool flac_window(Span file, Size start, Size count, int channels, uint8_t *target,
-                 Scratch *scratch);
-
 #endif
