@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import os
 import re
 from collections.abc import Iterator
@@ -9,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from dataserver.codecs.audio_damage import check_flac, check_sizes
+from dataserver.codecs.audio_damage import check_last_sample, check_sizes
 from dataserver.codecs.audio_ffmpeg import decode_with_ffmpeg
 from dataserver.codecs.buffer_file import BufferFile
+from dataserver.codecs.flac_frames import FlacFrames
 from dataserver.codecs.mp3_frames import after_tags, mp3_frames
 from dataserver.codecs.ogg_pages import ogg_pages, uses_silk
 from dataserver.codecs.waveform import ArrayWaveform, Waveform
@@ -57,6 +59,8 @@ def open_audio(content: Bytes | bytes | None) -> Waveform:
     if _FOR_FFMPEG.match(data, after_tags(data, 0)):
         return decode_with_ffmpeg(data)
     sound_file = _sound_file()
+    if flac := FlacFrames.of(data):
+        return _FlacWaveform(flac)
     try:
         file = sound_file(BufferFile(data))
         can_seek = super(sound_file, file).seekable() and 0 < file.frames < _UNKNOWN_LENGTH
@@ -75,7 +79,7 @@ def open_audio(content: Bytes | bytes | None) -> Waveform:
         if can_seek:
             waveform = _FileWaveform(data, file, lead_in_s)
             if format == "FLAC":
-                check_flac(data, waveform)
+                check_last_sample(waveform)
             return waveform
         samples = _rest_of(file)
     except RuntimeError as error:
@@ -147,3 +151,26 @@ class _FileWaveform(Waveform):
                 f"but has none at {first + count:,}"
             )
         return result[start - first :].T
+
+
+class _FlacWaveform(Waveform):
+    """A FLAC file of the usual kind, of which soundfile sees only the frames that are needed."""
+
+    def __init__(self, flac: FlacFrames) -> None:
+        self._flac, self.sample_rate, self.channels = flac, flac.sample_rate, flac.channels
+        self.length = self.padded_length = flac.length
+
+    def samples(self, start: int, stop: int) -> Array:
+        _check_count((stop - start) * self.channels)
+        if excerpt := self._flac.excerpt(start, stop):
+            content, first = excerpt
+            result = np.empty((stop - first, self.channels), np.float32)
+            with contextlib.suppress(RuntimeError), _sound_file()(io.BytesIO(content)) as file:
+                if file.buffer_read_into(result, "float32") == len(result):
+                    return result[start - first :].T
+        # Only a seek in the whole file tells damage from a frame that was not found.
+        try:
+            file = _sound_file()(BufferFile(self._flac.data))
+        except RuntimeError as error:
+            raise _unreadable(error) from None
+        return _FileWaveform(self._flac.data, file, 0).samples(start, stop)

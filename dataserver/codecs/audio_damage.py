@@ -1,7 +1,6 @@
 """Finds the damage to an audio file that libsndfile passes over, or that a window would miss."""
 
 import re
-import struct
 
 from dataserver.codecs.waveform import Waveform
 from dataserver_client.errors import BadRecordError
@@ -12,7 +11,6 @@ _SPHERE_COUNT = re.compile(rb"NIST_1A.*?sample_count -i (\d+)", re.S)
 # A program that writes to a pipe cannot know the size, and declares about 2 or 4 GiB.
 _PLACEHOLDERS = range(0x7F000000, 0x80001000), range(0xFFFF0000, 1 << 32), range(1 << 62, 1 << 64)
 _HEADER_BYTES = 44  # Some programs count a WAV's header as data.
-_FLAC_START = struct.Struct(">4s4xHH3x3s")
 
 
 def cut_short(has: int, declared: int, unit: str = "bytes") -> BadRecordError:
@@ -29,17 +27,7 @@ def check_sizes(data: memoryview, log: str, length: int) -> None:
         raise cut_short(length, int(count[1]), "samples")
 
 
-def check_flac(data: memoryview, waveform: Waveform) -> None:
-    """Look for the last frame. Finding its number is far quicker than decoding it."""
-    magic, least, most, frame_bytes = _FLAC_START.unpack_from(data)
-    if magic == b"fLaC" and least == most > 0 and (last := (waveform.length - 1) // most) < 1 << 20:
-        number = chr(last).encode("utf-8", "surrogatepass")  # FLAC codes numbers as UTF-8 does.
-        end = bytes(data[-int.from_bytes(frame_bytes) - 1 :])
-        at = end.rfind(b"\xff\xf8")
-        while at >= 0:
-            if end.startswith(number, at + 4):
-                return
-            at = end.rfind(b"\xff\xf8", 0, at)
+def check_last_sample(waveform: Waveform) -> None:
     try:
         waveform.samples(waveform.length - 1, waveform.length)
     except BadRecordError:

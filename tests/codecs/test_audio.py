@@ -55,14 +55,58 @@ def test_seeking_in_an_mp3_prints_nothing(capfd):
     assert not capfd.readouterr().err
 
 
-def test_only_the_window_of_a_flac_is_read(monkeypatch):
-    content, counts = encoded(sound(400_000)), []
+def test_only_the_window_of_a_flac_is_read_behind_a_tag(monkeypatch):
+    content, counts = b"ID3\x03\0\0\0\0\x01\0" + bytes(128) + encoded(sound(400_000)), []
     read = audio.BufferFile.readinto
     monkeypatch.setattr(
         audio.BufferFile, "readinto", lambda *given: counts.append(read(*given)) or counts[-1]
     )
     open_audio(content).samples(200_000, 201_000)
     assert 0 < sum(counts) < len(content) / 4
+
+
+@pytest.mark.parametrize("length", [1, 4096, 8193, 600_000])
+@pytest.mark.parametrize("by_ffmpeg", [False, True])
+def test_a_window_of_a_usual_flac_needs_no_seek(length, by_ffmpeg, monkeypatch):
+    samples, random = sound(length, 2), np.random.default_rng(0)
+    samples[:, length // 8 : length // 2] = 0  # The frames then differ a thousandfold in size.
+    content = encoded_by_ffmpeg(samples, "flac", "flac") if by_ffmpeg else encoded(samples, 11025)
+    monkeypatch.delattr(audio, "BufferFile")
+    whole, waveform = decoded(content), open_audio(content)
+    assert waveform.length == length
+    for start in (0, length - 1, *random.integers(0, length, 30).tolist()):
+        stop = min(start + int(random.integers(1, 9000)), length)
+        np.testing.assert_array_equal(waveform.samples(start, stop), whole[:, start:stop])
+
+
+def test_samples_that_look_like_the_header_of_a_flac_frame_mislead_no_window():
+    noise = np.random.default_rng(0).integers(-32768, 32768, (1, 40_000)).astype(np.int16)
+    clean = encoded(noise)  # Noise is stored as it is.
+    at = clean.index(b"\xff\xf8", 42)
+    for place in range(100, 40_000, 700):
+        fake = clean[at : at + 4] + bytes([place % 9, 0])
+        noise[0, place : place + 3] = np.frombuffer(fake, ">i2")
+    content = encoded(noise)
+    assert content.count(clean[at : at + 4]) > 50
+    for start in range(0, 39_000, 1500):
+        window = open_audio(content).samples(start, start + 1000)
+        np.testing.assert_array_equal(window * 32768, noise[:, start : start + 1000])
+
+
+@pytest.mark.parametrize("filler", [b"", bytes(300), b"\xff\xf8" * 150])
+def test_a_window_of_a_damaged_flac_is_right_or_bad(filler):
+    samples, outcomes = sound(40_000), set()
+    clean = encoded(samples)
+    for place in range(200, len(clean) - 9000, 2500):
+        waveform = open_audio(clean[:place] + filler + clean[place + 300 :])
+        for start in range(0, 36_000, 3000):
+            try:
+                window = waveform.samples(start, start + 4000)
+            except BadRecordError:
+                outcomes.add("bad")
+            else:
+                outcomes.add(np.array_equal(window, samples[:, start : start + 4000]))
+    assert outcomes == {"bad", True}
 
 
 @pytest.mark.parametrize("kind", ["m4a", "aac", "webm"])
