@@ -31,6 +31,10 @@ VIDEO_CUT_TO_8_BITS = (
     "some videos have samples of more than 8 bits, and are served as 8-bit RGB. To keep all the "
     "bits, store their frames as arrays"
 )
+VIDEO_NOT_UPRIGHT = (
+    "some videos say that a player should rotate or mirror them, and their frames are served as "
+    'they are stored. Set exif_orientation=True to turn them upright, or "ignore" to keep them so'
+)
 
 # A worker runs one task at a time. It empties this before each, and reports it afterwards.
 pending: set[str] = set()

@@ -6,11 +6,13 @@ checked against them. Where there is any doubt, the whole file is decoded and it
 
 import contextlib
 import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from dataserver.codecs import notes
 from dataserver.codecs.base import ArrayImage, Box, Image
 from dataserver.codecs.buffer_file import BufferFile
 from dataserver.codecs.images import MAX_PIXELS, OrientedImage, check_memory
@@ -33,18 +35,30 @@ _SEEKABLE = ("h264", "hevc", "vp9", "av1", "libdav1d", "mjpeg", "prores")
 _WITHOUT_ZEROS = ("h264", "hevc")
 _MAX_REORDERING = 32  # packets
 _KEPT_BYTES = 64 << 20  # Up to this size, packets or frames are kept rather than made twice.
-_ORIENTATIONS = {90: 8, 180: 3, 270: 6}  # EXIF's numbers for counterclockwise turns
+# For the signs in a display matrix's upper left corner, this is the EXIF orientation.
+_ORIENTATIONS = {
+    (-1, 0, 0, 1): 2,
+    (-1, 0, 0, -1): 3,
+    (1, 0, 0, -1): 4,
+    (0, 1, 1, 0): 5,
+    (0, 1, -1, 0): 6,
+    (0, -1, -1, 0): 7,
+    (0, -1, 1, 0): 8,
+}
 # FFmpeg calls these errors, but no frame is the worse for them. The first follows a cut at a
 # keyframe, and the last is its answer to _NO_PROBING.
 _HARMLESS = ("mmco: unref short", "APP fields", "timescale not set", "not on whitelist")
-_TS_PACKETS = (188, 192, 204)
+# For each size that MPEG-TS packets may have, this is how far from its end a packet has its mark.
+_TS_PACKETS, _TS_SYNC = {188: 188, 192: 188, 204: 204}, 0x47
+_ASF_SIZE = re.compile(rb"\xa1\xdc\xab\x8c\x47\xa9\xcf\x11.{32}(.{8})", re.S)
+_INDEXED = ("mov", "avi")  # These list every frame, and FFmpeg skips those that it cannot find.
 
 
 class VideoFile(NamedTuple):
     """A file's bytes, which must stay valid until its frames have been decoded."""
 
     data: Bytes | bytes
-    upright: bool = False
+    exif_orientation: bool | Literal["ignore"] = False
     max_pixels: int = MAX_PIXELS
 
     def size(self) -> tuple[int, int]:
@@ -66,9 +80,23 @@ class VideoFile(NamedTuple):
                 "the video changes its size within the clip; encode it at one size"
             )
         images: list[Image] = list(map(_Frame, frames))
-        if self.upright and (turn := _ORIENTATIONS.get(frames[0].rotation % 360)):
-            images = [OrientedImage(image, turn) for image in images]
+        if self.exif_orientation != "ignore" and (turn := _orientation(frames[0])):
+            if self.exif_orientation:
+                images = [OrientedImage(image, turn) for image in images]
+            else:
+                notes.pending.add(notes.VIDEO_NOT_UPRIGHT)
         return numbers, images
+
+
+def _orientation(frame: Any) -> int | None:
+    """The EXIF orientation by which a player rotates or mirrors the frame, if it does."""
+    from av.sidedata.sidedata import SideDataContainer
+
+    # The frame's own `side_data` refers back to it, which would keep its pixels in memory.
+    if (matrix := SideDataContainer(frame).get("DISPLAYMATRIX")) is None:  # type: ignore[call-arg]
+        return None
+    entries = np.frombuffer(matrix, np.int32)[[0, 1, 3, 4]]
+    return _ORIENTATIONS.get(tuple(np.sign(entries).tolist()))
 
 
 class _Frame:
@@ -226,20 +254,29 @@ class _VideoReader:
                 count += 1
                 yield packet
         self._check_errors()
-        if self._is_cut_short(stream, count):
+        if self._is_cut_short(kind := stream.container.format.name.partition(",")[0]):
             raise _damaged("the file ends early")
+        listed = stream.index_entries if kind in _INDEXED else ()
+        if count < len(listed) and count < sum(entry.size > 0 for entry in listed):
+            raise _damaged("frames that its index lists are missing")
 
-    def _is_cut_short(self, stream: Any, packets: int) -> bool:
+    def _is_cut_short(self, kind: str) -> bool:
         """FFmpeg takes these files for whole if they end between two packets."""
-        kind, size = stream.container.format.name.partition(",")[0], len(self._data)
+        size = len(self._data)
         if kind == "avi":
             return size < 8 + int.from_bytes(self._data[4:8], "little") < 1 << 32
         if kind == "flv":  # A tag ends in its own size, and begins with its kind.
             last = size - 4 - int.from_bytes(self._data[-4:], "big")
             return last < 0 or self._data[last] not in (8, 9, 18)
         if kind == "mpegts":
-            return all(size % each for each in _TS_PACKETS)
-        return kind == "mov" and packets < len(stream.index_entries)
+            return not any(
+                size % each == 0 and self._data[size - last] == _TS_SYNC
+                for each, last in _TS_PACKETS.items()
+            )
+        if kind == "asf":  # A recording of a live stream tells no size.
+            header = _ASF_SIZE.search(self._data)
+            return bool(header and size < int.from_bytes(header[1], "little") < 1 << 40)
+        return False
 
     def _decoded(
         self, decoder: Any, packets: Iterable[Any], only: set[int] | None

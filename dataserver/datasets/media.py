@@ -12,7 +12,7 @@ from dataserver.datasets.audio import audio_decoder
 from dataserver.datasets.base import Dataset, Decoder
 from dataserver.datasets.combine.parts import WrappedDataset, WrappedDecoder
 from dataserver.datasets.context import fingerprint_of
-from dataserver.datasets.video import open_video
+from dataserver.datasets.video import VideoFileDecoder, open_video
 from dataserver.ops.audio import SAMPLE_RATE
 from dataserver.sources.base import RecordBytes
 from dataserver_client.common.schema import Columns, Field, Indices
@@ -46,6 +46,10 @@ _SIGNATURES: tuple[tuple[MediaRole | None, bytes], ...] = (
     ("video", rb"G[\0@][\0\x11].{185}G[\0@-_]"),  # MPEG-TS has a packet every 188 bytes.
 )
 _PATTERNS = [(role, re.compile(pattern, re.DOTALL)) for role, pattern in _SIGNATURES]
+# NeMo's manifests, SpeechBrain's and many tables of events have such a column.
+_START_IN_FILE = re.compile(
+    r"(?:time_)?(?:offset|onset|start|begin)(?:_?(?:time|frame|s|sec\w*))?", re.I
+)
 
 
 def media_role(name: str = "", head: bytes = b"") -> MediaRole | None:
@@ -102,6 +106,13 @@ def without_clip_settings(spec: DatasetSpec) -> DatasetSpec:
     return replace(spec, **dict.fromkeys(clip_settings(spec)))  # type: ignore[arg-type]
 
 
+def with_clip_settings_for_all(mix: DatasetSpec) -> DatasetSpec:
+    """A source with settings for clips makes them itself, and then the others must do so too."""
+    if any(map(clip_settings, mix.sources or ())):
+        return replace(mix, short_videos=mix.short_videos or "error")
+    return mix
+
+
 def with_media(dataset: Dataset, spec: DatasetSpec, is_part: bool = False) -> Dataset:
     """Decode the dataset's audio and video.
 
@@ -128,6 +139,13 @@ def with_media(dataset: Dataset, spec: DatasetSpec, is_part: bool = False) -> Da
         stored = [x for x in dataset.schema if x.role == role and x.kind in ("text", "array")]
         if stored and (not is_part or (role == "video" and given)):
             dataset = MediaDataset(dataset, opener(dataset, stored, spec))
+        elif role == "video" and stored and (spec.exif_orientation or spec.max_pixels):
+            dataset = MediaDataset(dataset, VideoFileDecoder.of(stored, spec))
+        elif role == "video" and given and spec.zip is not None:
+            raise UsageError(
+                f"the zip's `{given[0]}` would have no effect, since each of its videos has clip "
+                "settings of its own. Give them all to the zip, or all to the parts"
+            )
     return dataset
 
 
@@ -152,6 +170,12 @@ class MediaDataset(WrappedDataset):
             for name in self._replaced
             if name != SAMPLE_RATE
         ]
+        files = [x.name for x in dataset.schema if x.name in media.fields and x.kind == "text"]
+        notes += [
+            f"the field {name!r} may place each record within its file, but {files[0]!r} is taken "
+            "from the whole file. If the files hold more than their records, cut them first"
+            for name in filter(_START_IN_FILE.fullmatch, own if files else ())
+        ][:1]
         if notes:
             self.facts = {**self.facts, "warnings": [*self.facts.get("warnings", ()), *notes]}
 

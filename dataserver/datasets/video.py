@@ -3,7 +3,7 @@
 import importlib.util
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from dataserver.codecs.clips import (
 from dataserver.codecs.images import MAX_PIXELS
 from dataserver.codecs.video import VideoFile
 from dataserver.datasets.base import Dataset
-from dataserver_client.common.schema import Array, Columns, Field
+from dataserver_client.common.schema import Array, Color, Columns, Field
 from dataserver_client.errors import BadRecordError, DatasetError, UsageError
 from dataserver_client.spec import DatasetSpec
 
@@ -43,16 +43,16 @@ def open_video(dataset: Dataset, stored: Sequence[Field], spec: DatasetSpec) -> 
         is_usual = field.name == "video" or len(stored) == 1
         numbers = FRAME_NUMBERS if is_usual else f"{field.name}_{FRAME_NUMBERS}"
         dtype = "uint8" if is_file else field.dtype
+        color: Color | None = "rgb" if is_file else None
         fields[field.name] = (
-            Field(field.name, "image", dtype, None, "rgb" if is_file else None, "video"),
+            Field(field.name, "image", dtype, None, color, "video", field.on_request),
             Field(
                 numbers, "array", "int64", (frames,) if frames else None, None, FRAME_NUMBERS, True
             ),
         )
         if any(other.name == numbers for other in dataset.schema):  # A stored field keeps its name.
             fields[field.name] = fields[field.name][:1]
-    upright = spec.exif_orientation is True
-    return ClipDecoder(fields, rules, spec.channels, upright, spec.max_pixels or MAX_PIXELS)
+    return ClipDecoder(fields, rules, spec.channels, VideoFileDecoder.of(stored, spec))
 
 
 def _check_form(name: str, dtype: np.dtype[Any], shape: tuple[int, ...], channels: Any) -> bool:
@@ -75,12 +75,12 @@ class ClipDecoder:
     fields: dict[str, tuple[Field, ...]]
     rules: dict[str, ClipRule]
     channels: str | None
-    upright: bool
-    max_pixels: int
+    files: "VideoFileDecoder"
 
     @property
     def settings(self) -> object:
-        return [(name, *rule) for name, rule in self.rules.items()], self.channels, self.upright
+        rules = [(name, *rule) for name, rule in self.rules.items()]
+        return rules, self.channels, self.files.settings
 
     def __call__(self, columns: Columns) -> Columns:
         made: Columns = {}
@@ -92,11 +92,39 @@ class ClipDecoder:
 
     def _video(self, field: Field, row: Any) -> VideoFile | Array:
         if field.color:
-            if row is None or not len(row):
-                raise BadRecordError(f"its {field.name} is empty")
-            return VideoFile(row, self.upright, self.max_pixels)
+            return self.files.file(row)
         frames = np.asarray(row)
         if not frames.size:
             raise BadRecordError(f"its {field.name} is empty")
         first = _check_form(field.name, frames.dtype, frames.shape, self.channels)
         return with_channels_last(frames, first)
+
+
+@dataclass(frozen=True)
+class VideoFileDecoder:
+    """Lets the files in a part of a zip or mix keep the part's settings. The whole makes clips."""
+
+    fields: dict[str, tuple[Field, ...]]
+    exif_orientation: bool | Literal["ignore"]
+    max_pixels: int
+
+    @classmethod
+    def of(cls, stored: Sequence[Field], spec: DatasetSpec) -> "VideoFileDecoder":
+        files: dict[str, tuple[Field, ...]] = {x.name: (x,) for x in stored if x.kind == "text"}
+        return cls(files, spec.exif_orientation, spec.max_pixels or MAX_PIXELS)
+
+    @property
+    def settings(self) -> object:
+        return self.exif_orientation is True
+
+    def __call__(self, columns: Columns) -> Columns:
+        return {
+            name: [self.file(x) for x in columns[name]] for name in self.fields if name in columns
+        }
+
+    def file(self, row: Any) -> VideoFile:
+        if isinstance(row, VideoFile):
+            return row
+        if row is None or not len(row):
+            raise BadRecordError("its video file is empty")
+        return VideoFile(row, self.exif_orientation, self.max_pixels)

@@ -131,9 +131,13 @@ def pack(
 def _labels(dataset: Dataset, order: Indices, spec: DatasetSpec) -> list[int]:
     usual = [field for field in dataset.schema if not field.on_request]
     if not isinstance(dataset.only([usual[0].name] if usual else []).decoder(), FilesDecoder):
+        role = usual[0].role if usual else None
+        what = (
+            f"holds {role}" if role in ("audio", "video") else f"has the format {dataset.format!r}"
+        )
         raise UsageError(
-            f"only a folder or a list of images can be packed, and {spec.path} has the format "
-            f"{dataset.format!r}. A loader can read it without packing"
+            f"only a folder or a list of images can be packed, and {spec.path} {what}. A loader "
+            "can read it without packing"
         )
     if usual[1:] != [CLASS_LABEL]:
         raise DatasetError(

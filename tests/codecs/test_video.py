@@ -8,11 +8,11 @@ import av
 import numpy as np
 import pytest
 
-from dataserver.codecs import video, video_colors
+from dataserver.codecs import notes, video, video_colors
 from dataserver.codecs.images import all_pixels
 from dataserver.codecs.video import VideoFile
 from dataserver_client.errors import BadRecordError
-from support.videos import KINDS, full_decode, video_bytes
+from support.videos import KINDS, encoded, full_decode, moving_pictures, video_bytes
 
 EVERY_START = ("open-gop.mp4", "edit-list.mp4", "h264.avi", "hevc.mp4")
 
@@ -130,13 +130,40 @@ def test_a_playlist_opens_nothing(tmp_path, monkeypatch):
             server.accept()
 
 
-@pytest.mark.parametrize("degrees", [90, 180, -90])
-def test_a_rotation_is_applied_only_if_asked_for(degrees):
-    content = video_bytes(count=4, rotation=degrees)
+@pytest.mark.parametrize("mirrors", [False, True])
+@pytest.mark.parametrize("degrees", [0, 90, 180, -90])
+def test_a_rotation_is_applied_if_asked_for_and_else_told(degrees, mirrors):
+    content = video_bytes(count=4, rotation=degrees, mirrors=mirrors)
     stored = full_decode(content)[1:3]
-    np.testing.assert_array_equal(chosen(content, [1, 2])[1], stored)
-    upright = np.rot90(stored, degrees // 90, (1, 2))
-    np.testing.assert_array_equal(chosen(content, [1, 2], upright=True)[1], upright)
+    upright = np.rot90(stored, degrees // 90, (1, 2))[:, :, :: -1 if mirrors else 1]
+    for setting, expected in ((False, stored), ("ignore", stored), (True, upright)):
+        notes.pending.clear()
+        frames = chosen(content, [1, 2], exif_orientation=setting)[1]
+        np.testing.assert_array_equal(frames, expected)
+        assert bool(notes.pending) == (not setting and bool(degrees or mirrors))
+
+
+def test_an_avi_may_leave_out_frames_but_not_lose_them():
+    content = video_bytes("mjpeg.avi", 12, is_uneven=True)
+    assert chosen(content, [0])[0] == 12
+    start = packet_ranges(content)[5][0] - 8
+    with pytest.raises(BadRecordError, match="missing"):
+        chosen(content[:start] + bytes(16) + content[start + 16 :], [0])
+
+
+def test_a_file_that_is_cut_where_another_kind_of_packet_would_end_is_bad():
+    content = video_bytes("h264.ts")
+    for size in range(192 * 10, len(content), 192):
+        if size % 188 and content[size - 188] != 0x47 and size % 204:
+            with pytest.raises(BadRecordError, match="damaged"):
+                chosen(content[:size], [0])
+
+
+def test_a_wmv_that_lacks_its_end_is_bad():
+    content = encoded(moving_pictures(30), "asf", "wmv2", {})
+    assert chosen(content, [0])[0] == 30
+    with pytest.raises(BadRecordError, match="ends early"):
+        chosen(content[:-20], [0])
 
 
 def test_max_pixels_holds_for_frames():

@@ -108,3 +108,11 @@ def test_a_random_start_cannot_stay_on_a_device(files):
         Loader(DatasetSpec(**settings), 3, device="emulated", resident=True) as loader,
     ):
         next(iter(loader))
+
+
+def test_a_column_under_its_own_name_comes_only_on_request(files, tmp_path):
+    (tmp_path / "a.mp4").write_bytes(files[0])
+    (tmp_path / "pairs.csv").write_text("left,right,label\na.mp4,a.mp4,3\n")
+    with opened(tmp_path / "pairs.csv") as dataset:
+        videos = [field for field in dataset.schema if field.role == "video"]
+    assert sum(not field.on_request for field in videos) == 2

@@ -41,15 +41,15 @@ def moving_pictures(count, size=(64, 48), seed=0):
 
 def encoded(
     pictures, container, codec, options, pixel_format="yuv420p", first_time=0, is_uneven=False,
-    rotation=0,
+    rotation=0, mirrors=False,
 ):  # fmt: skip
     file = io.BytesIO()
     with av.open(file, "w", container) as output:
         stream = output.add_stream(codec, 25, options)
         stream.height, stream.width = pictures[0].shape[:2]
         stream.pix_fmt = pixel_format
-        if rotation:
-            stream.set_display_rotation(rotation)
+        if rotation or mirrors:
+            stream.set_display_rotation(rotation, hflip=mirrors)
         for number, picture in enumerate(pictures):
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), "rgb24")
             frame.time_base = Fraction(1, 25)
