@@ -315,12 +315,26 @@ class _CocoReader:
                 if len(own) == most
             }
             if self._root in best.values() or len(best) == 1:
-                return next(x for x in folders if x in best.values()), dropped
+                folder = next(x for x in folders if x in best.values())
+                self._check_split(names[0], dropped, folder)
+                return folder, dropped
             raise DatasetError(
                 f"the images that {self._path} names are in both "
                 f"{' and '.join(map(str, list(best.values())[:2]))}; set `root` to the right one"
             )
         return folders[0], 0
+
+    def _check_split(self, name: str, dropped: int, folder: Path) -> None:
+        """Splits often number their images alike, so another split's file may have this name."""
+        written, found = (
+            split_in(path.name) or split_in(path.parent.name if path.name == "images" else "")
+            for path in (Path(name[:dropped].replace("\\", "/")), folder)
+        )
+        if written and found and written != found:
+            raise DatasetError(
+                f"{self._path} names the image {name!r}, but {folder} is for another split; set "
+                "`root` to the folder where the names start"
+            )
 
     def _likely_folders(self) -> list[Path]:
         path = self._path

@@ -40,6 +40,8 @@ _SAMPLED_LINES = 16
 # A class's list has a number after each name, which says whether that class is in the image.
 _FLAG = re.compile(r"\s+-?\d$")
 _SPLIT_LIST = re.compile(r"[^_]+\.txt")  # Those with an underscore are for one class.
+_SPLIT_FOLDER = re.compile("train|val|valid|validation|test", re.IGNORECASE)
+_PAIR = re.compile(r"(\S+)\s+(\S+\.xml)", re.IGNORECASE)
 _MASKS = "SegmentationClass"
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
@@ -68,14 +70,14 @@ def _folders_of(path: Path, root: Path | None) -> _VocFolders | None:
 
 
 def recognises(context: OpenContext) -> bool:
-    """Only bare names count. A list that names whole files, or gives labels, stays a list."""
+    """A list whose names are those of files, or that gives labels, stays a list."""
     path = context.path
     if path.suffix.lower() != ".txt" or not path.is_file():
         return False
     lines = read_text(path, context.spec.encoding, _HEAD_BYTES).text.split("\n")[:_SAMPLED_LINES]
     is_official = "imagesets" in (part.lower() for part in Path(os.path.abspath(path)).parts[-3:])
     names = [_FLAG.sub("", x) if is_official else x for x in map(str.strip, lines) if x]
-    if not names or any(map(has_image_suffix, names)):
+    if not names or (any(map(has_image_suffix, names)) and not is_official):
         return False
     root = root_of(context)
     folders = _folders_of(path, root)
@@ -85,8 +87,9 @@ def recognises(context: OpenContext) -> bool:
 
 
 def _are_stems(names: Sequence[str], base: Path, folders: _VocFolders, is_official: bool) -> bool:
-    if any(find_file(base, name) for name in names):
+    if any(find_file(start, name) for start in (base, ".") for name in names):
         return False
+    names = [os.path.splitext(name)[0] if has_image_suffix(name) else name for name in names]
     places = list(VOC_FILES.folders_for(os.fspath(folders.images)))
     if any(find_file(place, f"{name}.xml") for place in places for name in names):
         return True
@@ -161,6 +164,7 @@ def _listed_images(writer: AnnotationWriter, path: Path, folder: Path) -> list[F
     for number, line in enumerate(writer.read(path).text.split("\n"), 1):
         if not (line := line.strip(" \t\x1a").replace("\\", "/")):
             continue
+        line = _image_of_pair(line, folder) or line
         names = [line, _FLAG.sub("", line)]
         keys = (os.path.join(os.path.dirname(x), stem_of(f"{x}.jpg")) for x in names)
         keys_too = [*keys, stem_of(line)] if has_image_suffix(line) else keys
@@ -174,6 +178,15 @@ def _listed_images(writer: AnnotationWriter, path: Path, folder: Path) -> list[F
         # A list for the layout task names an image once for each person. Others repeat on purpose.
         found[number if line == names[-1] else files[0][0]] = files[0]
     return list(found.values())
+
+
+def _image_of_pair(line: str, folder: Path) -> str | None:
+    """PaddleDetection's lists name an image and then its XML file, which must be the usual one."""
+    if not (pair := _PAIR.fullmatch(line)):
+        return None
+    image, xml = map(Path, pair.groups())
+    is_usual = str(image.parent) == folder.name and str(xml.parent) in VOC_FILES.folders
+    return image.name if is_usual and image.stem == xml.stem else None
 
 
 def _read_files(
@@ -210,7 +223,11 @@ def _read_files(
 
 
 def _all_files(writer: AnnotationWriter, folders: _VocFolders) -> list[str]:
-    images = {os.path.dirname(path) for path, _ in images_below(writer, folders.images)}
+    tops = [folders.images]
+    if _SPLIT_FOLDER.fullmatch(folders.images.name):  # Roboflow has a folder for each split.
+        others = filter(_SPLIT_FOLDER.fullmatch, some_entries(folders.images.parent))
+        tops = [x for name in others if (x := folders.images.with_name(name)).is_dir()] or tops
+    images = {os.path.dirname(path) for top in tops for path, _ in images_below(writer, top)}
     places = dict.fromkeys(x for folder in sorted(images) for x in VOC_FILES.folders_for(folder))
     return [path for place in places for path in files_by_stem(writer, place, ".xml").values()]
 

@@ -43,7 +43,7 @@ _SPLIT_LIST = re.compile(r"(?:train|val|valid|validation|test)\.txt", re.IGNOREC
 
 
 def recognises(context: OpenContext) -> bool:
-    return is_config(context.path, context.spec.encoding)
+    return is_config(context.path, context.spec.encoding, is_named=True)
 
 
 def open_yolo(context: OpenContext) -> Dataset:
@@ -55,7 +55,7 @@ def open_yolo(context: OpenContext) -> Dataset:
     bases = [root] if root else [x / config.folder for x in starts if config.folder] + [folder]
     entries = []
     if config.splits:
-        given = choose_split(config.splits, spec.split, os.fspath(path))
+        given = choose_split(config.splits, spec.split and spec.split.lower(), os.fspath(path))
         entries = [_place_of(entry, bases, path) for entry in given]
     elif not path.is_dir():
         if path.suffix.lower() != ".txt" or spec.split:
@@ -159,6 +159,11 @@ def _read_labels(
 ) -> bool:
     """Add the images with their objects, and return whether any has a label file."""
     labels = label_files(writer, images, YOLO_FILES)
+    labelled = {os.path.dirname(x) for (x, _), label in zip(images, labels, strict=True) if label}
+    folders = dict.fromkeys(os.path.dirname(path) for path, _ in images)
+    for folder in (x for x in folders if labelled and x not in labelled):
+        finding = "folders in which no image has a label file are served as background"
+        writer.warn(finding, folder.removeprefix(f"{writer.listing.base}/"))
     lengths: Counter[int] = Counter()
     for done, (image, label) in enumerate(zip(images, labels, strict=True)):
         if not done % 1000:

@@ -15,7 +15,9 @@ from dataserver_client.errors import DatasetError
 MOST_CLASSES = 1 << 20
 _LARGEST_YAML = 4 << 20
 _CLASS_KEY = re.compile(r"""(?:^|[{,])\s*["']?(?:names|nc)["']?\s*:""", re.MULTILINE)
-_SPLIT_KEY = re.compile(r"""(?:^|[{,])\s*["']?(?:train|val|valid|test)["']?\s*:""", re.MULTILINE)
+_SPLIT_KEY = re.compile(
+    r"""(?:^|[{,])\s*["']?(?:train|val|valid|test)["']?\s*:""", re.MULTILINE | re.IGNORECASE
+)
 _NOTHING = ("", "null", "Null", "NULL", "~", "None")
 
 
@@ -28,11 +30,12 @@ class YoloConfig(NamedTuple):
     warnings: Sequence[str] = ()
 
 
-def is_config(path: Path, encoding: str | None = None) -> bool:
+def is_config(path: Path, encoding: str | None = None, is_named: bool = False) -> bool:
+    """A file that the user has named needs only classes or splits. Any other needs both."""
     if path.suffix.lower() not in (".yaml", ".yml") or not path.is_file():
         return False
     text = read_text(path, encoding, _LARGEST_YAML).text
-    return bool(_CLASS_KEY.search(text) and _SPLIT_KEY.search(text))
+    return (any if is_named else all)(key.search(text) for key in (_CLASS_KEY, _SPLIT_KEY))
 
 
 def configs_in(folder: Path) -> list[Path]:
@@ -60,7 +63,7 @@ def read_config(path: Path, encoding: str | None) -> YoloConfig:
     _check_size(given, path)
     given = {key: value for key, value in given.items() if value not in _NOTHING and value}
     splits = {
-        key: [str(entry) for entry in (value if isinstance(value, list) else [value])]
+        key.lower(): [str(entry) for entry in (value if isinstance(value, list) else [value])]
         for key, value in given.items()
         if split_in(key) or key == "minival"
     }

@@ -220,3 +220,13 @@ def test_numbers_written_as_text(tmp_path):
     document["annotations"][2] = {"image_id": "9", "category_id": "1", "keypoints": points}
     got = load(write_coco(tmp_path, document))
     assert got["area"][0].tolist() == [110.5, 8] and got["boxes"][0][1].tolist() == [5, 6, 9, 8]
+
+
+def test_another_splits_images_are_not_taken(tmp_path):
+    document = coco_document()
+    for image in document["images"]:
+        image["file_name"] = f"val/{image['file_name']}"
+    path = write_coco(tmp_path, document, images="train")
+    with pytest.raises(DatasetError, match="is for another split"):
+        load(path, root=tmp_path / "train")
+    assert len(load(path, root=(tmp_path / "train").rename(tmp_path / "valid"))["key"]) == 3

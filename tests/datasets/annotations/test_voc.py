@@ -5,7 +5,7 @@ import pytest
 
 from dataserver.codecs.images import all_pixels
 from dataserver_client.errors import BadRecordError, DatasetError, UsageError
-from support.annotations import voc_xml, write_text, write_voc
+from support.annotations import voc_xml, write_image, write_text, write_voc
 from support.arrays import with_palette, write_pictures
 from support.reading import decode, fingerprint, load, opened
 
@@ -120,3 +120,24 @@ def test_masks_of_colours_give_class_numbers(tmp_path):
     write_text(tmp_path / "labelmap.txt", table + "c:224,224,192::\n")
     assert all_pixels(load(path)["mask"][0])[0, :4, 0].tolist() == [2, 3, 1, 0]
     assert fingerprint(path) != before
+
+
+@pytest.mark.parametrize(
+    ("name", "line", "format"),
+    [
+        ("ImageSets/Main/own.txt", "c.jpg", None),
+        ("own.txt", "./JPEGImages/c.jpg ./Annotations/c.xml", "voc"),
+    ],
+)
+def test_lists_that_name_whole_files(tmp_path, name, line, format):
+    write_voc(tmp_path)
+    got = load(write_text(tmp_path / name, line), format=format)
+    assert got["key"] == ["c.jpg"] and got["boxes"][0].tolist() == [[4, 3, 20, 18]]
+
+
+def test_folders_of_splits_agree_on_their_classes(tmp_path):
+    for split, name in (("train", "dog"), ("valid", "cat"), ("train_other", "ant")):
+        write_image(tmp_path / split / "a.jpg")
+        write_text(tmp_path / split / "a.xml", voc_xml((name, (1, 2, 3, 4))))
+    found = [load(tmp_path / x, format="voc")["labels"] for x in ("train", "valid")]
+    assert np.array(found).tolist() == [[[1]], [[0]]]

@@ -150,3 +150,17 @@ def test_keypoints_in_pixels_are_a_bad_record(tmp_path):
     write_text(tmp_path / "labels/val/d.txt", "0 0.5 0.5 0.2 0.2 20 15 2.0")
     with pytest.raises(BadRecordError, match="keypoints far outside"):
         load(config)
+
+
+def test_a_folder_with_no_labels_gets_a_warning(tmp_path):
+    config = write_yolo(tmp_path)
+    write_image(tmp_path / "images/train/night/e.png")
+    with opened(config, split="train") as dataset:
+        (warning,) = dataset.facts["warnings"]
+    assert warning.endswith("served as background (images/train/night)")
+
+
+@pytest.mark.parametrize("text", ["Val: images/val\nnc: 3", "val: images/val"])
+def test_a_config_with_a_capital_or_without_classes(tmp_path, text):
+    config = write_text(write_yolo(tmp_path), text)
+    assert load(config, split="val")["labels"][0].tolist() == [2]
