@@ -409,7 +409,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "split": _text,
     "encoding": _encoding,
     "depth": _one_of("stored"),
-    "frames": partial(check_int, least=1),
+    "frames": partial(check_int, least=1, most=1 << 14),
     "start": _start,
     "short_videos": _one_of("error", "repeat"),
     "root": _path,

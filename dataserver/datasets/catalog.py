@@ -26,7 +26,13 @@ from dataserver.datasets.combine.image_limits import ImageLimitDataset
 from dataserver.datasets.combine.stored_depth import with_stored_depth
 from dataserver.datasets.context import Format, OpenContext
 from dataserver.datasets.kv.diagnosis import describe, explain
-from dataserver.datasets.media import with_media, without_clip_settings
+from dataserver.datasets.media import (
+    HEAD_BYTES,
+    media_role,
+    with_clip_settings_for_all,
+    with_media,
+    without_clip_settings,
+)
 from dataserver.sources.patterns import expand_braces, is_glob
 from dataserver.sources.registry import Opener
 from dataserver_client.common.paths import scheme_of, split_paths, title_of
@@ -70,8 +76,8 @@ def _open_part(spec: DatasetSpec, opener: Opener) -> Dataset:
 
 def _open_stored(spec: DatasetSpec, opener: Opener) -> Dataset:
     """Open the dataset with its audio and video as they are stored."""
-    if spec.sources is None:  # A mix passes these on to its sources.
-        spec = without_clip_settings(spec)
+    # A mix passes the settings for clips on to its sources.
+    spec = without_clip_settings(spec) if spec.sources is None else with_clip_settings_for_all(spec)
     settings = ImageSettings(spec.max_pixels, spec.exif_orientation == "ignore")
     # A user's Python opens its own images, so its formats refuse these settings.
     if any(settings) and spec.python is None and spec.decoder is None:
@@ -172,10 +178,16 @@ def _recognise(context: OpenContext) -> str:
     if context.database is not None:
         raise DatasetError(explain(context.database))
     with context.path.open("rb") as file:
-        head = file.read(32)
+        head = file.read(HEAD_BYTES)
     if not head:
         raise DatasetError(f"{context.path} holds no bytes; check the program that wrote it")
-    seen, advice = describe(head), "Name one of those instead"
+    if role := media_role(head=head):
+        raise DatasetError(
+            f"{context.path} is one {role} file, and a dataset needs a file for each record. Name "
+            f"its folder, or a pattern such as {context.path.parent}/*{context.path.suffix}. To "
+            "get many records from one long recording, cut it into files"
+        )
+    seen, advice = describe(head[:32]), "Name one of those instead"
     if context.path.suffix.lower() in (".txt", ".csv", ".tsv", ".lst", ".jsonl"):
         seen += ", and its first lines name no image files"
         advice = "If they name files without a suffix, set `root` to the folder that holds those"

@@ -7,8 +7,8 @@ import pytest
 import soundfile
 
 from dataserver.datasets.media import HEAD_BYTES, common_media_role, media_role
-from dataserver_client.errors import UsageError
-from tests.support.reading import load
+from dataserver_client.errors import DatasetError, UsageError
+from tests.support.reading import load, opened
 
 
 @pytest.mark.parametrize(
@@ -46,3 +46,22 @@ def test_most_of_a_sample_decides():
 def test_settings_for_video_need_video(settings):
     with pytest.raises(UsageError, match="applies only to video"):
         load(None, arrays={"x": np.zeros(3)}, **settings)
+
+
+def test_one_file_is_no_dataset(tmp_path):
+    soundfile.write(tmp_path / "long.flac", np.zeros(2000), 16000)
+    with pytest.raises(DatasetError, match=r"one audio file.*/\*\.flac"):
+        load(tmp_path / "long.flac")
+
+
+@pytest.mark.parametrize(("column", "count"), [("offset", 1), ("start_time", 1), ("speed", 0)])
+def test_a_table_of_parts_of_files_gets_a_warning(column, count, tmp_path):
+    soundfile.write(tmp_path / "a.wav", np.zeros(2000), 16000)
+    (tmp_path / "parts.csv").write_text(f"path,{column},label\na.wav,0.0,3\na.wav,0.1,5\n")
+    with opened(tmp_path / "parts.csv") as dataset:
+        assert sum("whole file" in x for x in dataset.facts.get("warnings", ())) == count
+
+
+def test_a_clip_has_a_limit():
+    with pytest.raises(UsageError, match="frames must be"):
+        load("videos", frames=10**9, short_videos="repeat")

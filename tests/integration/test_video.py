@@ -229,6 +229,20 @@ def test_a_mix_passes_its_settings_to_sources_without_their_own(files, decoded):
     np.testing.assert_array_equal(batch.video, [decoded[0][3:5], decoded[1][9:11]])
 
 
+def test_parts_keep_their_own_settings(tmp_path):
+    (tmp_path / "a.mp4").write_bytes(video_bytes(rotation=90))
+    upright = DatasetSpec(tmp_path, exif_orientation=True)
+    stored = DatasetSpec(tmp_path, exif_orientation="ignore")
+    batch = first_batch(DatasetSpec(zip={"upright": upright, "stored": stored}, frames=2))
+    np.testing.assert_array_equal(batch.upright, np.rot90(batch.stored, 1, (3, 4)))
+    assert first_batch(DatasetSpec(sources=[upright, upright])).video.shape == (2, 16, 3, 64, 48)
+    fixed = DatasetSpec(tmp_path, start=3)
+    batch = first_batch(DatasetSpec(sources=[fixed, stored]), fields=NUMBERED)
+    assert batch.frame_numbers[0].tolist() == list(range(3, 19))
+    with pytest.raises(UsageError, match="no effect"):
+        first_batch(DatasetSpec(zip={"a": fixed, "b": fixed}, frames=2))
+
+
 def test_the_gpu_route_is_refused_by_name():
     with pytest.raises(UsageError, match="video is decoded and transformed on the CPU"):
         first_batch(STORED, decode="gpu", device="emulated")
