@@ -58,7 +58,8 @@ FORMATS = {
 _ALWAYS_ALLOWED = ("format", "transforms", "classes", "disk_cache", "storage_env")
 _HINTS = {
     "size": ". It chooses among a StyleGAN2 database's sizes; to resize, use the Resize transform",
-    **dict.fromkeys(("select", "axis"), ". `select` and `axis` are for arrays"),
+    "select": ". To choose among a dataset's fields, use `fields`",
+    "axis": ". It is for arrays",
 }
 
 
@@ -197,7 +198,7 @@ def _recognise(context: OpenContext) -> str:
         advice = "If it is a table of paths, unpack it first"
     raise DatasetError(
         f"{context.path} is not an LMDB, a LevelDB, a folder of images or a list of image files, "
-        f"nor a shard, an HDF5, NumPy or prototxt file: it holds {seen}. {advice}"
+        f"nor a shard, a COCO, YOLO, HDF5, NumPy or prototxt file: it holds {seen}. {advice}"
     )
 
 
