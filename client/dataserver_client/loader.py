@@ -355,9 +355,8 @@ class Loader:
         options, (rank, world_size) = self._options, wanted[1]
         recipe = options.recipe(self._seed, self._marks_padding)
         sizes = repr(options.clustered or options.batch_size)
-        group = pack(
-            (self._target.name, sizes, options.shuffle, world_size, group_in_launch(world_size))
-        )
+        name = self._target.full_name
+        group = pack((name, sizes, options.shuffle, world_size, group_in_launch(world_size)))
         member = Member(
             rank,
             world_size,

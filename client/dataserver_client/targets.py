@@ -40,6 +40,10 @@ class RemoteTarget:
     name: str
     endpoints: tuple[str, ...]
 
+    @property
+    def full_name(self) -> str:
+        return self.name
+
     def connect(self, recipe: Recipe, member: Member, timeout_s: float | None) -> ServerPool:
         return ServerPool(self.endpoints, Open(self.name, recipe, member=member), timeout_s)
 
@@ -53,6 +57,11 @@ class EmbeddedTarget:
     frozen: shm_pickle.Frozen | None = None  # It fixes the arrays of a spec that has Python.
     held: KeepAlive | None = None
     variables: StorageVariables = dataclasses.field(default_factory=StorageVariables, repr=False)
+
+    @property
+    def full_name(self) -> str:
+        """Tells apart the datasets that share a path, such as its two splits."""
+        return repr((self.name, self.spec.split, self.spec.select))
 
     def connect(self, recipe: Recipe, member: Member, timeout_s: float | None) -> ServerPool:
         endpoint = job_endpoint()

@@ -162,3 +162,18 @@ def test_other_jobs_and_a_restarted_one_are_not_compared(start, folder):
         assert other("make('x'), read()") == [3, 3]
         assert before[1]("read(), make('x'), read()") == [2, 3, 3]
         assert [rank("make('x'), read()") for rank in after] == [[3, 3]] * 2
+
+
+@pytest.mark.parametrize("setting", ["split", "select"])
+def test_parts_of_one_path_are_different_datasets(start, tmp_path, setting):
+    parts = {"train": np.arange(40, dtype="uint16"), "val": np.arange(24, dtype="uint16")}
+    if setting == "split":
+        for name, tokens in parts.items():
+            tokens.tofile(tmp_path / f"{name}.bin")
+        spec = f"DatasetSpec({str(tmp_path)!r}, dtype='uint16', window=4, split=%r)"
+    else:
+        np.savez(tmp_path / "both.npz", **{name: x.reshape(-1, 4) for name, x in parts.items()})
+        spec = f"DatasetSpec({str(tmp_path / 'both.npz')!r}, select={{'x': %r}})"
+    first, second = start(0), start(1)
+    assert first(f"make({spec % 'val'}), read()") == [3, 3]
+    assert [rank(f"make({spec % 'train'}), read()") for rank in (second, first)] == [[5, 5]] * 2
