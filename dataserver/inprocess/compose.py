@@ -21,6 +21,7 @@ from dataserver_client.usercode.known_steps import FLIPS, NoBuiltIn, Role
 from dataserver_client.usercode.level_tables import varies_by_pixel
 from dataserver_client.usercode.patches import NeedsPython
 from dataserver_client.usercode.pickles import label_of
+from dataserver_client.usercode.slow_routes import GIVEN_TARGETS
 
 _MODES = ("RGB", "L")  # For a grey image, only the conversion to a tensor is native.
 _LABELS = (int, float, str, bool, type(None))  # v2 steps pass these on unchanged
@@ -117,7 +118,7 @@ class Accelerator:
         held = first.values() if type(first) is dict else first if type(first) is tuple else inputs
         if not any(mode_of(x) == "RGB" for x in held):
             return ""
-        return self._examined(step).reason or "it is given more than an image and its label"
+        return self._examined(step).reason or GIVEN_TARGETS
 
     def _passes_labels(self, step: Any) -> bool:
         role = self._examined(step).role

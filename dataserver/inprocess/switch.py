@@ -1,6 +1,6 @@
-"""Accelerates every Compose, and ImageFolder's loader, while the drop-in loads a batch.
+"""Accelerates every Compose, and the libraries' folder datasets, while the drop-in loads a batch.
 
-Meanwhile, torchvision's own two entry points are redirected here, in the loading thread only. So no
+Meanwhile, the libraries' own entry points are redirected here, in the loading thread only. So no
 dataset or Compose is copied or changed, a Compose is reached wherever it is kept, and a batch is
 the same in a worker as in the trainer.
 """
@@ -9,6 +9,7 @@ import functools
 import os
 import sys
 import threading
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +31,7 @@ class Switch:
         self.accelerator = Accelerator()
         self._seen = StepsSeen()
         self._pipelines: list[Any] = []
+        self._decoders: set[str] = set()
         # These Composes gain nothing, so examining them would only slow them down. `_pipelines`
         # keeps them alive, so their ids stay valid.
         self._gaining_nothing: set[int] = set()
@@ -72,13 +74,19 @@ class Switch:
                 [{"name": label_of(compose), "route": "python", "reason": reason}]
             )
 
+    def may_decode(self, decoder: str) -> bool:
+        """Whether `open_image` may stand in for Pillow. If so, `decoder` is noted as seen."""
+        if self._is_pillow_unpatched and decoder not in self._decoders:
+            self._decoders.add(decoder)
+            self._seen.decoders.add(decoder)
+        return self._is_pillow_unpatched
+
     @functools.cached_property
-    def may_decode(self) -> bool:
+    def _is_pillow_unpatched(self) -> bool:
         try:
             patches.require_unpatched_pillow()
         except patches.NeedsPython:
             return False
-        self._seen.decoders.add("folder")
         return True
 
 
@@ -100,16 +108,52 @@ def _compose_detour(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _loader_detour(original: Callable[..., Any]) -> Callable[..., Any]:
     def load(path: Any) -> Any:
-        is_on = this_thread.switches and this_thread.switches[-1].may_decode
+        is_on = this_thread.switches and this_thread.switches[-1].may_decode("folder")
         return open_image(path) if is_on and isinstance(path, str | os.PathLike) else original(path)
 
     return load
+
+
+class _OpenedRecord:
+    """Stands in for timm's ImageDataset, with one record whose image is already open.
+
+    With `load_bytes`, timm gives its transform whatever the file's `read` returns. All other
+    attributes are shared with the dataset, since timm counts errors in one of them.
+    """
+
+    __slots__ = ("__dict__", "load_bytes", "reader")
+
+    def __init__(self, dataset: Any, image: Any, rest: list[Any]) -> None:
+        self.__dict__ = vars(dataset)
+        self.load_bytes, self.reader = True, [(types.SimpleNamespace(read=lambda: image), *rest)]
+
+
+def _timm_detour(original: Callable[..., Any]) -> Callable[..., Any]:
+    def get(dataset: Any, index: Any) -> Any:
+        is_plain = (
+            type(dataset).__module__ == original.__module__
+            and not dataset.load_bytes
+            and dataset.input_img_mode == "RGB"
+        )
+        if not (
+            is_plain and this_thread.switches and this_thread.switches[-1].may_decode("native")
+        ):
+            return original(dataset, index)
+        try:
+            file, *rest = dataset.reader[index]
+            image = open_image(file)
+        except Exception:  # timm's own code decides whether a bad file is skipped.
+            return original(dataset, index)
+        return original(_OpenedRecord(dataset, image, rest), 0)
+
+    return get
 
 
 _PLACES = (
     ("torchvision.transforms.transforms", "Compose", "__call__", _compose_detour),
     ("torchvision.transforms.v2._container", "Compose", "forward", _compose_detour),
     ("torchvision.datasets.folder", "", "pil_loader", _loader_detour),
+    ("timm.data.dataset", "ImageDataset", "__getitem__", _timm_detour),
 )
 
 

@@ -2,22 +2,25 @@
 
 import functools
 import io
+import json
 import pickle
 import re
+import shutil
 import threading
 
 import pytest
 from PIL import Image
-from timm.data import create_transform
+from timm.data import ImageDataset, create_transform
 from torch.utils import data
 from torchvision import transforms as v1
-from torchvision.datasets import ImageFolder
+from torchvision.datasets import CocoDetection, ImageFolder, wrap_dataset_for_transforms_v2
 from torchvision.datasets import folder as folders
 from torchvision.transforms import v2
 
 import torch
 from dataserver import accelerate, native, open_image
 from dataserver.inprocess.compose import Accelerator
+from dataserver.inprocess.lazy_image import LazyImage
 from dataserver_client import Loader, UsageError
 from dataserver_client import transforms as T
 from dataserver_client.torch import DataLoader
@@ -228,6 +231,43 @@ def lines(caplog, loader):
     for _ in range(2):
         list(loader)
     return [record.getMessage() for record in caplog.records]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_timms_dataset_decodes_only_its_crops(root, tmp_path, workers, caplog):
+    training = create_transform(16, True, auto_augment="rand-m9", interpolation="random")
+    assert lines(caplog, DataLoader(ImageDataset(str(root), transform=training), 4)) == []
+    folder = shutil.copytree(root, tmp_path / "damaged")
+    (folder / "0/2.jpeg").write_bytes((folder / "0/2.jpeg").read_bytes()[:900])
+    for mode in ("RGB", "L"):
+        dataset = ImageDataset(str(folder), input_img_mode=mode, transform=steps())
+        dataset.target_transform = float
+        assert batches(dataset, workers)[0] == batches(dataset, workers, accelerate=False)[0]
+    for mode, count in (("RGB", 7), (None, 0)):
+        dataset = ImageDataset(str(root), input_img_mode=mode)
+        dataset.transform = lambda image: type(image) is LazyImage
+        assert next(iter(DataLoader(dataset, 8, num_workers=workers)))[0].sum() == count
+        assert not dataset[0][0]
+
+
+def test_advice_for_a_detection_script_can_be_followed(tmp_path, caplog):
+    (tmp_path / "a.jpg").write_bytes(image_file(picture(0, 200, 200), "jpeg"))
+    coco = {
+        "images": [{"id": 1, "file_name": "a.jpg", "width": 200, "height": 200}],
+        "annotations": [{"id": 1, "image_id": 1, "category_id": 1, "bbox": [9, 9, 150, 150]}],
+        "categories": [{"id": 1, "name": "cat"}],
+    }
+    (file := tmp_path / "coco.json").write_text(json.dumps(coco))
+    flip = v2.Compose([v2.RandomHorizontalFlip(), v2.ToImage()])
+    dataset = wrap_dataset_for_transforms_v2(CocoDetection(tmp_path, file, transforms=flip))
+    (line,) = lines(caplog, DataLoader(data.Subset(dataset, [0]), collate_fn=list))
+    assert "a Loader with the same transforms" in line
+    assert "open_image" not in line and "For native speed" not in line
+    assert lines(caplog, Loader(file, transforms=flip, workers=1)) == []
+    assert lines(caplog, DataLoader(CocoDetection(tmp_path, file, steps()), collate_fn=list)) == []
+    preset = [v2.RandomPhotometricDistort(), v2.RandomZoomOut(), *flip.transforms]
+    (line,) = lines(caplog, Loader(file, transforms=preset, workers=1))
+    assert "slow: RandomPhotometricDistort and RandomZoomOut have no built-in counterpart. " in line
 
 
 def test_one_line_says_what_is_slow(root, caplog):

@@ -10,6 +10,7 @@ from dataserver_client.usercode.slow_routes import (
     StepsSeen,
     about_steps,
     decodes_files,
+    is_library_dataset,
 )
 
 
@@ -52,7 +53,8 @@ def dataset_notice(loader: Any, reason: str, seen: StepsSeen) -> list[str]:
     if "folder" in seen.decoders:
         sentences.insert(0, "Change that to have the daemon serve it, which is faster.")
     elif "native" not in seen.decoders and (
-        "pillow" in seen.decoders or decodes_files(loader.dataset)
+        ("pillow" in seen.decoders and not is_library_dataset(loader.dataset))
+        or decodes_files(loader.dataset)
     ):
         sentences.insert(0, USE_OPEN_IMAGE)
     place = "torch's workers" if loader.num_workers else "the trainer"

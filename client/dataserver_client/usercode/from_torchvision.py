@@ -35,6 +35,7 @@ from dataserver_client.usercode.known_steps import (
 )
 from dataserver_client.usercode.pickles import label_of, pickle_code
 from dataserver_client.usercode.provenance import every_transform, source_of, with_source
+from dataserver_client.usercode.slow_routes import FOLLOWS_PYTHON
 
 _SEPARATOR = " > "
 _MAX_CODE_BYTES = MAX_REQUEST_BYTES * 9 // 10
@@ -199,9 +200,7 @@ class _Translation:
         """Raise NoBuiltIn if the step must run as Python."""
         name, holds = name_of(step), self._holds
         if holds == "unknown":
-            raise NoBuiltIn(
-                f"{label_of(step)} follows a Python transform whose result's type is not known"
-            )
+            raise NoBuiltIn(f"{label_of(step)} {FOLLOWS_PYTHON}")
         if name:
             require_unpatched(step)
         if name in TO_BYTES and holds == "pil":

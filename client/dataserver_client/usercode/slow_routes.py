@@ -12,8 +12,12 @@ USE_OPEN_IMAGE = (
     "It decodes whole images. Call dataserver.open_image(path or bytes) in it, so that only the "
     "crop of a JPEG is decoded."
 )
+GIVEN_TARGETS = "it is given more than an image and its label"
+FOLLOWS_PYTHON = "follows a Python transform whose result's type is not known"
 _MOST_NAMED = 4
 _MOST_PARTS = 16
+# Users cannot edit these libraries' datasets, so they get no advice to do so.
+_LIBRARIES = ("torchvision.", "timm.")
 # The names with which a dataset's code decodes an image file.
 _DECODING = (
     {"Image", "open"},
@@ -54,12 +58,20 @@ def about_steps(steps: Iterable[Mapping[str, Any]]) -> list[str]:
     sentences = []
     slow = [step for step in steps if step["route"] == "python"]
     if slow:
-        reasons = _listed((step.get("reason", _unknown(step["name"])) for step in slow), "; ")
-        sentences.append(
-            f"{_listed(step['name'] for step in slow)} will run as Python, which is slow: "
-            f"{reasons}. For native speed, use transforms that dataserver_client.transforms has "
-            "too, and put them before the conversion to a tensor."
-        )
+        causes = _causes(slow)
+        names = _listed(step["name"] for step in slow)
+        reasons = "; ".join(causes[:_MOST_NAMED])
+        sentences.append(f"{names} will run as Python, which is slow: {reasons}.")
+        if GIVEN_TARGETS in causes:
+            sentences.append(
+                "The drop-in cannot move boxes or masks natively, but a Loader with the same "
+                "transforms can."
+            )
+        if causes != [GIVEN_TARGETS]:
+            sentences.append(
+                "For native speed, use transforms that dataserver_client.transforms has too, and "
+                "put them before the conversion to a tensor."
+            )
     if noted := [step for step in steps if "note" in step]:
         sentences.append(
             f"{_listed(step['name'] for step in noted)} will give the pixels that torchvision "
@@ -81,7 +93,7 @@ def about_dataset(dataset: Any) -> list[str]:
 def decodes_files(dataset: Any, depth: int = 4) -> bool:
     """Guess from the names in the dataset's code. The guess only decides a piece of advice."""
     for kind in type(dataset).__mro__:
-        for member in vars(kind).values():
+        for member in () if kind.__module__.startswith(_LIBRARIES) else vars(kind).values():
             if type(member) is types.FunctionType:
                 names = set(member.__code__.co_names)
                 if "open_image" not in names and any(each <= names for each in _DECODING):
@@ -92,11 +104,30 @@ def decodes_files(dataset: Any, depth: int = 4) -> bool:
     return any(decodes_files(part, depth - 1) for part in parts)
 
 
-def _unknown(name: str) -> str:
-    return f"{name} has no built-in counterpart"
+def is_library_dataset(dataset: Any) -> bool:
+    """Whether torchvision or timm wrote the dataset, or the one that a Subset selects from."""
+    while type(dataset).__module__.startswith("torch.") and hasattr(dataset, "dataset"):
+        dataset = dataset.dataset
+    return type(dataset).__module__.startswith(_LIBRARIES)
 
 
-def _listed(texts: Iterable[str], separator: str = ", ") -> str:
-    unique = list(dict.fromkeys(texts))
-    more = f" and {len(unique) - _MOST_NAMED} more" if len(unique) > _MOST_NAMED else ""
-    return separator.join(unique[:_MOST_NAMED]) + more
+def _causes(slow: list[Mapping[str, Any]]) -> list[str]:
+    """The reasons that the user can act on. Transforms with no counterpart share one reason."""
+    unknown, others = {}, {}
+    for step in slow:
+        name, reason = step["name"], step.get("reason")
+        if reason in (None, f"{name} has no built-in counterpart"):
+            unknown[name] = True
+        else:
+            others[str(reason)] = True
+    verb = "has" if len(unknown) == 1 else "have"
+    causes = [f"{_listed(unknown)} {verb} no built-in counterpart"] if unknown else []
+    causes += [reason for reason in others if not reason.endswith(FOLLOWS_PYTHON)]
+    return causes or list(others)
+
+
+def _listed(names: Iterable[str]) -> str:
+    unique = list(dict.fromkeys(names))
+    if len(unique) > _MOST_NAMED:
+        unique[_MOST_NAMED:] = [f"{len(unique) - _MOST_NAMED} more"]
+    return " and ".join(filter(None, (", ".join(unique[:-1]), unique[-1])))
