@@ -1,5 +1,6 @@
 """Runs each guide as it is printed: its named files, and then its shell commands."""
 
+import json
 import os
 import re
 import signal
@@ -8,6 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -24,10 +26,10 @@ SIZES = {"EPOCHS": 2, "BATCH_SIZE": 2, "STEPS": 12, "SAVE_EVERY": 1, "CONTEXT": 
 PRINTS = {
     "imagenet": [r"epoch 1: accuracy \d"],
     "from-torch": ["route: built-in", "position: 2"],
-    "from-timm": ["finished epoch 1"],
+    "from-timm": ["saved step 12 "],
     "from-hugging-face": [r"\[2, 3, 224, 224\]\) \w", "2 of 3 batches were left"],
     "from-dali": [r"float16 torch.Size\(\[2, 3, 224, 224\]\) torch.Size\(\[2\]\)"],
-    "detection": [r"epoch 1: loss \d", r"int64 torch.Size\(\[2, 512, 512\]\)"],
+    "detection": [r"epoch 1: loss \d", "Average Precision", r"int64 torch.Size\(\[2, 512, 512\]\)"],
     "audio-video": [r"\[2, 1, 16000\]", r"\[2, 3, 16, 224, 224\]"],
     "image-text": [r"224\]\) torch.Size\(\[2, 77\]\)", "replaced: 0"],
     "language-model": ["saved step 12 "],
@@ -46,6 +48,14 @@ def data(tmp_path_factory):
         (town := folder / "cityscapes" / kind / "train/town").mkdir(parents=True)
         for n in range(2):
             Image.new("L", (40, 30), n).save(town / f"town_{n:06}_{name}.png")
+    scored = folder / "coco/annotations/instances_val2017.json"
+    coco = json.loads(scored.read_text())
+    coco["annotations"] = [{"iscrowd": 0, "area": 1} | x for x in coco["annotations"]]
+    scored.write_text(json.dumps(coco))  # pycocotools needs those two keys.
+    (folder / "openwebtext").mkdir()
+    for split, count in (("train", 1500), ("val", 500)):
+        tokens = np.random.default_rng(count).integers(50257, size=count, dtype="uint16")
+        tokens.tofile(folder / f"openwebtext/{split}.bin")
     write_shards(folder / "buckets/data", [2, 1, 3, 2])
     return folder
 
