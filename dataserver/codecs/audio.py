@@ -70,7 +70,8 @@ def open_audio(content: Bytes | bytes | None) -> Waveform:
             is_speech = file.subtype == "OPUS" and uses_silk(pages)
             lead_in_s = _SILK_LEAD_IN_S if is_speech else _LEAD_IN_S
         elif format == "MP3":
-            frames, lead_in_s = mp3_frames(data), _LEAD_IN_S
+            frames = mp3_frames(data)
+            lead_in_s = max(_LEAD_IN_S, frames.reach / file.samplerate)
             if file.frames < frames.samples - _MP3_SLACK:  # libsndfile would stop at its guess.
                 return decode_with_ffmpeg(memoryview(b"".join(frames.runs)))
             can_seek &= frames.declared

@@ -13,6 +13,8 @@ _KILOBITS = {
     False: (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0),
 }
 _RATES = 44100, 48000, 32000, 0
+# These count a checksum and the side information, for stereo and for mono.
+_HEADER_BYTES = {True: (38, 23), False: (23, 15)}
 _RUN = 4  # So many headers in a row are no accident.
 
 
@@ -20,6 +22,7 @@ class Mp3Frames(NamedTuple):
     samples: int  # about as many as a decoder should give, before it trims the encoder's padding
     declared: bool  # whether a header tells that number, so that libsndfile need not guess it
     runs: list[memoryview]  # the frames, without the tags around them
+    reach: int = 0  # A frame's bits may lie in the frames of this many samples before it.
 
 
 @functools.cache
@@ -33,19 +36,21 @@ def _frame_bytes(second: int, third: int) -> int:
     return (144 if version == 3 else 72) * bits // rate + (third >> 1 & 1) if rate and bits else 0
 
 
-def _run_of_frames(data: memoryview, at: int, most: int) -> tuple[int, int]:
-    """Return how many frames follow each other from here, and where they end."""
-    count, last = 0, len(data) - 3
-    while count < most and at < last and data[at] == 0xFF:
+def _run_of_frames(data: memoryview, at: int, most: int) -> tuple[list[int], int]:
+    """Return the sizes of the frames that follow each other from here, and where they end."""
+    sizes: list[int] = []
+    last = len(data) - 3
+    while len(sizes) < most and at < last and data[at] == 0xFF:
         if not (size := _frame_bytes(data[at + 1], data[at + 2])):
             break
-        at, count = at + size, count + 1
-    return count, at
+        sizes.append(size)
+        at += size
+    return sizes, at
 
 
 def _next_frames(data: memoryview, at: int) -> int | None:
     found = (header.start() for header in _HEADER.finditer(data, at))
-    return next((x for x in found if _run_of_frames(data, x, _RUN)[0] == _RUN), None)
+    return next((x for x in found if len(_run_of_frames(data, x, _RUN)[0]) == _RUN), None)
 
 
 def after_tags(data: memoryview, at: int) -> int:
@@ -62,15 +67,15 @@ def mp3_frames(data: memoryview) -> Mp3Frames:
     start = _next_frames(data, after_tags(data, 0))
     if start is None:
         return Mp3Frames(0, False, [])
-    count, at = _run_of_frames(data, start, len(data))
+    sizes, at = _run_of_frames(data, start, len(data))
     runs = [data[start:at]]
     while (following := _next_frames(data, after := after_tags(data, at))) is not None:
         if following != after:  # Files that were joined end to end have only tags between them.
             raise BadRecordError(f"its audio file is damaged at byte {at:,}")
         more, at = _run_of_frames(data, following, len(data))
-        count += more
+        sizes += more
         runs.append(data[following:at])
-    header = _XING.match(data, start)
+    count, header = len(sizes), _XING.match(data, start)
     declared = int.from_bytes(header[1]) if header else 0
     # The header lies in a frame of its own, which some programs count.
     if count < declared or (declared and at > len(data)):
@@ -78,5 +83,7 @@ def mp3_frames(data: memoryview) -> Mp3Frames:
             f"its audio file is cut short: it has {count - 1 - (at > len(data)):,} of "
             f"{declared:,} frames"
         )
-    each = 1152 if data[start + 1] >> 3 & 3 == 3 else 576
-    return Mp3Frames(count * each, 0 < count - 1 <= declared, runs)
+    is_mpeg1, is_mono = data[start + 1] >> 3 & 3 == 3, data[start + 3] >> 6 == 3
+    each, reservoir = (1152, 511) if is_mpeg1 else (576, 255)
+    room = max(min(sizes) - _HEADER_BYTES[is_mpeg1][is_mono], 1)
+    return Mp3Frames(count * each, 0 < count - 1 <= declared, runs, (reservoir // room + 4) * each)

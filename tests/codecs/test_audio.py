@@ -48,6 +48,14 @@ def test_a_part_equals_that_part_of_a_full_decode(kind):
         np.testing.assert_allclose(part, whole[:, start : start + 1000], 0, tolerance)
 
 
+def test_a_window_of_an_mp3_with_tiny_frames_gets_the_bits_that_earlier_frames_hold():
+    content = encoded_by_ffmpeg(sound(90000, 2), "mp3", "libmp3lame", 24000, 8000)
+    whole, waveform = decoded(content), open_audio(content)
+    for start in range(13000, 86000, 7000):
+        part = waveform.samples(start, start + 4000)
+        np.testing.assert_allclose(part, whole[:, start : start + 4000], 0, 1e-6)
+
+
 def test_seeking_in_an_mp3_prints_nothing(capfd):
     waveform = open_audio(file_of("mp3"))
     for start in range(9000, 29000, 1000):
