@@ -1,5 +1,6 @@
 """What every kind of database offers: numbered entries of bytes."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,9 @@ from typing import TypeAlias
 import numpy as np
 
 from dataserver_client.common.schema import Bytes, Indices
+from dataserver_client.errors import DatasetError
+
+LARGEST_FETCH = 4 << 30
 
 # Slow work calls this now and then with (what, done, total or None). It may raise to cancel.
 Progress: TypeAlias = Callable[[str, int, int | None], None]
@@ -132,6 +136,12 @@ def fetch(source: Source, entries: Indices | Sequence[int]) -> RecordBytes:
     """Read on the calling thread: for opening and inspecting a dataset, not for serving it."""
     wanted = np.asarray(entries, dtype=np.int64)
     sizes = source.sizes(wanted)
+    if sizes.max(initial=0) > LARGEST_FETCH:
+        key = os.fsdecode(source.keys(wanted[[sizes.argmax()]])[0])
+        raise DatasetError(
+            f"{key} has {sizes.max():,} bytes, which is too large for a record, since each is "
+            "read whole. Cut it into smaller files, or move it out of the dataset"
+        )
     starts, length = lay_out(sizes)
     buffer = np.empty(length, np.uint8)
     source.read(wanted, buffer, starts)

@@ -21,7 +21,7 @@ from typing import IO, Any, TypeAlias
 
 import numpy as np
 
-from dataserver.sources.base import Progress, Source, evenly_spaced
+from dataserver.sources.base import LARGEST_FETCH, Progress, Source, evenly_spaced
 from dataserver.sources.scratch import Scratch
 from dataserver_client.common.folders import cache_folder
 from dataserver_client.common.schema import Array, Bytes, Indices
@@ -208,6 +208,7 @@ class IndexedSource(Source):
         if total > _HASHED_BYTES:
             count = min(max(_HASHED_BYTES * count // total, 2), _HASHED_ENTRIES)
         hashed = evenly_spaced(len(self), count)
+        hashed = hashed[sizes[hashed] <= LARGEST_FETCH]  # A larger one counts only by its size.
         for first in range(0, len(hashed), _HASHED_ENTRIES):
             progress("fingerprinting", first, len(hashed))
             entries = hashed[first : first + _HASHED_ENTRIES]

@@ -6,8 +6,9 @@ import pytest
 
 from dataserver.datasets.catalog import open_dataset
 from dataserver.sources import files
+from dataserver.sources.base import fetch
 from dataserver.sources.registry import Opener, Registry
-from dataserver_client.errors import DataChangedError
+from dataserver_client.errors import DataChangedError, DatasetError
 from dataserver_client.spec import DatasetSpec
 from support.data import write_folder
 from support.reading import decode, fingerprint, opened, was_indexed
@@ -85,3 +86,14 @@ def test_an_open_folder_holds_no_descriptor(folder):
     with opened(folder) as dataset:
         decode(dataset)
         assert len(os.listdir("/dev/fd")) <= before
+
+
+def test_opening_never_reads_a_file_that_is_too_large_for_memory(folder):
+    with open(folder / "class_001/huge.jpg", "wb") as file:
+        file.truncate(200 << 30)  # The file is sparse, so it takes no room.
+    with opened(folder) as dataset:
+        assert len(decode(dataset, [0])["image"]) == 1
+        (read,) = dataset.reads(np.array([6]))
+        with pytest.raises(DatasetError, match=r"huge\.jpg has .* too large"):
+            fetch(read.source, read.entries)
+    (folder / "class_001/huge.jpg").unlink()
