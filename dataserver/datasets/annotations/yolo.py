@@ -53,7 +53,7 @@ def open_yolo(context: OpenContext) -> Dataset:
     # Ultralytics starts a relative `path` at a folder "datasets" beside the project.
     starts = [folder, folder / "datasets", folder.parent / "datasets", folder.parent]
     bases = [root] if root else [x / config.folder for x in starts if config.folder] + [folder]
-    entries = []
+    entries, given = [], []
     if config.splits:
         given = choose_split(config.splits, spec.split and spec.split.lower(), os.fspath(path))
         entries = [_place_of(entry, bases, path) for entry in given]
@@ -69,6 +69,9 @@ def open_yolo(context: OpenContext) -> Dataset:
         if images and not labelled:
             _explain_no_labels(writer, images[0][0], spec.split or "/".join(path.parts[-2:]))
         writer.text_warnings += config.warnings
+        for name, entry in zip(given, entries, strict=False):
+            if _is_shortened(name, entry):
+                writer.warn("paths that do not exist are found by their ends", f"{name} as {entry}")
         width = config.keypoint_shape[1] if config.keypoint_shape else 3
         writer.finish(path, fields=["boxes", "labels"], point_width=width)
 
@@ -123,6 +126,11 @@ def _place_of(entry: str, bases: Sequence[Path], config: Path) -> Path:
         f"{config} names {entry}, but there is no such folder or list in {bases[-1]}. Correct it, "
         "or set `root` to the folder where its paths start"
     )
+
+
+def _is_shortened(name: str, found: Path) -> bool:
+    parts = tuple(x for x in name.replace("\\", "/").split("/") if x not in ("", ".", "..", "~"))
+    return bool(parts) and found.parts[-len(parts) :] != parts
 
 
 def _images_in(writer: AnnotationWriter, entry: Path, bases: Sequence[Path]) -> list[FoundFile]:

@@ -164,3 +164,10 @@ def test_a_folder_with_no_labels_gets_a_warning(tmp_path):
 def test_a_config_with_a_capital_or_without_classes(tmp_path, text):
     config = write_text(write_yolo(tmp_path), text)
     assert load(config, split="val")["labels"][0].tolist() == [2]
+
+
+@pytest.mark.parametrize(("entry", "warns"), [("night/images/train", 1), ("../images/train", 0)])
+def test_a_split_that_is_found_only_by_its_end_gets_a_warning(tmp_path, entry, warns):
+    write_text(path := write_yolo(tmp_path), f"train: {entry}\nnames: [cat, dog, no]")
+    with opened(path) as dataset:
+        assert len([x for x in dataset.facts["warnings"] if f"{entry} as " in x]) == warns
