@@ -28,7 +28,7 @@ GROUPS = {
     "columns": columns.ROWS,
     "annotations": annotations.ROWS,
     "shards": shards.ROWS,
-    "audio": audio.ROWS,
+    "flac": audio.ROWS,
     "video": video.ROWS,
     "cloud": cloud.ROWS,
     "datums": datums.ROWS,
