@@ -268,6 +268,8 @@ def test_advice_for_a_detection_script_can_be_followed(tmp_path, caplog):
     preset = [v2.RandomPhotometricDistort(), v2.RandomZoomOut(), *flip.transforms]
     (line,) = lines(caplog, Loader(file, transforms=preset, workers=1))
     assert "slow: RandomPhotometricDistort and RandomZoomOut have no built-in counterpart. " in line
+    (line,) = lines(caplog, Loader(file, transforms=[v2.SanitizeBoundingBoxes()], workers=1))
+    assert "only dataserver's own SanitizeBoundingBoxes is built in" in line
 
 
 def test_one_line_says_what_is_slow(root, caplog):

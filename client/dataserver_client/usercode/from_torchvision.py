@@ -255,6 +255,8 @@ class _Translation:
         self._waiting.append(step)
         if role_of(step):
             self._reasons[label_of(step)] = {"reason": reason}
+        elif is_v2(step) and (name := label_of(step)) == T.SanitizeBoundingBoxes.__name__:
+            self._reasons[name] = {"reason": f"only dataserver's own {name} is built in"}
         self._least = (1, 1)
         if _keeps_type(step):
             return
