@@ -1,7 +1,7 @@
 """TIFF files through tifffile: those that Pillow cannot read or misreads, and stored samples."""
 
 import itertools
-import logging
+import logging.config
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,8 +24,8 @@ _MOST_PAGES = 1 << 16
 _FEW_BANDS = 16
 
 # These libraries log what is wrong with a file, which the error for its record says already.
-for _name in ("tifffile", "imagecodecs", "PIL.TiffImagePlugin"):
-    logging.getLogger(_name).setLevel(logging.CRITICAL)
+_SILENT = {x: {"level": "CRITICAL"} for x in ("tifffile", "imagecodecs", "PIL.TiffImagePlugin")}
+logging.config.dictConfig({"version": 1, "incremental": True, "loggers": _SILENT})
 
 
 class UnsupportedSamples(BadRecordError):

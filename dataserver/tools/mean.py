@@ -24,7 +24,7 @@ from dataserver_client.common.schema import Array, Field, Indices
 from dataserver_client.errors import BadRecordError, DatasetError, ReadError, UsageError
 from dataserver_client.spec import DatasetSpec
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("dataserver")
 
 _BYTES_AT_ONCE = 16 << 20
 _MAX_RECORDS_AT_ONCE = 1024

@@ -28,7 +28,7 @@ from dataserver_client.errors import BadRecordError, DatasetError, ReadError, Us
 from dataserver_client.spec import DatasetSpec
 
 _KEY_BYTES = 511
-log = logging.getLogger(__name__)
+log = logging.getLogger("dataserver")
 
 _RECORDS_AT_ONCE = 32
 _TRANSACTION_BYTES = 32 << 20
