@@ -6,7 +6,7 @@ A format only offers a file's bytes, as `media_field(name, role)`. The catalog w
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, Protocol, Self, TypeAlias
+from typing import Any, Literal, Protocol, Self, TypeAlias
 
 from dataserver.datasets.audio import audio_decoder
 from dataserver.datasets.base import Dataset, Decoder
@@ -103,7 +103,8 @@ def clip_settings(spec: DatasetSpec) -> list[str]:
 
 
 def without_clip_settings(spec: DatasetSpec) -> DatasetSpec:
-    return replace(spec, **dict.fromkeys(clip_settings(spec)))  # type: ignore[arg-type]
+    unset: dict[str, Any] = dict.fromkeys(clip_settings(spec))
+    return replace(spec, **unset) if unset else spec
 
 
 def with_clip_settings_for_all(mix: DatasetSpec) -> DatasetSpec:
