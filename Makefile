@@ -9,10 +9,12 @@ BUILT := pyproject.toml setup.py $(wildcard dataserver/native/src/* client/datas
 SLOW := torch faults container cluster cloud
 
 # $(call environment,FOLDER,EXTRAS,MORE ARGUMENTS FOR PIP)
+# Where Python may not write bytecode, each daemon and worker would compile the source anew.
 define environment
 	@test -n "$(PYTHON)" || { echo "Python 3.11 to 3.14 is needed; name it with PYTHON=" >&2; exit 1; }
 	test -x $(1)/bin/pip || $(PYTHON) -m venv $(1)
 	$(1)/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[$(2)]' $(3)
+	$(1)/bin/python -m compileall -q dataserver client tests/support
 	@touch $@
 endef
 
