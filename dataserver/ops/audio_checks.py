@@ -37,7 +37,7 @@ def image_transforms(transforms: Sequence[T.Transform], schema: Sequence[Field])
         elif not has_audio:
             raise UsageError(
                 f"the dataset has no audio for {name} to work on. If a stored field holds audio, "
-                'say so, as in kinds={"wave": "audio"}. In a folder that has pictures too, choose '
+                'say so, as in kinds={"wave": "audio"}. In a folder that has images too, choose '
                 'the files with a pattern such as "folder/**/*.wav"'
             )
         elif sample_step:

@@ -72,5 +72,5 @@ def test_works_without_a_cache_folder(path, monkeypatch):
 def test_missing_library_names_the_extra(path, monkeypatch):
     monkeypatch.setitem(sys.modules, "plyvel", None)
     monkeypatch.setitem(sys.modules, "plyvel_next", None)
-    with pytest.raises(DatasetError, match=r"dataserver\[leveldb\]"), database(path):
+    with pytest.raises(DatasetError, match=r"pip install '\.\[leveldb\]'"), database(path):
         pass

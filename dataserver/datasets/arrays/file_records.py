@@ -112,7 +112,7 @@ def _as_table(file: ArrayFile, spec: DatasetSpec, where: str) -> FieldSelection:
     are_pictures = all(is_colour_picture("", x) or is_grey_picture(x) for x in arrays.values())
     if are_pictures and len(arrays) > 1 and not spec.select:
         choice.warnings.append(
-            f"{listed(arrays)} in {where} look like pictures, but each of their rows is served as "
+            f"{listed(arrays)} in {where} look like images, but each of their rows is served as "
             f"a record. Set axis=0 to confirm that. {_AS_PICTURES}"
         )
     return choice

@@ -48,7 +48,7 @@ class RowPictures:
         if row.ndim == 3 and self.channels_first:
             pixels = row.transpose(1, 2, 0)
         if pixels.ndim != 3 or not pixels.size or pixels.shape[2] not in (1, self.channels):
-            raise BadRecordError(f"it is {row.shape}, not a picture of {self.channels} channels")
+            raise BadRecordError(f"it is {row.shape}, not an image of {self.channels} channels")
         return pixels if pixels.shape[2] == self.channels else pixels.repeat(self.channels, 2)
 
 

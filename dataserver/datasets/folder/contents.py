@@ -124,7 +124,7 @@ class FolderContents:
             count, example = len(places), printable(min(self.names[x] for x in places))
             if kind == HEIC:
                 sentences.append(
-                    f"HEIC pictures are left out: {count:,} of them, such as {example}. To serve "
+                    f"HEIC images are left out: {count:,} of them, such as {example}. To serve "
                     f"them, {heif.INSTALL_HEIF}"
                 )
             elif kind in media.SUFFIXES:
@@ -136,7 +136,7 @@ class FolderContents:
                 unread.append(f"{count:,} {kind} (such as {example})")
         if unread:
             sentences.append(
-                f"pictures in formats that cannot be decoded are left out: {', '.join(unread)}. "
+                f"images in formats that cannot be decoded are left out: {', '.join(unread)}. "
                 "Convert them to PNG or TIFF, or read them in a Python dataset"
             )
         return sentences
@@ -147,9 +147,9 @@ class FolderContents:
         if not served or not self._usual or self.has_pattern or folder is None:
             return []
         return [
-            f"HEIC pictures are among the records because the extra `heif` is installed: "
+            f"HEIC images are among the records because the extra `heif` is installed: "
             f"{served:,} of them. A state that was saved without the extra fits only the other "
-            f"pictures. To serve just those, {self._way_to(self._usual, folder)}. To keep them all "
+            f"images. To serve just those, {self._way_to(self._usual, folder)}. To keep them all "
             f"and silence this note, give {printable(folder)}/**/*"
         ]
 

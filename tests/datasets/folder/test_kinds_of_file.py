@@ -43,7 +43,7 @@ def test_pictures_that_are_left_out_are_counted(tmp_path, install_heif, is_zippe
     path = shutil.make_archive(tmp_path / "a", "zip", path) if is_zipped else path
     columns, (heic, video, rest) = served(path)
     assert columns["image"] == [1, 2]
-    assert "HEIC pictures are left out: 2 of" in heic and "`heif`" in heic
+    assert "HEIC images are left out: 2 of" in heic and "`heif`" in heic
     assert "video files are left out: 1 of" in video
     assert all(x in rest for x in ("2 camera raw", "1 SVG", "1 NIfTI"))
     assert not served(path, ["label"])[1]  # The drop-in lists a folder in this way.
