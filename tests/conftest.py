@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 import tempfile
 from pathlib import Path
 
@@ -38,6 +39,16 @@ def loaders_end_with_their_module():
     yield
     for loader in list(_LOADERS):
         loader.close()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def other_test_modules_are_hidden(request):
+    """A loader with Python copies every module of the user's, and hundreds would slow each test."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, module in list(sys.modules.items()):
+            if name.rpartition(".")[2].startswith("test_") and module is not request.module:
+                patch.delitem(sys.modules, name)
+        yield
 
 
 @pytest.fixture(autouse=True)
