@@ -6,8 +6,8 @@ import numpy as np
 
 from dataserver.cli.description import _field, description_of
 from dataserver_client import DatasetSpec
-from tests.support.reading import opened
-from tests.support.sounds import encoded, sound
+from support.reading import opened
+from support.sounds import encoded, sound
 
 
 def test_the_description_of_audio_is_plain_data():

@@ -10,7 +10,7 @@ import pytest
 from dataserver.codecs import audio
 from dataserver.codecs.audio import open_audio
 from dataserver_client.errors import BadRecordError, DatasetError
-from tests.support.sounds import decoded, encoded, encoded_by_ffmpeg, sound
+from support.sounds import decoded, encoded, encoded_by_ffmpeg, sound
 
 SOUND = sound(30000, 2)
 BY_SOUNDFILE = {

@@ -17,10 +17,10 @@ from dataserver.codecs.images import ImageMemory, all_pixels, open_image
 from dataserver.codecs.masks import as_stored
 from dataserver.codecs.stored import reopened
 from dataserver_client.errors import BadRecordError
-from tests.support.data import image_file, picture
-from tests.support.deep_images import samples, tiff, tiff_of_array
-from tests.support.reading import as_array
-from tests.support.routes import assert_same
+from support.data import image_file, picture
+from support.deep_images import samples, tiff, tiff_of_array
+from support.reading import as_array
+from support.routes import assert_same
 
 LAYOUTS = [
     {},

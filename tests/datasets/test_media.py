@@ -8,7 +8,7 @@ import soundfile
 
 from dataserver.datasets.media import HEAD_BYTES, common_media_role, media_role
 from dataserver_client.errors import DatasetError, UsageError
-from tests.support.reading import load, opened
+from support.reading import load, opened
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from dataserver.ops.audio_resampling import ResampledWaveform
 from dataserver_client import DatasetSpec, LengthBuckets, Loader
 from dataserver_client import transforms as T
 from dataserver_client.errors import BadRecordError, UsageError
-from tests.support.sounds import encoded, sound
+from support.sounds import encoded, sound
 
 LENGTHS = [9000, 500, 4000, 12000]
 SOUNDS = [sound(length, seed=n) for n, length in enumerate(LENGTHS)]

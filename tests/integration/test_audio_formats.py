@@ -10,8 +10,8 @@ from pyarrow import parquet
 
 from dataserver_client import DatasetSpec, Loader
 from dataserver_client import transforms as T
-from tests.support.reading import fingerprint
-from tests.support.sounds import sound, write_sounds
+from support.reading import fingerprint
+from support.sounds import sound, write_sounds
 
 NAMES = ["cat/0.flac", "cat/1.wav", "dog/2.flac", "dog/3.wav"]
 SOUNDS = [sound(length, seed=n) for n, length in enumerate([3000, 500, 4000, 2500])]

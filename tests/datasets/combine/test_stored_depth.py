@@ -12,13 +12,13 @@ from dataserver.tools.pack import pack
 from dataserver_client import DatasetSpec, Loader
 from dataserver_client import transforms as T
 from dataserver_client.errors import BadRecordError, DatasetError, UsageError
-from tests.support import shards
-from tests.support.data import image_file, picture, write_datums
-from tests.support.deep_images import samples, tiff, write_files
-from tests.support.reading import decode, fingerprint, load, opened
-from tests.support.routes import assert_same, assert_same_batches, needs_compiler
-from tests.support.tables import write_table
-from tests.support.videos import encoded, moving_pictures, video_bytes
+from support import shards
+from support.data import image_file, picture, write_datums
+from support.deep_images import samples, tiff, write_files
+from support.reading import decode, fingerprint, load, opened
+from support.routes import assert_same, assert_same_batches, needs_compiler
+from support.tables import write_table
+from support.videos import encoded, moving_pictures, video_bytes
 
 TILES = [samples(bands=5, seed=n) for n in range(4)]
 FILES = [tiff(x, planar=n % 2, compression="zlib", tile=(16, 16)) for n, x in enumerate(TILES)]

@@ -1,6 +1,6 @@
 """The data of the page on audio."""
 
-from tests.support.sounds import sound, write_sounds
+from support.sounds import sound, write_sounds
 
 
 def write(folder):

@@ -3,7 +3,7 @@
 import h5py
 import numpy as np
 
-from tests.support.arrays import noise, write_hdf5
+from support.arrays import noise, write_hdf5
 
 
 def write(folder):

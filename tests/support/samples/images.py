@@ -1,6 +1,6 @@
 """The data of the page on images."""
 
-from tests.support.deep_images import samples, tiff, write_files
+from support.deep_images import samples, tiff, write_files
 
 
 def write(folder):
