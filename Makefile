@@ -6,7 +6,8 @@ PYTHON ?= $(shell for p in python3 python python3.14 python3.13 python3.12 pytho
 	&& echo $$p && break; done)
 SEED ?= 1
 BUILT := pyproject.toml setup.py $(wildcard dataserver/native/src/* client/dataserver_client/device/kernels/*.h)
-SLOW := torch faults container cluster cloud
+OWN_TARGETS := torch faults container cluster cloud
+PYTEST := .venv/bin/python -m pytest -q -n 2 --dist loadfile $(addprefix --ignore=tests/,$(OWN_TARGETS))
 
 # $(call environment,FOLDER,EXTRAS,MORE ARGUMENTS FOR PIP)
 # Where Python may not write bytecode, each daemon and worker would compile the source anew.
@@ -18,14 +19,17 @@ define environment
 	@touch $@
 endef
 
-.PHONY: demo test lint test-faults test-torch test-gpu test-container test-cluster
+.PHONY: demo test test-slow lint test-faults test-torch test-gpu test-container test-cluster
 .PHONY: test-cloud docs fuzz soak bench bench-peers clean
 
 demo: .venv/ready
 	.venv/bin/python examples/demo.py $(if $(DATA),"$(DATA)")
 
 test: .venv/ready
-	.venv/bin/python -m pytest -q -n 2 --dist loadfile $(addprefix --ignore=tests/,$(SLOW))
+	$(PYTEST) -m 'not slow'
+
+test-slow: .venv/ready
+	$(PYTEST) -m slow
 
 lint: .venv/lint-ready
 	.venv/bin/ruff check .

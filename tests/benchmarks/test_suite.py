@@ -10,6 +10,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 CHECKOUT = Path(__file__).parents[2]
 Disk = runpy.run_path(str(CHECKOUT / "benchmarks" / "slow_disk.py"))["Disk"]
 

@@ -8,6 +8,8 @@ from support.daemon import Daemon
 from support.data import write_datums, write_folder
 from support.routes import needs_compiler
 
+pytestmark = pytest.mark.slow
+
 BRIEFLY = "--seconds", 0.1, "--batch-size", 8
 
 

@@ -14,7 +14,7 @@ from support.data import image_file, picture, write_folder
 from support.routes import needs_compiler
 from support.simulated_device import SimulatedDevice
 
-pytestmark = needs_compiler
+pytestmark = [needs_compiler, pytest.mark.slow]
 
 
 def check_gpu(*arguments):

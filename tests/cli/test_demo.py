@@ -11,6 +11,8 @@ import pytest
 from support.arrays import noise, write_hdf5
 from support.daemon import eventually
 
+pytestmark = pytest.mark.slow
+
 DEMO = [sys.executable, Path(__file__).parents[2] / "examples/demo.py"]
 
 

@@ -17,6 +17,8 @@ from dataserver_client.protocol.messages import Failed
 from support.daemon import command
 from support.data import image_file, picture
 
+pytestmark = pytest.mark.slow
+
 NAME = "\x1b]0;x\x07\x9b\u202e\r\nFORGED"
 SHOWN = r"\x1b]0;x\x07\x9b\u202e\r\nFORGED"
 IMITATION = 'x\nTraceback (most recent call last):\n  File "x"\nFORGED\x1b'

@@ -10,6 +10,8 @@ from support.daemon import command
 from support.data import checksums, datum, write_datums, write_entries, write_folder, write_values
 from support.prototxt import layer, write_net
 
+pytestmark = pytest.mark.slow
+
 ORANGE = (250, 120, 10)
 
 

@@ -20,6 +20,8 @@ from support.daemon import Daemon
 from support.data import datum_class, image_file, picture, write_values
 from support.prototxt import layer, write_net
 
+pytestmark = pytest.mark.slow
+
 SMALL = image_file(picture(0, 8, 8), "png")
 
 

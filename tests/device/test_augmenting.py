@@ -26,7 +26,7 @@ from support.routes import (
     on_kernels,
 )
 
-pytestmark = needs_compiler
+pytestmark = [needs_compiler, pytest.mark.slow]
 
 JITTER = T.ColorJitter(0.8, 0.8, 0.8, 0.3)
 CROP = T.RandomResizedCrop((20, 37))

@@ -20,6 +20,7 @@ from support.layouts import scene_text
 from support.routes import assert_same, assert_same_batches, needs_compiler
 
 pytestmark = [
+    pytest.mark.slow,
     needs_compiler,
     pytest.mark.skipif(native.MODE == "python", reason="needs the extension"),
 ]

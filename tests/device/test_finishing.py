@@ -13,7 +13,7 @@ from dataserver_client.options import Options
 from support.data import image_file, picture, write_folder
 from support.routes import assert_same, assert_same_batches, needs_compiler
 
-pytestmark = needs_compiler
+pytestmark = [needs_compiler, pytest.mark.slow]
 
 CROP = T.RandomResizedCrop((13, 18))
 EITHER = T.RandomChoice([T.MixUp(), T.CutMix(), [T.CutMix(), T.MixUp(alpha=0.2)], []])

@@ -10,6 +10,8 @@ from dataserver_client.sampling.base import SamplerState
 from support.simulated_device import SimulatedDevice
 from support.slot_feed import SlotFeed, numbered
 
+pytestmark = pytest.mark.slow
+
 LAGS = {"copy": (0.002, 0.0), "caller": (0.0, 0.002), "both": (0.001, 0.001)}
 
 

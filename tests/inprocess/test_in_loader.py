@@ -13,6 +13,8 @@ from dataserver_client import transforms as T
 from support.data import image_file, picture
 from support.routes import assert_same, assert_same_batches, needs_compiler
 
+pytestmark = pytest.mark.slow
+
 TURNED = Image.Exif()
 TURNED[0x112] = 6
 FILES = [image_file(picture(n, 70 + 3 * n, 60), exif=TURNED) for n in range(5)]

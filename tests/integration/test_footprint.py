@@ -9,6 +9,8 @@ import pytest
 from dataserver_client import transforms as T
 from support.daemon import Daemon, digests, eventually, footprint
 
+pytestmark = pytest.mark.slow
+
 
 def test_eight_clients_under_two_names_share_one_context_and_one_reader(data, tmp_path):
     (tmp_path / "alias").symlink_to(data.raw)

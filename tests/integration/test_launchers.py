@@ -15,6 +15,8 @@ from dataserver_client.launchers import find_launch
 from dataserver_client.ranks import find_ranks, local_size
 from support.daemon import eventually, is_running
 
+pytestmark = pytest.mark.slow
+
 CORES = sorted(os.sched_getaffinity(0))
 TASK = """
 import json, os, sys

@@ -10,6 +10,8 @@ from dataserver_client import BadRecordError, Loader, UsageError
 from dataserver_client import transforms as T
 from support.daemon import Daemon, digests
 
+pytestmark = pytest.mark.slow
+
 STEPS = [T.RandomResizedCrop((20, 24)), T.Normalize(0.5, 0.25), T.RandomErasing()]
 EITHER = T.RandomChoice([T.MixUp(num_classes=40), T.CutMix()])
 

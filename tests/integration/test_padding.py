@@ -10,6 +10,8 @@ from dataserver_client import transforms as T
 from support.daemon import Daemon
 from support.data import write_folder
 
+pytestmark = pytest.mark.slow
+
 ARRAYS = {"x": np.arange(10)}
 ASKED = {"fields": ("x", "padding"), "last": "pad"}
 

@@ -18,6 +18,8 @@ from dataserver_client.protocol.messages import Made
 from support.daemon import Daemon
 from support.data import write_datums
 
+pytestmark = pytest.mark.slow
+
 TRAINER = """
 import json, os, sys, time
 from dataserver_client import Loader

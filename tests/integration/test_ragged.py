@@ -14,6 +14,8 @@ from dataserver_client.prefetch.fetcher import Fetcher
 from support.daemon import Daemon, digests
 from support.data import picture, write_values
 
+pytestmark = pytest.mark.slow
+
 VALUES = [np.random.default_rng(n).bytes(n * 7919 % 30_000) for n in range(1, 161)]
 
 

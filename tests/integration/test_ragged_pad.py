@@ -18,6 +18,8 @@ from dataserver_client import transforms as T
 from support.daemon import Daemon, digests
 from support.data import image_file, picture
 
+pytestmark = pytest.mark.slow
+
 
 def padded(rows, fill=0):
     shape = np.max([row.shape for row in rows], axis=0)

@@ -14,6 +14,8 @@ from support.daemon import Daemon
 from support.data import write_folder
 from support.launching import loopback
 
+pytestmark = pytest.mark.slow
+
 RANK = """
 import json, sys
 import numpy as np

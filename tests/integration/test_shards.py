@@ -17,6 +17,8 @@ from support.daemon import Daemon, command, digests
 from support.routes import assert_same_batches, needs_compiler
 from support.shards import picture, samples, write_shards, write_tar
 
+pytestmark = pytest.mark.slow
+
 LENGTHS = [9, 1, 14, 3, 6, 2, 8, 4]
 COUNT = sum(LENGTHS)
 CROP = [T.RandomResizedCrop(16), T.RandomHorizontalFlip()]

@@ -10,6 +10,8 @@ from support.data import image_file, picture, write_entries
 from support.layouts import packed_with_msgpack
 from support.scripts import run_script
 
+pytestmark = pytest.mark.slow
+
 SQUARE = [T.Resize((8, 8))]
 
 

@@ -10,6 +10,8 @@ from support.arrays import write_pictures
 from support.data import image_file, write_entries
 from support.layouts import packed_with_msgpack
 
+pytestmark = pytest.mark.slow
+
 COUNT, HEIGHT, WIDTH = 6, 48, 64
 KINDS = {"boxes": "boxes", "points": "keypoints"}
 

@@ -12,6 +12,8 @@ from support.daemon import Daemon, command
 from support.data import image_file, write_datums, write_folder
 from support.prototxt import layer, write_net
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 KEY = "a" * 52
 PIXELS = np.arange(8 * 3 * 4 * 4).reshape(8, 3, 4, 4).astype(np.uint8)

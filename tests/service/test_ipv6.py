@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 HOSTS = "127.0.0.1 localhost both\n::1 six both\n"
 SCRIPT = """
 import fcntl, socket, struct, sys

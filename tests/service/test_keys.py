@@ -18,6 +18,8 @@ from dataserver_client.connection.endpoints import resolve, tcp_parts
 from dataserver_client.protocol.messages import Status, Stop
 from support.daemon import Daemon, command, digests, eventually
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def team(tmp_path_factory, numbers):

@@ -12,6 +12,8 @@ from dataserver_client.connection.endpoints import tcp_parts
 from dataserver_client.protocol.messages import Status, Stop
 from support.daemon import Daemon, command
 
+pytestmark = pytest.mark.slow
+
 GROUP, MEMBER, OUTSIDER = 61000, 61001, 61002
 
 

@@ -22,6 +22,8 @@ from dataserver_client.protocol.messages import Status
 from support.daemon import COMMAND, Daemon, command, digests, eventually, is_running
 from support.data import write_folder
 
+pytestmark = pytest.mark.slow
+
 ODD = 'a"\\\x1b[2J\nb'
 
 

@@ -18,6 +18,8 @@ from support.daemon import Daemon
 from support.data import datum, image_file, picture, write_folder, write_values
 from support.reading import decode, opened
 
+pytestmark = pytest.mark.slow
+
 COUNT, VICTIM = 24, 7
 # This daemon treats a few files as it would millions: it samples them, and the fingerprint too.
 AS_IF_LARGE = """

@@ -13,6 +13,8 @@ from dataserver_client import BadRecordError, DataServerError, LimitError, Loade
 from support.daemon import eventually, is_running
 from support.faults import children
 
+pytestmark = pytest.mark.slow
+
 
 class Calling:
     def __init__(self, call, length=8):

@@ -9,6 +9,8 @@ import pytest
 from dataserver_client.usercode.map_style import summarize
 from support.scripts import run_script
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import json, os, random, sys
 import neighbour

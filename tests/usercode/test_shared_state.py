@@ -17,6 +17,8 @@ from dataserver_client import DatasetError, Loader, UsageError
 from dataserver_client.usercode import long_lists
 from support.daemon import eventually, is_running
 
+pytestmark = pytest.mark.slow
+
 
 class Holding:
     def __init__(self, read, held, length=4):

@@ -17,6 +17,8 @@ from dataserver_client import transforms as T
 from support.data import picture
 from support.scripts import run_script
 
+pytestmark = pytest.mark.slow
+
 
 def dataset(expression, preamble=""):
     return f"""

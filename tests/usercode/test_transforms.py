@@ -8,6 +8,8 @@ from dataserver_client import BadRecordError, DatasetSpec, Loader, UsageError
 from dataserver_client import transforms as T
 from support.data import picture
 
+pytestmark = pytest.mark.slow
+
 SQUARE = T.Resize((16, 16))
 
 

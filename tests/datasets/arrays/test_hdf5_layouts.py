@@ -17,6 +17,8 @@ from dataserver_client.common.folders import cache_folder
 from support.arrays import assert_same, noise
 from support.reading import decode, opened
 
+pytestmark = pytest.mark.slow
+
 VERSIONS = ["earliest", "v108", "v110", "latest"]
 UNLIMITED = [(), (0,), (1,), (2,), (0, 1), (1, 2), (0, 1, 2)]
 FILTERS = [

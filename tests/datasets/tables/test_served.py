@@ -22,6 +22,8 @@ from support.routes import assert_same, assert_same_batches, needs_compiler
 from support.shards import picture
 from support.tables import CLASSES, FEATURES, photos, write_megatron, write_photos, write_table
 
+pytestmark = pytest.mark.slow
+
 LENGTHS = [30, 3, 20]
 COUNT = sum(LENGTHS)
 STEPS = [T.RandomResizedCrop(16), T.RandomHorizontalFlip()]

@@ -8,6 +8,8 @@ from dataserver_client import Clustered, LimitError, Loader
 from support.daemon import Daemon
 from support.scans import check_batch, check_epoch, make_scan, write_cxi
 
+pytestmark = pytest.mark.slow
+
 FIELDS = ("data", "position", "range")
 FIVE = Clustered(count=5)
 LARGE = make_scan(400, 96)  # many tasks for the daemon

@@ -18,6 +18,8 @@ from support.arrays import assert_same, write_hdf5
 from support.daemon import Daemon
 from support.reading import load
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = runpy.run_path(Path(__file__).parents[3] / "examples" / "ptychography.py")
 STAR = "ptycho/siemens-star-small.npz.bz2"
 RANK = """

@@ -11,6 +11,8 @@ from PIL import Image
 from dataserver_client import BadRecordError, DatasetError
 from support.arrays import assert_same
 
+pytestmark = pytest.mark.slow
+
 # Records, shape, first key, greatest label and sum of labels.
 RAW_DATUMS = {
     "lmdb/eyes/train_lmdb": (359, (3, 39, 39), "00000000_1/1430.jpg", 1, 130),
