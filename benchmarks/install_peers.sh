@@ -8,13 +8,13 @@ checkout=$(cd "$(dirname "$0")/.." && pwd)
 python=${PYTHON:-python3}
 torch_pins="torch==2.14.1 torchvision==0.29.1"
 
-# With DALI and timm, and with what dataserver needs, since its drop-in DataLoader runs here too.
+# With DALI and the other peers' libraries, and with what dataserver needs, since its drop-in DataLoader runs here too.
 torch() {
     "$python" -m venv "$peers/torch"
     "$python" -c 'import sys, tomllib
 print(*tomllib.load(open(sys.argv[1], "rb"))["project"]["dependencies"], sep="\n")' \
         "$checkout/pyproject.toml" >"$peers/torch/requirements.txt"
-    "$peers/torch/bin/pip" install -q $torch_pins datasets nvidia-dali-cuda130 timm webdataset \
+    "$peers/torch/bin/pip" install -q $torch_pins av datasets nvidia-dali-cuda130 soundfile timm webdataset \
         -r "$peers/torch/requirements.txt"
 }
 
