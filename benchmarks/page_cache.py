@@ -2,11 +2,14 @@
 
 import contextlib
 import ctypes
+import heapq
 import mmap
 import os
 from pathlib import Path
 
 import numpy as np
+
+_MOST_FILES = 30_000  # Linux lets a process have about 65,000 mappings.
 
 
 @contextlib.contextmanager
@@ -18,7 +21,7 @@ def held(paths):
     libc.mlock.argtypes = libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
     files = [file for path in map(Path, paths) for file in (path, *path.rglob("*"))]
     with contextlib.ExitStack() as stack:
-        for file in filter(Path.is_file, files):
+        for file in heapq.nlargest(_MOST_FILES, filter(Path.is_file, files), os.path.getsize):
             with file.open("rb") as opened:
                 size, flags = file.stat().st_size, mmap.MAP_SHARED | mmap.MAP_POPULATE
                 address = libc.mmap(None, size, mmap.PROT_READ, flags, opened.fileno(), 0)

@@ -1,10 +1,10 @@
 """Indexing a list of ten million lines for the first time. The lines name 100,000 files."""
 
 import os
-import resource
 import tempfile
 import time
 
+from benchmarks.daemon import proc_number
 from benchmarks.data import _kept
 from benchmarks.harness import Row, Trial
 
@@ -28,7 +28,8 @@ def index(seconds, path):
     with tempfile.TemporaryDirectory(dir=os.path.dirname(path)) as cache, Opener() as opener:
         os.environ["DATASERVER_CACHE_DIR"] = cache
         open_dataset(DatasetSpec(f"{path}/train.txt"), opener)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        # getrusage would report the peak of the process that started this one, if that is higher.
+        peak = proc_number(os.getpid(), "status", "VmHWM") * 1024
         return {"cpu": time.process_time(), "memory": peak / 1e6}
 
 
