@@ -32,7 +32,7 @@ def video_folder(data: Data, path):
         (path / str(number)).mkdir()
         with av.open(str(first := path / str(number) / "0.mp4"), "w") as file:
             stream = file.add_stream("libx264", _RATE)
-            stream.width, stream.height = _SIZE
+            stream.codec_context.width, stream.codec_context.height = _SIZE
             for n in range(data._count(10, 3) * _RATE):
                 left, top, zoom = 100 + 90 * np.sin(n / 40), 70 + 60 * np.sin(n / 55), 1 + n / 900
                 box = left, top, left + _SIZE[0] * zoom, top + _SIZE[1] * zoom

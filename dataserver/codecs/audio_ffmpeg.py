@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from dataserver.codecs.buffer_file import BufferFile
+from dataserver.codecs.ffmpeg import open_container
 from dataserver.codecs.waveform import ArrayWaveform, Waveform
 from dataserver_client.common.schema import Array
 from dataserver_client.errors import BadRecordError
@@ -24,7 +24,7 @@ def decode_with_ffmpeg(data: memoryview) -> Waveform:
             "as in `pip install '.[video]'` in dataserver's folder"
         ) from None
     try:
-        with av.open(BufferFile(data), "r", options=_OPTIONS, metadata_errors="ignore") as file:
+        with open_container(data, options=_OPTIONS) as file:
             if not file.streams.audio:
                 raise BadRecordError("its file has no audio")
             waveform = _decoded(file, file.streams.audio[0])

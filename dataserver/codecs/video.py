@@ -14,7 +14,7 @@ import numpy as np
 
 from dataserver.codecs import notes
 from dataserver.codecs.base import ArrayImage, Box, Image
-from dataserver.codecs.buffer_file import BufferFile
+from dataserver.codecs.ffmpeg import open_container
 from dataserver.codecs.images import MAX_PIXELS, OrientedImage, check_memory
 from dataserver.codecs.video_colors import to_rgb
 from dataserver_client.common.schema import Array, Bytes, Indices
@@ -216,12 +216,10 @@ class _VideoReader:
 
         self._errors.clear()
         limit = {"max_pixels": str(self._max_pixels)}
-        with av.open(
-            BufferFile(self._data),
-            "r",
+        with open_container(
+            self._data,
             options=limit,
             container_options=_OPENING if probes else _OPENING | _NO_PROBING,
-            metadata_errors="ignore",
         ) as container:
             cover = av.stream.Disposition.attached_pic
             stream = next((x for x in container.streams.video if not x.disposition & cover), None)
@@ -229,17 +227,16 @@ class _VideoReader:
                 raise BadRecordError(
                     'the file has no video stream. If it is sound, give it the kind "audio"'
                 )
-            if stream.codec_context is None:
+            if (decoder := stream.codec_context) is None:
                 raise BadRecordError("FFmpeg has no decoder for the video; encode it as H.264")
-            if stream.width * stream.height > self._max_pixels:
+            if decoder.width * decoder.height > self._max_pixels:
                 raise BadRecordError(
-                    f"the video is {stream.width}x{stream.height}, and the limit is "
+                    f"the video is {decoder.width}x{decoder.height}, and the limit is "
                     f"{self._max_pixels:,} pixels; `max_pixels` sets it"
                 )
             # The decoders that probed the file complain of a start that is only cut.
             self._errors[:] = [x for x in self._errors if x[1] == container.format.name]
             self._check_errors()
-            decoder = stream.codec_context
             # H.264's decoder reports every error anyway, and would also stop at a harmless one.
             checks = "crccheck" if decoder.name == "h264" else "crccheck+explode"
             decoder.thread_count, decoder.options = 1, limit | {"err_detect": checks}

@@ -41,11 +41,20 @@ def file_of(kind):
 @pytest.mark.parametrize("kind", [*BY_SOUNDFILE, *BY_FFMPEG])
 def test_a_part_equals_that_part_of_a_full_decode(kind):
     whole, waveform = decoded(file_of(kind)), open_audio(np.frombuffer(file_of(kind), np.uint8))
-    assert (waveform.channels, waveform.length, waveform.sample_rate) == (2, 30000, 16000)
+    length = whole.shape[1] if kind == "lame" else 30000  # FFmpeg 9 writes it with some padding.
+    assert (waveform.channels, waveform.length, waveform.sample_rate) == (2, length, 16000)
     tolerance = 1e-6 if kind in ("opus", "mp3", "lame") else 0
     for start in (29000, 0, 1, 8191, 17003, 26500):
         part = waveform.samples(start, start + 1000)
         np.testing.assert_allclose(part, whole[:, start : start + 1000], 0, tolerance)
+
+
+def test_tags_need_not_be_utf_8():
+    content = file_of("m4a")
+    tagged = content.replace(b"SoundHandler", "Tonspur für ".encode("latin-1"))
+    assert tagged != content
+    plain, waveform = (open_audio(np.frombuffer(x, np.uint8)) for x in (content, tagged))
+    np.testing.assert_array_equal(waveform.samples(0, 30000), plain.samples(0, 30000))
 
 
 def test_a_window_of_an_mp3_with_tiny_frames_gets_the_bits_that_earlier_frames_hold():

@@ -29,6 +29,13 @@ def chosen(content, numbers, **settings):
     return lengths[-1], np.stack(list(map(all_pixels, frames)))
 
 
+def test_tags_need_not_be_utf_8():
+    content = video_bytes()
+    tagged = content.replace(b"VideoHandler", "Bilder für 1".encode("latin-1"))
+    assert tagged != content
+    np.testing.assert_array_equal(chosen(tagged, [3, 27])[1], full_decode(content)[[3, 27]])
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_frames_are_those_of_a_full_decode(kind, capfd):
     content = video_bytes(kind)

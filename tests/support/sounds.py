@@ -24,7 +24,7 @@ def encoded_by_ffmpeg(samples, format, codec, rate=16000, bit_rate=32000, **opti
     file, layout = io.BytesIO(), "mono" if len(samples) == 1 else "stereo"
     with av.open(file, "w", format=format, options=options) as container:
         stream = container.add_stream(codec, rate=rate, layout=layout)
-        stream.bit_rate = bit_rate
+        stream.codec_context.bit_rate = bit_rate
         frame = av.AudioFrame.from_ndarray(samples, "fltp", layout)
         frame.sample_rate, frame.pts = rate, 0
         container.mux([*stream.encode(frame), *stream.encode(None)])

@@ -46,8 +46,9 @@ def encoded(
     file = io.BytesIO()
     with av.open(file, "w", container) as output:
         stream = output.add_stream(codec, 25, options)
-        stream.height, stream.width = pictures[0].shape[:2]
-        stream.pix_fmt = pixel_format
+        encoder = stream.codec_context
+        encoder.height, encoder.width = pictures[0].shape[:2]
+        encoder.pix_fmt = pixel_format
         if rotation or mirrors:
             stream.set_display_rotation(rotation, hflip=mirrors)
         for number, picture in enumerate(pictures):
