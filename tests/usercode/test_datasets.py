@@ -227,6 +227,17 @@ def test_open_files_of_other_kinds_work(batches, tmp_path):
     assert [column[2] for column in batch] == [6, 6, 30, 52]
 
 
+def test_a_function_may_have_constant_slices():
+    def sample(n):
+        def corner(rows):
+            return rows[1:, :2]
+
+        return corner(np.arange(6).reshape(2, 3) + n)[0][::-1][:1]
+
+    with Loader(made(sample, 2), 2) as loader:
+        assert [batch.tolist() for batch in loader] == [[[4], [5]]]
+
+
 def test_a_dataset_may_write_to_its_large_arrays(batches):
     def sample(held, n):
         held.rows[n, 1] = n

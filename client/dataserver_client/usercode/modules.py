@@ -29,6 +29,8 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     property: ("fget", "fset", "fdel"),
     functools.cached_property: ("func",),
 }
+# sysconfig imports a module when it is first asked, so an import hook must not be the first to ask.
+_STANDARD_LIBRARY = os.path.realpath(sysconfig.get_path("stdlib"))
 _PYC_HEADER_BYTES = 16
 _MOST_CACHED_CALLS = 16  # a larger cache holds records, not settings
 _PLAIN_LENGTH = 1024
@@ -70,10 +72,9 @@ def is_users(name: str, file: object) -> bool:
 @functools.cache
 def is_library_folder(folder: str) -> bool:
     folder = os.path.realpath(folder)
-    standard = os.path.realpath(sysconfig.get_path("stdlib"))
     if {"site-packages", "dist-packages"} & set(folder.split(os.sep)):
         return True
-    return folder == standard or folder.startswith(standard + os.sep)
+    return (folder + os.sep).startswith(_STANDARD_LIBRARY + os.sep)
 
 
 def namespace_of(module: object) -> dict[str, Any]:

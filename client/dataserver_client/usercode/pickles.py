@@ -193,7 +193,7 @@ class ObjectPickler:
         self.latest, kind = item, type(item)
         self.uses.note(item)
         if kind is types.CodeType:  # cloudpickle drops the file that a traceback names
-            return marshal.loads, (marshal.dumps(item, _MARSHAL_VERSION),)
+            return _reduce_code(item)
         if is_cached_function(item) and not self._importable(item.__module__):
             return reduce_cached(item)
         if kind is types.ModuleType and _is_superseded(item):
@@ -217,6 +217,25 @@ class ObjectPickler:
             # Pickling an instance caches this on its class, which would make `is_stale` true.
             vars(copyreg)["_slotnames"](item)
         return NotImplemented
+
+
+def _reduce_code(code: types.CodeType) -> Any:
+    """Since Python 3.14, constants may hold slices, which that version of marshal cannot write."""
+    apart = {place: x for place, x in enumerate(code.co_consts) if _has_slice(x)}
+    if not apart:
+        return marshal.loads, (marshal.dumps(code, _MARSHAL_VERSION),)
+    rest = tuple(None if place in apart else x for place, x in enumerate(code.co_consts))
+    return _with_constants, (code.replace(co_consts=rest), apart)
+
+
+def _has_slice(constant: object) -> bool:
+    parts = constant.co_consts if isinstance(constant, types.CodeType) else constant
+    return any(map(_has_slice, parts)) if isinstance(parts, tuple) else isinstance(parts, slice)
+
+
+def _with_constants(code: types.CodeType, constants: dict[int, Any]) -> types.CodeType:
+    merged = tuple(constants.get(place, x) for place, x in enumerate(code.co_consts))
+    return code.replace(co_consts=merged)
 
 
 def _is_superseded(module: types.ModuleType) -> bool:
