@@ -7,7 +7,7 @@ PYTHON ?= $(shell for p in python3 python python3.14 python3.13 python3.12 pytho
 SEED ?= 1
 BUILT := pyproject.toml setup.py $(wildcard dataserver/native/src/* client/dataserver_client/device/kernels/*.h)
 OWN_TARGETS := torch faults container cluster cloud
-PYTEST := .venv/bin/python -m pytest -q -n 2 --dist loadfile $(addprefix --ignore=tests/,$(OWN_TARGETS))
+PYTEST := -m pytest -q -n 2 --dist loadfile $(addprefix --ignore=tests/,$(OWN_TARGETS))
 
 # $(call environment,FOLDER,EXTRAS,MORE ARGUMENTS FOR PIP)
 # Where Python may not write bytecode, each daemon and worker would compile the source anew.
@@ -19,17 +19,26 @@ define environment
 	@touch $@
 endef
 
+# $(call from_conda_forge,FOLDER,PACKAGE)
+define from_conda_forge
+	@command -v micromamba >/dev/null || { echo "micromamba is needed to install $(2)" >&2; exit 1; }
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(1) --channel conda-forge $(2)
+endef
+
 .PHONY: demo test test-slow lint test-faults test-torch test-gpu test-container test-cluster
-.PHONY: test-cloud docs fuzz soak bench bench-peers clean
+.PHONY: test-cloud test-newest docs fuzz soak bench bench-peers clean
 
 demo: .venv/ready
 	.venv/bin/python examples/demo.py $(if $(DATA),"$(DATA)")
 
 test: .venv/ready
-	$(PYTEST) -m 'not slow'
+	.venv/bin/python $(PYTEST) -m 'not slow'
 
 test-slow: .venv/ready
-	$(PYTEST) -m slow
+	.venv/bin/python $(PYTEST) -m slow
+
+test-newest: .venv-newest/ready
+	.venv-newest/bin/python $(PYTEST)
 
 lint: .venv/lint-ready
 	.venv/bin/ruff check .
@@ -87,8 +96,14 @@ clean:
 	$(call environment,.venv,test)
 
 .venv-minio/bin/minio:
-	@command -v micromamba >/dev/null || { echo "micromamba is needed to install MinIO" >&2; exit 1; }
-	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-minio --channel conda-forge minio-server
+	$(call from_conda_forge,.venv-minio,minio-server)
+
+.venv-python/bin/python:
+	$(call from_conda_forge,.venv-python,python=3.14)
+
+.venv-newest/ready: override PYTHON = .venv-python/bin/python
+.venv-newest/ready: $(BUILT) | .venv-python/bin/python
+	$(call environment,.venv-newest,test)
 
 .venv/lint-ready: .venv/ready
 	$(call environment,.venv,lint)
