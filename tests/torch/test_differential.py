@@ -34,7 +34,13 @@ def compare(script):
         return loaders[-1]
 
     seed_all(0)
-    expected = plain(script(data.DataLoader))
+    # Ours forks on every Python, while torch's follows a default that changed in 3.14.
+    method = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method("fork", force=True)
+    try:
+        expected = plain(script(data.DataLoader))
+    finally:
+        multiprocessing.set_start_method(method, force=True)
     seed_all(0)
     assert plain(script(ours)) == expected
     return loaders[-1].stats()["dataset"]["route"]
