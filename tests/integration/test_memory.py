@@ -8,7 +8,7 @@ from dataserver_client import transforms as T
 from dataserver_client.connection.control import ask
 from dataserver_client.connection.embedded import job_endpoint
 from dataserver_client.protocol.messages import Status
-from support.daemon import digests
+from support.daemon import digests, eventually
 from support.data import write_folder
 
 CROP = T.RandomResizedCrop(16)
@@ -24,15 +24,23 @@ def memory():
     return ask(job_endpoint(), Status()).status["memory"]
 
 
+def wait_until_closed():
+    """The daemon learns of a close a little later, and until then that loader's `memory` counts."""
+    eventually(lambda: not ask(job_endpoint(), Status()).status["datasets"])
+
+
 def test_memory_is_the_budget_and_bounds_the_cache(photos):
     with Loader(photos, 4, transforms=CROP, memory="12MB", pixel_cache="1GB") as loader:
         assert sum(len(batch.label) for _ in range(2) for batch in loader) == 128
         assert memory()["budget"] == 12e6 and 0 < memory()["pixels"] <= 9e6
+    wait_until_closed()
 
 
 def test_a_batch_beyond_it_is_refused():
-    with pytest.raises(LimitError, match="`memory` is 2 MB"):
-        digests(Loader({"x": np.zeros((64, 1 << 16), np.uint8)}, 64, memory="2MB"))
+    loader = Loader({"x": np.zeros((64, 1 << 16), np.uint8)}, 64, memory="2MB")
+    with pytest.raises(LimitError, match="`memory` is 2 MB"), loader:
+        digests(loader)
+    wait_until_closed()
 
 
 def test_a_small_request_does_not_starve_a_loader_whose_cache_is_larger(photos):
