@@ -39,8 +39,9 @@ static PyObject *py_jpeg_splice(PyObject *module, PyObject *arguments) {
     PyObject *result = finish(&call);
     if (small.at) {
         Py_DECREF(result);
-        result = Py_BuildValue("y#nn", small.at, (Py_ssize_t)small.size, (Py_ssize_t)box.left,
-                               (Py_ssize_t)box.top);
+        /* A "#" format fails on Python 3.11 and 3.12 if a later version's headers compiled it. */
+        result = Py_BuildValue("Nnn", PyBytes_FromStringAndSize((const char *)small.at, small.size),
+                               (Py_ssize_t)box.left, (Py_ssize_t)box.top);
     }
     scratch_close(&scratch);
     return result;
