@@ -33,10 +33,16 @@ def test_memory_is_the_budget_and_bounds_the_cache(photos):
     with Loader(photos, 4, transforms=CROP, memory="12MB", pixel_cache="1GB") as loader:
         assert sum(len(batch.label) for _ in range(2) for batch in loader) == 128
         assert memory()["budget"] == 12e6 and 0 < memory()["pixels"] <= 9e6
-    wait_until_closed()
 
 
 def test_a_batch_beyond_it_is_refused():
+    def budget():
+        with Loader({"x": np.zeros(1)}, memory="2MB") as small:
+            len(small)
+            return memory()["budget"]
+
+    # The budget covers an earlier loader's cache until the workers have finished with it.
+    eventually(lambda: budget() == 2e6)
     loader = Loader({"x": np.zeros((64, 1 << 16), np.uint8)}, 64, memory="2MB")
     with pytest.raises(LimitError, match="`memory` is 2 MB"), loader:
         digests(loader)
