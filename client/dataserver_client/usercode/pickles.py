@@ -220,7 +220,7 @@ class ObjectPickler:
 
 
 def _reduce_code(code: types.CodeType) -> Any:
-    """Since Python 3.14, constants may hold slices, which that version of marshal cannot write."""
+    """Python 3.14 keeps slices among the constants, and `_MARSHAL_VERSION` cannot write those."""
     apart = {place: x for place, x in enumerate(code.co_consts) if _has_slice(x)}
     if not apart:
         return marshal.loads, (marshal.dumps(code, _MARSHAL_VERSION),)
